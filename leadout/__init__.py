@@ -1,0 +1,27 @@
+"""An OpenAI-compatible LLM server whose speculative decoding never changes the text."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from leadout.deployments.app import build_app
+    from leadout.engine.llm import LLM, Completion
+    from leadout.engine.request import SamplingParams
+    from leadout.errors import LeadoutError
+
+__all__ = ["LLM", "Completion", "LeadoutError", "SamplingParams", "build_app"]
+
+# Imported on first use: Serve's controller loads this package without torch, and LLM runs without Ray.
+_HOMES = {
+    "LLM": "leadout.engine.llm",
+    "Completion": "leadout.engine.llm",
+    "LeadoutError": "leadout.errors",
+    "SamplingParams": "leadout.engine.request",
+    "build_app": "leadout.deployments.app",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'leadout' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,17 @@
+"""The errors that a user is meant to read."""
+
+
+class LeadoutError(Exception):
+    """Its message names the cause, and is shown without a traceback."""
+
+
+class StartupError(LeadoutError):
+    """A setting, a model or the machine keeps the system from starting."""
+
+
+class InvalidRequestError(LeadoutError, ValueError):
+    """One request cannot be served as it was asked. `param` is the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
