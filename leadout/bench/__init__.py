@@ -1,0 +1,1 @@
+"""`leadout bench`: a load generator for OpenAI-compatible servers, and its reports."""

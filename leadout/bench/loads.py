@@ -1,0 +1,84 @@
+"""When requests are sent: in parallel streams, at random arrival times, or in swinging phases."""
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+Send = Callable[[int], Coroutine[None, None, None]]
+DEFAULT_ARRIVALS = 16
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Each stream sends its next request when its last one ends."""
+
+    streams: int
+
+    def __str__(self) -> str:
+        return "1 stream" if self.streams == 1 else f"{self.streams} streams"
+
+    def request_count(self, wanted: int | None, least: int) -> int:
+        return max(wanted or least, self.streams)
+
+    async def drive(self, send: Send, count: int, seed: int) -> None:
+        await _in_streams(send, range(count), self.streams)
+
+
+@dataclass(frozen=True)
+class Poisson:
+    """Requests arrive at `rate` a second, whether or not the server keeps up."""
+
+    rate: float
+
+    def __str__(self) -> str:
+        return f"{self.rate:g} req/s"
+
+    def request_count(self, wanted: int | None, least: int) -> int:
+        return wanted or max(least, DEFAULT_ARRIVALS)
+
+    def arrivals(self, count: int, seed: int) -> list[float]:
+        generator = random.Random(seed)
+        return list(accumulate((generator.expovariate(self.rate) for _ in range(count - 1)), initial=0.0))
+
+    async def drive(self, send: Send, count: int, seed: int) -> None:
+        clock = asyncio.get_running_loop().time
+        start = clock()
+        async with asyncio.TaskGroup() as group:
+            for index, arrival in enumerate(self.arrivals(count, seed)):
+                await asyncio.sleep(start + arrival - clock())
+                group.create_task(send(index))
+
+
+@dataclass(frozen=True)
+class Swing:
+    """One stream count after another. Phases have equally many requests, so they weigh the same."""
+
+    phases: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return "swing " + "-".join(map(str, self.phases))
+
+    def request_count(self, wanted: int | None, least: int) -> int:
+        return len(self.phases) * max(wanted or least, *self.phases)
+
+    async def drive(self, send: Send, count: int, seed: int) -> None:
+        each = count // len(self.phases)
+        for phase, streams in enumerate(self.phases):
+            await _in_streams(send, range(phase * each, (phase + 1) * each), streams)
+
+
+Load = Streams | Poisson | Swing
+
+
+async def _in_streams(send: Send, indices: Iterable[int], streams: int) -> None:
+    queue = iter(indices)
+
+    async def stream() -> None:
+        for index in queue:
+            await send(index)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(streams):
+            group.create_task(stream())
