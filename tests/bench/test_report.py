@@ -1,0 +1,111 @@
+"""Figures and advice, from replies whose times are made up."""
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from leadout.bench.client import Reply
+from leadout.bench.figures import Figure, busy_time
+from leadout.bench.loads import Streams, Swing
+from leadout.bench.prediction import (
+    Costs,
+    expected_tokens,
+    pass_time,
+    per_token_acceptance,
+    predicted_speedup,
+)
+from leadout.bench.report import build_report
+from leadout.bench.runner import Cell, Measurement, Run, Settings
+from leadout.bench.servers import Arm, Server
+from leadout.bench.tables import policy_yaml, show
+from leadout.bench.workloads import built_in
+
+SERVER = Server(name="server", url="http://127.0.0.1")
+ARMS = [Arm("bypass", SERVER, 0), Arm("block 3", SERVER, 3), Arm("block 8", SERVER, 8)]
+seeded = settings(derandomize=True, deadline=None)
+
+
+def reply(latency, started=0.0, **rest):
+    return Reply(started=started, latency=latency, tokens=21, first_token=1, decode_time=latency - 1, **rest)
+
+
+def report_of(results, **options):
+    """`results` gives, for each load, each arm's replies in each repeat."""
+    measurements = []
+    for load, arms in results.items():
+        cell = Cell(built_in("code"), load)
+        for arm, repeats in zip(ARMS, arms, strict=False):
+            measurements += [
+                Measurement(cell, arm, i, dict(enumerate(r)), True) for i, r in enumerate(repeats)
+            ]
+    return build_report(Run([SERVER], [], Settings(**options), ARMS, measurements, complete=True))
+
+
+def sweep(latencies, **options):
+    return report_of({Streams(n): [[[reply(t)]] for t in times] for n, times in latencies.items()}, **options)
+
+
+def test_figures_pool_the_repeats_and_keep_their_range():
+    bypass, block = report_of({Streams(1): [[[reply(6)], [reply(8)]], [[reply(3)], [reply(2)]]]}).rows
+    assert bypass.tokens_per_second == Figure(value=3, low=21 / 8, high=3.5)
+    assert bypass.decode_tokens_per_second.value == pytest.approx(40 / 12)
+    assert (bypass.latency_median.value, bypass.latency_p95.value) == pytest.approx((7, 7.9))
+    assert dict(block.speedup) == pytest.approx({"value": 14 / 5, "low": 2, "high": 4})
+    assert block.decode_speedup.value == pytest.approx(4)
+    assert show(block.speedup, "x") == "2.80x ±36%"
+
+
+def test_a_failure_enters_no_figure_and_voids_its_comparison():
+    whole = [reply(7), reply(7, started=7)]
+    broken = [reply(100, error="timed out"), reply(3, started=100)]
+    block = report_of({Streams(1): [[whole], [broken]]}).rows[1]
+    assert (block.tokens_per_second.value, block.latency_mean.value, block.failed) == (7, 3, 1)
+    assert block.speedup is None
+
+
+def test_a_swing_is_judged_on_mean_latency():
+    block = report_of({Swing((1, 2)): [[[reply(6), reply(6)]], [[reply(2), reply(6)]]]}).rows[1]
+    assert block.speedup.value == 1.5
+
+
+@pytest.mark.parametrize(("bypass_latency", "worth_running"), [(13.1, True), (12.9, False)])
+def test_a_drafter_is_worth_running_from_1_3(bypass_latency, worth_running):
+    (verdict,) = sweep({1: (bypass_latency, 11, 10), 8: (10, 12, 14)}).verdicts
+    assert (verdict.worth_running, verdict.arm, verdict.load) == (worth_running, "block 8", Streams(1))
+    assert verdict.pays_at == [Streams(1)] * worth_running
+
+
+def test_the_policy_takes_the_best_size_at_each_depth():
+    report = sweep({8: (5, 6, 7), 1: (5, 3, 2), 2: (5, 3, 4), 4: (5, 4, 6)})
+    table = [{"max_depth": 1, "block_size": 8}, {"max_depth": 4, "block_size": 3}]
+    assert yaml.safe_load(policy_yaml(report)) == {"user_config": {"policy": "table", "table": table}}
+    assert yaml.safe_load(policy_yaml(sweep({1: (5, 6, 7)}))) == {"user_config": {"policy": "off"}}
+
+
+def test_capacity_is_the_highest_load_within_the_goal():
+    report = sweep({1: (3, 2, 5), 4: (5, 4, 6), 8: (6, 7, 8)}, latency_goal=4)
+    assert [entry.load for entry in report.capacity] == [Streams(1), Streams(4), None]
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 10))))
+def test_busy_time_is_the_seconds_with_something_in_flight(spans):
+    seconds = {second for start, length in spans for second in range(start, start + length)}
+    assert busy_time(Reply(started=start, latency=length) for start, length in spans) == len(seconds)
+
+
+@seeded
+@given(st.floats(0, 0.99), st.integers(1, 16))
+def test_the_formula_and_its_estimate_of_acceptance_agree(a, k):
+    assert expected_tokens(a, k) == pytest.approx((1 - a ** (k + 1)) / (1 - a))
+    accepted = [round(1e9 * a ** (position + 1)) for position in range(k)]
+    assert per_token_acceptance([10**9] * k, accepted) == pytest.approx(a, abs=1e-6)
+
+
+def test_pass_times_are_interpolated_and_extrapolated():
+    curve = [(1, 0.2), (4, 0.2), (8, 0.4)]
+    assert [pass_time(curve, tokens) for tokens in (1, 3, 6, 16)] == pytest.approx([0.2, 0.2, 0.3, 0.8])
+    assert pass_time([(1, 0.3), (2, 0.2)], 64) == 0.2
+    assert predicted_speedup(Costs(verify=curve), acceptance=1, block_size=3, streams=2) == pytest.approx(2)
+    assert predicted_speedup(Costs(), acceptance=1, block_size=3, streams=2) is None
