@@ -1,0 +1,19 @@
+"""Picks the device, and the back end that runs on it."""
+
+import torch
+
+from leadout.kernels.interface import Kernels
+from leadout.kernels.reference import ReferenceKernels
+
+
+def default_device() -> torch.device:
+    """Ray shows an actor only its own GPU, so the first is the right one."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        from leadout.kernels.cpu import CpuKernels
+
+        return CpuKernels()
+    return ReferenceKernels(device)

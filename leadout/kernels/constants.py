@@ -1,0 +1,12 @@
+"""Numbers that every back end must agree on."""
+
+PAGE_SIZE = 16  # tokens
+FLOAT16_MAX = 65504.0  # a float16 cache saturates here, rather than hold an infinity
+
+# The noise for a token is SplitMix64, used as a counter-based generator:
+#     stream = mix(mix(seed) + position * STRIDE)
+#     bits   = mix(stream + token_id * STRIDE) >> 32
+#     noise  = -log(-log((bits + 0.5) / 2**32))
+STRIDE = 0x9E3779B97F4A7C15
+MIX_FIRST = 0xBF58476D1CE4E5B9
+MIX_SECOND = 0x94D049BB133111EB

@@ -1,0 +1,113 @@
+"""Pointers, and the number formats that weights and caches are stored in.
+
+Numba has no 16-bit floats, so they travel as their bits: bfloat16 as uint16, float16 as int16.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from leadout.kernels.constants import FLOAT16_MAX
+from leadout.kernels.cpu.compiler import ARCHITECTURE, FEATURES
+
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+# Elsewhere LLVM would call a conversion routine that Numba does not link.
+_NATIVE_FLOAT16 = "f16c" in FEATURES or ARCHITECTURE in ("aarch64", "arm64")
+_FLOAT16_REBIAS = 2.0 ** (127 - 15)
+
+
+@intrinsic
+def at(_: Any, base: Any, index: Any) -> Any:
+    """A pointer to `base[index]`. Unlike a slice, it costs no reference count and no check.
+
+    Nor does it keep an array alive: Numba frees one after the last line that names it.
+    """
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        given = cgutils.unpack_tuple(b, args[1]) if isinstance(index, types.BaseTuple) else [args[1]]
+        if isinstance(base, types.CPointer):
+            return b.gep(args[0], given)
+        array = context.make_array(base)(context, b, args[0])
+        return cgutils.get_item_pointer(context, b, base, array, given + [I64(0)] * (base.ndim - len(given)))
+
+    return types.CPointer(base.dtype)(base, index), generate
+
+
+@intrinsic
+def claim(_: Any, counter: Any) -> Any:
+    """The next number from a counter that threads share, so that a slowed thread takes less work."""
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        data = context.make_array(counter)(context, b, args[0]).data
+        return b.atomic_rmw("add", data, I64(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+@intrinsic
+def read(_: Any, pointer: Any) -> Any:
+    """One stored number, as float32."""
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return b.extract_element(emit_read(b, args[0], pointer.dtype, 1), I32(0))
+
+    return types.float32(pointer), generate
+
+
+@intrinsic
+def write(_: Any, pointer: Any, value: Any) -> Any:
+    """Store one float32 in a float32 or float16 cache."""
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
+        b.store(_emit_narrow(b, args[1]) if pointer.dtype == FLOAT16 else args[1], args[0])
+
+    return types.void(pointer, types.float32), generate
+
+
+def emit_call(b: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
+
+
+def emit_splat(b: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    first = b.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, I32(0))
+    return b.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
+
+
+def emit_load(b: ir.IRBuilder, pointer: ir.Value, vector: ir.VectorType) -> ir.Value:
+    return b.load(b.bitcast(pointer, vector.as_pointer()), align=2)
+
+
+def emit_store(b: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
+    b.store(value, b.bitcast(pointer, value.type.as_pointer()), align=4)
+
+
+def emit_read(b: ir.IRBuilder, pointer: ir.Value, stored: Any, lanes: int) -> ir.Value:
+    """`lanes` stored numbers, widened exactly to float32."""
+    floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    if stored == types.float32:
+        return emit_load(b, pointer, floats)
+    bits = emit_load(b, pointer, ir.VectorType(I16, lanes))
+    if stored == BFLOAT16:
+        return b.bitcast(b.shl(b.zext(bits, words), words([16] * lanes)), floats)
+    if _NATIVE_FLOAT16:
+        return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), lanes)), floats)
+    moved = b.and_(b.shl(b.sext(bits, words), words([13] * lanes)), words([0x8FFFE000] * lanes))
+    return b.fmul(b.bitcast(moved, floats), floats([_FLOAT16_REBIAS] * lanes))
+
+
+def _emit_narrow(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The bits of the nearest finite float16."""
+    value = emit_call(b, "llvm.minnum.f32", F32, value, F32(FLOAT16_MAX))
+    value = emit_call(b, "llvm.maxnum.f32", F32, value, F32(-FLOAT16_MAX))
+    if _NATIVE_FLOAT16:
+        return b.bitcast(b.fptrunc(value, ir.HalfType()), I16)
+    bits = b.bitcast(b.fmul(value, F32(1 / _FLOAT16_REBIAS)), I32)
+    ties_to_even = b.add(I32(0xFFF), b.and_(b.lshr(bits, I32(13)), I32(1)))
+    magnitude = b.and_(b.lshr(b.add(bits, ties_to_even), I32(13)), I32(0x7FFF))
+    return b.trunc(b.or_(magnitude, b.and_(b.lshr(bits, I32(16)), I32(0x8000))), I16)

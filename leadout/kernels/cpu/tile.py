@@ -1,0 +1,105 @@
+"""The inner loop of matrix products and of attention: a few rows times a panel, held in registers.
+
+Each output is one chain of multiply-adds in order of depth, whatever the tile's shape. That is what
+makes the products batch-invariant, and it costs nothing.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from leadout.kernels.cpu.compiler import ARCHITECTURE, FEATURES
+from leadout.kernels.cpu.memory import (
+    BFLOAT16,
+    F32,
+    I32,
+    I64,
+    emit_call,
+    emit_load,
+    emit_read,
+    emit_splat,
+    emit_store,
+)
+
+# A tile keeps rows * columns sums in registers, and leaves four registers for its operands.
+if "avx512f" in FEATURES:
+    PANEL_COLUMNS, TILE_ROWS = 32, 12
+elif "avx" in FEATURES or ARCHITECTURE in ("aarch64", "arm64"):
+    PANEL_COLUMNS, TILE_ROWS = 16, 6
+else:
+    PANEL_COLUMNS, TILE_ROWS = 8, 6
+
+
+def tile_of(columns: int) -> Any:
+    """Builds tile(rows, depth, x, panel, out, resume, ahead), for 1 to TILE_ROWS rows:
+
+        out[row, :columns] = sum over k of x[row, k] * panel[k, :columns]
+
+    Operands are a pointer and its strides: `x` by row and by k, `panel` by k, and `out` by row.
+    `resume` continues the sums already in `out`. `ahead`, with its stride by k, is prefetched.
+    """
+
+    @intrinsic
+    def tile(_: Any, rows: Any, depth: Any, x: Any, panel: Any, out: Any, resume: Any, ahead: Any) -> Any:
+        def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
+            operands = [cgutils.unpack_tuple(b, args[i]) for i in (2, 3, 4, 6)]
+            for count in range(1, TILE_ROWS + 1):
+                with b.if_then(b.icmp_signed("==", args[0], I64(count))):
+                    _emit_tile(b, count, columns, panel[0].dtype, args[1], args[5], *operands)
+
+        return types.void(types.int64, types.int64, x, panel, out, types.boolean, ahead), generate
+
+    return tile
+
+
+def _emit_tile(
+    b: ir.IRBuilder, rows: int, columns: int, stored: Any, depth: ir.Value, resume: ir.Value, *operands: Any
+) -> None:
+    x, panel, out, ahead = operands
+    floats, order = ir.VectorType(F32, columns), _lane_order(stored, columns)
+
+    def element(operand: list[ir.Value], *indices: ir.Value) -> ir.Value:
+        pointer, *strides = operand
+        for index, stride in zip(indices, strides, strict=True):
+            pointer = b.gep(pointer, [b.mul(index, stride)])
+        return pointer
+
+    sums = [cgutils.alloca_once_value(b, floats(None)) for _ in range(rows)]
+    with b.if_then(resume):
+        for row, total in enumerate(sums):
+            b.store(_pick(b, emit_load(b, element(out, I64(row)), floats), order), total)
+    with cgutils.for_range(b, depth) as k:
+        line = b.bitcast(element(ahead, k.index), cgutils.voidptr_t)
+        emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # data, into L2
+        weights = _emit_weights(b, element(panel, k.index), stored, columns)
+        for row, total in enumerate(sums):
+            factor = emit_splat(b, b.load(element(x, I64(row), k.index)), columns)
+            b.store(
+                emit_call(b, f"llvm.fmuladd.v{columns}f32", floats, factor, weights, b.load(total)), total
+            )
+    by_column = [order.index(column) for column in range(columns)]
+    for row, total in enumerate(sums):
+        emit_store(b, element(out, I64(row)), _pick(b, b.load(total), by_column))
+
+
+def _lane_order(stored: Any, columns: int) -> list[int]:
+    """The column that `_emit_weights` puts in each lane."""
+    return [*range(0, columns, 2), *range(1, columns, 2)] if stored == BFLOAT16 else [*range(columns)]
+
+
+def _emit_weights(b: ir.IRBuilder, pointer: ir.Value, stored: Any, columns: int) -> ir.Value:
+    if stored != BFLOAT16:
+        return emit_read(b, pointer, stored, columns)
+    # A word holds two columns: a shift widens the even one, and a mask the odd one.
+    words = ir.VectorType(I32, columns // 2)
+    pairs = emit_load(b, pointer, words)
+    even, odd = b.shl(pairs, words([16] * words.count)), b.and_(pairs, words([0xFFFF0000] * words.count))
+    both = b.shuffle_vector(even, odd, ir.VectorType(I32, columns)([*range(columns)]))
+    return b.bitcast(both, ir.VectorType(F32, columns))
+
+
+def _pick(b: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:
+    return b.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(lanes))

@@ -1,0 +1,87 @@
+"""What every back end provides.
+
+All kernels are batch-invariant: the bits of a row's result depend neither on the rows beside it
+nor on whether it came by prefill, decode or verification. "Same text" rests on that.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight of shape [outputs, inputs], in the layout of the back end that packed it."""
+
+    data: Tensor
+    outputs: int
+
+
+class KVPages(NamedTuple):
+    """One layer's keys and values, in the layout of the back end that allocated them."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Batch(NamedTuple):
+    """A ragged batch, flat: each sequence adds a run of consecutive tokens to those it has cached."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens] page * page size + offset: where each token's key and value go
+    starts: Tensor  # [sequences + 1] where each sequence's run begins
+    page_tables: Tensor  # [sequences, most pages]
+
+
+class Draws(NamedTuple):
+    """How to draw a token from each row of logits. Every field has one entry a row."""
+
+    temperatures: Tensor  # float32; 0 is greedy
+    top_ks: Tensor  # 0 keeps all
+    top_ps: Tensor  # float32; 1 keeps all
+    seeds: Tensor
+    positions: Tensor  # of the token being drawn
+
+
+class Kernels(Protocol):
+    """Activations are float32, with a row for each token. Integers are int64."""
+
+    device: torch.device
+
+    def pack(self, weight: Tensor) -> Matrix:
+        """Copy a bfloat16, float16 or float32 weight into this back end's layout, losing nothing."""
+
+    def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
+        """Room for one layer's cache, in float16 or float32."""
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        """The given rows of `table`."""
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """x @ weight.T"""
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the RMS norm of the sum."""
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """silu(first half) * second half"""
+
+    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
+        """Apply RoPE, write keys and values to their slots, and return the queries.
+
+        `qkv` is [tokens, query heads + 2 * KV heads, head size], and `rotation` is
+        [tokens, head size]: cosines, then sines. Element i pairs with i + head size / 2.
+        """
+
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, scale: float) -> Tensor:
+        """Causal attention over the cached keys and values, as [tokens, heads * head size]."""
+
+    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        """argmax(logits / T + noise) among the tokens that top-k and then top-p keep, ties included.
+
+        Also returns each choice's share of softmax(logits / T + noise), where greedy rows have T = 1
+        and no noise: how sure a drafter is of its guess.
+        """

@@ -1,0 +1,135 @@
+"""Each back end against plain formulas or the reference, and bit for bit against itself in other batches."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.testing import assert_close
+
+from leadout.kernels.constants import PAGE_SIZE
+from leadout.kernels.cpu import CpuKernels
+from leadout.kernels.interface import Batch
+from leadout.kernels.reference import ReferenceKernels
+
+backends = pytest.mark.parametrize(
+    "kernels", [CpuKernels(), ReferenceKernels(torch.device("cpu"))], ids=["cpu", "reference"]
+)
+seeds = st.integers(0, 2**31)
+
+
+def assert_batch_invariant(function, *inputs):
+    together = function(*(x.clone() for x in inputs))
+    for rows in slice(0, 1), slice(-1, None), slice(len(together) // 2, None):
+        assert torch.equal(function(*(x[rows].clone() for x in inputs)), together[rows])
+
+
+@backends
+@given(
+    rows=st.integers(1, 14) | st.integers(45, 110),
+    inputs=st.integers(1, 70) | st.integers(1020, 2100),
+    outputs=st.integers(1, 200),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    seed=seeds,
+)
+def test_linear_and_embed(kernels, rows, inputs, outputs, dtype, seed):
+    torch.manual_seed(seed)
+    weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+    matrix, ids = kernels.pack(weight), torch.randint(outputs, [rows])
+    assert_close(kernels.linear(x, matrix), (x.double() @ weight.double().T).float(), atol=5e-4, rtol=1e-5)
+    assert_batch_invariant(lambda x: kernels.linear(x, matrix), x)
+    assert torch.equal(kernels.embed(ids, matrix), weight[ids].float())
+
+
+@backends
+@given(rows=st.integers(1, 9), width=st.integers(1, 100), seed=seeds)
+def test_add_norm(kernels, rows, width, seed):
+    torch.manual_seed(seed)
+    x, residual, weight = torch.randn(rows, width), torch.randn(rows, width), torch.randn(width)
+    assert_batch_invariant(lambda x, residual: kernels.add_norm(x, residual, weight, 1e-5), x, residual)
+    total = x + residual
+    assert_close(kernels.add_norm(x, residual, weight, 1e-5), rms_norm(total, [width], weight, 1e-5))
+    assert torch.equal(residual, total)
+
+
+@backends
+@given(rows=st.integers(1, 9), width=st.integers(1, 100), spread=st.sampled_from([1, 10, 300]), seed=seeds)
+def test_gated_silu(kernels, rows, width, spread, seed):
+    torch.manual_seed(seed)
+    gate_up = spread * torch.randn(rows, 2 * width)
+    assert_close(kernels.gated_silu(gate_up), silu(gate_up[:, :width]) * gate_up[:, width:])
+    assert_batch_invariant(kernels.gated_silu, gate_up)
+
+
+def attend_in_passes(kernels, sequences, kv_heads, dtype, chunk):
+    """Feeds the sequences of (qkv, rotation) side by side, `chunk` tokens at a time, on scattered pages."""
+    width = max(math.ceil(len(qkv) / PAGE_SIZE) for qkv, _ in sequences)
+    tables = torch.randperm(len(sequences) * width).view(-1, width)
+    pages = kernels.allocate_pages(tables.numel(), kv_heads, sequences[0][0].shape[2], dtype)
+    outputs = [[] for _ in sequences]
+    for start in range(0, width * PAGE_SIZE, chunk):
+        spans = {i: torch.arange(len(qkv))[start : start + chunk] for i, (qkv, _) in enumerate(sequences)}
+        if not (spans := {i: span for i, span in spans.items() if len(span)}):
+            break
+        sizes, positions = [len(span) for span in spans.values()], torch.cat([*spans.values()])
+        slots = torch.cat(
+            [tables[i, span // PAGE_SIZE] * PAGE_SIZE + span % PAGE_SIZE for i, span in spans.items()]
+        )
+        batch = Batch(positions, positions, slots, torch.tensor([0, *sizes]).cumsum(0), tables[[*spans]])
+        qkv, rotation = (
+            torch.cat([sequences[i][part][span] for i, span in spans.items()]) for part in (0, 1)
+        )
+        attended = kernels.attend(kernels.rotate_and_cache(qkv, rotation, batch, pages), batch, pages, 0.3)
+        for i, rows in zip(spans, attended.split(sizes), strict=True):
+            outputs[i].append(rows)
+    return [torch.cat(rows) for rows in outputs]
+
+
+def plain_attention(qkv, rotation, kv_heads, dtype):
+    turned = torch.complex(*qkv.chunk(2, -1)) * torch.complex(*rotation[:, None].chunk(2, -1))
+    turned = torch.cat([turned.real, turned.imag], -1).transpose(0, 1)
+    queries, keys, values = (
+        turned[: -2 * kv_heads],
+        turned[-2 * kv_heads : -kv_heads],
+        qkv[:, -kv_heads:].transpose(0, 1),
+    )
+    keys, values = keys.to(dtype).float(), values.to(dtype).float()
+    attended = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=0.3, enable_gqa=True)
+    return attended.transpose(0, 1).flatten(1)
+
+
+@backends
+@given(
+    lengths=st.lists(st.integers(1, 55), min_size=1, max_size=3),
+    kv_heads=st.integers(1, 3),
+    group=st.sampled_from([1, 3, 8]),
+    head_size=st.sampled_from([2, 10, 16, 64, 72]),
+    dtype=st.sampled_from([torch.float16, torch.float32]),
+    chunk=st.integers(2, 20),
+    seed=seeds,
+)
+def test_attention(kernels, lengths, kv_heads, group, head_size, dtype, chunk, seed):
+    torch.manual_seed(seed)
+    angles = [7 * torch.rand(length, head_size // 2) for length in lengths]
+    sequences = [
+        (torch.randn(len(each), (group + 2) * kv_heads, head_size), torch.cat([each.cos(), each.sin()], -1))
+        for each in angles
+    ]
+    in_a_crowd = attend_in_passes(kernels, sequences, kv_heads, dtype, chunk)
+    tolerance = 2e-5 if dtype == torch.float32 else 3e-3  # a key may round the other way
+    for sequence, result in zip(sequences, in_a_crowd, strict=True):
+        assert_close(result, plain_attention(*sequence, kv_heads, dtype), atol=tolerance, rtol=0)
+    for other_chunk in 1, 100:
+        assert torch.equal(
+            attend_in_passes(kernels, sequences[:1], kv_heads, dtype, other_chunk)[0], in_a_crowd[0]
+        )
+
+
+@backends
+def test_a_float16_cache_rounds_to_nearest_and_saturates(kernels):
+    values = torch.tensor([1e9, -1e9, 65519.0, 1 + 2**-11, 1 + 3 * 2**-11, 3e-6, -3e-8, 0.1])
+    qkv = torch.stack([torch.zeros(8), torch.zeros(8), values])[None]
+    (attended,) = attend_in_passes(kernels, [(qkv, torch.ones(1, 8))], 1, torch.float16, 1)
+    assert torch.equal(attended[0], values.clamp(-65504, 65504).half().float())
