@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leadout.deployments.app import build_app
+    from leadout.cluster.app import build_app
     from leadout.engine.llm import LLM, Completion
     from leadout.engine.request import SamplingParams
     from leadout.errors import LeadoutError
@@ -17,7 +17,7 @@ _HOMES = {
     "Completion": "leadout.engine.llm",
     "LeadoutError": "leadout.errors",
     "SamplingParams": "leadout.engine.request",
-    "build_app": "leadout.deployments.app",
+    "build_app": "leadout.cluster.app",
 }
 
 

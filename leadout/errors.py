@@ -15,3 +15,11 @@ class InvalidRequestError(LeadoutError, ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class UnknownModelError(InvalidRequestError):
+    """A request names a model other than the one being served."""
+
+
+class UnavailableError(LeadoutError):
+    """A valid request met no working replica."""

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+CONFIG ?= ray_config.yaml
+BIN := .venv/bin
+
+.PHONY: serve install install-dev models test test-all lint
+
+serve: install
+	exec $(BIN)/leadout serve $(CONFIG)
+
+test: models
+	$(BIN)/pytest -m "not slow"
+
+test-all: models
+	$(BIN)/pytest
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed
+install-dev: .venv/.installed-dev
+
+# The real weights that the tests compare with transformers. Once cached, this needs no network.
+models: install-dev
+	$(BIN)/python -m tests.real_models
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# TORCH_INDEX names an index of CPU-only builds, which spares a machine without a GPU the CUDA download.
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(if $(TORCH_INDEX),$(BIN)/pip install --quiet --index-url $(TORCH_INDEX) "$$(grep -o 'torch==[0-9.]*' $<)")
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

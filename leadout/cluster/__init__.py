@@ -1,0 +1,1 @@
+"""Starting or joining Ray, and running the application on it."""

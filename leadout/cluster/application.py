@@ -1,0 +1,79 @@
+"""Our application on a running Ray: submit it, wait until it serves, and take it down."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException
+from typing import Any, NamedTuple
+
+from ray import serve
+from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
+
+from leadout.config import Config
+from leadout.errors import StartupError
+
+_POLL_S = 0.5
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    prefix: str
+
+    @property
+    def url(self) -> str:
+        return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}{self.prefix}"
+
+    def healthy(self) -> bool:
+        with closing(HTTPConnection(self.host, self.port, timeout=10)) as connection:
+            try:
+                connection.request("GET", f"{self.prefix}/health")
+                return connection.getresponse().status == 200
+            except (OSError, HTTPException):
+                return False
+
+
+@contextmanager
+def deployed(config: Config) -> Iterator[Endpoint]:
+    """On leaving, running streams drain and the application is removed."""
+    schema = ServeDeploySchema.model_validate(config.tree)
+    serve.start(proxy_location=schema.proxy_location, http_options=config.tree["http_options"])
+    # serve.run cannot carry an application's autoscaling policy, so submit a config, as `serve run FILE` does.
+    client: Any = serve.context._get_global_client()
+    details, names = client.get_serve_details(), [each.name for each in schema.applications]
+    for name, running in details["applications"].items():
+        if name in names or running["source"] == "declarative":
+            raise StartupError(
+                f"The cluster already runs the Serve application {name}, which this would replace."
+            )
+    try:
+        client.deploy_apps(schema)
+        host, port = details["http_options"]["host"], details["http_options"]["port"]
+        prefix = (config.application.get("route_prefix") or "/").rstrip("/")
+        yield Endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port, prefix)
+    finally:
+        client.delete_apps(names, blocking=False)
+        while serve.status().applications.keys() & names:
+            time.sleep(_POLL_S)
+
+
+def wait_until_serving(name: str, endpoint: Endpoint, report: Callable[[str], None]) -> None:
+    while True:
+        status = serve.status().applications[name]
+        if status.status == "DEPLOY_FAILED":
+            raise StartupError(_cause(status))
+        if status.status == "RUNNING" and endpoint.healthy():
+            return
+        starting = [each for each, deployment in status.deployments.items() if deployment.status != "HEALTHY"]
+        if starting:
+            stuck = any("to be scheduled" in each.message for each in status.deployments.values())
+            report(f"{'Waiting for resources for' if stuck else 'Starting'} {', '.join(sorted(starting))}")
+        time.sleep(_POLL_S)
+
+
+def _cause(status: ApplicationStatusOverview) -> str:
+    """Serve reports a whole traceback. Our own errors need only their message."""
+    report = "\n".join([status.message, *(each.message for each in status.deployments.values())]).strip()
+    ours = re.findall(r"^leadout\.errors\.StartupError: (.+)$", report, re.MULTILINE)
+    return ours[-1] if ours else report

@@ -1,0 +1,56 @@
+"""The environment that keeps an embedded Ray quiet, on loopback and away from the network.
+
+Ray reads some of it on import, so this module must not import Ray.
+"""
+
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from leadout.machine import cache_home
+
+_ANY_CLUSTER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or Ray finds its address by dialling a public one
+# Ray's background loops take their time from the kernels.
+_CALM = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_enable_metrics_collection": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
+}
+
+
+def prepare_environment(embedded: bool) -> None:
+    """Call this before Ray is imported."""
+    os.environ.update(_ANY_CLUSTER)
+    if embedded:
+        os.environ.update(_LOOPBACK)
+        for name, value in _CALM.items():
+            os.environ.setdefault(name, value)
+
+
+@contextmanager
+def private_home() -> Iterator[None]:
+    """A Ray head probes the cloud metadata addresses unless it finds a launcher's file in its home.
+
+    No flag stops that, so Ray gets a home of its own, while caches and packages stay where they were.
+    """
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="leadout-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        for name in before.keys() & {"HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH"}:
+            os.environ[name] = str(Path(before[name]).expanduser())
+        os.environ.update(XDG_CACHE_HOME=str(cache_home()), PYTHONUSERBASE=site.getuserbase(), HOME=home)
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(before)

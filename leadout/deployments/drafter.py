@@ -1,0 +1,36 @@
+"""The Drafter deployment: a pool of draft models that the Targets share."""
+
+from typing import Any
+
+import ray
+
+from leadout.deployments.draft_server import DraftServer
+from leadout.deployments.replicas import whereabouts
+from leadout.deployments.wire import Address
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.drafters.draft_model import DraftModel
+
+
+class Drafter:
+    def __init__(self, blueprint: Blueprint, has_own_device: bool) -> None:
+        self._whereabouts = whereabouts()
+        self._model = DraftModel.load(blueprint)
+        self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
+
+    async def address(self) -> Address:
+        return self._server.address
+
+    async def status(self) -> dict[str, Any]:
+        return self._whereabouts | {
+            "targets": self._server.targets,
+            "running": self._server.requests,
+            "kv_pages_used": self._model.pool.used,
+            "kv_pages": self._model.pool.size,
+        }
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"drafting": self._server.requests}
+
+    async def check_health(self) -> None:
+        if not self._server.alive:
+            raise RuntimeError("The draft server has stopped.")

@@ -1,0 +1,34 @@
+"""What the deployments share: saying where a replica runs, and asking all the replicas of a pool."""
+
+import os
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+_ANSWER_TIMEOUT_S = 5.0
+
+
+def whereabouts() -> dict[str, Any]:
+    context = ray.get_runtime_context()
+    return {
+        "replica": serve.get_replica_context().replica_id.unique_id,
+        "pid": os.getpid(),
+        "node": context.get_node_id(),
+        "gpus": [int(gpu) if str(gpu).isdigit() else gpu for gpu in ray.get_gpu_ids()],
+    }
+
+
+async def ask_all(pool: DeploymentHandle | None, method: str) -> list[Any]:
+    """Leaves out dead and draining replicas. One that has stalled makes it raise TimeoutError."""
+    if pool is None:
+        return []
+    try:
+        answers = await pool.broadcast(method).results_async(
+            timeout_s=_ANSWER_TIMEOUT_S, return_exceptions=True
+        )
+    except DeploymentUnavailableError:
+        return []
+    return [answer for answer in answers if not isinstance(answer, BaseException)]

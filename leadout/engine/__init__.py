@@ -1,0 +1,1 @@
+"""Generation in one process, without Ray: models, the cache, the scheduler and drafters."""

@@ -1,0 +1,1 @@
+"""Sources of guesses. None of them can change a reply."""

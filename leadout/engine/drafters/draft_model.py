@@ -1,0 +1,117 @@
+"""A small model that guesses one token a pass, with the same noise as the target."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.drafters.interface import Ask, Draft
+from leadout.engine.pages import Context
+from leadout.engine.runner import Run, Runner
+
+
+@dataclass(eq=False)
+class _Guesser:
+    """One request. Its cache covers the known tokens, and then the guesses that follow them."""
+
+    ask: Ask
+    context: Context
+    guesses: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.context.tokens) + len(self.guesses)
+
+    def uncached(self) -> list[int]:
+        cached, known = self.context.cached, self.context.tokens
+        return known[cached:] + self.guesses[max(cached - len(known), 0) :]
+
+    def block_end(self, start: int) -> int | None:
+        """Where the block that begins at guess `start` ends, or None if it needs more guesses."""
+        patience = self.ask.patience
+        for end in range(start, len(self.guesses) + 1):
+            if end - start == self.ask.block_size:
+                return end
+            if patience and not patience.allows_another(self.confidences[start:end]):
+                return end
+        return None
+
+
+class DraftModel:
+    def __init__(self, runner: Runner, most_tokens: int) -> None:
+        self._runner, self._most_tokens = runner, most_tokens
+        self.pool, self.costs = runner.pool, runner.measure_costs()
+        self._guessers: dict[str, _Guesser] = {}  # least recently asked first
+
+    @classmethod
+    def load(cls, blueprint: Blueprint) -> "DraftModel":
+        assert blueprint.drafter is not None
+        return cls(Runner.load(blueprint, blueprint.drafter), blueprint.settings.max_num_batched_tokens)
+
+    def propose(self, asks: Sequence[Ask]) -> list[Draft]:
+        guessers = [self._catch_up(ask) for ask in asks]
+        while self._guess_once([each for each in guessers if each.block_end(0) is None], guessers):
+            pass
+        ends = [each.block_end(0) for each in guessers]
+        return [
+            Draft(each.guesses[:end], each.confidences[:end])
+            for each, end in zip(guessers, ends, strict=True)
+        ]
+
+    def draft_ahead(self, request_ids: Sequence[str]) -> Iterator[None]:
+        """While the target verifies, draft what follows if it accepts everything. Yields after each pass.
+
+        That is a guess at the target's own token and then a new block. They are the very guesses that
+        `propose` would make, so it finds them ready, or drops them with the rest at the first miss.
+        """
+        guessers = [self._guessers[each] for each in request_ids if each in self._guessers]
+        starts = {each: end + 1 for each in guessers if (end := each.block_end(0))}
+        while self._guess_once([each for each in starts if each.block_end(starts[each]) is None], guessers):
+            yield
+
+    def release(self, request_id: str) -> None:
+        if guesser := self._guessers.pop(request_id, None):
+            self.pool.free(guesser.context)
+
+    def _catch_up(self, ask: Ask) -> _Guesser:
+        """Take in the tokens since the last ask, and keep the guesses and the cache that they bear out."""
+        guesser = self._guessers.pop(ask.request_id, None) or _Guesser(ask, Context([], ask.salt))
+        self._guessers[ask.request_id], guesser.ask, context = guesser, ask, guesser.context
+        known = len(context.tokens)
+        # The target may have padding rows that this model lacks.
+        news = [token if token < self._runner.vocabulary else 0 for token in ask.tokens[known:]]
+        context.tokens += news
+        right = next((i for i, token in enumerate(news) if guesser.guesses[i : i + 1] != [token]), len(news))
+        spent = len(news) if right == len(news) else len(guesser.guesses)
+        del guesser.guesses[:spent], guesser.confidences[:spent]
+        if right < len(news):
+            context.cached = min(context.cached, known + right)
+        if not context.pages:
+            self.pool.reuse(context)
+        return guesser
+
+    def _guess_once(self, wanting: Sequence[_Guesser], spared: Sequence[_Guesser]) -> bool:
+        """One pass: a guess for each, or a chunk of its catching up. False if none could run."""
+        runs, spare = {}, self._most_tokens
+        for guesser in wanting:
+            if guesser.length <= self._runner.context and self._reserve(guesser, spared):
+                uncached = guesser.uncached()
+                chunk = uncached[: max(spare, 1)]
+                runs[guesser] = Run(guesser.context, chunk, int(chunk == uncached), guesser.ask.sampling)
+                spare -= len(chunk)
+        if not runs:
+            return False
+        for (guesser, run), drawn in zip(runs.items(), self._runner.draw([*runs.values()]), strict=True):
+            guesser.guesses += drawn.tokens
+            guesser.confidences += drawn.confidences
+            self.pool.commit(guesser.context, guesser.context.cached + len(run.tokens))
+        return True
+
+    def _reserve(self, guesser: _Guesser, spared: Sequence[_Guesser]) -> bool:
+        """If pages are short, forget the requests that were asked about longest ago."""
+        while not self.pool.reserve(guesser.context, guesser.length):
+            oldest = next(iter(self._guessers))
+            if self._guessers[oldest] in spared:
+                return False
+            self.release(oldest)
+        return True

@@ -1,0 +1,35 @@
+"""What the engine asks of a drafter, whether it is in this process or in another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from leadout.engine.request import Sampling
+from leadout.policy.allocation import Patience
+from leadout.policy.costs import CostCurve
+
+
+class Ask(NamedTuple):
+    request_id: str
+    tokens: list[int]  # all of them so far; between asks they only grow
+    sampling: Sampling
+    salt: str
+    block_size: int
+    patience: Patience | None = None  # without it, the drafter never stops early
+
+
+class Draft(NamedTuple):
+    tokens: Sequence[int] = ()
+    confidences: Sequence[float] = ()  # from 0 to 1; the planner learns what they are worth
+
+
+class Drafter(Protocol):
+    """Its state is only a cache: it may forget any request, and rebuild it from the next ask."""
+
+    @property
+    def costs(self) -> CostCurve:
+        """Of making one more guess, by the number of tokens in that pass."""
+
+    def propose(self, asks: Sequence[Ask]) -> list[Draft]:
+        """Up to `block_size` guesses for each. Fewer, or none, is always allowed."""
+
+    def release(self, request_id: str) -> None: ...

@@ -1,0 +1,96 @@
+"""The step loop: schedule, guess, verify in one pass, and keep what the target agrees with."""
+
+import time
+from collections.abc import Sequence
+
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.drafters.interface import Drafter
+from leadout.engine.drafters.methods import METHODS
+from leadout.engine.request import FinishReason, Request, Step
+from leadout.engine.runner import Run, Runner
+from leadout.engine.scheduler import Job, Scheduler
+from leadout.engine.settings import EngineSettings
+from leadout.engine.speculator import Speculator
+from leadout.policy.admission import Outlook
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings, runner: Runner, drafter: Drafter | None) -> None:
+        self._settings, self._runner = settings, runner
+        self.pool, self.costs = runner.pool, runner.measure_costs()
+        self.scheduler = Scheduler(self.pool, settings.max_num_seqs, settings.max_num_batched_tokens)
+        self.speculator = None
+        if drafter and settings.speculative_config and settings.largest_block:
+            self.speculator = Speculator(settings.speculative_config, drafter, self.pool, self.costs)
+        self._jobs: dict[str, Job] = {}
+
+    @classmethod
+    def load(cls, blueprint: Blueprint, drafter: Drafter | None = None) -> "Engine":
+        """Loads the target, and any configured drafter that it is not given."""
+        runner = Runner.load(blueprint, blueprint.target)
+        if drafter is None and blueprint.method:
+            drafter = METHODS[blueprint.method](blueprint)
+        return cls(blueprint.settings, runner, drafter)
+
+    def add(self, request: Request) -> None:
+        job = self._jobs[request.id] = Job(request)
+        self.scheduler.waiting.append(job)
+
+    def remove(self, request_id: str) -> None:
+        """Frees a request's pages, here and on the drafter. One that has already ended is ignored."""
+        if job := self._jobs.pop(request_id, None):
+            self.scheduler.remove(job)
+            if self.speculator:
+                self.speculator.release(job)
+
+    def outlook(self) -> Outlook | None:
+        return self.speculator.outlook(self._settings.max_num_seqs) if self.speculator else None
+
+    def step(self) -> dict[str, Step]:
+        """One target pass. Returns the requests that gained tokens."""
+        chunks = self.scheduler.schedule()
+        guesses = self.speculator.guess(chunks, self.scheduler.crowd) if self.speculator else {}
+        runs = [_run(job, size, guesses.get(job, ())) for job, size in chunks.items()]
+
+        began = time.perf_counter()
+        drawn = self._runner.draw(runs)
+        seconds = time.perf_counter() - began
+        self.costs.observe(sum(len(run.tokens) for run in runs), sum(run.attended for run in runs), seconds)
+
+        steps = {}
+        for (job, size), (truth, _) in zip(chunks.items(), drawn, strict=True):
+            block = guesses.get(job, ())
+            tokens, finish_reason = _extend(job, accept(block, truth))
+            self.pool.commit(job.context, job.context.cached + size + max(len(tokens) - 1, 0))
+            if tokens:
+                steps[job] = Step(tokens, len(block), finish_reason, job.reused)
+        if self.speculator:
+            self.speculator.learn(guesses, {job: step.tokens for job, step in steps.items()})
+        for job, step in steps.items():
+            if step.finish_reason:
+                self.remove(job.request.id)
+        return {job.request.id: step for job, step in steps.items()}
+
+
+def accept(guesses: Sequence[int], truth: list[int]) -> list[int]:
+    """The one verification rule: the target's own tokens, for as long as it was fed the right ones."""
+    right = next((i for i, guess in enumerate(guesses) if guess != truth[i]), len(guesses))
+    return truth[: right + 1]
+
+
+def _run(job: Job, size: int, guesses: Sequence[int]) -> Run:
+    """A chunk that stops short of the prompt's end draws nothing."""
+    context = job.context
+    tokens = [*context.tokens[context.cached : context.cached + size], *guesses]
+    return Run(context, tokens, 1 + len(guesses) if size == job.uncached else 0, job.request.sampling)
+
+
+def _extend(job: Job, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
+    """Appends tokens up to the one that ends the reply, and returns those."""
+    for count, token in enumerate(tokens, 1):
+        job.context.tokens.append(token)
+        if token in job.request.end_tokens:
+            return tokens[:count], "stop"
+        if job.generated == job.request.max_tokens:
+            return tokens[:count], "length"
+    return tokens, None

@@ -1,0 +1,109 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils import tqdm
+
+from leadout.errors import StartupError
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SINGLE_FILE, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_NEEDS_SAFETENSORS = "leadout reads safetensors checkpoints: name the model that this one was converted from."
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder, or one commit of a hub model, so that every replica loads the same files."""
+
+    name: str
+    commit: str | None = None
+
+    @classmethod
+    def resolve(cls, name: str, revision: str | None) -> "Source":
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return cls(str(path.resolve()))
+        if name.lower().endswith(".gguf"):
+            raise StartupError(f"{name} is a GGUF file. {_NEEDS_SAFETENSORS}")
+        if path.exists():
+            raise StartupError(f"{name} is a file. Name the folder that holds it and its config.json.")
+        if name.startswith((".", "/", "~")):
+            raise StartupError(f"There is no folder {name}.")
+        return cls(name, _download(name, revision, _SMALL_FILES).name)
+
+    def folder(self) -> Path:
+        """Where the config and the tokenizer are, once downloaded."""
+        folder = _download(self.name, self.commit, _SMALL_FILES) if self.commit else Path(self.name)
+        if not (folder / "config.json").is_file():
+            raise self._missing("config.json", folder)
+        return folder
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, once downloaded."""
+        folder, names = self.folder(), [_SINGLE_FILE]
+        if (folder / _SHARD_INDEX).is_file():
+            names = sorted(set(read_json(folder / _SHARD_INDEX).get("weight_map", {}).values()))
+        if self.commit:
+            _download(self.name, self.commit, names)
+        for name in names:
+            if not (folder / name).is_file():
+                raise self._missing(name, folder)
+        return [folder / name for name in names]
+
+    def _missing(self, file: str, folder: Path) -> StartupError:
+        if any(folder.glob("*.gguf")) or self.name.lower().endswith("gguf"):
+            return StartupError(f"{self.name} holds GGUF files. {_NEEDS_SAFETENSORS}")
+        offline = ", or the hub is out of reach and the file is not cached" if self.commit else ""
+        return StartupError(f"{self.name} has no {file}{offline}.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} cannot be read as JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object.")
+    return content
+
+
+class _BarIfSlow(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2, "leave": False})
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_BarIfSlow
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"{name} is gated. Ask for access at https://huggingface.co/{name}, and set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"{name} has no revision {revision!r}.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"Unknown model {name!r}: it is neither a folder nor on the hub. If it is private, set HF_TOKEN."
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        # Another program may have cached fewer files than we ask for, yet all that we need.
+        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return Path(config).parent
+        raise StartupError(
+            f"Unknown model {name!r}: it is neither a folder nor cached, and the hub did not supply it "
+            f"({_first_line(error.__cause__ or error)})"
+        ) from error
+    except OSError as error:
+        raise StartupError(f"{name} could not be downloaded: {_first_line(error)}") from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,43 @@
+"""The Llama family, which includes SmolLM2 and TinyLlama."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leadout.engine.models.layers import AddNorm, Attention, GatedMlp, Linear, rotation_table
+from leadout.engine.weights import Weights
+from leadout.kernels.interface import Batch, KVPages
+
+
+class LlamaLayer:
+    def __init__(self, weights: Weights, name: str, config: Any) -> None:
+        self.attention_norm = AddNorm(weights, f"{name}.input_layernorm", config)
+        self.attention = Attention(weights, f"{name}.self_attn", config)
+        self.mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", config)
+        self.mlp = GatedMlp(weights, f"{name}.mlp", config)
+
+
+class Llama:
+    def __init__(self, config: Any, weights: Weights, context: int) -> None:
+        vocabulary, hidden, tied = config.vocab_size, config.hidden_size, config.tie_word_embeddings
+        self.embedding = Linear(weights, {"model.embed_tokens": vocabulary}, hidden)
+        self.layers = [
+            LlamaLayer(weights, f"model.layers.{i}", config) for i in range(config.num_hidden_layers)
+        ]
+        self.norm = AddNorm(weights, "model.norm", config)
+        self.head = self.embedding if tied else Linear(weights, {"lm_head": vocabulary}, hidden)
+        self.rotations = rotation_table(config, context).to(weights.kernels.device)
+        self.cache_shapes = [(config.num_key_value_heads, config.head_dim)] * len(self.layers)
+
+    def forward(self, batch: Batch, cache: Sequence[KVPages]) -> Tensor:
+        x = self.embedding.embed(batch.token_ids)
+        residual, rotation = torch.zeros_like(x), self.rotations[batch.positions]
+        for layer, pages in zip(self.layers, cache, strict=True):
+            x = layer.attention(layer.attention_norm(x, residual), rotation, batch, pages)
+            x = layer.mlp(layer.mlp_norm(x, residual))
+        return self.norm(x, residual)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)

@@ -1,0 +1,94 @@
+"""Continuous batching: which requests run in the next pass, and how many tokens of each."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from leadout.engine.pages import Context, PagePool
+from leadout.engine.request import Request
+
+
+@dataclass(eq=False)
+class Job:
+    """A request in the engine."""
+
+    request: Request
+    context: Context = field(init=False)
+    reused: int = 0
+
+    def __post_init__(self) -> None:
+        self.context = Context(list(self.request.prompt), self.request.cache_salt)
+
+    @property
+    def generated(self) -> int:
+        return len(self.context.tokens) - len(self.request.prompt)
+
+    @property
+    def uncached(self) -> int:
+        return len(self.context.tokens) - self.context.cached
+
+    @property
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.uncached == 1
+
+
+class Scheduler:
+    """First come, first served. When pages run out the newest request gives way, and is recomputed later."""
+
+    def __init__(self, pool: PagePool, most_requests: int, most_tokens: int) -> None:
+        self._pool, self._most_tokens = pool, most_tokens
+        self._most_requests = min(most_requests, most_tokens)
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self.preemptions = 0
+        self._short_of_pages = False
+
+    @property
+    def depth(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    @property
+    def crowd(self) -> int:
+        """How many will be decoding together once the prompts in hand are read."""
+        return len(self.running) if self._short_of_pages else min(self.depth, self._most_requests)
+
+    def schedule(self) -> dict[Job, int]:
+        """The jobs of the next pass, each with its number of uncached tokens to run."""
+        self._make_room()
+        self._admit()
+        chunks, spare = {}, self._most_tokens - len(self.running)
+        for job in self.running:
+            chunks[job] = 1 + min(job.uncached - 1, spare)
+            spare -= chunks[job] - 1
+        return chunks
+
+    def remove(self, job: Job) -> None:
+        (self.running if job in self.running else self.waiting).remove(job)
+        self._pool.free(job.context)
+
+    def _make_room(self) -> None:
+        placed = 0
+        while placed < len(self.running):
+            context = self.running[placed].context
+            if self._pool.reserve(context, len(context.tokens)):
+                placed += 1
+            else:
+                newest = self.running.pop()
+                self._pool.free(newest.context)
+                self.waiting.appendleft(newest)
+                self.preemptions += 1
+
+    def _admit(self) -> None:
+        """A request enters only with room for its whole prompt, so that no prefill is thrown away."""
+        self._short_of_pages = False
+        tokens = sum(job.uncached for job in self.running)
+        while self.waiting and len(self.running) < self._most_requests and tokens < self._most_tokens:
+            job = self.waiting[0]
+            self._pool.reuse(job.context)
+            if not self._pool.reserve(job.context, len(job.context.tokens)):
+                self._pool.free(job.context)
+                self._short_of_pages = True
+                return
+            if not job.generated:
+                job.reused = job.context.cached
+            self.running.append(self.waiting.popleft())
+            tokens += job.uncached

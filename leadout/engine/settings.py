@@ -1,0 +1,140 @@
+"""The engine's settings, under vLLM's names. They are `args` in a config, and `LLM`'s arguments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from leadout.errors import StartupError
+from leadout.policy.admission import Policy, PolicyName, Row
+
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+Method = Literal["draft_model", "ngram"]
+Placement = Literal["auto", "dedicated", "shared", "inline"]
+
+LARGEST_BLOCK = 64
+_DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))  # six tokens, which a CPU verifies for the price of one
+
+
+@dataclass(frozen=True)
+class SpeculativeSettings:
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+    method: Method = "draft_model"
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: int = 8
+    placement: Placement = "auto"
+    draft_tensor_parallel_size: int = 1
+    prompt_lookup_min: int | None = None
+    prompt_lookup_max: int | None = None
+    min_block_size: int = 1
+    copy_first: bool = True
+    num_speculative_tokens_per_batch_size: list[tuple[int, int, int]] | None = None
+
+    def __post_init__(self) -> None:
+        _require_choice("speculative_config.method", self.method, Method)
+        _require_choice("speculative_config.placement", self.placement, Placement)
+        _require_positive(self, "prompt_lookup_min", "prompt_lookup_max", "min_block_size")
+        _require(
+            self.min_block_size <= max(self.num_speculative_tokens, 1),
+            "speculative_config.min_block_size is above num_speculative_tokens.",
+        )
+        self.table()
+        _require(
+            0 <= self.num_speculative_tokens <= LARGEST_BLOCK,
+            f"speculative_config.num_speculative_tokens must be from 0 to {LARGEST_BLOCK}.",
+        )
+        _require(self.draft_tensor_parallel_size == 1, "draft_tensor_parallel_size above 1 is not supported.")
+        _require(
+            bool(self.lookup_lengths), "speculative_config.prompt_lookup_min is above prompt_lookup_max."
+        )
+        if self.method == "ngram":
+            _require(self.model is None, "speculative_config.model has no use with method ngram.")
+            _require(self.placement in ("auto", "inline"), "speculative_config.placement: ngram runs inline.")
+        else:
+            _require(bool(self.model), f"speculative_config.model is needed with method {self.method}.")
+
+    @property
+    def lookup_lengths(self) -> range:
+        """The n-gram lengths to match. As in vLLM, each bound defaults to the other, else to 5."""
+        shortest = self.prompt_lookup_min or self.prompt_lookup_max or 5
+        return range(shortest, (self.prompt_lookup_max or shortest) + 1)
+
+    def table(self) -> list[Row]:
+        """vLLM's rows of (first batch size, last batch size, guesses). A gap takes the row before it."""
+        rows = sorted(self.num_speculative_tokens_per_batch_size or [])
+        ends = [following[0] - 1 for following in rows[1:]] + [row[1] for row in rows[-1:]]
+        _require(
+            all(
+                len(row) == 3 and 1 <= row[0] <= row[1] <= end and row[2] >= 0
+                for row, end in zip(rows, ends, strict=True)
+            )
+            and (not rows or rows[0][0] == 1),
+            "speculative_config.num_speculative_tokens_per_batch_size needs rows of [first batch size, "
+            "last batch size, guesses] that start at 1 and do not overlap.",
+        )
+        return [Row(end, row[2]) for row, end in zip(rows, ends, strict=True)]
+
+    @property
+    def in_own_actor(self) -> bool:
+        return self.model is not None and self.placement != "inline"
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+    model: str
+    revision: str | None = None
+    served_model_name: str | None = None
+    dtype: Dtype = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 128
+    enable_prefix_caching: bool = True
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    tensor_parallel_size: int = 1
+    speculative_config: SpeculativeSettings | None = None
+
+    def __post_init__(self) -> None:
+        _require(bool(self.model), "model must be a hub name or a folder.")
+        _require_choice("dtype", self.dtype, Dtype)
+        _require_positive(self, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+        _require_positive(self, "kv_cache_memory_bytes")
+        _require(
+            0 < self.gpu_memory_utilization <= 1, "gpu_memory_utilization must be above 0 and at most 1."
+        )
+        _require(self.tensor_parallel_size == 1, "tensor_parallel_size above 1 is not supported.")
+
+    @property
+    def largest_block(self) -> int:
+        return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+
+    def policy(self, name: PolicyName | None = None, table: Sequence[Row] = ()) -> Policy:
+        """The named policy. With no name, `table` where there is one, and otherwise `auto`."""
+        table = table or (self.speculative_config.table() if self.speculative_config else ())
+        name = name or ("table" if table else "auto")
+        _require_choice("policy", name, PolicyName)
+        return Policy(name, self.largest_block, table or _DEFAULT_TABLE)
+
+    @property
+    def has_drafter_actor(self) -> bool:
+        return self.speculative_config is not None and self.speculative_config.in_own_actor
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise StartupError(otherwise)
+
+
+def _require_choice(key: str, value: str, choices: Any) -> None:
+    _require(
+        value in get_args(choices), f"{key} must be one of {', '.join(get_args(choices))}, not {value!r}."
+    )
+
+
+def _require_positive(settings: object, *keys: str) -> None:
+    for key in keys:
+        value = getattr(settings, key)
+        _require(value is None or value > 0, f"{key} must be at least 1, not {value}.")

@@ -1,0 +1,1 @@
+"""Block size or bypass, as pure functions of queue depth, costs and acceptance."""

@@ -1,0 +1,82 @@
+"""The decision made as a request is admitted: a block size, or bypass, and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+PolicyName = Literal["auto", "table", "fixed", "off"]
+
+
+class Decision(NamedTuple):
+    block_size: int
+    reason: str
+    revisable: bool = False  # the planner may change it after the first step
+
+
+@dataclass(frozen=True)
+class Row:
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+    max_depth: int
+    block_size: int
+
+    def __post_init__(self) -> None:
+        if self.max_depth < 1 or self.block_size < 0:
+            raise ValueError("max_depth must be at least 1, and block_size at least 0")
+
+
+class Outlook(NamedTuple):
+    """What a target's planner expects of a typical request."""
+
+    block_sizes: tuple[int, ...]  # the best at queue depth 1, 2, ...; bypass beyond the last
+    savings: tuple[float, ...]  # seconds saved on each token of a reply, at those depths
+    catch_up: float  # seconds that the drafter spends on each token of a prompt
+    acceptance: float
+
+
+class Arrival(NamedTuple):
+    depth: int  # of the target's queue, counting this request
+    prompt_tokens: int
+    max_tokens: int
+    override: int | None = None
+    outlook: Outlook | None = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: PolicyName
+    largest_block: int
+    table: Sequence[Row] = ()
+
+    def decide(self, arrival: Arrival) -> Decision:
+        if not self.largest_block:
+            return Decision(0, "no drafter")
+        if arrival.override is not None:
+            return Decision(min(arrival.override, self.largest_block), "set by the request")
+        match self.name:
+            case "off":
+                return Decision(0, "policy off")
+            case "fixed":
+                return Decision(self.largest_block, "policy fixed")
+            case "table":
+                return self._look_up(arrival.depth)
+            case "auto":
+                return Decision(*self._foresee(arrival), revisable=True)
+
+    def _look_up(self, depth: int) -> Decision:
+        for row in self.table:
+            if depth <= row.max_depth:
+                return Decision(min(row.block_size, self.largest_block), f"queue depth {depth}")
+        return Decision(0, f"queue depth {depth}: beyond the table")
+
+    def _foresee(self, arrival: Arrival) -> tuple[int, str]:
+        depth, outlook = arrival.depth, arrival.outlook
+        if outlook is None:
+            return self.largest_block, f"queue depth {depth}: left to the target's planner"
+        if not outlook.block_sizes:
+            return 0, f"queue depth {depth}: drafting does not pay at {outlook.acceptance:.0%} acceptance"
+        if depth > len(outlook.block_sizes):
+            return 0, f"queue depth {depth}: drafting pays only up to depth {len(outlook.block_sizes)}"
+        if arrival.max_tokens * outlook.savings[depth - 1] < arrival.prompt_tokens * outlook.catch_up:
+            return 0, f"queue depth {depth}: the reply is too short to repay drafting its prompt"
+        return outlook.block_sizes[depth - 1], f"queue depth {depth}"

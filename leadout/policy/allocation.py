@@ -1,0 +1,109 @@
+"""The arithmetic of a step: which guesses are worth the time that they add to it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
+
+from leadout.policy.acceptance import confidence_bin
+from leadout.policy.costs import CostCurve
+
+
+class Offer(NamedTuple):
+    """The guesses that one request could have."""
+
+    odds: Sequence[float]  # of each, given those before it
+    context: int
+    needs_drafting: bool = False
+
+
+class Allocation(NamedTuple):
+    sizes: list[int]  # one for each offer
+    rate: float  # expected tokens a second
+
+
+class Patience(NamedTuple):
+    """Tells a drafter when it has become too unsure to go on."""
+
+    odds_by_confidence: Sequence[float]
+    floors: Sequence[float]  # guess j is made only if those before it all hold with this probability
+
+    def allows_another(self, confidences: Sequence[float]) -> bool:
+        holding = math.prod(self.odds_by_confidence[confidence_bin(each)] for each in confidences)
+        return holding >= self.floors[len(confidences)]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A target pass as it stands before any guess is added."""
+
+    verify: CostCurve
+    draft: CostCurve
+    tokens: int
+    attended: int
+
+    def fastest(self, offers: Sequence[Offer]) -> Allocation:
+        """The most tokens a second, where each token of the pass is one request's next."""
+        return self._allocate(offers, None)
+
+    def worthwhile(self, offers: Sequence[Offer], price: float) -> list[int]:
+        """The most tokens beyond the `price`, in tokens a second, that the time would earn elsewhere."""
+        return self._allocate(offers, price).sizes
+
+    def guess_costs(self, offer: Offer, peers: int, price: float) -> list[float]:
+        """In tokens: this request's share of each further guess, if `peers` requests make it together."""
+        times = [
+            self.verify.seconds(self.tokens + peers * size, self.attended + peers * size * offer.context)
+            for size in range(len(offer.odds) + 1)
+        ]
+        drafting = self.draft.seconds(peers, peers * offer.context) if offer.needs_drafting else 0.0
+        return [
+            price * (drafting + max(times[j + 1] - times[j], 0.0)) / peers for j in range(len(offer.odds))
+        ]
+
+    def _allocate(self, offers: Sequence[Offer], price: float | None) -> Allocation:
+        """Adds guesses from the likeliest down. Costs rise in steps, so every stopping point is tried."""
+        ranked = sorted(
+            (-holding, position, index)
+            for index, offer in enumerate(offers)
+            for position, holding in enumerate(accumulate(offer.odds, mul))
+        )
+        gained, attended, drafting = float(self.tokens), self.attended, 0.0
+        rows: Counter[int] = Counter()  # in the drafter's pass for each position
+        outcomes = [(gained, self.verify.seconds(self.tokens, attended))]
+        for count, (negated, position, index) in enumerate(ranked, 1):
+            gained -= negated
+            attended += offers[index].context
+            if offers[index].needs_drafting:
+                drafting += self.draft.seconds(rows[position] + 1, offers[index].context)
+                drafting -= self.draft.seconds(rows[position])
+                rows[position] += 1
+            outcomes.append((gained, self.verify.seconds(self.tokens + count, attended) + drafting))
+        scores = [tokens / time if price is None else tokens - price * time for tokens, time in outcomes]
+        best = scores.index(max(scores))
+        sizes = Counter(index for _, _, index in ranked[:best])
+        return Allocation(
+            [sizes[index] for index in range(len(offers))], outcomes[best][0] / outcomes[best][1]
+        )
+
+
+def net_value(odds: Sequence[float], costs: Sequence[float]) -> float:
+    """In tokens: what the best number of these guesses gains over none."""
+    gains = (holding - cost for holding, cost in zip(accumulate(odds, mul), costs, strict=True))
+    return max(accumulate(gains, initial=0.0))
+
+
+def floors(odds: Sequence[float], costs: Sequence[float]) -> list[float]:
+    """For each guess, the least that those before it must hold for going on from there to pay."""
+    return [
+        min(
+            spent / gained
+            for spent, gained in zip(
+                accumulate(costs[j:]), accumulate(accumulate(odds[j:], mul)), strict=True
+            )
+        )
+        for j in range(len(odds))
+    ]

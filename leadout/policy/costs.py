@@ -1,0 +1,72 @@
+"""How long a model's pass takes: timed at start-up, and kept current by the passes that follow."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+_FIRST_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16)
+_LARGEST_SIZE = 2048
+_PROPORTIONAL = 1.7  # when twice the tokens take this much longer, arithmetic is the limit
+# A surprise is far more often the machine's load, which slows every size, than the curve's shape.
+_LEVEL_GAIN, _SHAPE_GAIN = 0.2, 0.05
+
+
+@dataclass
+class CostCurve:
+    """Seconds by the tokens in a pass: straight between the timed sizes, and proportional beyond them."""
+
+    sizes: list[int]
+    times: list[float]
+    per_attended: float = 0.0  # more seconds for each (token, earlier token) pair
+    level: float = 1.0
+
+    @classmethod
+    def free(cls) -> "CostCurve":
+        return cls([1], [0.0])
+
+    @classmethod
+    def measure(cls, time_pass: Callable[[int, int], float], context: int) -> "CostCurve":
+        """`time_pass(tokens, cached)` runs one pass. Noise only ever adds time, so the least counts."""
+        times = {size: time_pass(size, 0) for size in _FIRST_SIZES}
+        while (size := max(times)) < _LARGEST_SIZE:
+            times[2 * size] = time_pass(2 * size, 0)
+            if times[2 * size] > _PROPORTIONAL * times[size]:
+                break
+        times = {size: min(first, time_pass(size, 0)) for size, first in times.items()}
+        rising = [*accumulate(reversed(times.values()), min)][::-1]
+        size = _FIRST_SIZES[-1]
+        if (cached := context - size) <= 0:
+            return cls([*times], rising)
+        attention = min(time_pass(size, cached) for _ in range(2)) - times[size]
+        return cls([*times], rising, max(attention, 0.0) / (size * cached))
+
+    def seconds(self, tokens: int, attended: int = 0) -> float:
+        if tokens >= self.sizes[-1]:
+            alone = self.times[-1] * tokens / self.sizes[-1]
+        else:
+            alone = sum(self.times[index] * weight for index, weight in self._neighbours(tokens))
+        return self.level * (alone + self.per_attended * attended)
+
+    def observe(self, tokens: int, attended: int, seconds: float) -> None:
+        surprise = self.correct(self.seconds(tokens, attended), seconds)
+        for index, weight in self._neighbours(min(tokens, self.sizes[-1])):
+            self.times[index] *= surprise ** (_SHAPE_GAIN * weight)
+
+    def correct(self, expected: float, seconds: float) -> float:
+        """Move the whole curve toward what some passes really took. One stall moves it only so far."""
+        surprise = min(max(seconds / expected, 0.5), 2.0) if expected else 1.0
+        self.level *= surprise**_LEVEL_GAIN
+        return surprise
+
+    def points(self) -> list[tuple[int, float]]:
+        return [(size, self.level * time) for size, time in zip(self.sizes, self.times, strict=True) if time]
+
+    def _neighbours(self, tokens: int) -> list[tuple[int, float]]:
+        above = bisect_left(self.sizes, tokens)
+        if self.sizes[above] == tokens:
+            return [(above, 1.0)]
+        if above == 0:
+            return []
+        along = (tokens - self.sizes[above - 1]) / (self.sizes[above] - self.sizes[above - 1])
+        return [(above - 1, 1 - along), (above, along)]

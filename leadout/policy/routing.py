@@ -1,0 +1,72 @@
+"""Which target a request goes to: the shortest queue, and among equals the longest cached prefix."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+_SHORTEST_PREFIX = 16
+_MOST_PREFIXES = 100_000
+
+
+class Ledger:
+    """Where this Router's requests are, and where recent prefixes went. Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._prefixes: dict[str, list[int]] = {}  # of each open request
+        self._homes: dict[str, str] = {}
+        self._queues: dict[str, list[str]] = {}  # each target's requests, oldest first
+        self._prefix_homes: OrderedDict[int, str] = OrderedDict()
+
+    @contextmanager
+    def open(self, request_id: str, prompt: Sequence[int], salt: str) -> Iterator[None]:
+        self._prefixes[request_id] = _prefixes_of(prompt, salt)
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._prefixes[request_id]
+                self._move(request_id, None)
+
+    def rank(self, request_id: str, targets: Iterable[str]) -> list[str]:
+        """Best first. An open request counts against the best at once, so that a burst spreads evenly."""
+        with self._lock:
+            self._move(request_id, None)
+            prefixes = self._prefixes.get(request_id, [])
+            matches = {self._prefix_homes.get(prefix): length for length, prefix in enumerate(prefixes, 1)}
+            ranked = sorted(
+                targets, key=lambda each: (len(self._queues.get(each, ())), -matches.get(each, 0))
+            )
+            if request_id in self._prefixes:
+                self._move(request_id, ranked[0])
+            return ranked
+
+    def settle(self, request_id: str, target: str) -> int:
+        """Records where a request really went, and returns the queue depth that it met, itself included."""
+        with self._lock:
+            if self._homes.get(request_id) != target:
+                self._move(request_id, target)
+            for prefix in self._prefixes[request_id]:
+                self._prefix_homes[prefix] = target
+                self._prefix_homes.move_to_end(prefix)
+            while len(self._prefix_homes) > _MOST_PREFIXES:
+                self._prefix_homes.popitem(last=False)
+            return self._queues[target].index(request_id) + 1
+
+    def _move(self, request_id: str, target: str | None) -> None:
+        if (old := self._homes.pop(request_id, None)) is not None:
+            self._queues[old].remove(request_id)
+            if not self._queues[old]:
+                del self._queues[old]
+        if target is not None:
+            self._homes[request_id] = target
+            self._queues.setdefault(target, []).append(request_id)
+
+
+def _prefixes_of(prompt: Sequence[int], salt: str) -> list[int]:
+    """Hashes of its first 16, 32, 64... tokens."""
+    lengths = (
+        _SHORTEST_PREFIX << doubling for doubling in range((len(prompt) // _SHORTEST_PREFIX).bit_length())
+    )
+    return [hash((salt, *prompt[:length])) for length in lengths]
