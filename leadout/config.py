@@ -1,5 +1,6 @@
-"""The operator's file: a Ray Serve config, or its `args` alone. Validated here, and completed with defaults."""
+"""The operator's file: a Ray Serve config, or its `args` alone. Validated, and completed here."""
 
+import copy
 import difflib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -19,7 +20,7 @@ from leadout.policy.admission import PolicyName, Row
 Tree = dict[str, Any]
 T = TypeVar("T")
 
-DEFAULT_ARGS = {
+_DEFAULT_ARGS: Tree = {
     "model": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "speculative_config": {"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
 }
@@ -57,8 +58,8 @@ class Config:
 
     @classmethod
     def load(cls, path: Path | None, args: Mapping[str, Any], http_options: Mapping[str, Any]) -> "Config":
-        """`args` and `http_options` override the file. With no file, `args` stand alone if they name a model."""
-        tree = _read(path) if path else {} if "model" in args else dict(DEFAULT_ARGS)
+        """`args` and `http_options` override the file. With no file, they override the default pair."""
+        tree = _read(path) if path else copy.deepcopy(_DEFAULT_ARGS)
         if not tree.keys() & ServeDeploySchema.model_fields.keys():
             tree = {"applications": [{"name": "leadout", "import_path": _IMPORT_PATH, "args": tree}]}
         _validate(ServeDeploySchema, tree, "")

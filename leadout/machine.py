@@ -1,12 +1,18 @@
 """What this process may use of the machine, within any container's limits."""
 
+import fcntl
 import math
 import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_QUIET_WAIT_S = 20.0
 
 
 def usable_cores() -> int:
@@ -26,6 +32,22 @@ def available_memory() -> int:
         case [limit], ["anon", used, *_] if limit != "max":
             return min(available, int(limit) - int(used))
     return available
+
+
+@contextmanager
+def quiet_cpu() -> Iterator[None]:
+    """Waits, but not for long, until no other process is busy or timing itself. Replicas start together."""
+    deadline, busy_percent = time.monotonic() + _QUIET_WAIT_S, max(10, 50 / (os.cpu_count() or 1))
+    shared = os.open(tempfile.gettempdir(), os.O_RDONLY)
+    try:
+        while time.monotonic() < deadline:
+            if psutil.cpu_percent(0.1) < busy_percent:
+                with suppress(OSError):
+                    fcntl.flock(shared, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+        yield
+    finally:
+        os.close(shared)
 
 
 def cache_home() -> Path:

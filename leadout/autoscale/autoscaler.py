@@ -53,7 +53,9 @@ class Autoscaler:
         depth = _total(target, "queue_depth")
         queued = target.total_queued_requests or 0
         targets = _pool(target, None if depth is None else depth + queued, _each(target, "gpus"))
-        drafters = drafter and _pool(drafter, _total(target, "drafting"), _each(target, "drafter_gpus"))
+        drafters = (
+            _pool(drafter, _total(target, "drafting"), _each(target, "drafter_gpus")) if drafter else None
+        )
         counts["Target"], counts["Drafter"] = replica_counts(targets, drafters, self._max_gpus)
         return counts
 

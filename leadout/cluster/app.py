@@ -5,7 +5,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from leadout.cluster.placement import gpu_shares, place
 from leadout.config import engine_settings
@@ -36,7 +35,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     drafters = (
         _deploy(Drafter, shares.drafter).bind(blueprint, has_own_card) if settings.has_drafter_actor else None
     )
-    routing = RequestRouterConfig(request_router_class=CallersChoice, request_routing_stats_period_s=2)
+    routing = {"request_router_class": CallersChoice, "request_routing_stats_period_s": 2}
     targets = _deploy(Target, shares.target, request_router_config=routing).bind(
         blueprint, drafters, int(has_own_card)
     )

@@ -1,5 +1,6 @@
 """Our application on a running Ray: submit it, wait until it serves, and take it down."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -38,8 +39,9 @@ class Endpoint(NamedTuple):
 def deployed(config: Config) -> Iterator[Endpoint]:
     """On leaving, running streams drain and the application is removed."""
     schema = ServeDeploySchema.model_validate(config.tree)
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     serve.start(proxy_location=schema.proxy_location, http_options=config.tree["http_options"])
-    # serve.run cannot carry an application's autoscaling policy, so submit a config, as `serve run FILE` does.
+    # serve.run cannot carry an application's autoscaling policy, so submit the whole config.
     client: Any = serve.context._get_global_client()
     details, names = client.get_serve_details(), [each.name for each in schema.applications]
     for name, running in details["applications"].items():

@@ -20,6 +20,7 @@ def embedded_ray(gpus: int | None) -> Iterator[None]:
     """`gpus` overrides the number that Ray finds. Cards that do not exist are logical: actors use the CPU."""
     with private_home():
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")
         try:
             ray.init(
                 address="local",

@@ -4,6 +4,7 @@ Ray reads some of it on import, so this module must not import Ray.
 """
 
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -19,8 +20,9 @@ _ANY_CLUSTER = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
 }
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or Ray finds its address by dialling a public one
-# Ray's background loops take their time from the kernels.
+# Ray's background loops take their time from the kernels, and by default even outrank them.
 _CALM = {
+    "RAY_worker_niceness": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_enable_metrics_collection": "0",
@@ -46,6 +48,10 @@ def private_home() -> Iterator[None]:
     before = dict(os.environ)
     with tempfile.TemporaryDirectory(prefix="leadout-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        token = Path(home, ".ray", "auth_token")  # Ray would make one too, and announce it
+        token.parent.mkdir(0o700)
+        token.touch(0o600)
+        token.write_text(secrets.token_hex(32))
         for name in before.keys() & {"HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH"}:
             os.environ[name] = str(Path(before[name]).expanduser())
         os.environ.update(XDG_CACHE_HOME=str(cache_home()), PYTHONUSERBASE=site.getuserbase(), HOME=home)

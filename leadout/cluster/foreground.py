@@ -59,9 +59,9 @@ def _check_and_download(config: Config, progress: _Progress) -> None:
     progress.say(f"Checking {config.settings.model}")
     blueprint = Blueprint.draw_up(config.settings)
     require_memory(blueprint, config)
-    for part in blueprint.parts:
-        progress.say(f"Fetching {part.source.name}")
-        blueprint.checkpoint(part).fetch_weights()
+    for checkpoint in blueprint.checkpoints:
+        progress.say(f"Fetching {checkpoint.source.name}")
+        checkpoint.fetch_weights()
     for settings in args, args.get("speculative_config") or {}:  # Ray's processes will have another home
         if (settings.get("model") or "").startswith("~"):
             settings["model"] = str(Path(settings["model"]).expanduser())
@@ -88,7 +88,7 @@ def _stop_on_signals() -> None:
 
 def _curl_line(config: Config, endpoint: Endpoint) -> str:
     body = {
-        "model": config.settings.served_model_name or config.settings.model,
+        "model": config.settings.model_name,
         "messages": [{"role": "user", "content": "Write a Python function that reverses a string."}],
         "max_tokens": 64,
     }

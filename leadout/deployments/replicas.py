@@ -1,6 +1,7 @@
-"""What the deployments share: saying where a replica runs, and asking all the replicas of a pool."""
+"""What the deployments share: where a replica runs and listens, and asking all the replicas of a pool."""
 
 import os
+from importlib import import_module
 from typing import Any
 
 import ray
@@ -9,6 +10,15 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 _ANSWER_TIMEOUT_S = 5.0
+
+
+def stay_on_loopback() -> None:
+    """Serve opens a port for each replica on every interface, even on a loopback node, and has no setting."""
+    node = ray.util.get_node_ip_address()
+    if node.startswith("127."):
+        private: Any = import_module("ray.serve._private.replica")
+        bind = private.add_port_to_grpc_server
+        private.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", node))
 
 
 def whereabouts() -> dict[str, Any]:

@@ -13,20 +13,20 @@ from leadout.config import router_settings
 from leadout.deployments.bodies import Body
 from leadout.deployments.dispatch import Dispatcher
 from leadout.deployments.metrics import Metrics
-from leadout.deployments.replicas import ask_all
+from leadout.deployments.replicas import ask_all, stay_on_loopback
 from leadout.deployments.routes import build_routes
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.reply import Reply
 from leadout.errors import UnknownModelError
-from leadout.text.tokenizer import Tokenizer
 
 
 class Router:
     def __init__(self, blueprint: Blueprint, targets: DeploymentHandle, drafters: DeploymentHandle | None):
+        stay_on_loopback()
         self.blueprint, self._targets, self._drafters = blueprint, targets, drafters
-        self._tokenizer = Tokenizer(blueprint.target.source.folder())
+        self._tokenizer = blueprint.target.tokenizer()
         self._dispatcher = Dispatcher(targets, blueprint.settings.policy())
-        self._metrics = Metrics(blueprint.model_name)
+        self._metrics = Metrics(blueprint.settings.model_name)
         self._warm = False
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -39,9 +39,9 @@ class Router:
     async def answer(self, body: Body) -> AsyncGenerator[Reply | str, None]:
         """Yields the reply as soon as a target has the request, and then each new piece of its text."""
         arrived, params = time.monotonic(), body.sampling_params()
-        if body.model not in (None, self.blueprint.model_name):
+        if body.model not in (None, self.blueprint.settings.model_name):
             raise UnknownModelError(
-                f"This server serves {self.blueprint.model_name}, not {body.model}.", "model"
+                f"This server serves {self.blueprint.settings.model_name}, not {body.model}.", "model"
             )
         prompt = await asyncio.to_thread(body.prompt_tokens, self._tokenizer)
         request = self.blueprint.limits.admit(prompt, params, body.prompt_param)
@@ -66,7 +66,7 @@ class Router:
         )
         method, largest = self.blueprint.method, self.blueprint.settings.largest_block
         return {
-            "model": self.blueprint.model_name,
+            "model": self.blueprint.settings.model_name,
             "policy": self._dispatcher.policy.name,
             "speculation": {"method": method, "num_speculative_tokens": largest} if method else None,
             "targets": targets,

@@ -23,7 +23,7 @@ _LARGEST_BODY = 16 << 20
 
 def build_routes(router: "Router") -> FastAPI:
     app = FastAPI(title="leadout", openapi_url=None)
-    name, created = router.blueprint.model_name, int(time.time())
+    name, created = router.blueprint.settings.model_name, int(time.time())
     model = {"id": name, "object": "model", "created": created, "owned_by": "leadout"}
     model["max_model_len"] = router.blueprint.limits.context
 

@@ -15,7 +15,6 @@ from leadout.engine.request import FinishReason, SamplingParams
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import InvalidRequestError, StartupError
 from leadout.policy.admission import Arrival, Outlook, PolicyName
-from leadout.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
@@ -50,7 +49,7 @@ class LLM:
             raise StartupError(f"A setting has an unknown name or the wrong type: {error}") from error
         self._policy = checked.policy(policy)
         self._blueprint = Blueprint.draw_up(checked)
-        self._tokenizer = Tokenizer(self._blueprint.target.source.folder())
+        self._tokenizer = self._blueprint.target.tokenizer()
         self._engine = Engine.load(self._blueprint)
 
     def generate(
@@ -75,12 +74,11 @@ class LLM:
         ]
 
     def _admit(self, prompt: Prompt, params: SamplingParams, depth: int, outlook: Outlook | None) -> Reply:
-        if isinstance(prompt, str):
-            prompt = self._tokenizer.encode(prompt)
-        elif not isinstance(prompt, Sequence):
+        if not isinstance(prompt, Sequence):
             raise InvalidRequestError("Each prompt must be a string or a list of token ids.", "prompt")
-        request = self._blueprint.limits.admit(prompt, params)
-        arrival = Arrival(depth, len(prompt), request.max_tokens, params.block_size, outlook)
+        tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        request = self._blueprint.limits.admit(tokens, params)
+        arrival = Arrival(depth, len(tokens), request.max_tokens, params.block_size, outlook)
         request = request.decided(self._policy.decide(arrival))
         return Reply(request, params, self._tokenizer, self._blueprint.method)
 

@@ -11,7 +11,7 @@ from leadout.errors import StartupError
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.machine import available_memory, gigabytes
 
-_CPU_CACHE_BYTES = 2 << 30
+_CPU_CACHE_BYTES = 3 << 29
 _WORKING_BYTES = 512 << 20  # activations, logits and the copy of a weight that is being packed
 
 

@@ -49,7 +49,7 @@ class PagePool:
         return (len(context.pages) + self.size - self.used) * PAGE_SIZE
 
     def reuse(self, context: Context) -> None:
-        """Start an empty context on the longest known prefix. Its last token is left to run, for its logits."""
+        """Start an empty context on the longest known prefix, short of the token whose logits it needs."""
         for index in range((len(context.tokens) - 1) // PAGE_SIZE if self._reuse_prefixes else 0):
             if (page := self._by_digest.get(context.digest(index))) is None:
                 break

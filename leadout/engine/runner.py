@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 import torch
 
-from leadout.engine.blueprint import Blueprint, Part
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.memory import free_bytes, pages_that_fit, pages_wanted
 from leadout.engine.models import Model
 from leadout.engine.pages import Context, PagePool
@@ -16,6 +18,7 @@ from leadout.engine.request import Sampling
 from leadout.kernels.backends import default_device, kernels_for
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Batch, Draws, Kernels, KVPages
+from leadout.machine import quiet_cpu
 from leadout.policy.costs import CostCurve
 
 _LONG_CONTEXT = 2048  # at which attention is timed
@@ -49,24 +52,30 @@ class Runner:
     vocabulary: int  # logits beyond it are cut off
 
     @classmethod
-    def load(cls, blueprint: Blueprint, part: Part, kernels: Kernels | None = None) -> "Runner":
-        settings, kernels = blueprint.settings, kernels or kernels_for(default_device())
+    def load(cls, blueprint: Blueprint, checkpoint: Checkpoint, kernels: Kernels | None = None) -> "Runner":
+        settings, target, kernels = (
+            blueprint.settings,
+            blueprint.target,
+            kernels or kernels_for(default_device()),
+        )
         device, speculative = kernels.device, settings.speculative_config
         # Free RAM already leaves out what neighbours hold, whereas a card's budget is shared out here.
         alone = device.type == "cpu" or speculative is None or speculative.placement == "dedicated"
-        models = [each.footprint for each in ([part] if alone else blueprint.parts)]
+        models = [each.footprint for each in ([checkpoint] if alone else blueprint.checkpoints)]
         pages = min(
-            pages_wanted(settings, blueprint.target.footprint, blueprint.target.context, device),
-            pages_that_fit(part.source.name, models, part.context, free_bytes(settings, device)),
+            pages_wanted(settings, target.footprint, target.context, device),
+            pages_that_fit(checkpoint.source.name, models, checkpoint.context, free_bytes(settings, device)),
         )
-        checkpoint = blueprint.checkpoint(part)
-        model = checkpoint.load(kernels, part.context)
-        cache = [
-            kernels.allocate_pages(pages, *shape, checkpoint.cache_dtype) for shape in model.cache_shapes
-        ]
-        vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
         return cls(
-            model, kernels, cache, PagePool(pages, settings.enable_prefix_caching), part.context, vocabulary
+            checkpoint.load(kernels),
+            kernels,
+            [
+                kernels.allocate_pages(pages, *shape, checkpoint.cache_dtype)
+                for shape in checkpoint.cache_shapes
+            ],
+            PagePool(pages, settings.enable_prefix_caching),
+            checkpoint.context,
+            min(checkpoint.config.vocab_size, blueprint.limits.vocabulary),
         )
 
     def draw(self, runs: Sequence[Run]) -> list[Drawn]:
@@ -88,7 +97,8 @@ class Runner:
     def logits(self, runs: Sequence[Run]) -> torch.Tensor:
         """A row for each draw."""
         token_ids: list[int] = []
-        positions, slots, starts, wanted = [], [], [0], []
+        wanted: list[int] = []
+        positions, slots, starts = [], [], [0]
         for context, tokens, draws, _ in runs:
             token_ids += tokens
             for position in range(context.cached, context.cached + len(tokens)):
@@ -118,7 +128,8 @@ class Runner:
             return time.perf_counter() - began
 
         time_pass(1, 0)
-        return CostCurve.measure(time_pass, min(self.context, _LONG_CONTEXT))
+        with quiet_cpu() if self.kernels.device.type == "cpu" else nullcontext():
+            return CostCurve.measure(time_pass, min(self.context, _LONG_CONTEXT))
 
-    def _tensor(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    def _tensor(self, values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype, device=self.kernels.device)

@@ -108,6 +108,10 @@ class EngineSettings:
         _require(self.tensor_parallel_size == 1, "tensor_parallel_size above 1 is not supported.")
 
     @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
     def largest_block(self) -> int:
         return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 

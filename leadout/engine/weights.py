@@ -1,7 +1,8 @@
 """Hands a model its tensors by name, packed for the back end that will use them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from leadout.errors import StartupError
 from leadout.kernels.interface import Kernels, Matrix
+from leadout.kernels.reference import ReferenceKernels
 
 Shape = tuple[int, ...]
 
@@ -16,18 +18,45 @@ _FLOAT_FORMATS = ("BF16", "F16", "F32")
 _DERIVED_TENSORS = ("rotary_emb.inv_freq", "lm_head.weight")  # saved by some tools, although implied
 
 
-class Weights:
-    def __init__(self, read: Callable[[str, Shape], Tensor], dtype: torch.dtype, kernels: Kernels) -> None:
-        self._read, self._dtype, self.kernels = read, dtype, kernels
+class Weights(Protocol):
+    """Several tensors, given as {name: rows}, come stacked into one, so that one product serves them all."""
 
-    def matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
-        """Several weights stacked into one, so that a single product serves them all."""
-        parts = [self._read(name, (rows, inputs)).to(self._dtype) for name, rows in outputs.items()]
-        return self.kernels.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
+    kernels: Kernels
 
-    def vector(self, sizes: Mapping[str, int]) -> Tensor:
-        parts = [self._read(name, (size,)).to(self._dtype) for name, size in sizes.items()]
-        return torch.cat(parts).to(self.kernels.device, torch.float32)
+    def matrix(self, rows: Mapping[str, int], inputs: int) -> Matrix: ...
+
+    def vector(self, rows: Mapping[str, int]) -> Tensor: ...
+
+
+class Inventory:
+    """Weights that hold nothing. Building a model on them lists the tensors that it needs."""
+
+    def __init__(self) -> None:
+        self.kernels: Kernels = ReferenceKernels(torch.device("cpu"))
+        self.shapes: dict[str, Shape] = {}
+
+    def matrix(self, rows: Mapping[str, int], inputs: int) -> Matrix:
+        self.shapes.update((name, (count, inputs)) for name, count in rows.items())
+        return Matrix(torch.empty(0), 0)
+
+    def vector(self, rows: Mapping[str, int]) -> Tensor:
+        self.shapes.update((name, (count,)) for name, count in rows.items())
+        return torch.empty(0)
+
+
+class Loader:
+    def __init__(self, files: "TensorFiles", dtype: torch.dtype, kernels: Kernels) -> None:
+        self._files, self._dtype, self.kernels = files, dtype, kernels
+
+    def matrix(self, rows: Mapping[str, int], inputs: int) -> Matrix:
+        return self.kernels.pack(self._stack(rows))
+
+    def vector(self, rows: Mapping[str, int]) -> Tensor:
+        return self._stack(rows).to(self.kernels.device, torch.float32, copy=True)
+
+    def _stack(self, names: Iterable[str]) -> Tensor:
+        parts = [self._files.read(name).to(self._dtype) for name in names]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 class TensorFiles:
@@ -48,7 +77,7 @@ class TensorFiles:
         if missing := sorted(needed.keys() - self._homes.keys()):
             raise StartupError(f"The checkpoint lacks {len(missing)} of its tensors, such as {missing[0]}.")
 
-    def read(self, name: str, _: Shape) -> Tensor:
+    def read(self, name: str) -> Tensor:
         # Opened anew each time: pages of a file that stays mapped would count as a second copy.
         with safe_open(self._homes[name], "pt") as file:
             return file.get_tensor(name)

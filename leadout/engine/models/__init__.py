@@ -19,7 +19,7 @@ class Model(Protocol):
     def logits(self, hidden: Tensor) -> Tensor: ...
 
 
-# Each is called with transformers' config, the weights, and the longest context that it will see.
+# Each is called with the config's keys as attributes, the weights, and the longest context that it will see.
 ARCHITECTURES: dict[str, Callable[[Any, Weights, int], Model]] = {
     "LlamaForCausalLM": Llama,
 }

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from leadout.engine.weights import Weights
 from leadout.errors import StartupError
@@ -86,7 +85,10 @@ def rotation_table(config: Any, context: int) -> Tensor:
         exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
         frequencies = 1 / config.rope_parameters["rope_theta"] ** exponents
     elif kind in _STATIC_ROPE_SCALINGS:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
+        from transformers import AutoConfig
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](AutoConfig.for_model(**vars(config)))
     else:
         raise StartupError(f"RoPE scaling of type {kind} is not supported.")
     # The angles round to float32 as they did in training.
