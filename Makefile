@@ -10,7 +10,8 @@ serve: install
 test: models
 	$(BIN)/pytest -m "not slow"
 
-test-all: models
+test-all: install-dev
+	$(BIN)/python -m tests.real_models --all
 	$(BIN)/pytest
 
 lint: install-dev

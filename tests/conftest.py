@@ -1,4 +1,10 @@
+import pytest
 from hypothesis import HealthCheck, settings
+
+from leadout.cluster.environment import prepare_environment
+from tests.tiny import random_llama, save
+
+prepare_environment(embedded=True)  # before any test imports Ray
 
 # The first example may compile a kernel, so there are no deadlines.
 settings.register_profile(
@@ -10,3 +16,13 @@ settings.register_profile(
     suppress_health_check=[*HealthCheck],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return save(random_llama().bfloat16(), tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory):
+    return save(random_llama(blur=0.05).bfloat16(), tmp_path_factory.mktemp("drafter"))

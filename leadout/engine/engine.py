@@ -1,7 +1,7 @@
 """The step loop: schedule, guess, verify in one pass, and keep what the target agrees with."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.interface import Drafter
@@ -15,13 +15,19 @@ from leadout.policy.admission import Outlook
 
 
 class Engine:
-    def __init__(self, settings: EngineSettings, runner: Runner, drafter: Drafter | None) -> None:
-        self._settings, self._runner = settings, runner
+    def __init__(
+        self,
+        settings: EngineSettings,
+        runner: Runner,
+        drafter: Drafter | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._settings, self._runner, self._clock = settings, runner, clock
         self.pool, self.costs = runner.pool, runner.measure_costs()
         self.scheduler = Scheduler(self.pool, settings.max_num_seqs, settings.max_num_batched_tokens)
         self.speculator = None
         if drafter and settings.speculative_config and settings.largest_block:
-            self.speculator = Speculator(settings.speculative_config, drafter, self.pool, self.costs)
+            self.speculator = Speculator(settings.speculative_config, drafter, self.pool, self.costs, clock)
         self._jobs: dict[str, Job] = {}
 
     @classmethod
@@ -52,9 +58,9 @@ class Engine:
         guesses = self.speculator.guess(chunks, self.scheduler.crowd) if self.speculator else {}
         runs = [_run(job, size, guesses.get(job, ())) for job, size in chunks.items()]
 
-        began = time.perf_counter()
+        began = self._clock()
         drawn = self._runner.draw(runs)
-        seconds = time.perf_counter() - began
+        seconds = self._clock() - began
         self.costs.observe(sum(len(run.tokens) for run in runs), sum(run.attended for run in runs), seconds)
 
         steps = {}

@@ -1,7 +1,6 @@
 """Finds each step's guesses. It carries out the admission decision, or whatever the planner revises it to."""
 
 import math
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,7 +37,7 @@ class Speculator:
         drafter: Drafter,
         pool: PagePool,
         verify: CostCurve,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float],
     ) -> None:
         self.drafter, self._pool, self._verify, self._clock = drafter, pool, verify, clock
         self._largest_block, self._smallest_block = settings.num_speculative_tokens, settings.min_block_size

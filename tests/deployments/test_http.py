@@ -1,0 +1,224 @@
+"""One embedded system on the CPU with a table policy, driven by the `openai` client."""
+
+import json
+import socket
+import subprocess
+from ipaddress import ip_address
+
+import openai
+import psutil
+import pytest
+
+from leadout import LLM, SamplingParams
+from tests.serving import BIN, eventually, finish, serving
+
+TABLE = [{"max_depth": 1, "block_size": 8}, {"max_depth": 3, "block_size": 3}]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, target, drafter):
+    args = {"model": target, "speculative_config": {"model": drafter}}
+    router = {"user_config": {"policy": "table", "table": TABLE}}
+    with serving(tmp_path_factory.mktemp("server"), args, "--num-gpus", "0", Router=router) as server:
+        yield server
+
+
+def idle(server):
+    status = server.status()
+    return not any(
+        each["kv_pages_used"] or each["running"] for each in status["targets"] + status["drafters"]
+    )
+
+
+def test_start_up_says_what_a_newcomer_needs_and_nothing_else(server):
+    eventually(lambda: "curl" in server.log.read_text())
+    *stages, ready, curl = server.log.read_text().splitlines()
+    assert "No GPU found: running on the CPU." in stages
+    assert all(line.startswith(("Checking", "Fetching", "Starting", "No GPU")) for line in stages)
+    assert f"http://127.0.0.1:{server.port}/v1" in ready
+    reply = subprocess.run(f"{curl} --noproxy '*'", shell=True, capture_output=True, check=True).stdout
+    assert json.loads(reply)["choices"][0]["message"]["role"] == "assistant"
+
+
+def test_everything_listens_and_talks_on_loopback_alone(server):
+    connections = [each for process in server.family() for each in process.net_connections()]
+    hosts = {ip_address(end.ip) for each in connections for end in (each.laddr, each.raddr) if end}
+    assert hosts
+    assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+
+
+def test_status_shows_separate_processes(server):
+    status = server.status()
+    (target,), (drafter,) = status["targets"], status["drafters"]
+    assert status["policy"] == "table"
+    assert target["gpus"] == drafter["gpus"] == []
+    titles = {
+        process.pid: " ".join(process.cmdline())
+        for process in server.family()
+        if process.status() != "zombie"
+    }
+    assert "Target" in titles[target["pid"]] and "Drafter" in titles[drafter["pid"]]
+    assert sum("leadout:Router" in title for title in titles.values()) == 1
+    assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("tiny").id]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_text_equals_the_library_at_every_block_size_streamed_or_not(server, target, temperature):
+    params = SamplingParams(temperature=temperature, seed=1, max_tokens=40, ignore_eos=True)
+    (expected,) = LLM(target).generate("Once", params)
+    for block_size in *range(9), 50:
+        whole = server.complete(block_size, temperature=temperature)
+        streamed, report = finish(server.complete(block_size, temperature=temperature, stream=True))
+        assert whole.choices[0].text == streamed == expected.text
+        assert report == whole.speculation
+        assert (report["method"], report["block_size"]) == ("draft_model", min(block_size, 8))
+        assert (
+            report["drafted_per_position"][:1] == []
+            or report["drafted_per_position"][0] >= report["steps"] - 1
+        )
+        assert len(report["drafted_per_position"]) == min(block_size, 8)
+        assert whole.usage.completion_tokens == 1 + report["steps"] + report["accepted"] == 40
+
+
+def test_chat(server):
+    options = {"model": "tiny", "seed": 3, "max_completion_tokens": 20}
+    whole = server.client.chat.completions.create(messages=HELLO, **options)
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    first, *middle, finishing, last = server.client.chat.completions.create(
+        messages=in_parts, stream=True, stream_options={"include_usage": True}, **options
+    )
+    assert first.choices[0].delta.role == whole.choices[0].message.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in middle) == whole.choices[0].message.content
+    assert finishing.choices[0].finish_reason == whole.choices[0].finish_reason
+    assert (
+        last.usage.prompt_tokens == whole.usage.prompt_tokens == len("user: Hello") + 1 + len("assistant: ")
+    )
+    assert (last.choices, last.speculation) == ([], whole.speculation)
+    assert last.usage.prompt_tokens_details.cached_tokens == 16
+
+
+def test_a_stop_string_in_the_middle_of_a_block(server):
+    text = server.complete(0, max_tokens=200).choices[0].text
+    stop = next(text[i : i + 2] for i in range(20, 100) if text[i : i + 2].isascii())
+    replies = [server.complete(size, max_tokens=4000, stop=["never", stop]) for size in range(9)]
+    assert {(r.choices[0].text, r.choices[0].finish_reason) for r in replies} == {
+        (text.partition(stop)[0], "stop")
+    }
+    assert len({reply.usage.completion_tokens for reply in replies}) == 1
+    eventually(lambda: idle(server))
+
+
+def test_the_table_gives_smaller_blocks_as_the_queue_grows_and_then_bypasses(server):
+    eventually(lambda: idle(server))
+    drafted_before = server.metric("spec_decode_num_draft_tokens_total")
+    streams = [server.complete(max_tokens=2000, stream=True) for _ in range(5)]
+    for stream in streams:
+        next(stream), next(stream), next(stream)
+    status = server.status()
+    assert (status["targets"][0]["running"], status["drafters"][0]["running"]) == (5, 3)
+    reports = [finish(stream)[1] for stream in streams]
+    assert [report["block_size"] for report in reports] == [8, 3, 3, 0, 0]
+    assert [len(report["drafted_per_position"]) for report in reports] == [8, 3, 3, 0, 0]
+    assert [report["reason"].split(":")[0] for report in reports] == [f"queue depth {n}" for n in range(1, 6)]
+    drafted = server.metric("spec_decode_num_draft_tokens_total") - drafted_before
+    assert drafted == sum(report["drafted"] for report in reports)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_frees_its_pages(server, stream):
+    eventually(lambda: idle(server))
+    finished = server.metric("e2e_request_latency_seconds_count")
+    body = json.dumps({"prompt": "x", "max_tokens": 4000, "ignore_eos": True, "stream": stream})
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        eventually(lambda: server.status()["drafters"][0]["kv_pages_used"])
+    most_pages = []
+    eventually(lambda: most_pages.append(server.status()["targets"][0]["kv_pages_used"]) or idle(server))
+    assert max(most_pages) < 4000 / 16 / 2  # it was cut short, rather than left to finish
+    assert server.metric("e2e_request_latency_seconds_count") == finished
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("completions", b"{", None),
+        ("completions", b"[]", None),
+        ("completions", b'{"prompt": "\xff"}', None),
+        ("completions", rb'{"prompt": "\ud800"}', None),
+        ("completions", b'{"prompt": "a", "temperature": NaN}', "temperature"),
+        ("completions", {}, "prompt"),
+        ("completions", {"prompt": ""}, "prompt"),
+        ("completions", {"prompt": []}, "prompt"),
+        ("completions", {"prompt": [257]}, "prompt"),
+        ("completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("completions", {"prompt": "x" * 4096}, "prompt"),
+        *(
+            ("completions", {"prompt": "a", name: value}, name)
+            for name, value in [
+                ("temperature", -1),
+                ("temperature", "hot"),
+                ("top_p", 0),
+                ("top_k", 2**70),
+                ("seed", 2**64),
+                ("max_tokens", 0),
+                ("stop", [""]),
+                ("speculation", {"block_size": -1}),
+                ("speculation", {"blocksize": 1}),
+                ("n", 2),
+                ("logprobs", 0),
+                ("frequency_penalty", 0.5),
+                ("guided_regex", "a+"),
+            ]
+        ),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "user"}]}, "messages"),
+        ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "messages"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages",
+        ),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_an_invalid_request_gets_a_400(server, path, body, param):
+    status, text = server.call(f"/v1/{path}", body if isinstance(body, bytes) else json.dumps(body).encode())
+    error = json.loads(text)["error"]
+    assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert error["message"]
+
+
+def test_other_requests_carry_on_beside_bad_ones(server):
+    expected, stream = server.complete(max_tokens=500), server.complete(max_tokens=500, stream=True)
+    with pytest.raises(openai.NotFoundError, match="serves tiny"):
+        server.client.chat.completions.create(model="other", messages=HELLO)
+    with pytest.raises(openai.BadRequestError):
+        server.complete(prompt=[10**9])
+    assert json.loads(server.call("/v1/nothing")[1])["error"]["message"] == "Not Found"
+    assert (
+        server.complete(n=1, frequency_penalty=0, user="u", logprobs=None).choices[0].finish_reason
+        == "length"
+    )
+    assert finish(stream)[0] == expected.choices[0].text
+
+
+def test_bench_measures_it_and_finds_the_texts_equal(server, tmp_path):
+    options = f"--url http://127.0.0.1:{server.port} --workload code@1,3 --max-tokens 12 --repeats 1"
+    subprocess.run([BIN / "leadout", "bench", *options.split()], cwd=tmp_path, check=True)
+    report = json.loads((tmp_path / "leadout-bench.json").read_text())
+    assert report["arms"] == ["bypass", "block 3", "block 8", "table"]
+    assert report["texts"]["compared"] > 0 and not report["texts"]["mismatches"]
+
+
+def test_a_second_server_finds_the_port_in_use(server, target):
+    command = [BIN / "leadout", "serve", "--model", target, "--port", str(server.port)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith(
+        f"error: Cannot listen on 127.0.0.1 port {server.port}: Address already in use."
+    )
+    assert result.stderr.count("\n") == 1
+    assert psutil.pid_exists(server.process.pid) and server.healthy()

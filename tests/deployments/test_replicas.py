@@ -1,0 +1,85 @@
+"""Two targets that share one drafter, each on a logical GPU of its own. The tests end by stopping it."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.serving import eventually, finish, serving
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, target, drafter):
+    args = {"model": target, "speculative_config": {"model": drafter}}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "10,11,12"}  # cards that no machine here has
+    folder = tmp_path_factory.mktemp("server")
+    with serving(folder, args, "--num-gpus", "3", env=environment, Target={"num_replicas": 2}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def expected(server):
+    return server.complete(0, max_tokens=1000).choices[0].text
+
+
+def test_each_actor_is_pinned_to_its_own_gpu(server):
+    status = server.status()
+    assert status["policy"] == "auto"
+    assert sorted(each["gpus"] for each in status["targets"] + status["drafters"]) == [[10], [11], [12]]
+
+
+def test_a_burst_spreads_evenly_and_one_drafter_serves_both_targets(server, expected):
+    with ThreadPoolExecutor(6) as clients:
+        streams = [*clients.map(lambda _: server.complete(3, max_tokens=1000, stream=True), range(6))]
+    status = server.status()
+    assert [target["running"] + target["waiting"] for target in status["targets"]] == [3, 3]
+    assert status["drafters"][0]["targets"] == 2
+    for text, report in map(finish, streams):
+        assert text == expected
+        assert report["accepted"] > 0
+
+
+def test_an_idle_system_sends_a_prompt_where_its_prefix_is(server):
+    prompt = "A long preamble that fills more than two pages of the cache. "
+    replies = [server.complete(prompt=prompt + ending) for ending in "abcd"]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 48, 48, 48]
+
+
+def test_auto_gives_the_same_text_and_a_reason(server, expected):
+    reply = server.complete(max_tokens=1000)
+    assert reply.choices[0].text == expected
+    assert reply.speculation["reason"].startswith("queue depth 1")
+
+
+def test_a_stalled_and_then_dead_drafter_costs_only_speculation(server, expected):
+    pid = server.status()["drafters"][0]["pid"]
+    stream = server.complete(3, max_tokens=1000, stream=True)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        text, report = finish(stream)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+    assert text == expected
+    assert report["drafted"] < report["steps"]
+    assert server.complete(3, max_tokens=1000).choices[0].text == expected
+    eventually(lambda: server.complete(3).speculation["accepted"])
+
+
+def test_a_target_that_dies_mid_reply_is_an_explicit_error(server, expected):
+    stream = server.complete(0, max_tokens=4000, stream=True)
+    (busy,) = eventually(lambda: [target for target in server.status()["targets"] if target["running"]])
+    os.kill(busy["pid"], signal.SIGKILL)
+    with pytest.raises(openai.APIError, match="target replica failed"):
+        finish(stream)
+    assert server.complete(max_tokens=1000).choices[0].text == expected
+
+
+def test_sigterm_drains_exits_0_and_leaves_no_process(server):
+    stream, family = server.complete(0, max_tokens=4000, stream=True), server.family()
+    server.process.terminate()
+    assert finish(stream)[1]["steps"] == 3999
+    assert server.process.wait(120) == 0
+    assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]

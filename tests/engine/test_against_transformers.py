@@ -1,0 +1,82 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from leadout import LLM, SamplingParams
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.pages import Context
+from leadout.engine.request import Sampling
+from leadout.engine.runner import Run, Runner
+from leadout.engine.settings import EngineSettings
+from leadout.kernels.cpu import CpuKernels
+from leadout.kernels.reference import ReferenceKernels
+from tests.real_models import LARGE, MEDIUM, SMALL
+from tests.tiny import random_llama, save
+
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+NEAR_TIE = 0.02  # in logits; the cache is float16
+
+
+@pytest.mark.parametrize(
+    "kernels", [CpuKernels(), ReferenceKernels(torch.device("cpu"))], ids=["cpu", "reference"]
+)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ({}, torch.float32),
+        ({}, torch.bfloat16),
+        ({"tie_word_embeddings": True}, torch.float16),
+        ({"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}, torch.float32),
+        ({"rope_parameters": LLAMA_3_ROPE}, torch.float32),
+        ({"rope_parameters": YARN}, torch.float32),
+    ],
+)
+def test_logits_by_prefill_decode_and_verification(tmp_path, kernels, shape, dtype):
+    folder = save(random_llama(**shape).to(dtype), tmp_path, max_shard_size="30KB")
+    assert len([*tmp_path.glob("*.safetensors")]) > 1
+    tokens = torch.randint(257, [60], generator=torch.manual_seed(0)).tolist()
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = oracle(torch.tensor([tokens])).logits[0]
+
+    blueprint = Blueprint.draw_up(EngineSettings(folder, max_num_seqs=1))
+    runner, context, rows = Runner.load(blueprint, blueprint.target, kernels), Context(tokens), []
+    for size, rejected in (25, 0), (17, 0), (1, 0), (3, 5), (1, 8), (13, 0):
+        run = tokens[context.cached : context.cached + size] + [7] * rejected
+        runner.pool.reserve(context, context.cached + len(run))
+        rows.append(runner.logits([Run(context, run, len(run), Sampling(0, 0, 1, 0))])[:size])
+        runner.pool.commit(context, context.cached + size)
+    assert_close(torch.cat(rows), expected, atol=2e-4 if dtype == torch.float32 else 0.03, rtol=0)
+
+
+@pytest.mark.parametrize("name", [MEDIUM, pytest.param(LARGE, marks=pytest.mark.slow)])
+def test_greedy_text_on_real_weights(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    questions = ["Write a Python function that adds two numbers.", "Why is the sky blue?", "Say 你好 and 🙂."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    llm = LLM(name, speculative_config={"model": SMALL}, max_model_len=256)
+
+    def generate(**options):
+        return llm.generate(prompts, SamplingParams(max_tokens=24, **options), progress=False)
+
+    replies = generate(temperature=0, block_size=4)
+    assert sum(reply.speculation.accepted for reply in replies) > 15
+    assert [r.text for r in replies] == [r.text for r in generate(temperature=0, block_size=0)]
+    assert [r.text for r in generate(seed=5)] == [r.text for r in generate(seed=5, block_size=0)]
+
+    oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for reply in replies:
+        with torch.no_grad():
+            logits = oracle(torch.tensor([reply.prompt_token_ids + reply.token_ids[:-1]])).logits
+        logits = logits[0, -len(reply.token_ids) :]
+        assert (logits.amax(-1) - logits[range(len(logits)), reply.token_ids]).max() < NEAR_TIE
+        assert reply.text == tokenizer.decode(reply.token_ids, skip_special_tokens=True)

@@ -1,0 +1,122 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from leadout import LLM, LeadoutError, SamplingParams
+from leadout.engine import memory
+from tests.tiny import byte_tokenizer, random_llama, save
+
+
+@pytest.fixture
+def folder(target, tmp_path):
+    return Path(shutil.copytree(target, tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM.*supports LlamaForCausalLM"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "is quantized"),
+        ({"num_hidden_layers": 3}, "lacks 9 of its tensors, such as model.layers.2"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1.*no place"),
+        ({"intermediate_size": 80}, r"is \(52, 75\), but config.json implies \(52, 80\)"),
+        ({"num_key_value_heads": 4}, "KV heads must divide"),
+        ({"hidden_act": "gelu"}, "activation gelu"),
+        ({"hidden_size": "wide"}, "config.json .* is invalid"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "type dynamic"),
+        ({"num_hidden_layers": 4000, "intermediate_size": 10**7}, "does not fit in memory.*smaller model"),
+    ],
+)
+def test_a_config_that_cannot_be_served(folder, change, message):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(LeadoutError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "message"),
+    [
+        ("model.safetensors", 5000, "truncated"),
+        ("config.json", 20, "config.json cannot be read as JSON"),
+        ("tokenizer.json", 50, "tokenizer .* cannot be read"),
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("config.json", None, "has no config.json"),
+        ("tokenizer.json", None, "has no tokenizer"),
+    ],
+)
+def test_a_damaged_or_missing_file(folder, name, kept, message):
+    content = (folder / name).read_bytes()
+    (folder / name).unlink() if kept is None else (folder / name).write_bytes(content[:kept])
+    with pytest.raises(LeadoutError, match=message):
+        LLM(folder)
+
+
+def test_integer_weights(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: tensor.to(torch.int8) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    with pytest.raises(LeadoutError, match="as I8"):
+        LLM(folder)
+
+
+def test_gguf(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    for name in tmp_path / "model.gguf", tmp_path:
+        with pytest.raises(LeadoutError, match=r"GGUF.*safetensors"):
+            LLM(name)
+
+
+def test_a_drafter_with_another_tokenizer(target, tmp_path):
+    stranger = save(random_llama(), tmp_path, byte_tokenizer(reverse=True))
+    with pytest.raises(LeadoutError, match=r"another tokenizer.*token 1 is"):
+        LLM(target, speculative_config={"model": stranger})
+
+
+def test_a_context_that_does_not_fit_names_the_one_that_would(target, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: memory._WORKING_BYTES + 300_000)
+    with pytest.raises(LeadoutError, match=r"Set max_model_len to (\d+)") as refusal:
+        LLM(target)
+    fitting = int(str(refusal.value).split()[-3])
+    (reply,) = LLM(target, max_model_len=fitting).generate(
+        [[1] * (fitting - 2)], SamplingParams(ignore_eos=True)
+    )
+    assert len(reply.token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_model_len": 5000}, "allows 4096"),
+        ({"kv_cache_memory_bytes": 10_000}, "holds 48 tokens"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be at least 1"),
+        ({"max_model_length": 1}, "max_model_length"),
+        ({"dtype": "int8"}, "dtype must be one of"),
+        ({"policy": "eager"}, "policy must be one of"),
+        ({"speculative_config": {"method": "draft_model"}}, "model is needed"),
+        (
+            {"speculative_config": {"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}},
+            "is above",
+        ),
+    ],
+)
+def test_a_bad_setting(target, settings, message):
+    with pytest.raises(LeadoutError, match=message):
+        LLM(target, **settings)
+
+
+def test_a_bad_prompt_leaves_the_engine_usable(target):
+    llm = LLM(target, max_model_len=32)
+    for prompt, message in (
+        ("", "empty"),
+        ([257], "0 to 256"),
+        ([-1], "0 to 256"),
+        ("x" * 32, "32"),
+        ("\ud800", "sur"),
+    ):
+        with pytest.raises(LeadoutError, match=message):
+            llm.generate(["fine", prompt])
+    assert len(llm.generate("fine", SamplingParams(max_tokens=3, ignore_eos=True))[0].token_ids) == 3

@@ -1,0 +1,55 @@
+from contextlib import ExitStack
+
+import pytest
+
+from leadout.policy.admission import Arrival, Outlook, Policy, Row
+from leadout.policy.routing import Ledger
+
+TABLE = [Row(1, 12), Row(4, 3)]
+OUTLOOK = Outlook(block_sizes=(5, 2), savings=(0.05, 0.02), catch_up=0.002, acceptance=0.8)
+
+
+@pytest.mark.parametrize(
+    ("name", "arrival", "size", "reason"),
+    [
+        ("table", Arrival(1, 10, 10), 8, "queue depth 1"),
+        ("table", Arrival(4, 10, 10), 3, "queue depth 4"),
+        ("table", Arrival(5, 10, 10), 0, "beyond the table"),
+        ("fixed", Arrival(99, 10, 10), 8, "policy fixed"),
+        ("off", Arrival(1, 10, 10), 0, "policy off"),
+        ("off", Arrival(1, 10, 10, override=20), 8, "set by the request"),
+        ("auto", Arrival(1, 10, 10, override=0), 0, "set by the request"),
+        ("auto", Arrival(2, 100, 32, outlook=OUTLOOK), 2, "queue depth 2"),
+        ("auto", Arrival(3, 100, 32, outlook=OUTLOOK), 0, "only up to depth 2"),
+        ("auto", Arrival(1, 1000, 32, outlook=OUTLOOK), 0, "too short to repay"),
+        ("auto", Arrival(1, 10, 32, outlook=Outlook((), (), 0.002, 0.04)), 0, "at 4% acceptance"),
+    ],
+)
+def test_decisions(name, arrival, size, reason):
+    decision = Policy(name, 8, TABLE).decide(arrival)
+    assert decision.block_size == size
+    assert reason in decision.reason
+    assert decision.revisable == (name == "auto" and arrival.override is None)
+
+
+def test_depth_outranks_a_cached_prefix():
+    ledger, prompt = Ledger(), [1] * 40
+
+    def send(stack, name, tokens):
+        stack.enter_context(ledger.open(name, tokens, ""))
+        best = ledger.rank(name, "xy")[0]
+        return best, ledger.settle(name, best)
+
+    with ExitStack() as stack:
+        assert [send(stack, "a", [2] * 40), send(stack, "b", prompt)] == [("x", 1), ("y", 1)]
+    with ExitStack() as stack:
+        assert [send(stack, name, prompt) for name in "cde"] == [("y", 1), ("x", 1), ("x", 2)]
+
+
+def test_a_request_that_left_while_being_routed_is_not_counted():
+    ledger = Ledger()
+    with ledger.open("gone", [1], ""):
+        ledger.rank("gone", "x")
+    ledger.rank("gone", "x")
+    with ledger.open("next", [1], ""):
+        assert ledger.settle("next", "x") == 1

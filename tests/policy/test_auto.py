@@ -1,0 +1,172 @@
+"""The real engine and planner, on stand-in models and an injected clock."""
+
+import logging
+from collections import Counter
+from itertools import count
+
+import pytest
+
+from benchmarks.stand_ins import StandIn
+from leadout.engine.drafters.draft_model import DraftModel
+from leadout.engine.engine import Engine
+from leadout.engine.request import Request, Sampling
+from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.policy.admission import Arrival
+
+
+class World:
+    """Verifying is free up to six tokens, as on a CPU."""
+
+    def __init__(self, accuracy=0.8, **speculative):
+        self.now, self.accuracy, self.slowdown, self.seeds = 0.0, accuracy, 1, count()
+        self.target = StandIn(lambda tokens: max(0.13, 0.021 * tokens), self.wait, self.clock)
+        self.drafter = StandIn(self.guess_seconds, self.wait, self.clock, lambda _: self.accuracy)
+        self.settings = EngineSettings("t", speculative_config=SpeculativeSettings(model="d", **speculative))
+        drafter = DraftModel(self.drafter.as_runner(), 128)
+        self.engine = Engine(self.settings, self.target.as_runner(), drafter, self.clock)
+
+    def guess_seconds(self, tokens):
+        return self.slowdown * max(0.014, 0.002 * tokens)
+
+    def clock(self):
+        return self.now
+
+    def wait(self, seconds):
+        self.now += seconds
+
+    def add(self, length, prompt=40, block_size=None):
+        seed = next(self.seeds)
+        tokens = [*range(seed, seed + prompt)] if isinstance(prompt, int) else prompt
+        arrival = Arrival(
+            self.engine.scheduler.depth + 1, len(tokens), length, block_size, self.engine.outlook()
+        )
+        request = Request(
+            tokens, length, Sampling(0, 0, 1, seed), decision=self.settings.policy().decide(arrival)
+        )
+        self.engine.add(request)
+        return request
+
+    def run(self, steps=10**9):
+        """The block size of every request in every step."""
+        sizes = []
+        while self.engine.scheduler.depth and len(sizes) < steps:
+            sizes.append([step.drafted for step in self.engine.step().values()])
+        return sizes
+
+    def time_for(self, rounds, streams, length, block_size=None):
+        began = self.now
+        for _ in range(rounds):
+            for _ in range(streams):
+                self.add(length, block_size=block_size)
+            self.run()
+        return self.now - began
+
+
+@pytest.mark.parametrize(("streams", "size"), [(1, 5), (2, 2), (3, 1), (8, 0), (32, 0)])
+def test_the_block_size_settles_at_each_depth(streams, size):
+    world = World(accuracy=0.85)
+    for _ in range(streams):
+        world.add(5000)
+    sizes = Counter(size for step in world.run(200)[50:] for size in step)
+    assert sizes[size] > 0.8 * sizes.total()
+    assert size or not world.drafter.passes  # bypass is real: not even a prefill
+
+
+@pytest.mark.parametrize("streams", [4, 5, 6, 7])
+def test_it_does_not_flap_near_the_threshold(streams):
+    world = World()
+    for _ in range(streams):
+        world.add(5000)
+    drafting = [any(step) for step in world.run(300)[50:]]
+    assert sum(before != after for before, after in zip(drafting, drafting[1:], strict=False)) <= 12  # noqa: RUF007
+
+
+@pytest.mark.parametrize("accuracy", [0, 0.15, 0.4, 0.7, 0.95])
+@pytest.mark.parametrize("streams", [1, 2, 4, 8, 32])
+def test_from_a_cold_start_it_is_never_slower_and_near_the_best_fixed_size(streams, accuracy):
+    rounds = max(16 // streams, 1)
+    auto = World(accuracy).time_for(rounds, streams, 32)
+    fixed = [World(accuracy).time_for(rounds, streams, 32, size) for size in (0, 1, 2, 3, 5, 8)]
+    assert fixed[0] / auto >= 0.97
+    assert min(fixed) / auto >= 0.95
+
+
+@pytest.mark.parametrize("length", [100_000, 40], ids=["within a reply", "across replies"])
+def test_it_backs_off_probes_and_recovers_when_the_text_turns_predictable(length):
+    world = World(accuracy=0)
+
+    def sizes(steps):
+        seen = []
+        while len(seen) < steps:
+            world.engine.scheduler.depth or world.add(length)
+            seen += world.run(1)[0]
+        return seen
+
+    sizes(200)
+    world.drafter.passes.clear()
+    began, _ = world.now, sizes(1000)
+    assert 0 < sum(end - start for start, end, _ in world.drafter.passes) < 0.02 * (world.now - began)
+    world.accuracy = 0.9
+    sizes(300)
+    assert Counter(sizes(50)).most_common(1)[0][0] >= 5
+
+
+def test_a_bypassed_request_resumes_when_the_crowd_leaves():
+    world = World()
+    for length in [30] * 15 + [5000]:
+        world.add(length)
+    sizes = world.run(80)
+    assert not any(size for step in sizes if len(step) > 8 for size in step)
+    assert min(step[0] for step in sizes[-20:]) >= 2
+
+
+def test_each_request_gets_the_block_that_its_own_text_deserves():
+    world = World()
+    world.drafter.accuracy = lambda seed: [0.95, 0.1][seed]
+    world.add(5000), world.add(5000)
+    easy, hard = map(sum, zip(*world.run(200)[50:], strict=True))
+    assert easy > 3 * hard
+
+
+def test_a_reply_too_short_to_repay_the_drafter_never_reaches_it():
+    world = World()
+    assert "too short" in world.add(8, prompt=2000).decision.reason
+    world.run()
+    assert not world.drafter.passes
+    world.add(1000, prompt=200), world.run()
+    assert world.drafter.passes
+
+
+def test_costs_are_kept_current():
+    world = World()
+    world.add(100_000)
+    assert world.run(30)[-1] >= [3]
+    world.slowdown = 12
+    assert sum(size for (size,) in world.run(100)[50:]) < 10
+
+
+@pytest.mark.parametrize("copy_first", [True, False])
+def test_a_long_match_is_copied_in_place_of_drafting(copy_first):
+    world = World(accuracy=0.6, copy_first=copy_first)
+    world.target._token = lambda seed, position: position % 100
+    world.drafter._token = lambda seed, position: position % 100 + (position % 3 == 0)
+    world.add(300, prompt=[position % 100 for position in range(120)])
+    steps = len(world.run())
+    assert (steps < 60, not world.drafter.passes) == (copy_first, copy_first)
+
+
+def test_no_block_is_smaller_than_min_block_size():
+    world = World(accuracy=0.7, min_block_size=3)
+    for length in 100, 200, 400:
+        world.add(length)
+    sizes = {size for step in world.run() for size in step}
+    assert 0 in sizes and min(sizes - {0}) >= 3
+
+
+@pytest.mark.parametrize(("accuracy", "warned"), [(0, True), (0.8, False)])
+def test_a_drafter_that_does_not_pay_for_long_is_reported(caplog, accuracy, warned):
+    world = World(accuracy)
+    with caplog.at_level(logging.WARNING):
+        while world.now < 700:
+            world.time_for(1, 1, 500)
+    assert ("has not paid for itself" in caplog.text) == warned

@@ -1,0 +1,112 @@
+"""Runs `leadout serve` as a user would, and only ever ends the processes that it started."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+import openai
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.1)
+    return result
+
+
+def write_config(folder, args, **deployments):
+    application = {
+        "name": "leadout",
+        "import_path": "leadout:build_app",
+        "autoscaling_policy": {"policy_function": "leadout.autoscale:Autoscaler"},
+        "args": {"served_model_name": "tiny", **args},
+        "deployments": [{"name": name, **options} for name, options in deployments.items()],
+    }
+    port = free_port()
+    tree = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+    (folder / "config.yaml").write_text(yaml.safe_dump(tree))
+    return folder / "config.yaml", port
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process, self.port, self.log = process, port, log
+        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+
+    def call(self, path, body=None):
+        request = Request(f"http://127.0.0.1:{self.port}{path}", body)
+        try:
+            with build_opener(ProxyHandler({})).open(request, timeout=60) as response:
+                return response.status, response.read().decode()
+        except HTTPError as error:
+            return error.code, error.read().decode()
+
+    def healthy(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with suppress(OSError):
+            return self.call("/health")[0] == 200
+
+    def status(self):
+        return json.loads(self.call("/status")[1])
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.call("/metrics")[1])
+        (value,) = (s.value for family in families for s in family.samples if s.name == f"leadout:{name}")
+        return value
+
+    def complete(self, block_size=None, prompt="Once", **options):
+        extra = {"ignore_eos": True, "speculation": {"block_size": block_size}}
+        options = {"seed": 1, "max_tokens": 40, "extra_body": extra} | options
+        return self.client.completions.create(model="tiny", prompt=prompt, **options)
+
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def finish(stream):
+    """The text of a stream, and its report."""
+    chunks = [*stream]
+    return "".join(chunk.choices[0].text for chunk in chunks), chunks[-1].speculation
+
+
+@contextmanager
+def running(command, port, folder, **options):
+    log = folder / "output.txt"
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, cwd=folder, **options)
+    server = Server(process, port, log)
+    try:
+        eventually(server.healthy, 300)
+        yield server
+    finally:
+        if process.poll() is None:
+            family = server.family()
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(90)
+            for each in process, *family:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+
+
+def serving(folder, args, *flags, env=None, **deployments):
+    config, port = write_config(folder, args, **deployments)
+    return running([BIN / "leadout", "serve", config, *flags], port, folder, env=env)

@@ -1,0 +1,94 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from leadout.config import Config, router_settings
+from leadout.errors import StartupError
+
+REPOSITORY = Path(__file__).parents[1]
+SHIPPED = (REPOSITORY / "ray_config.yaml").read_text()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, encoding="utf-8", **args):
+        (tmp_path / "config.yaml").write_bytes(content.encode(encoding))
+        return Config.load(tmp_path / "config.yaml", args, {})
+
+    return load
+
+
+@pytest.mark.parametrize("name", ["ray_config.yaml", "ray_config_small.yaml"])
+def test_the_shipped_configs_suit_both_serve_and_us(name):
+    ServeDeploySchema.model_validate(yaml.safe_load((REPOSITORY / name).read_text()))
+    assert Config.load(REPOSITORY / name, {}, {}).settings.largest_block == 8
+
+
+def test_no_file_means_the_shipped_pair_and_a_model_alone_means_no_drafter(load):
+    assert Config.load(None, {}, {}).settings == load(SHIPPED).settings
+    for config in Config.load(None, {"model": "m"}, {}), load(SHIPPED, model="m"):
+        assert config.settings.speculative_config is None
+        assert [each["name"] for each in config.application["deployments"]] == ["Router", "Target"]
+
+
+def test_flags_override_the_file(load):
+    drafter = load(SHIPPED, speculative_config={"num_speculative_tokens": 3}).settings.speculative_config
+    assert (drafter.model, drafter.num_speculative_tokens) == ("HuggingFaceTB/SmolLM2-135M-Instruct", 3)
+    assert load(SHIPPED, speculative_config={"method": "ngram"}).settings.speculative_config.model is None
+    assert load("{model: a, revision: v1}", model="b").settings.revision is None
+    assert Config.load(None, {}, {"port": 9}).tree["http_options"] == {"host": "127.0.0.1", "port": 9}
+
+
+def test_args_alone_are_completed_with_our_scaling_policy(load):
+    config = load("model: m\nmax_model_len: '512'")
+    assert config.settings.max_model_len == 512
+    assert config.application["autoscaling_policy"] == {"policy_function": "leadout.autoscale:Autoscaler"}
+    assert config.replicas("Target") == range(1, 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_with_a_bare_off(load, encoding):
+    config = load(SHIPPED.replace("policy: auto ", "policy: off ").replace("\n", "\r\n"), encoding)
+    assert router_settings(config.application["deployments"][0]["user_config"]).policy == "off"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("num_speculative_tokens", "num_speculative_token", "Did you mean num_speculative_tokens"),
+        (
+            "num_speculative_tokens: 8",
+            "num_speculative_tokens: many",
+            "speculative_config.num_speculative_tokens: ",
+        ),
+        ("method: draft_model", "method: eagle9", "speculative_config.method: "),
+        ("min_replicas: 1, ", "min_replica: 1, ", "Target.autoscaling_config: .* Did you mean min_replicas"),
+        ("min_replicas: 1, ", "min_replicas: 2, ", "max_replicas"),
+        ("name: Drafter", "name: Draftr", "Did you mean Drafter"),
+        ("port: 8000", "port: 8000, port: 1", "port is repeated"),
+        ("port: 8000", "prot: 8000", "Did you mean port"),
+        ("policy: auto ", "policy: fast ", "Router.user_config.policy"),
+        ("policy: auto ", "table: [{max_depth: 0, block_size: 1}] ", "table.0: max_depth must be at least 1"),
+        ("    args:", "\targs:", "not valid YAML"),
+        ("leadout:build_app", "other:app", "import_path"),
+        ("Autoscaler\n", "Autoscaler\n      policy_kwargs: {max_gpu: 1}\n", "max_gpu"),
+    ],
+)
+def test_a_mistake_is_named(load, old, new, message):
+    assert old in SHIPPED
+    with pytest.raises(StartupError, match=message):
+        load(SHIPPED.replace(old, new))
+
+
+def test_vllms_sizes_per_batch_are_read_as_a_table(load):
+    text = "{model: m, speculative_config: {method: ngram, num_speculative_tokens_per_batch_size: %s}}"
+    policy = load(text % "[[1, 2, 6], [5, 8, 2]]").settings.policy()
+    assert (policy.name, [(row.max_depth, row.block_size) for row in policy.table]) == (
+        "table",
+        [(4, 6), (8, 2)],
+    )
+    for rows in "[[1, 4, 6], [3, 8, 2]]", "[[2, 4, 6]]", "[[1, 4, -1]]":
+        with pytest.raises(StartupError, match="start at 1 and do not overlap"):
+            load(text % rows)
