@@ -35,7 +35,7 @@ class StandIn:
         began, tokens = self.clock(), sum(len(run.tokens) for run in runs)
         self.wait(self.seconds(tokens))
         self.passes.append((began, self.clock(), tokens))
-        ends = [run.context.cached + len(run.tokens) + 1 for run in runs]
+        ends = [run.offset + run.context.cached + len(run.tokens) + 1 for run in runs]
         return [
             Drawn(
                 [self._token(run.sampling.seed, at) for at in range(end - run.draws, end)], [0.75] * run.draws

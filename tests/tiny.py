@@ -11,7 +11,7 @@ TEMPLATE = (
 )
 SHAPE = {
     "vocab_size": 257,
-    "hidden_size": 52,
+    "hidden_size": 54,
     "intermediate_size": 75,
     "num_hidden_layers": 2,
     "num_attention_heads": 6,

@@ -97,6 +97,6 @@ def _extend(job: Job, tokens: list[int]) -> tuple[list[int], FinishReason | None
         job.context.tokens.append(token)
         if token in job.request.end_tokens:
             return tokens[:count], "stop"
-        if job.generated == job.request.max_tokens:
+        if not job.left:
             return tokens[:count], "length"
     return tokens, None

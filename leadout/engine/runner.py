@@ -31,6 +31,7 @@ class Run(NamedTuple):
     tokens: Sequence[int]
     draws: int
     sampling: Sampling
+    offset: int = 0  # added to positions for the noise, where `context` is the tail of a longer one
 
     @property
     def attended(self) -> int:
@@ -82,7 +83,7 @@ class Runner:
         """One pass. The caller has reserved the pages, and commits whatever turns out to be right."""
         logits = self.logits(runs)
         rows = [
-            (*run.sampling, run.context.cached + len(run.tokens) - back)
+            (*run.sampling, run.offset + run.context.cached + len(run.tokens) - back)
             for run in runs
             for back in reversed(range(run.draws))
         ]
@@ -99,7 +100,7 @@ class Runner:
         token_ids: list[int] = []
         wanted: list[int] = []
         positions, slots, starts = [], [], [0]
-        for context, tokens, draws, _ in runs:
+        for context, tokens, draws, *_ in runs:
             token_ids += tokens
             for position in range(context.cached, context.cached + len(tokens)):
                 positions.append(position)

@@ -23,6 +23,10 @@ class Job:
         return len(self.context.tokens) - len(self.request.prompt)
 
     @property
+    def left(self) -> int:
+        return self.request.max_tokens - self.generated
+
+    @property
     def uncached(self) -> int:
         return len(self.context.tokens) - self.context.cached
 

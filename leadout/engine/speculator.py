@@ -1,6 +1,5 @@
 """Finds each step's guesses. It carries out the admission decision, or whatever the planner revises it to."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from leadout.policy.admission import Outlook
 from leadout.policy.allocation import Pass
 from leadout.policy.costs import CostCurve
 from leadout.policy.payoff import Payoff
-from leadout.policy.planner import Order, Plan, Planner, Stream
+from leadout.policy.planner import Order, Planner, Stream
 
 _COPY_LENGTHS = range(2, 9)
 
@@ -26,8 +25,8 @@ class _Track:
 
     read: int  # tokens that the drafter has seen
     stream: Stream = field(default_factory=Stream)
-    draft: Draft = Draft()  # noqa: RUF009  # immutable
-    copy: Draft = Draft()  # noqa: RUF009
+    draft: Draft = field(default_factory=Draft)
+    copy: Draft = field(default_factory=Draft)
 
 
 class Speculator:
@@ -46,53 +45,40 @@ class Speculator:
         self._payoff = Payoff()
         self._tracks: dict[Job, _Track] = {}
         self._drafted_pages: OrderedDict[bytes, None] = OrderedDict()  # likely in the drafter's prefix cache
-        self._probing, self._drafting_s = False, 0.0
+        self._drafting_s = 0.0
         self.demand = 0  # requests that wanted the drafter in the last step
 
     def guess(self, chunks: Mapping[Job, int], crowd: int) -> dict[Job, Sequence[int]]:
         """Guesses for the jobs that are decoding, with their pages reserved."""
         limits = {job: self._reserve(job) for job in chunks if job.decoding}
-        planned = [job for job in limits if job.request.decision.revisable]
-        orders = {job: Order(size) for job, size in limits.items() if job not in planned}
-        this = self._pass({job: size + orders.get(job, Order()).size for job, size in chunks.items()})
-        streams = [self._view(job, limits[job]) for job in planned]
-        steady = replace(
-            this, tokens=crowd, attended=crowd * self._pass(dict.fromkeys(chunks, 1)).attended // len(chunks)
-        )
-        plan = self._planner.plan(streams, this, steady) if planned else Plan([], 0.0)
-        self._probing = plan.probing
-        self._draft(orders | dict(zip(planned, plan.orders, strict=True)))
+        fixed = {job: size for job, size in limits.items() if not job.request.decision.revisable}
+        streams = {job: self._view(job, limit) for job, limit in limits.items() if job not in fixed}
+        this = self._pass({job: size + fixed.get(job, 0) for job, size in chunks.items()})
+        steady = self._pass(dict.fromkeys(chunks, 1)).resized(crowd)
+        orders, price = self._planner.plan([*streams.values()], this, steady)
 
-        guesses = {job: self._tracks[job].draft.tokens for job in orders}
-        guesses = {job: block for job, block in guesses.items() if len(block) >= self._smallest_block}
-        if planned:
-            tracks = [self._tracks[job] for job in planned]
-            sizes = self._planner.trim(
-                streams, [track.draft.confidences for track in tracks], this, plan.price
-            )
-            for job, track, size in zip(planned, tracks, sizes, strict=True):
-                guesses[job] = (track.draft.tokens or track.copy.tokens)[:size]
-        return guesses
+        self._draft(
+            {job: Order(size) for job, size in fixed.items()} | dict(zip(streams, orders, strict=True))
+        )
+
+        confidences = [self._tracks[job].draft.confidences for job in streams]
+        sizes = self._planner.trim([*streams.values()], confidences, this, price)
+        blocks = {
+            job: (self._tracks[job].draft.tokens or self._tracks[job].copy.tokens)[:size]
+            for job, size in (fixed | dict(zip(streams, sizes, strict=True))).items()
+        }
+        return {job: block for job, block in blocks.items() if len(block) >= self._smallest_block}
 
     def learn(self, guesses: Mapping[Job, Sequence[int]], emitted: Mapping[Job, Sequence[int]]) -> None:
         """The true tokens also grade guesses that were never verified, for free."""
         verified = accepted = 0
-        for job, tokens in emitted.items():
-            if (track := self._tracks.get(job)) is None:
-                continue
-            stream, planner = track.stream, self._planner
-            for source, lean, draft in (
-                (planner.drafted, stream.drafter_lean, track.draft),
-                (planner.copied, stream.copy_lean, track.copy),
-            ):
-                lean.fade()
-                if draft.tokens:
-                    source.learn(lean, draft.confidences, _grade(draft.tokens, tokens))
+        for job in filter(self._tracks.__contains__, emitted):
+            track, tokens = self._tracks[job], emitted[job]
+            self._planner.drafted.learn(track.stream.drafter_lean, *_grade(track.draft, tokens))
+            self._planner.copied.learn(track.stream.copy_lean, *_grade(track.copy, tokens))
             if track.draft.tokens:
                 track.read += min(len(tokens), len(track.draft.tokens)) - 1
                 verified, accepted = verified + len(guesses.get(job, ())), accepted + len(tokens) - 1
-                if self._probing and track.draft.tokens[0] == tokens[0]:
-                    planner.reward_probe(self._pass({}))
             track.draft = track.copy = Draft()
         if emitted:
             plain = self._verify.seconds(len(emitted))
@@ -118,14 +104,13 @@ class Speculator:
     def _reserve(self, job: Job) -> int:
         """Room for as many guesses as the job can use. They take free pages only, and never preempt."""
         if job not in self._tracks:
-            # The drafter holds no prefix that the target's cache has lost or never kept.
             known = [
                 job.context.digest(page) in self._drafted_pages for page in range(job.reused // PAGE_SIZE)
             ]
             self._tracks[job] = _Track(read=[*known, False].index(False) * PAGE_SIZE)
         decision, length = job.request.decision, len(job.context.tokens)
         wanted = self._largest_block if decision.revisable and job.generated > 1 else decision.block_size
-        size = min(wanted, job.request.max_tokens - job.generated - 1, self._pool.room(job.context) - length)
+        size = min(wanted, job.left - 1, self._pool.room(job.context) - length)
         size = size if size >= self._smallest_block else 0
         self._pool.reserve(job.context, length + size)
         return size
@@ -140,29 +125,29 @@ class Speculator:
             context=length,
             lag=length - track.read,
             generated=job.generated,
-            left=job.request.max_tokens - job.generated,
+            left=job.left,
             copy_confidences=track.copy.confidences,
         )
 
     def _draft(self, orders: Mapping[Job, Order]) -> None:
         """One call to the drafter for all that want it, or none if all bypass."""
         asks = {job: _ask(job, order) for job, order in orders.items() if order.size}
-        self.demand, self._drafting_s = 0 if self._probing else len(asks), 0.0
-        if not asks:
-            return
+        self.demand = sum(order.size > 0 and not order.probe for order in orders.values())
         began = self._clock()
-        drafts = self.drafter.propose([*asks.values()])
+        drafts = self.drafter.propose([*asks.values()]) if asks else []
         self._drafting_s = self._clock() - began
-        lag = attended = 0
-        for job, draft in zip(asks, drafts, strict=True):
-            track, length = self._tracks[job], len(job.context.tokens)
+        unread = []  # (from, to) for each request that the drafter answered
+        for (job, ask), draft in zip(asks.items(), drafts, strict=True):
+            track = self._tracks[job]
+            track.draft = draft
+            if ask.offset:
+                self.drafter.release(ask.request_id)
             if draft.tokens:
-                lag, attended = lag + length - track.read, attended + (length**2 - track.read**2) // 2
-                track.draft, track.read = draft, length
-        if lag:
-            costs, longest = self.drafter.costs, max(len(draft.tokens) for draft in drafts)
-            later = (costs.seconds(sum(len(draft.tokens) > j for draft in drafts)) for j in range(1, longest))
-            costs.correct(costs.seconds(lag, attended) + math.fsum(later), self._drafting_s)
+                unread.append((0 if ask.offset else track.read, len(ask.tokens)))
+                track.read = track.read if ask.offset else len(ask.tokens)
+        if unread:
+            costs = self.drafter.costs
+            costs.correct(_drafting_seconds(costs, unread, drafts), self._drafting_s)
 
     def _pass(self, sizes: Mapping[Job, int]) -> Pass:
         attended = sum(size * job.context.cached for job, size in sizes.items())
@@ -171,11 +156,25 @@ class Speculator:
 
 def _ask(job: Job, order: Order) -> Ask:
     request = job.request
-    return Ask(
+    ask = Ask(
         request.id, job.context.tokens, request.sampling, request.cache_salt, order.size, order.patience
     )
+    if order.offset:
+        return ask._replace(
+            request_id=f"{request.id}/probe", tokens=ask.tokens[order.offset :], offset=order.offset
+        )
+    return ask
 
 
-def _grade(guesses: Sequence[int], truth: Sequence[int]) -> list[bool]:
-    hits = [guess == token for guess, token in zip(guesses, truth, strict=False)]
-    return hits[: hits.index(False) + 1] if False in hits else hits
+def _drafting_seconds(costs: CostCurve, unread: Sequence[tuple[int, int]], drafts: Sequence[Draft]) -> float:
+    """One pass to catch up and make the first guesses, and one for each later position."""
+    tokens = sum(end - start for start, end in unread)
+    attended = sum(end**2 - start**2 for start, end in unread) // 2
+    lengths = [len(draft.tokens) for draft in drafts]
+    later = (sum(length > position for length in lengths) for position in range(1, max(lengths)))
+    return costs.seconds(tokens, attended) + sum(map(costs.seconds, later))
+
+
+def _grade(draft: Draft, truth: Sequence[int]) -> tuple[Sequence[float], list[bool]]:
+    hits = [guess == token for guess, token in zip(draft.tokens, truth, strict=False)]
+    return draft.confidences, hits[: hits.index(False) + 1] if False in hits else hits

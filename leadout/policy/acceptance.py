@@ -43,11 +43,6 @@ class Lean:
     by_position: float = 0.0
     by_confidence: float = 0.0
 
-    def fade(self) -> None:
-        """Called each step, so that a request that lost its drafter in a hard passage gets it back."""
-        self.by_position *= _LEAN_FADE
-        self.by_confidence *= _LEAN_FADE
-
 
 class Acceptance:
     """One source of guesses. All odds are conditional on the guesses before having been accepted."""
@@ -72,7 +67,12 @@ class Acceptance:
         return [_probability(each + lean.by_confidence) for each in odds]
 
     def learn(self, lean: Lean, confidences: Sequence[float], hits: Sequence[bool]) -> None:
-        """`hits` runs up to the first miss, or as far as the true tokens are known."""
+        """Called each step. `hits` runs up to the first miss, or as far as the true tokens are known."""
+        # A lean fades, so that a request that lost its drafter in a hard passage gets it back.
+        lean.by_position *= _LEAN_FADE
+        lean.by_confidence *= _LEAN_FADE
+        if not hits:
+            return
         now, by_position, by_confidence = self._clock(), self.by_position(lean), self.by_confidence(lean)
         for position, hit in enumerate(hits):
             level = confidence_bin(confidences[position])

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -44,6 +44,9 @@ class Pass:
     draft: CostCurve
     tokens: int
     attended: int
+
+    def resized(self, tokens: int) -> "Pass":
+        return replace(self, tokens=tokens, attended=self.attended * tokens // self.tokens)
 
     def fastest(self, offers: Sequence[Offer]) -> Allocation:
         """The most tokens a second, where each token of the pass is one request's next."""

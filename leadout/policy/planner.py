@@ -9,8 +9,9 @@ from leadout.policy.admission import Outlook
 from leadout.policy.allocation import Offer, Pass, Patience, floors, net_value
 
 _IN_STEP = 2  # a drafter that drafted the last step is at most this many tokens behind
-_MARGIN_TO_START = 1.03  # drafting must promise this gain to start, but none to go on, so it cannot flap
-_PROBE_SHARE, _MOST_PROBE_CREDIT_S = 0.01, 60.0  # of the time spent without drafting
+_MARGIN_TO_START = 1.05  # drafting must promise this gain to start, but none to go on, so it cannot flap
+_PROBE_SHARE = 0.01  # of the time spent without drafting
+_PROBE_WINDOW = 48  # a probe reads at most this many tokens, so its cost does not grow with the pause
 _HOPEFUL_ODDS = 0.8
 _TYPICAL_CONTEXT, _FIRST_TYPICAL_REPLY = 256, 128.0
 
@@ -34,12 +35,8 @@ class Order(NamedTuple):
 
     size: int = 0
     patience: Patience | None = None
-
-
-class Plan(NamedTuple):
-    orders: list[Order]
-    price: float  # what time is worth now, in tokens a second
-    probing: bool = False
+    probe: bool = False
+    offset: int = 0  # tokens at the start that a probe leaves out
 
 
 class Planner:
@@ -49,8 +46,11 @@ class Planner:
         self._typical_reply = _FIRST_TYPICAL_REPLY
         self._probe_credit = 0.0
 
-    def plan(self, streams: Sequence[Stream], this: Pass, steady: Pass) -> Plan:
-        """`steady` is the pass once every prompt now in hand is decoding. It sets the price of time."""
+    def plan(self, streams: Sequence[Stream], this: Pass, steady: Pass) -> tuple[list[Order], float]:
+        """An order for each stream, and the price of time in tokens a second.
+
+        `steady` sets that price. It is the pass once every prompt now in hand is decoding.
+        """
         copies = [self._copy_offer(stream) for stream in streams]
         drafts = [
             self._draft_offer(stream, self.drafted.by_position(stream.drafter_lean)) for stream in streams
@@ -63,10 +63,10 @@ class Planner:
             orders[i] = self._order(
                 streams[i], offers[i], sizes[i], this.guess_costs(offers[i], len(chosen), price)
             )
-        if not chosen and (probed := self._probe(streams, copies, steady)) is not None:
-            orders[probed] = Order(1)
-            return Plan(orders, price, probing=True)
-        return Plan(orders, price)
+        if streams and not chosen and (probed := self._probe(streams, copies, steady)) is not None:
+            offset = streams[probed].context - _PROBE_WINDOW if streams[probed].lag > _PROBE_WINDOW else 0
+            orders[probed] = Order(1, probe=True, offset=offset)
+        return orders, price
 
     def trim(
         self, streams: Sequence[Stream], drafts: Sequence[Sequence[float]], this: Pass, price: float
@@ -78,11 +78,7 @@ class Planner:
             else self._copy_offer(stream)
             for stream, draft in zip(streams, drafts, strict=True)
         ]
-        return [size if self._enough(size) else 0 for size in this.worthwhile(offers, price)]
-
-    def reward_probe(self, this: Pass) -> None:
-        """A probe that hit earns the next at once, so that recovery takes steps rather than minutes."""
-        self._probe_credit += 2 * this.draft.seconds(_IN_STEP)
+        return this.worthwhile(offers, price)
 
     def note_reply(self, tokens: int) -> None:
         self._typical_reply += 0.1 * (tokens - self._typical_reply)
@@ -126,7 +122,8 @@ class Planner:
             return with_drafts > without
         likely_left = max(self._typical_reply - stream.generated, self._typical_reply / 2, stream.generated)
         saving = min(stream.left, likely_left) * (1 / without - _MARGIN_TO_START / with_drafts)
-        return saving > _catch_up(stream, steady) - steady.draft.seconds(1)
+        catch_up = steady.draft.seconds(stream.lag, stream.lag * (stream.context - stream.lag // 2))
+        return saving > catch_up - steady.draft.seconds(1)
 
     def _order(self, stream: Stream, offer: Offer, planned: int, costs: Sequence[float]) -> Order:
         """A sure drafter may go beyond the planned size, and an unsure one stops short of it."""
@@ -137,21 +134,19 @@ class Planner:
 
     def _probe(self, streams: Sequence[Stream], copies: list[Offer], steady: Pass) -> int | None:
         """The stream to try the drafter on, if only poor acceptance holds it back and the budget allows."""
+        cost = steady.draft.seconds(_PROBE_WINDOW)
         earned = _PROBE_SHARE * steady.verify.seconds(steady.tokens, steady.attended)
-        self._probe_credit = min(self._probe_credit + earned, _MOST_PROBE_CREDIT_S)
-        affordable = [
-            i for i, stream in enumerate(streams) if _catch_up(stream, steady) <= self._probe_credit
-        ]
-        if not affordable:
+        self._probe_credit = min(self._probe_credit + earned, cost)
+        if self._probe_credit < cost:
             return None
         hopes = [self._draft_offer(stream, [_HOPEFUL_ODDS] * self._largest_block) for stream in streams]
         offers, _ = self._choose_sources(streams, hopes, copies, steady)
-        promising = [i for i in affordable if offers[i].needs_drafting and offers[i].odds]
+        promising = [i for i, offer in enumerate(offers) if offer.needs_drafting and offer.odds]
         if not promising:
             return None
-        cheapest = min(promising, key=lambda i: streams[i].lag)
-        self._probe_credit -= _catch_up(streams[cheapest], steady)
-        return cheapest
+        nearest = min(promising, key=lambda i: streams[i].lag)
+        self._probe_credit -= steady.draft.seconds(min(streams[nearest].lag, _PROBE_WINDOW))
+        return nearest
 
     def _draft_offer(self, stream: Stream, odds: Sequence[float]) -> Offer:
         return Offer(odds[: stream.limit], stream.context, needs_drafting=True)
@@ -166,7 +161,3 @@ class Planner:
 def _odds(source: Acceptance, lean: Lean, confidences: Sequence[float]) -> list[float]:
     table = source.by_confidence(lean) if confidences else []
     return [table[confidence_bin(confidence)] for confidence in confidences]
-
-
-def _catch_up(stream: Stream, step: Pass) -> float:
-    return step.draft.seconds(stream.lag, stream.lag * (stream.context - stream.lag // 2))

@@ -23,7 +23,7 @@ def folder(target, tmp_path):
         ({"quantization_config": {"quant_method": "gptq"}}, "is quantized"),
         ({"num_hidden_layers": 3}, "lacks 9 of its tensors, such as model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1.*no place"),
-        ({"intermediate_size": 80}, r"is \(52, 75\), but config.json implies \(52, 80\)"),
+        ({"intermediate_size": 80}, r"is \(54, 75\), but config.json implies \(54, 80\)"),
         ({"num_key_value_heads": 4}, "KV heads must divide"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"hidden_size": "wide"}, "config.json .* is invalid"),

@@ -58,4 +58,4 @@ def test_the_least_recent_prefix_is_evicted_first_and_from_its_end():
         return reused
 
     assert [run(1, 32), run(2, 32), run(3, 16)] == [0, 0, 0]
-    assert [run(2, 32), run(1, 17)] == [16, 16]
+    assert [run(1, 33), run(2, 17)] == [16, 0]

@@ -95,9 +95,9 @@ class DraftModel:
         runs, spare = {}, self._most_tokens
         for guesser in wanting:
             if guesser.length <= self._runner.context and self._reserve(guesser, spared):
-                uncached = guesser.uncached()
+                ask, uncached = guesser.ask, guesser.uncached()
                 chunk = uncached[: max(spare, 1)]
-                runs[guesser] = Run(guesser.context, chunk, int(chunk == uncached), guesser.ask.sampling)
+                runs[guesser] = Run(guesser.context, chunk, int(chunk == uncached), ask.sampling, ask.offset)
                 spare -= len(chunk)
         if not runs:
             return False

@@ -15,6 +15,7 @@ class Ask(NamedTuple):
     salt: str
     block_size: int
     patience: Patience | None = None  # without it, the drafter never stops early
+    offset: int = 0  # the target's position for the first of `tokens`, which decides the noise
 
 
 class Draft(NamedTuple):
