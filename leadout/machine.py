@@ -1,5 +1,6 @@
 """What this process may use of the machine, within any container's limits."""
 
+import ctypes
 import fcntl
 import math
 import os
@@ -48,6 +49,12 @@ def quiet_cpu() -> Iterator[None]:
         yield
     finally:
         os.close(shared)
+
+
+def return_freed_memory() -> None:
+    """glibc holds on to what loading freed, which for a large model is hundreds of megabytes."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_home() -> Path:

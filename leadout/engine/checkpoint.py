@@ -16,6 +16,7 @@ from leadout.engine.weights import Inventory, Loader, Shape, TensorFiles
 from leadout.errors import StartupError
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Kernels
+from leadout.machine import return_freed_memory
 from leadout.text.tokenizer import Tokenizer
 
 
@@ -68,7 +69,9 @@ class Checkpoint:
 
     def load(self, kernels: Kernels) -> Model:
         weights = Loader(self.fetch_weights(), self.dtype, kernels)
-        return ARCHITECTURES[self.architecture](self.config, weights, self.context)
+        model = ARCHITECTURES[self.architecture](self.config, weights, self.context)
+        return_freed_memory()
+        return model
 
 
 def _read_config(name: str, folder: Path) -> tuple[str, Any]:
