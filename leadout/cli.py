@@ -1,6 +1,7 @@
 """The `leadout` command. Each command imports what it needs, so that `--help` and mistakes are quick."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -45,6 +46,8 @@ def serve(
         speculative.setdefault("method", "draft_model")
     args = _given(model=model, max_model_len=max_model_len, speculative_config=speculative or None)
 
+    if num_gpus == 0:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     prepare_environment(embedded=address is None)
     from leadout.config import Config
 

@@ -4,6 +4,7 @@ import copy
 import difflib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,6 +48,13 @@ class RouterSettings(BaseModel):
     @classmethod
     def _read_bare_off(cls, value: object) -> object:
         return "off" if value is False else value  # YAML reads a bare `off` as a boolean
+
+    @field_validator("table")
+    @classmethod
+    def _refuse_unreachable_rows(cls, rows: list[Row]) -> list[Row]:
+        if any(row.max_depth >= following.max_depth for row, following in pairwise(rows)):
+            raise ValueError("max_depth must rise from row to row")
+        return rows
 
 
 @dataclass(frozen=True)
@@ -138,21 +146,21 @@ def _our_application(tree: Tree) -> Tree:
 
 
 def _override(args: Mapping[str, Any], overrides: Mapping[str, Any]) -> Tree:
-    """What was chosen for one model does not carry over to another: its revision, and its drafter."""
-    kept = dict(args)
-    if "model" in overrides:
-        kept = {key: value for key, value in args.items() if key not in ("revision", "speculative_config")}
-    merged = kept | dict(overrides)
-    if (speculative := overrides.get("speculative_config")) and isinstance(
-        args.get("speculative_config"), dict
-    ):
-        base = args["speculative_config"]
-        if "method" in speculative and speculative["method"] != base.get("method", "draft_model"):
-            base = {}
-        elif "model" in speculative:
-            base = {key: value for key, value in base.items() if key != "revision"}
-        merged["speculative_config"] = base | speculative
-    return merged
+    """What was chosen for one model does not carry over to another: its name, revision and drafter."""
+    kept = _without(args, "served_model_name", "revision") if "model" in overrides else dict(args)
+    old, new = kept.pop("speculative_config", {}), overrides.get("speculative_config")
+    if new is None:
+        return kept | dict(overrides) | ({} if "model" in overrides else {"speculative_config": old or None})
+    method = old.get("method", "draft_model") if isinstance(old, dict) else None
+    if method is None or new.get("method", method) != method:
+        old = {}
+    elif "model" in overrides or "model" in new:
+        old = _without(old, "model", "revision")
+    return kept | dict(overrides) | {"speculative_config": old | new}
+
+
+def _without(settings: Mapping[str, Any], *keys: str) -> Tree:
+    return {key: value for key, value in settings.items() if key not in keys}
 
 
 def _complete(application: Tree, settings: EngineSettings) -> None:
@@ -187,7 +195,9 @@ def _complete_deployment(deployment: Tree) -> Tree:
     where = f"{name}.autoscaling_config"
     _refuse_unknown(deployment["autoscaling_config"], AutoscalingConfig.model_fields, where)
     deployment["autoscaling_config"] = _SCALING_DEFAULTS | deployment["autoscaling_config"]
-    _validate(AutoscalingConfig, deployment["autoscaling_config"], where)
+    scaling = _validate(AutoscalingConfig, deployment["autoscaling_config"], where)
+    if name != "Drafter" and not (scaling.initial_replicas or scaling.min_replicas):
+        deployment["autoscaling_config"]["initial_replicas"] = 1  # or start-up would wait for it for ever
     return deployment
 
 

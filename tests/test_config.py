@@ -37,7 +37,10 @@ def test_flags_override_the_file(load):
     drafter = load(SHIPPED, speculative_config={"num_speculative_tokens": 3}).settings.speculative_config
     assert (drafter.model, drafter.num_speculative_tokens) == ("HuggingFaceTB/SmolLM2-135M-Instruct", 3)
     assert load(SHIPPED, speculative_config={"method": "ngram"}).settings.speculative_config.model is None
-    assert load("{model: a, revision: v1}", model="b").settings.revision is None
+    other = load("{model: a, revision: v1, served_model_name: a1}", model="b").settings
+    assert (other.revision, other.model_name) == (None, "b")
+    with pytest.raises(StartupError, match=r"speculative_config\.model is needed"):
+        load(SHIPPED, model="b", speculative_config={"num_speculative_tokens": 3})
     assert Config.load(None, {}, {"port": 9}).tree["http_options"] == {"host": "127.0.0.1", "port": 9}
 
 
@@ -92,3 +95,13 @@ def test_vllms_sizes_per_batch_are_read_as_a_table(load):
     for rows in "[[1, 4, 6], [3, 8, 2]]", "[[2, 4, 6]]", "[[1, 4, -1]]":
         with pytest.raises(StartupError, match="start at 1 and do not overlap"):
             load(text % rows)
+
+
+def test_a_target_that_may_scale_to_zero_starts_with_one_replica(load):
+    config = load(SHIPPED.replace("min_replicas: 1", "min_replicas: 0"))
+    assert (config.replicas("Target").start, config.replicas("Drafter").start) == (1, 0)
+
+
+def test_a_row_that_could_never_be_reached_is_refused():
+    with pytest.raises(StartupError, match="must rise"):
+        router_settings({"table": [{"max_depth": 4, "block_size": 1}, {"max_depth": 1, "block_size": 8}]})

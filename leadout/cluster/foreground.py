@@ -15,7 +15,7 @@ from rich.status import Status
 from leadout.cluster.application import Endpoint, deployed, wait_until_serving
 from leadout.cluster.connection import embedded_ray, joined_ray
 from leadout.cluster.placement import gpu_shares, place, require_gpus
-from leadout.cluster.preflight import require_free_port, require_memory
+from leadout.cluster.preflight import require_free_port, share_memory
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
 
@@ -58,10 +58,11 @@ def _check_and_download(config: Config, progress: _Progress) -> None:
     require_free_port(http_options["host"], int(http_options["port"]))
     progress.say(f"Checking {config.settings.model}")
     blueprint = Blueprint.draw_up(config.settings)
-    require_memory(blueprint, config)
+    share_memory(blueprint, config)
     for checkpoint in blueprint.checkpoints:
         progress.say(f"Fetching {checkpoint.source.name}")
         checkpoint.fetch_weights()
+    args["served_model_name"] = config.settings.model_name
     for settings in args, args.get("speculative_config") or {}:  # Ray's processes will have another home
         if (settings.get("model") or "").startswith("~"):
             settings["model"] = str(Path(settings["model"]).expanduser())

@@ -4,11 +4,11 @@ import socket
 
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.memory import free_bytes, pages_that_fit, pages_wanted
+from leadout.engine.memory import free_bytes, pages_granted, pages_wanted
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
 
-_PROCESS_BYTES = 1 << 30  # Ray's own, and a copy of Python and torch in each actor
+_PROCESS_BYTES = 2 << 30  # Ray's own, and a copy of Python and torch in each actor
 
 
 def require_free_port(host: str, port: int) -> None:
@@ -21,14 +21,16 @@ def require_free_port(host: str, port: int) -> None:
         ) from error
 
 
-def require_memory(blueprint: Blueprint, config: Config) -> None:
+def share_memory(blueprint: Blueprint, config: Config) -> None:
+    """Replicas start together and fill their caches later, so each alone would count on the same free RAM."""
     settings, target, device = blueprint.settings, blueprint.target, default_device()
-    pages_wanted(settings, target.footprint, target.context, device)
-    models = [target.footprint]
-    if device.type == "cpu":  # where every replica shares the one memory
-        models *= max(config.replicas("Target").start, 1)
+    wanted = pages_wanted(settings, target.footprint, target.context, device)
+    models, free = [target.footprint], free_bytes(settings, device)
+    if device.type == "cpu":
+        models, free = models * config.replicas("Target").start, free - _PROCESS_BYTES
         if blueprint.drafter:
             holder = "Drafter" if settings.has_drafter_actor else "Target"
             models += [blueprint.drafter.footprint] * config.replicas(holder).start
-    free = free_bytes(settings, device) - (_PROCESS_BYTES if device.type == "cpu" else 0)
-    pages_that_fit(settings.model, models, target.context, free)
+    pages = pages_granted(settings, wanted, models, target.context, free)
+    if device.type == "cpu" and pages < wanted:
+        config.application["args"]["kv_cache_memory_bytes"] = pages * target.footprint.page_bytes

@@ -75,12 +75,11 @@ class Body(_Strict):
         try:
             body = cls.model_validate_json(raw)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(
-                str(part) for part in first["loc"] if str(part).isidentifier() or isinstance(part, int)
-            )
-            param = str(first["loc"][0]) if first["loc"] else None
-            raise InvalidRequestError(f"{where or 'The body'}: {first['msg']}", param) from error
+            # A union reports each of its branches. The one that got furthest is the one that was meant.
+            fault = max(error.errors(), key=lambda each: len(each["loc"]))
+            path = [str(part) for part in fault["loc"] if part != "str" and "[" not in str(part)]
+            message = f"{'.'.join(path) or 'The body'}: {fault['msg']}"
+            raise InvalidRequestError(message, path[0] if path else None) from error
         for name, value in (body.model_extra or {}).items():
             # logprobs=0 asks for the chosen token's, yet 0 == False.
             neutral = value is False if name == "logprobs" else value in _NEUTRAL.get(name, ())

@@ -39,7 +39,10 @@ class _Line:
 
     def _receive(self, timeout: float) -> list[Draft] | None:
         self._overdue = not self._connection.poll(timeout)
-        return None if self._overdue else self._connection.recv()
+        if self._overdue:
+            return None
+        drafts, self.costs = self._connection.recv()
+        return drafts
 
 
 class RemoteDrafter:
@@ -65,7 +68,7 @@ class RemoteDrafter:
         drafts = None
         if (line := self._line) and not line.broken:
             try:
-                drafts = line.propose(asks)
+                drafts, self.costs = line.propose(asks), line.costs
             except (OSError, EOFError):
                 self._lose(line)
         return drafts or [Draft()] * len(asks)

@@ -3,7 +3,6 @@
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from multiprocessing import AuthenticationError, Pipe
@@ -53,9 +52,9 @@ class DraftServer:
             self._ring.send_bytes(b"")
 
     def _serve(self) -> None:
-        ahead: Iterator[None] = iter(())
+        answered: list[str] = []
         while True:
-            for _ in ahead:
+            for _ in self._model.draft_ahead(answered):
                 if self._ready(timeout=0):
                     break
             asks = {connection: self._read(connection) for connection in self._ready(timeout=None)}
@@ -64,8 +63,9 @@ class DraftServer:
             for connection, batch in asks.items():
                 if batch:
                     with suppress(OSError):  # the next read finds that it has gone
-                        connection.send([*islice(drafts, len(batch))])
-            ahead = self._model.draft_ahead([ask.request_id for ask in flat] if self._overlap else [])
+                        connection.send(([*islice(drafts, len(batch))], self._model.costs))
+            if flat and self._overlap:
+                answered = [ask.request_id for ask in flat]
 
     def _ready(self, timeout: float | None) -> list[Connection]:
         return [each for each in wait([self._bell, *self._targets], timeout) if isinstance(each, Connection)]

@@ -5,7 +5,7 @@ from typing import Any
 import ray
 
 from leadout.deployments.draft_server import DraftServer
-from leadout.deployments.replicas import stay_on_loopback, whereabouts
+from leadout.deployments.replicas import settle_in, whereabouts
 from leadout.deployments.wire import Address
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.draft_model import DraftModel
@@ -13,7 +13,7 @@ from leadout.engine.drafters.draft_model import DraftModel
 
 class Drafter:
     def __init__(self, blueprint: Blueprint, has_own_device: bool) -> None:
-        stay_on_loopback()
+        settle_in()
         self._whereabouts = whereabouts()
         self._model = DraftModel.load(blueprint)
         self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)

@@ -1,6 +1,8 @@
 """Runs the engine's step loop on a thread of its own, so that the replica's event loop stays free."""
 
 import asyncio
+import logging
+import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
@@ -9,13 +11,14 @@ from queue import SimpleQueue
 from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Step
 
+logger = logging.getLogger(__name__)
+
 
 class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._loop = engine, asyncio.get_running_loop()
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._outboxes: dict[str, asyncio.Queue[Step | None]] = {}
-        self._failure: Exception | None = None
+        self._outboxes: dict[str, asyncio.Queue[Step]] = {}
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     @property
@@ -23,20 +26,14 @@ class EngineThread:
         """Unlike the scheduler's, it counts requests that arrived during the current step."""
         return len(self._outboxes)
 
-    def check(self) -> None:
-        if self._failure:
-            raise RuntimeError("The engine has stopped.") from self._failure
-
     async def generate(self, request: Request) -> AsyncGenerator[list[Step], None]:
         """Steps that the reader has fallen behind on come as one item, since Serve's cost is per item."""
-        self.check()
         outbox = self._outboxes[request.id] = asyncio.Queue()
         self._orders.put(partial(self._engine.add, request))
         try:
             while True:
-                news = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
-                self.check()
-                yield (steps := [step for step in news if step])
+                steps = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
+                yield steps
                 if steps[-1].finish_reason:
                     return
         finally:
@@ -49,15 +46,12 @@ class EngineThread:
                 while not self._orders.empty() or not self._engine.scheduler.depth:
                     self._orders.get()()
                 self._loop.call_soon_threadsafe(self._deliver, self._engine.step())
-        except Exception as error:
-            self._loop.call_soon_threadsafe(self._fail, error)
+        except Exception:
+            # Alive, it would fail requests so quickly that its short queue drew all the traffic.
+            logger.exception("The engine failed. This replica exits, and Serve will replace it.")
+            os._exit(1)
 
     def _deliver(self, steps: Mapping[str, Step]) -> None:
         for request_id, step in steps.items():
             if request_id in self._outboxes:
                 self._outboxes[request_id].put_nowait(step)
-
-    def _fail(self, error: Exception) -> None:
-        self._failure = error
-        for outbox in self._outboxes.values():
-            outbox.put_nowait(None)  # wakes its reader

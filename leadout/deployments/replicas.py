@@ -1,6 +1,8 @@
 """What the deployments share: where a replica runs and listens, and asking all the replicas of a pool."""
 
+import logging
 import os
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -12,7 +14,16 @@ from ray.serve.handle import DeploymentHandle
 _ANSWER_TIMEOUT_S = 5.0
 
 
-def stay_on_loopback() -> None:
+def settle_in() -> None:
+    """The first thing that every replica does."""
+    if not ray.get_gpu_ids():  # Ray would let it see every card
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Serve turns a replica's sys.stderr into its log file, and our warnings are for the operator.
+    logging.getLogger("leadout").addHandler(logging.StreamHandler(sys.__stderr__))
+    _stay_on_loopback()
+
+
+def _stay_on_loopback() -> None:
     """Serve opens a port for each replica on every interface, even on a loopback node, and has no setting."""
     node = ray.util.get_node_ip_address()
     if node.startswith("127."):

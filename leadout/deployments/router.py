@@ -13,7 +13,7 @@ from leadout.config import router_settings
 from leadout.deployments.bodies import Body
 from leadout.deployments.dispatch import Dispatcher
 from leadout.deployments.metrics import Metrics
-from leadout.deployments.replicas import ask_all, stay_on_loopback
+from leadout.deployments.replicas import ask_all, settle_in
 from leadout.deployments.routes import build_routes
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.reply import Reply
@@ -22,7 +22,7 @@ from leadout.errors import UnknownModelError
 
 class Router:
     def __init__(self, blueprint: Blueprint, targets: DeploymentHandle, drafters: DeploymentHandle | None):
-        stay_on_loopback()
+        settle_in()
         self.blueprint, self._targets, self._drafters = blueprint, targets, drafters
         self._tokenizer = blueprint.target.tokenizer()
         self._dispatcher = Dispatcher(targets, blueprint.settings.policy())

@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from leadout.autoscale.autoscaler import TargetLoad
 from leadout.deployments.draft_client import RemoteDrafter
 from leadout.deployments.engine_thread import EngineThread
-from leadout.deployments.replicas import ask_all, stay_on_loopback, whereabouts
+from leadout.deployments.replicas import ask_all, settle_in, whereabouts
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Step
@@ -22,7 +22,7 @@ _SEARCH_PERIOD_S, _WATCH_PERIOD_S = 0.5, 3.0
 
 class Target:
     def __init__(self, blueprint: Blueprint, drafters: DeploymentHandle | None, drafter_gpus: float) -> None:
-        stay_on_loopback()
+        settle_in()
         self._whereabouts, self._drafter_gpus = whereabouts(), drafter_gpus
         self._drafter = RemoteDrafter()
         self._engine = Engine.load(blueprint, self._drafter if drafters else None)
@@ -64,7 +64,8 @@ class Target:
         )
 
     async def check_health(self) -> None:
-        self._thread.check()
+        if self._watcher and self._watcher.done():
+            raise RuntimeError("The search for drafters has stopped.") from self._watcher.exception()
 
     async def _follow(self, drafters: DeploymentHandle) -> None:
         """Targets spread over the drafters by rank, and hold no lease that would delay a scale-down."""

@@ -21,7 +21,7 @@ class Address(NamedTuple):
 
 
 class Propose(NamedTuple):
-    """Each ask holds only the tokens that are new since the last. The answer is a list of drafts."""
+    """Each ask holds only the tokens that are new since the last. The answer is (drafts, costs)."""
 
     asks: list[Ask]
 

@@ -7,10 +7,10 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.interface import Drafter
 from leadout.engine.drafters.methods import METHODS
 from leadout.engine.request import FinishReason, Request, Step
-from leadout.engine.runner import Run, Runner
+from leadout.engine.runner import Run, Runner, draw_timed
 from leadout.engine.scheduler import Job, Scheduler
 from leadout.engine.settings import EngineSettings
-from leadout.engine.speculator import Speculator
+from leadout.engine.speculator import Block, Speculator
 from leadout.policy.admission import Outlook
 
 
@@ -24,7 +24,7 @@ class Engine:
     ) -> None:
         self._settings, self._runner, self._clock = settings, runner, clock
         self.pool, self.costs = runner.pool, runner.measure_costs()
-        self.scheduler = Scheduler(self.pool, settings.max_num_seqs, settings.max_num_batched_tokens)
+        self.scheduler = Scheduler(self.pool, settings.max_num_seqs, settings.token_budget)
         self.speculator = None
         if drafter and settings.speculative_config and settings.largest_block:
             self.speculator = Speculator(settings.speculative_config, drafter, self.pool, self.costs, clock)
@@ -55,23 +55,19 @@ class Engine:
     def step(self) -> dict[str, Step]:
         """One target pass. Returns the requests that gained tokens."""
         chunks = self.scheduler.schedule()
-        guesses = self.speculator.guess(chunks, self.scheduler.crowd) if self.speculator else {}
-        runs = [_run(job, size, guesses.get(job, ())) for job, size in chunks.items()]
-
-        began = self._clock()
-        drawn = self._runner.draw(runs)
-        seconds = self._clock() - began
-        self.costs.observe(sum(len(run.tokens) for run in runs), sum(run.attended for run in runs), seconds)
+        blocks = self.speculator.guess(chunks, self.scheduler.crowd) if self.speculator else {}
+        runs = [_run(job, size, blocks.get(job, Block()).guesses) for job, size in chunks.items()]
+        drawn = draw_timed(self._runner, runs, self.costs, self._clock)
 
         steps = {}
         for (job, size), (truth, _) in zip(chunks.items(), drawn, strict=True):
-            block = guesses.get(job, ())
-            tokens, finish_reason = _extend(job, accept(block, truth))
+            guesses, copied = blocks.get(job, Block())
+            tokens, finish_reason = _extend(job, accept(guesses, truth))
             self.pool.commit(job.context, job.context.cached + size + max(len(tokens) - 1, 0))
             if tokens:
-                steps[job] = Step(tokens, len(block), finish_reason, job.reused)
+                steps[job] = Step(tokens, len(guesses), copied, finish_reason, job.reused)
         if self.speculator:
-            self.speculator.learn(guesses, {job: step.tokens for job, step in steps.items()})
+            self.speculator.learn(blocks, {job: step.tokens for job, step in steps.items()})
         for job, step in steps.items():
             if step.finish_reason:
                 self.remove(job.request.id)

@@ -28,6 +28,11 @@ class Completion:
     cached_tokens: int
     speculation: SpeculationReport
 
+    @property
+    def outputs(self) -> list["Completion"]:
+        """Where vLLM's users look for the text."""
+        return [self]
+
 
 class LLM:
     """`settings` and `speculative_config` take the same keys as `args` in a config file."""

@@ -40,17 +40,23 @@ def free_bytes(settings: EngineSettings, device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).total_memory * settings.gpu_memory_utilization)
 
 
-def pages_that_fit(name: str, models: Sequence[Footprint], context: int, free: int) -> int:
-    """How many pages each of `models` can have, side by side in `free` bytes."""
+def pages_granted(
+    settings: EngineSettings, wanted: int, models: Sequence[Footprint], context: int, free: int
+) -> int:
+    """Pages for each of `models`, side by side in `free` bytes. A size that was asked for must fit."""
     weights, page_bytes = map(sum, zip(*models, strict=True))
-    pages, needed = (free - weights - _WORKING_BYTES) // page_bytes, math.ceil(context / PAGE_SIZE)
-    if pages < needed:
-        advice = (
-            f"Set max_model_len to {pages * PAGE_SIZE} or less." if pages > 0 else "Choose a smaller model."
-        )
-        raise StartupError(
-            f"{name} does not fit in memory: it needs {gigabytes(weights)} for weights, "
-            f"{gigabytes(needed * page_bytes)} to cache {context} tokens and {gigabytes(_WORKING_BYTES)} to "
-            f"work in, and {gigabytes(max(free, 0))} is free. {advice}"
-        )
-    return pages
+    fitting = (free - weights - _WORKING_BYTES) // page_bytes
+    needed = wanted if settings.kv_cache_memory_bytes else math.ceil(context / PAGE_SIZE)
+    if fitting >= needed:
+        return min(fitting, wanted)
+    if fitting < 1:
+        advice = "Choose a smaller model."
+    elif settings.kv_cache_memory_bytes:
+        advice = "Lower kv_cache_memory_bytes."
+    else:
+        advice = f"Set max_model_len to {fitting * PAGE_SIZE} or less."
+    raise StartupError(
+        f"{settings.model} does not fit in memory: it needs {gigabytes(weights)} for weights, "
+        f"{gigabytes(needed * page_bytes)} to cache {needed * PAGE_SIZE} tokens and "
+        f"{gigabytes(_WORKING_BYTES)} to work in, and {gigabytes(max(free, 0))} is free. {advice}"
+    )

@@ -19,13 +19,15 @@ class SpeculationReport:
     steps: int = 0
     drafted: int = 0
     accepted: int = 0
+    copied: int = 0  # of those accepted
     drafted_per_position: list[int] = field(default_factory=list)
     accepted_per_position: list[int] = field(default_factory=list)
 
-    def count_step(self, drafted: int, accepted: int) -> None:
+    def count_step(self, drafted: int, accepted: int, copied: bool) -> None:
         self.steps += 1
         self.drafted += drafted
         self.accepted += accepted
+        self.copied += accepted * copied
         self.drafted_per_position = _add(self.drafted_per_position, [1] * drafted)
         self.accepted_per_position = _add(self.accepted_per_position, [i < accepted for i in range(drafted)])
 
@@ -53,7 +55,7 @@ class Reply:
         if step.finish_reason and not self._scanner.stopped:
             text += self._scanner.add(self._detokenizer.rest()) + self._scanner.held
         if before:
-            self.speculation.count_step(step.drafted, accepted=len(self.tokens) - before - 1)
+            self.speculation.count_step(step.drafted, len(self.tokens) - before - 1, step.copied)
         self.finish_reason = "stop" if self._scanner.stopped else step.finish_reason
         self.reused = step.reused
         self.text += text

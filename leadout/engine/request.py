@@ -20,8 +20,9 @@ _COLDEST = 1e-5  # below this a temperature means greedy, and dividing by it cou
 class SamplingParams:
     """How to generate one reply.
 
-    `max_tokens=None` runs to the end of the context. `top_k` of 0 or -1 keeps every token. Requests
-    share cached prefixes only if their `cache_salt` is the same. `block_size` overrides the policy.
+    `max_tokens=None` runs to the end of the context. `top_k` of 0 or -1 keeps every token, and `seed`
+    of -1 is a random one. Requests share cached prefixes only if their `cache_salt` is the same.
+    `block_size` overrides the policy.
     """
 
     temperature: float = 1.0
@@ -35,17 +36,23 @@ class SamplingParams:
     block_size: int | None = None
 
     def __post_init__(self) -> None:
-        stops_fit = len(self.stops) <= MOST_STOPS and all(
-            0 < len(stop) <= LONGEST_STOP for stop in self.stops
-        )
         rules = {
-            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
-            "top_k": (_within(self.top_k, -1, 2**63), "a whole number, -1 or more"),
-            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
-            "seed": (_within(self.seed, -(2**63), 2**63), "a signed 64-bit integer"),
-            "max_tokens": (_within(self.max_tokens, 1, math.inf), "a whole number, 1 or more"),
-            "block_size": (_within(self.block_size, 0, math.inf), "a whole number, 0 or more"),
-            "stop": (stops_fit, f"at most {MOST_STOPS} strings of 1 to {LONGEST_STOP} characters"),
+            "temperature": (
+                isinstance(self.temperature, int | float) and 0 <= self.temperature < math.inf,
+                "0 or more",
+            ),
+            "top_k": (_whole(self.top_k, -1), "a whole number, -1 or more"),
+            "top_p": (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1, "above 0 and at most 1"),
+            "seed": (self.seed is None or _whole(self.seed, -(2**63)), "a signed 64-bit integer"),
+            "max_tokens": (
+                self.max_tokens is None or _whole(self.max_tokens, 1),
+                "a whole number, 1 or more",
+            ),
+            "block_size": (
+                self.block_size is None or _whole(self.block_size, 0),
+                "a whole number, 0 or more",
+            ),
+            "stop": (_fit(self.stops), f"at most {MOST_STOPS} strings of 1 to {LONGEST_STOP} characters"),
         }
         for param, (holds, requirement) in rules.items():
             if not holds:
@@ -86,6 +93,7 @@ class Step(NamedTuple):
 
     tokens: list[int]
     drafted: int
+    copied: bool  # the guesses came from the context, in place of the draft model
     finish_reason: FinishReason | None
     reused: int  # prompt tokens that came from the prefix cache
 
@@ -114,7 +122,7 @@ class Limits:
             temperature=min(params.temperature, 1 / _COLDEST) if params.temperature >= _COLDEST else 0.0,
             top_k=max(params.top_k, 0),
             top_p=max(params.top_p, 1e-30),  # must stay above 0 as a float32
-            seed=secrets.randbits(63) if params.seed is None else params.seed,
+            seed=secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed,
         )
         return Request(
             prompt=list(prompt),
@@ -125,5 +133,11 @@ class Limits:
         )
 
 
-def _within(value: int | None, low: float, end: float) -> bool:
-    return value is None or (isinstance(value, int) and low <= value < end)
+def _whole(value: object, least: int) -> bool:
+    return isinstance(value, int) and least <= value < 2**63
+
+
+def _fit(stops: object) -> bool:
+    if not isinstance(stops, Sequence) or len(stops) > MOST_STOPS:
+        return False
+    return all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)

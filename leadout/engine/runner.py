@@ -1,7 +1,7 @@
 """A loaded model with its KV cache. It flattens runs of tokens into a batch, and draws what follows."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
@@ -11,7 +11,7 @@ import torch
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.memory import free_bytes, pages_that_fit, pages_wanted
+from leadout.engine.memory import free_bytes, pages_granted, pages_wanted
 from leadout.engine.models import Model
 from leadout.engine.pages import Context, PagePool
 from leadout.engine.request import Sampling
@@ -59,13 +59,16 @@ class Runner:
             blueprint.target,
             kernels or kernels_for(default_device()),
         )
-        device, speculative = kernels.device, settings.speculative_config
-        # Free RAM already leaves out what neighbours hold, whereas a card's budget is shared out here.
-        alone = device.type == "cpu" or speculative is None or speculative.placement == "dedicated"
-        models = [each.footprint for each in ([checkpoint] if alone else blueprint.checkpoints)]
-        pages = min(
-            pages_wanted(settings, target.footprint, target.context, device),
-            pages_that_fit(checkpoint.source.name, models, checkpoint.context, free_bytes(settings, device)),
+        # A drafter beside the target is counted with it: a cache takes no RAM until it fills.
+        speculative = settings.speculative_config
+        apart = speculative is None or speculative.placement == "dedicated"
+        loaded_later = kernels.device.type == "cpu" and checkpoint is not target
+        models = [
+            each.footprint for each in ([checkpoint] if apart or loaded_later else blueprint.checkpoints)
+        ]
+        wanted = pages_wanted(settings, target.footprint, target.context, kernels.device)
+        pages = pages_granted(
+            settings, wanted, models, checkpoint.context, free_bytes(settings, kernels.device)
         )
         return cls(
             checkpoint.load(kernels),
@@ -134,3 +137,13 @@ class Runner:
 
     def _tensor(self, values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype, device=self.kernels.device)
+
+
+def draw_timed(
+    runner: Runner, runs: Sequence[Run], costs: CostCurve, clock: Callable[[], float]
+) -> list[Drawn]:
+    """One pass, which also keeps `costs` current."""
+    tokens, attended, began = sum(len(run.tokens) for run in runs), sum(run.attended for run in runs), clock()
+    drawn = runner.draw(runs)
+    costs.observe(tokens, attended, clock() - began)
+    return drawn

@@ -1,11 +1,14 @@
 """The engine's settings, under vLLM's names. They are `args` in a config, and `LLM`'s arguments."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from leadout.errors import StartupError
 from leadout.policy.admission import Policy, PolicyName, Row
+
+logger = logging.getLogger(__name__)
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Method = Literal["draft_model", "ngram"]
@@ -17,8 +20,6 @@ _DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))  # six tokens, which a CPU ve
 
 @dataclass(frozen=True)
 class SpeculativeSettings:
-    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
-
     method: Method = "draft_model"
     model: str | None = None
     revision: str | None = None
@@ -56,7 +57,9 @@ class SpeculativeSettings:
 
     @property
     def lookup_lengths(self) -> range:
-        """The n-gram lengths to match. As in vLLM, each bound defaults to the other, else to 5."""
+        """The n-gram lengths to match. As in vLLM, each bound defaults to the other, and `ngram`'s to 5."""
+        if self.method != "ngram" and not (self.prompt_lookup_min or self.prompt_lookup_max):
+            return range(2, 9)  # for copy_first, which learns what a short match is worth
         shortest = self.prompt_lookup_min or self.prompt_lookup_max or 5
         return range(shortest, (self.prompt_lookup_max or shortest) + 1)
 
@@ -82,15 +85,13 @@ class SpeculativeSettings:
 
 @dataclass(frozen=True)
 class EngineSettings:
-    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
-
     model: str
     revision: str | None = None
     served_model_name: str | None = None
     dtype: Dtype = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 64
-    max_num_batched_tokens: int = 128
+    max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
@@ -112,15 +113,23 @@ class EngineSettings:
         return self.served_model_name or self.model
 
     @property
+    def token_budget(self) -> int:
+        return self.max_num_batched_tokens or max(128, 2 * self.max_num_seqs)
+
+    @property
     def largest_block(self) -> int:
         return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 
     def policy(self, name: PolicyName | None = None, table: Sequence[Row] = ()) -> Policy:
         """The named policy. With no name, `table` where there is one, and otherwise `auto`."""
-        table = table or (self.speculative_config.table() if self.speculative_config else ())
+        speculative = self.speculative_config
+        table = table or (speculative.table() if speculative else ())
         name = name or ("table" if table else "auto")
         _require_choice("policy", name, PolicyName)
-        return Policy(name, self.largest_block, table or _DEFAULT_TABLE)
+        if table and name != "table":
+            logger.warning("The table of block sizes is not used, because the policy is %s.", name)
+        smallest_block = speculative.min_block_size if speculative else 1
+        return Policy(name, self.largest_block, table or _DEFAULT_TABLE, smallest_block)
 
     @property
     def has_drafter_actor(self) -> bool:

@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from leadout.engine.drafters.interface import Ask, Draft, Drafter
 from leadout.engine.drafters.ngram import NgramDrafter
@@ -10,13 +11,17 @@ from leadout.engine.pages import PagePool
 from leadout.engine.scheduler import Job
 from leadout.engine.settings import SpeculativeSettings
 from leadout.kernels.constants import PAGE_SIZE
+from leadout.policy.acceptance import Lean
 from leadout.policy.admission import Outlook
 from leadout.policy.allocation import Pass
-from leadout.policy.costs import CostCurve
+from leadout.policy.costs import CostCurve, Delay
 from leadout.policy.payoff import Payoff
 from leadout.policy.planner import Order, Planner, Stream
 
-_COPY_LENGTHS = range(2, 9)
+
+class Block(NamedTuple):
+    guesses: Sequence[int] = ()
+    copied: bool = False  # from the context, in place of a model's
 
 
 @dataclass
@@ -24,7 +29,8 @@ class _Track:
     """What the speculator remembers of a request."""
 
     read: int  # tokens that the drafter has seen
-    stream: Stream = field(default_factory=Stream)
+    drafter_lean: Lean = field(default_factory=Lean)
+    copy_lean: Lean = field(default_factory=Lean)
     draft: Draft = field(default_factory=Draft)
     copy: Draft = field(default_factory=Draft)
 
@@ -39,16 +45,19 @@ class Speculator:
         clock: Callable[[], float],
     ) -> None:
         self.drafter, self._pool, self._verify, self._clock = drafter, pool, verify, clock
-        self._largest_block, self._smallest_block = settings.num_speculative_tokens, settings.min_block_size
-        self._copier = NgramDrafter(_COPY_LENGTHS) if settings.copy_first and settings.model else None
-        self._planner = Planner(self._largest_block, self._smallest_block, clock)
-        self._payoff = Payoff()
+        self._largest_block, self._has_model = settings.num_speculative_tokens, settings.model is not None
+        # To the planner, n-gram lookup is copying, whether or not it is the configured drafter.
+        self._copier = (
+            NgramDrafter(settings.lookup_lengths) if settings.copy_first or not settings.model else None
+        )
+        self._planner = Planner(self._largest_block, settings.min_block_size, clock)
+        self._delay, self._payoff = Delay(), Payoff()
         self._tracks: dict[Job, _Track] = {}
         self._drafted_pages: OrderedDict[bytes, None] = OrderedDict()  # likely in the drafter's prefix cache
         self._drafting_s = 0.0
         self.demand = 0  # requests that wanted the drafter in the last step
 
-    def guess(self, chunks: Mapping[Job, int], crowd: int) -> dict[Job, Sequence[int]]:
+    def guess(self, chunks: Mapping[Job, int], crowd: int) -> dict[Job, Block]:
         """Guesses for the jobs that are decoding, with their pages reserved."""
         limits = {job: self._reserve(job) for job in chunks if job.decoding}
         fixed = {job: size for job, size in limits.items() if not job.request.decision.revisable}
@@ -62,28 +71,26 @@ class Speculator:
         )
 
         confidences = [self._tracks[job].draft.confidences for job in streams]
-        sizes = self._planner.trim([*streams.values()], confidences, this, price)
-        blocks = {
-            job: (self._tracks[job].draft.tokens or self._tracks[job].copy.tokens)[:size]
-            for job, size in (fixed | dict(zip(streams, sizes, strict=True))).items()
-        }
-        return {job: block for job, block in blocks.items() if len(block) >= self._smallest_block}
+        sizes = dict(
+            zip(streams, self._planner.trim([*streams.values()], confidences, this, price), strict=True)
+        )
+        return {job: self._block(job, size) for job, size in (fixed | sizes).items()}
 
-    def learn(self, guesses: Mapping[Job, Sequence[int]], emitted: Mapping[Job, Sequence[int]]) -> None:
+    def learn(self, blocks: Mapping[Job, Block], emitted: Mapping[Job, Sequence[int]]) -> None:
         """The true tokens also grade guesses that were never verified, for free."""
         verified = accepted = 0
-        for job in filter(self._tracks.__contains__, emitted):
+        for job, block in blocks.items():
             track, tokens = self._tracks[job], emitted[job]
-            self._planner.drafted.learn(track.stream.drafter_lean, *_grade(track.draft, tokens))
-            self._planner.copied.learn(track.stream.copy_lean, *_grade(track.copy, tokens))
+            self._planner.drafted.learn(track.drafter_lean, *_grade(track.draft, tokens))
+            self._planner.copied.learn(track.copy_lean, *_grade(track.copy, tokens))
             if track.draft.tokens:
                 track.read += min(len(tokens), len(track.draft.tokens)) - 1
-                verified, accepted = verified + len(guesses.get(job, ())), accepted + len(tokens) - 1
+                verified, accepted = verified + len(block.guesses), accepted + len(tokens) - 1
             track.draft = track.copy = Draft()
-        if emitted:
-            plain = self._verify.seconds(len(emitted))
-            spent = self._verify.seconds(len(emitted) + verified) + self._drafting_s
-            self._payoff.note_step(spent, saved=plain * (1 + accepted / len(emitted)) - spent)
+        if blocks and self._has_model:
+            plain = self._verify.seconds(len(blocks))
+            spent = self._verify.seconds(len(blocks) + verified) + self._drafting_s
+            self._payoff.note_step(spent, saved=plain * (1 + accepted / len(blocks)) - spent)
 
     def release(self, job: Job) -> None:
         if (track := self._tracks.pop(job, None)) is None:
@@ -111,7 +118,6 @@ class Speculator:
         decision, length = job.request.decision, len(job.context.tokens)
         wanted = self._largest_block if decision.revisable and job.generated > 1 else decision.block_size
         size = min(wanted, job.left - 1, self._pool.room(job.context) - length)
-        size = size if size >= self._smallest_block else 0
         self._pool.reserve(job.context, length + size)
         return size
 
@@ -119,60 +125,64 @@ class Speculator:
         track, length = self._tracks[job], len(job.context.tokens)
         if self._copier and limit:
             (track.copy,) = self._copier.propose([_ask(job, Order(limit))])
-        return replace(
-            track.stream,
-            limit=limit,
+        return Stream(
+            limit=limit if self._has_model else 0,
             context=length,
             lag=length - track.read,
             generated=job.generated,
             left=job.left,
             copy_confidences=track.copy.confidences,
+            drafter_lean=track.drafter_lean,
+            copy_lean=track.copy_lean,
         )
 
     def _draft(self, orders: Mapping[Job, Order]) -> None:
         """One call to the drafter for all that want it, or none if all bypass."""
         asks = {job: _ask(job, order) for job, order in orders.items() if order.size}
-        self.demand = sum(order.size > 0 and not order.probe for order in orders.values())
+        self.demand, self._drafting_s = sum(not orders[job].probe for job in asks), 0.0
+        if not asks:
+            return
         began = self._clock()
-        drafts = self.drafter.propose([*asks.values()]) if asks else []
+        drafts = self.drafter.propose([*asks.values()])
         self._drafting_s = self._clock() - began
-        unread = []  # (from, to) for each request that the drafter answered
+        unread = []  # the stretch of each request that the drafter had to read
         for (job, ask), draft in zip(asks.items(), drafts, strict=True):
             track = self._tracks[job]
             track.draft = draft
             if ask.offset:
                 self.drafter.release(ask.request_id)
-            if draft.tokens:
-                unread.append((0 if ask.offset else track.read, len(ask.tokens)))
-                track.read = track.read if ask.offset else len(ask.tokens)
-        if unread:
-            costs = self.drafter.costs
-            costs.correct(_drafting_seconds(costs, unread, drafts), self._drafting_s)
+                unread.append(range(len(ask.tokens)))
+            elif draft.tokens:
+                unread.append(range(track.read, len(ask.tokens)))
+                track.read = len(ask.tokens)
+        self._delay.observe(_drafting_seconds(self.drafter.costs, unread, drafts), self._drafting_s)
+        if self.demand < len(asks):
+            self._planner.note_probe(self._drafting_s)
+
+    def _block(self, job: Job, size: int) -> Block:
+        track = self._tracks[job]
+        if track.draft.tokens:
+            return Block(track.draft.tokens[:size])
+        return Block(track.copy.tokens[:size], copied=self._has_model)
 
     def _pass(self, sizes: Mapping[Job, int]) -> Pass:
         attended = sum(size * job.context.cached for job, size in sizes.items())
-        return Pass(self._verify, self.drafter.costs, sum(sizes.values()), attended)
+        return Pass(self._verify, self.drafter.costs, self._delay.seconds, sum(sizes.values()), attended)
 
 
 def _ask(job: Job, order: Order) -> Ask:
-    request = job.request
-    ask = Ask(
-        request.id, job.context.tokens, request.sampling, request.cache_salt, order.size, order.patience
-    )
-    if order.offset:
-        return ask._replace(
-            request_id=f"{request.id}/probe", tokens=ask.tokens[order.offset :], offset=order.offset
-        )
-    return ask
+    """A probe of the context's tail is a request of its own to the drafter."""
+    request, tokens = job.request, job.context.tokens
+    name, tokens = (f"{request.id}/probe", tokens[order.offset :]) if order.offset else (request.id, tokens)
+    return Ask(name, tokens, request.sampling, request.cache_salt, order.size, order.patience, order.offset)
 
 
-def _drafting_seconds(costs: CostCurve, unread: Sequence[tuple[int, int]], drafts: Sequence[Draft]) -> float:
+def _drafting_seconds(costs: CostCurve, unread: Sequence[range], drafts: Sequence[Draft]) -> float:
     """One pass to catch up and make the first guesses, and one for each later position."""
-    tokens = sum(end - start for start, end in unread)
-    attended = sum(end**2 - start**2 for start, end in unread) // 2
+    attended = sum(each.stop**2 - each.start**2 for each in unread) // 2
     lengths = [len(draft.tokens) for draft in drafts]
     later = (sum(length > position for length in lengths) for position in range(1, max(lengths)))
-    return costs.seconds(tokens, attended) + sum(map(costs.seconds, later))
+    return costs.seconds(sum(map(len, unread)), attended) + sum(map(costs.seconds, later))
 
 
 def _grade(draft: Draft, truth: Sequence[int]) -> tuple[Sequence[float], list[bool]]:

@@ -1,9 +1,13 @@
 """Picks the device, and the back end that runs on it."""
 
+import os
+import sys
+
 import torch
 
 from leadout.kernels.interface import Kernels
 from leadout.kernels.reference import ReferenceKernels
+from leadout.machine import usable_cores
 
 
 def default_device() -> torch.device:
@@ -13,6 +17,8 @@ def default_device() -> torch.device:
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cpu":
+        if "numba" not in sys.modules:  # it would start a thread for each core of the host, not the container
+            os.environ.setdefault("NUMBA_NUM_THREADS", str(usable_cores()))
         from leadout.kernels.cpu import CpuKernels
 
         return CpuKernels()

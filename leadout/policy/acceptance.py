@@ -52,6 +52,12 @@ class Acceptance:
         self._first = _Rate(_FIRST_HOPE, _FIRST_HOPE_EVIDENCE, clock())
         self._later = [_Rate() for _ in range(largest_block - 1)]
         self._bins = [_Rate() for _ in range(CONFIDENCE_BINS)]
+        self._graded = 0
+
+    @property
+    def trust(self) -> float:
+        """From a third, while the odds are only a hope, up to 1."""
+        return (self._graded + _FIRST_HOPE_EVIDENCE) / (self._graded + 3 * _FIRST_HOPE_EVIDENCE)
 
     def by_position(self, lean: Lean) -> list[float]:
         """A position that has not been tried lately is taken to be like the one before it."""
@@ -74,6 +80,7 @@ class Acceptance:
         if not hits:
             return
         now, by_position, by_confidence = self._clock(), self.by_position(lean), self.by_confidence(lean)
+        self._graded += len(hits)
         for position, hit in enumerate(hits):
             level = confidence_bin(confidences[position])
             lean.by_position += _LEAN_GAIN * (hit - by_position[position])

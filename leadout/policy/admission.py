@@ -47,6 +47,7 @@ class Policy:
     name: PolicyName
     largest_block: int
     table: Sequence[Row] = ()
+    smallest_block: int = 1
 
     def decide(self, arrival: Arrival) -> Decision:
         if not self.largest_block:
@@ -66,6 +67,8 @@ class Policy:
     def _look_up(self, depth: int) -> Decision:
         for row in self.table:
             if depth <= row.max_depth:
+                if 0 < row.block_size < self.smallest_block:
+                    return Decision(0, f"queue depth {depth}: the table's block is below min_block_size")
                 return Decision(min(row.block_size, self.largest_block), f"queue depth {depth}")
         return Decision(0, f"queue depth {depth}: beyond the table")
 

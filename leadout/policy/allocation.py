@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 from typing import NamedTuple
 
@@ -42,8 +42,14 @@ class Pass:
 
     verify: CostCurve
     draft: CostCurve
+    delay: float  # of a call to the drafter, beyond its passes
     tokens: int
     attended: int
+
+    @property
+    def saturated(self) -> bool:
+        """From here on every token costs its full share of the pass, so even a sure guess gains nothing."""
+        return self.tokens >= self.verify.sizes[-1]
 
     def resized(self, tokens: int) -> "Pass":
         return replace(self, tokens=tokens, attended=self.attended * tokens // self.tokens)
@@ -56,15 +62,25 @@ class Pass:
         """The most tokens beyond the `price`, in tokens a second, that the time would earn elsewhere."""
         return self._allocate(offers, price).sizes
 
+    def rates_in_unison(self, offer: Offer) -> list[float]:
+        """Tokens a second for each block size from 0, if every request in the pass takes this offer."""
+        gains = accumulate(accumulate(offer.odds, mul), initial=1.0)
+        return [
+            self.tokens * gain / time
+            for gain, time in zip(gains, self._times(offer, self.tokens), strict=True)
+        ]
+
     def guess_costs(self, offer: Offer, peers: int, price: float) -> list[float]:
         """In tokens: this request's share of each further guess, if `peers` requests make it together."""
-        times = [
-            self.verify.seconds(self.tokens + peers * size, self.attended + peers * size * offer.context)
-            for size in range(len(offer.odds) + 1)
-        ]
-        drafting = self.draft.seconds(peers, peers * offer.context) if offer.needs_drafting else 0.0
+        return [price * max(more - less, 0.0) / peers for less, more in pairwise(self._times(offer, peers))]
+
+    def _times(self, offer: Offer, peers: int) -> list[float]:
+        """Of the whole step, for each block size from 0."""
+        guessing = self.draft.seconds(peers, peers * offer.context)
         return [
-            price * (drafting + max(times[j + 1] - times[j], 0.0)) / peers for j in range(len(offer.odds))
+            self.verify.seconds(self.tokens + peers * size, self.attended + peers * size * offer.context)
+            + (self.delay + size * guessing if size and offer.needs_drafting else 0.0)
+            for size in range(len(offer.odds) + 1)
         ]
 
     def _allocate(self, offers: Sequence[Offer], price: float | None) -> Allocation:
@@ -82,7 +98,7 @@ class Pass:
             attended += offers[index].context
             if offers[index].needs_drafting:
                 drafting += self.draft.seconds(rows[position] + 1, offers[index].context)
-                drafting -= self.draft.seconds(rows[position])
+                drafting += (0.0 if rows else self.delay) - self.draft.seconds(rows[position])
                 rows[position] += 1
             outcomes.append((gained, self.verify.seconds(self.tokens + count, attended) + drafting))
         scores = [tokens / time if price is None else tokens - price * time for tokens, time in outcomes]

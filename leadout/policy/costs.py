@@ -49,15 +49,11 @@ class CostCurve:
         return self.level * (alone + self.per_attended * attended)
 
     def observe(self, tokens: int, attended: int, seconds: float) -> None:
-        surprise = self.correct(self.seconds(tokens, attended), seconds)
+        """One stall moves the curve only so far. Good news may move it further, as noise never brings any."""
+        surprise = min(max(seconds / self.seconds(tokens, attended), 0.25), 2.0)
+        self.level *= surprise**_LEVEL_GAIN
         for index, weight in self._neighbours(min(tokens, self.sizes[-1])):
             self.times[index] *= surprise ** (_SHAPE_GAIN * weight)
-
-    def correct(self, expected: float, seconds: float) -> float:
-        """Move the whole curve toward what some passes really took. One stall moves it only so far."""
-        surprise = min(max(seconds / expected, 0.5), 2.0) if expected else 1.0
-        self.level *= surprise**_LEVEL_GAIN
-        return surprise
 
     def points(self) -> list[tuple[int, float]]:
         return [(size, self.level * time) for size, time in zip(self.sizes, self.times, strict=True) if time]
@@ -70,3 +66,14 @@ class CostCurve:
             return []
         along = (tokens - self.sizes[above - 1]) / (self.sizes[above] - self.sizes[above - 1])
         return [(above - 1, 1 - along), (above, along)]
+
+
+@dataclass
+class Delay:
+    """What a call to the drafter takes beyond its own passes: the hop, and waiting behind other targets."""
+
+    seconds: float = 0.0
+
+    def observe(self, passes: float, elapsed: float) -> None:
+        surprise = min(elapsed - passes - self.seconds, self.seconds + passes)
+        self.seconds = max(self.seconds + surprise * (0.2 if surprise > 0 else 0.5), 0.0)

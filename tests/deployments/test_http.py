@@ -188,7 +188,7 @@ def test_an_invalid_request_gets_a_400(server, path, body, param):
     status, text = server.call(f"/v1/{path}", body if isinstance(body, bytes) else json.dumps(body).encode())
     error = json.loads(text)["error"]
     assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
-    assert error["message"]
+    assert error["message"] and ".str" not in error["message"]
 
 
 def test_other_requests_carry_on_beside_bad_ones(server):

@@ -65,6 +65,7 @@ def test_a_stalled_and_then_dead_drafter_costs_only_speculation(server, expected
     assert text == expected
     assert report["drafted"] < report["steps"]
     assert server.complete(3, max_tokens=1000).choices[0].text == expected
+    eventually(lambda: server.complete(3) and "Lost the drafter" in server.log.read_text())
     eventually(lambda: server.complete(3).speculation["accepted"])
 
 

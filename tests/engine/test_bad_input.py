@@ -120,3 +120,11 @@ def test_a_bad_prompt_leaves_the_engine_usable(target):
         with pytest.raises(LeadoutError, match=message):
             llm.generate(["fine", prompt])
     assert len(llm.generate("fine", SamplingParams(max_tokens=3, ignore_eos=True))[0].token_ids) == 3
+
+
+@pytest.mark.parametrize(
+    "params", [{"top_k": None}, {"temperature": None}, {"stop": [1]}, {"stop": 1}, {"seed": 0.5}]
+)
+def test_sampling_params_of_the_wrong_type(params):
+    with pytest.raises(LeadoutError, match=f"{next(iter(params))} must be"):
+        SamplingParams(**params)

@@ -133,3 +133,9 @@ def test_replies_run_to_the_end_of_the_context_and_past_the_drafters(tmp_path, p
         (reply,) = pair.generate([prompt], endless)
         assert reply.finish_reason == "length"
         assert [reply.token_ids] == tokens(plain([prompt], replace(endless, max_tokens=64 - length)))
+
+
+@pytest.mark.parametrize("seed", [None, -1])
+def test_without_a_seed_replies_differ(llm, seed):
+    first, second = llm.generate(PROMPTS[:1] * 2, replace(SEEDED, seed=seed, ignore_eos=True))
+    assert first.outputs[0].token_ids != second.outputs[0].token_ids

@@ -53,3 +53,8 @@ def test_a_request_that_left_while_being_routed_is_not_counted():
     ledger.rank("gone", "x")
     with ledger.open("next", [1], ""):
         assert ledger.settle("next", "x") == 1
+
+
+def test_min_block_size_binds_the_table_but_not_a_request():
+    policy = Policy("table", 8, TABLE, smallest_block=4)
+    assert [policy.decide(Arrival(2, 10, 10, override)).block_size for override in (None, 2)] == [0, 2]

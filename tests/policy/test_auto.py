@@ -1,8 +1,9 @@
 """The real engine and planner, on stand-in models and an injected clock."""
 
 import logging
+import random
 from collections import Counter
-from itertools import count
+from itertools import count, pairwise
 
 import pytest
 
@@ -21,8 +22,10 @@ class World:
         self.now, self.accuracy, self.slowdown, self.seeds = 0.0, accuracy, 1, count()
         self.target = StandIn(lambda tokens: max(0.13, 0.021 * tokens), self.wait, self.clock)
         self.drafter = StandIn(self.guess_seconds, self.wait, self.clock, lambda _: self.accuracy)
-        self.settings = EngineSettings("t", speculative_config=SpeculativeSettings(model="d", **speculative))
-        drafter = DraftModel(self.drafter.as_runner(), 128)
+        self.settings = EngineSettings(
+            "t", speculative_config=SpeculativeSettings(**{"model": "d"} | speculative)
+        )
+        drafter = DraftModel(self.drafter.as_runner(), 128, self.clock)
         self.engine = Engine(self.settings, self.target.as_runner(), drafter, self.clock)
 
     def guess_seconds(self, tokens):
@@ -78,7 +81,7 @@ def test_it_does_not_flap_near_the_threshold(streams):
     for _ in range(streams):
         world.add(5000)
     drafting = [any(step) for step in world.run(300)[50:]]
-    assert sum(before != after for before, after in zip(drafting, drafting[1:], strict=False)) <= 12  # noqa: RUF007
+    assert sum(before != after for before, after in pairwise(drafting)) <= 12
 
 
 @pytest.mark.parametrize("accuracy", [0, 0.15, 0.4, 0.7, 0.95])
@@ -143,6 +146,8 @@ def test_costs_are_kept_current():
     assert world.run(30)[-1] >= [3]
     world.slowdown = 12
     assert sum(size for (size,) in world.run(100)[50:]) < 10
+    world.slowdown = 1
+    assert world.run(1000)[-1] >= [3]
 
 
 @pytest.mark.parametrize("copy_first", [True, False])
@@ -170,3 +175,38 @@ def test_a_drafter_that_does_not_pay_for_long_is_reported(caplog, accuracy, warn
         while world.now < 700:
             world.time_for(1, 1, 500)
     assert ("has not paid for itself" in caplog.text) == warned
+
+
+def test_a_drafter_kept_busy_by_others_is_left_alone_until_it_is_free():
+    world = World()
+    drafter = world.engine.speculator.drafter
+    propose, queue = drafter.propose, [1.0]
+    drafter.propose = lambda asks: world.wait(queue[0]) or propose(asks)
+    world.add(100_000)
+    assert sum(size for (size,) in world.run(100)[50:]) < 10
+    queue[0] = 0
+    assert world.run(1500)[-1] >= [3]
+
+
+def test_ngram_finds_a_distant_passage_even_after_unpredictable_text():
+    world = World(method="ngram", model=None, prompt_lookup_min=1, prompt_lookup_max=4)
+    world.target._token = lambda seed, position: random.Random(position).randrange(9)
+    world.add(300), world.run()
+    world.target._token = lambda seed, position: position % 200
+    world.add(200, prompt=[*range(200), *range(5)])
+    assert len(world.run()) < 50
+
+
+def test_long_prompts_do_not_make_a_useless_drafter_or_brief_replies_costly():
+    def seconds(accuracy, prompt, max_tokens, steps, block_size):
+        world = World(accuracy)
+        for _ in range(8):
+            request = world.add(max_tokens, prompt, block_size)
+            generated = 0
+            while generated < steps:
+                generated += sum(len(step.tokens) for step in world.engine.step().values())
+            world.engine.remove(request.id)
+        return world.now
+
+    for case in (0, 600, 32, 32), (0.8, 1000, 4000, 6):
+        assert seconds(*case, block_size=0) / seconds(*case, block_size=None) >= 0.97

@@ -46,3 +46,18 @@ def test_text_ends_before_the_first_stop_to_be_completed_however_it_is_cut(piece
     assert sent + scanner.held == expected
     assert scanner.stopped == any(stop in whole for stop in stops)
     assert not scanner.held or any(stop.startswith(scanner.held) for stop in stops)
+
+
+@given(
+    st.lists(
+        st.sampled_from([b"\xff", b"\xe4\xbd", "你".encode(), "\ufffd".encode(), "🙂".encode()]), max_size=40
+    )
+)
+def test_a_run_of_broken_bytes_keeps_streaming(pieces):
+    def decode(tokens):
+        return bytes(tokens).decode(errors="replace")
+
+    reply = b"".join(pieces) + b"\xff" * 100
+    *streamed, rest = stream(decode, b"a", reply)
+    assert "".join(streamed) + rest == decode(reply)
+    assert len(rest) < 12

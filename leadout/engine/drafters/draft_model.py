@@ -1,12 +1,13 @@
 """A small model that guesses one token a pass, with the same noise as the target."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.pages import Context
-from leadout.engine.runner import Run, Runner
+from leadout.engine.runner import Run, Runner, draw_timed
 
 
 @dataclass(eq=False)
@@ -38,15 +39,15 @@ class _Guesser:
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, most_tokens: int) -> None:
-        self._runner, self._most_tokens = runner, most_tokens
+    def __init__(self, runner: Runner, most_tokens: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._runner, self._most_tokens, self._clock = runner, most_tokens, clock
         self.pool, self.costs = runner.pool, runner.measure_costs()
         self._guessers: dict[str, _Guesser] = {}  # least recently asked first
 
     @classmethod
     def load(cls, blueprint: Blueprint) -> "DraftModel":
         assert blueprint.drafter is not None
-        return cls(Runner.load(blueprint, blueprint.drafter), blueprint.settings.max_num_batched_tokens)
+        return cls(Runner.load(blueprint, blueprint.drafter), blueprint.settings.token_budget)
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:
         guessers = [self._catch_up(ask) for ask in asks]
@@ -101,7 +102,8 @@ class DraftModel:
                 spare -= len(chunk)
         if not runs:
             return False
-        for (guesser, run), drawn in zip(runs.items(), self._runner.draw([*runs.values()]), strict=True):
+        results = draw_timed(self._runner, [*runs.values()], self.costs, self._clock)
+        for (guesser, run), drawn in zip(runs.items(), results, strict=True):
             guesser.guesses += drawn.tokens
             guesser.confidences += drawn.confidences
             self.pool.commit(guesser.context, guesser.context.cached + len(run.tokens))

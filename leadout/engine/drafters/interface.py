@@ -28,7 +28,7 @@ class Drafter(Protocol):
 
     @property
     def costs(self) -> CostCurve:
-        """Of making one more guess, by the number of tokens in that pass."""
+        """Of making one more guess, by the number of tokens in that pass. The drafter keeps it current."""
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:
         """Up to `block_size` guesses for each. Fewer, or none, is always allowed."""
