@@ -1,6 +1,7 @@
 """Runs `leadout serve` as a user would, and only ever ends the processes that it started."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -88,10 +89,12 @@ def finish(stream):
 
 
 @contextmanager
-def running(command, port, folder, **options):
+def running(command, port, folder, env=None):
+    # Tiny models gain nothing from threads, and several replicas have to share the cores.
+    env = {**(env or os.environ), "NUMBA_NUM_THREADS": "1"}
     log = folder / "output.txt"
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, cwd=folder, **options)
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, cwd=folder, env=env)
     server = Server(process, port, log)
     try:
         eventually(server.healthy, 300)

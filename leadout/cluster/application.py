@@ -40,24 +40,37 @@ def deployed(config: Config) -> Iterator[Endpoint]:
     """On leaving, running streams drain and the application is removed."""
     schema = ServeDeploySchema.model_validate(config.tree)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    serve.start(proxy_location=schema.proxy_location, http_options=config.tree["http_options"])
-    # serve.run cannot carry an application's autoscaling policy, so submit the whole config.
+    names, http = [each.name for each in schema.applications], schema.http_options
+    # serve.run cannot carry an application's autoscaling policy, so the whole config goes to this client.
+    found: Any = serve.context._get_global_client(raise_if_no_controller_running=False)
+    if found:
+        _require_room(found.get_serve_details(), names, http.host, http.port)
+    else:
+        serve.start(proxy_location=schema.proxy_location, http_options=config.tree["http_options"])
     client: Any = serve.context._get_global_client()
-    details, names = client.get_serve_details(), [each.name for each in schema.applications]
+    try:
+        client.deploy_apps(schema)
+        prefix = (config.application.get("route_prefix") or "/").rstrip("/")
+        yield Endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host), http.port, prefix)
+    finally:
+        client.delete_apps(names, blocking=False)
+        while (running := serve.status().applications.keys()) & names:
+            time.sleep(_POLL_S)
+        if not found and not running:
+            serve.shutdown()
+
+
+def _require_room(details: dict[str, Any], names: list[str], host: str, port: int) -> None:
     for name, running in details["applications"].items():
         if name in names or running["source"] == "declarative":
             raise StartupError(
                 f"The cluster already runs the Serve application {name}, which this would replace."
             )
-    try:
-        client.deploy_apps(schema)
-        host, port = details["http_options"]["host"], details["http_options"]["port"]
-        prefix = (config.application.get("route_prefix") or "/").rstrip("/")
-        yield Endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port, prefix)
-    finally:
-        client.delete_apps(names, blocking=False)
-        while serve.status().applications.keys() & names:
-            time.sleep(_POLL_S)
+    theirs = details["http_options"]
+    if (theirs["host"], theirs["port"]) != (host, port):
+        raise StartupError(
+            f"Serve already listens on this cluster: use --host {theirs['host']} --port {theirs['port']}."
+        )
 
 
 def wait_until_serving(name: str, endpoint: Endpoint, report: Callable[[str], None]) -> None:

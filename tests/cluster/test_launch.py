@@ -68,6 +68,16 @@ def test_too_few_gpus(tmp_path, pair):
 
 
 @pytest.mark.slow
+def test_the_death_of_ray_ends_the_server_and_all_its_processes(tmp_path, target):
+    with serving(tmp_path, {"model": target}, "--num-gpus", "0") as server:
+        family = server.family()
+        next(process for process in family if process.name() == "raylet").kill()
+        assert server.process.wait(60) == 1
+        assert "error: Ray has stopped" in server.log.read_text()
+        assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.slow
 def test_joining_a_cluster_shares_its_one_gpu_and_leaves_it_running(tmp_path, pair, cluster):
     address, environment = cluster
     message = refusal("--model", "/no/such/folder", "--address", address, env=environment)
@@ -102,7 +112,7 @@ def test_replicas_follow_the_load(tmp_path, pair):
     drafters = {"autoscaling_config": quick | {"min_replicas": 0, "max_replicas": 1}}
 
     def counts_under(streams, block_size):
-        replies = [server.complete(block_size, max_tokens=3000, stream=True) for _ in range(streams)]
+        replies = [server.complete(block_size, max_tokens=1500, stream=True) for _ in range(streams)]
         status = server.status()
         assert all(finish(reply)[1]["steps"] for reply in replies)
         return len(status["targets"]), len(status["drafters"])
