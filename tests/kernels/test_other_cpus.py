@@ -12,8 +12,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64
 
 HERE = Path(__file__).parent
 WITH_WIDE_TILES = """
-import sys, pytest
+import sys, numba, pytest
 from llvmlite import binding
+numba.njit(lambda: 0)()  # fixes the real target
 features = binding.get_host_cpu_features()
 flatten = type(features).flatten
 # Claimed only while the tile's shape is chosen. LLVM then splits its vectors to fit the real registers.
