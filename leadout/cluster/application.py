@@ -36,8 +36,8 @@ class Endpoint(NamedTuple):
 
 
 @contextmanager
-def deployed(config: Config) -> Iterator[Endpoint]:
-    """On leaving, running streams drain and the application is removed."""
+def deployed(config: Config, joined: bool) -> Iterator[Endpoint]:
+    """On leaving, streams drain and the application is removed. A joined cluster is left as found."""
     schema = ServeDeploySchema.model_validate(config.tree)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     names, http = [each.name for each in schema.applications], schema.http_options
@@ -56,7 +56,7 @@ def deployed(config: Config) -> Iterator[Endpoint]:
         client.delete_apps(names, blocking=False)
         while (running := serve.status().applications.keys()) & names:
             time.sleep(_POLL_S)
-        if not found and not running:
+        if joined and not found and not running:
             serve.shutdown()
 
 

@@ -44,7 +44,7 @@ def serve_in_foreground(config: Config, address: str | None, gpus: int | None) -
             stack.enter_context(joined_ray(address) if address else embedded_ray(gpus))
             _stop_on_signals()  # Ray has installed its own
             _place(config, progress, can_grow=address is not None)
-            endpoint = stack.enter_context(deployed(config))
+            endpoint = stack.enter_context(deployed(config, joined=address is not None))
             wait_until_serving(config.application["name"], endpoint, progress.say)
         progress.say(f"Ready in {time.monotonic() - progress.began:.0f} s at {endpoint.url}/v1. Try:")
         progress.say(f"  {_curl_line(config, endpoint)}")
