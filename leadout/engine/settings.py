@@ -11,6 +11,7 @@ from leadout.policy.admission import Policy, PolicyName, Row
 logger = logging.getLogger(__name__)
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+CacheDtype = Literal["auto", "fp8"]
 Method = Literal["draft_model", "ngram"]
 Placement = Literal["auto", "dedicated", "shared", "inline"]
 
@@ -36,6 +37,7 @@ class SpeculativeSettings:
         _require_choice("speculative_config.method", self.method, Method)
         _require_choice("speculative_config.placement", self.placement, Placement)
         _require_positive(self, "prompt_lookup_min", "prompt_lookup_max", "min_block_size")
+        _require_positive(self, "draft_tensor_parallel_size")
         _require(
             self.min_block_size <= max(self.num_speculative_tokens, 1),
             "speculative_config.min_block_size is above num_speculative_tokens.",
@@ -45,7 +47,10 @@ class SpeculativeSettings:
             0 <= self.num_speculative_tokens <= LARGEST_BLOCK,
             f"speculative_config.num_speculative_tokens must be from 0 to {LARGEST_BLOCK}.",
         )
-        _require(self.draft_tensor_parallel_size == 1, "draft_tensor_parallel_size above 1 is not supported.")
+        _require(
+            self.draft_tensor_parallel_size == 1 or (self.model is not None and self.placement != "inline"),
+            "speculative_config.draft_tensor_parallel_size above 1 needs a draft model that is not inline.",
+        )
         _require(
             bool(self.lookup_lengths), "speculative_config.prompt_lookup_min is above prompt_lookup_max."
         )
@@ -93,20 +98,23 @@ class EngineSettings:
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True
+    kv_cache_dtype: CacheDtype = "auto"
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
     tensor_parallel_size: int = 1
+    batch_invariant: bool = True
+    enforce_eager: bool = False
     speculative_config: SpeculativeSettings | None = None
 
     def __post_init__(self) -> None:
         _require(bool(self.model), "model must be a hub name or a folder.")
         _require_choice("dtype", self.dtype, Dtype)
         _require_positive(self, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
-        _require_positive(self, "kv_cache_memory_bytes")
+        _require_choice("kv_cache_dtype", self.kv_cache_dtype, CacheDtype)
+        _require_positive(self, "kv_cache_memory_bytes", "tensor_parallel_size")
         _require(
             0 < self.gpu_memory_utilization <= 1, "gpu_memory_utilization must be above 0 and at most 1."
         )
-        _require(self.tensor_parallel_size == 1, "tensor_parallel_size above 1 is not supported.")
 
     @property
     def model_name(self) -> str:
