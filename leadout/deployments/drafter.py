@@ -5,6 +5,7 @@ from typing import Any
 import ray
 
 from leadout.deployments.draft_server import DraftServer
+from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import settle_in, whereabouts
 from leadout.deployments.wire import Address
 from leadout.engine.blueprint import Blueprint
@@ -14,8 +15,8 @@ from leadout.engine.drafters.draft_model import DraftModel
 class Drafter:
     def __init__(self, blueprint: Blueprint, has_own_device: bool) -> None:
         settle_in()
-        self._whereabouts = whereabouts()
-        self._model = DraftModel.load(blueprint)
+        self._whereabouts, self._ranks = whereabouts(), Ranks()
+        self._model = DraftModel.load(blueprint, self._ranks.load)
         self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
 
     async def address(self) -> Address:
@@ -23,6 +24,7 @@ class Drafter:
 
     async def status(self) -> dict[str, Any]:
         return self._whereabouts | {
+            "ranks": self._ranks.whereabouts(),
             "targets": self._server.targets,
             "running": self._server.requests,
             "kv_pages_used": self._model.pool.used,
@@ -33,5 +35,6 @@ class Drafter:
         return {"drafting": self._server.requests}
 
     async def check_health(self) -> None:
+        await self._ranks.check_health()
         if not self._server.alive:
             raise RuntimeError("The draft server has stopped.")

@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from leadout.autoscale.autoscaler import TargetLoad
 from leadout.deployments.draft_client import RemoteDrafter
 from leadout.deployments.engine_thread import EngineThread
+from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import ask_all, settle_in, whereabouts
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
@@ -24,8 +25,8 @@ class Target:
     def __init__(self, blueprint: Blueprint, drafters: DeploymentHandle | None, drafter_gpus: float) -> None:
         settle_in()
         self._whereabouts, self._drafter_gpus = whereabouts(), drafter_gpus
-        self._drafter = RemoteDrafter()
-        self._engine = Engine.load(blueprint, self._drafter if drafters else None)
+        self._drafter, self._ranks = RemoteDrafter(), Ranks()
+        self._engine = Engine.load(blueprint, self._drafter if drafters else None, self._ranks.load)
         self._thread = EngineThread(self._engine)
         self._watcher = asyncio.create_task(self._follow(drafters)) if drafters else None
 
@@ -37,6 +38,7 @@ class Target:
     async def status(self) -> dict[str, Any]:
         engine, running = self._engine, len(self._engine.scheduler.running)
         return self._whereabouts | {
+            "ranks": self._ranks.whereabouts(),
             "running": running,
             "waiting": max(self._thread.depth - running, 0),
             "kv_pages_used": engine.pool.used,
@@ -64,6 +66,7 @@ class Target:
         )
 
     async def check_health(self) -> None:
+        await self._ranks.check_health()
         if self._watcher and self._watcher.done():
             raise RuntimeError("The search for drafters has stopped.") from self._watcher.exception()
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from leadout.engine.blueprint import Blueprint
+from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.drafters.interface import Drafter
 from leadout.engine.drafters.methods import METHODS
 from leadout.engine.request import FinishReason, Request, Step
@@ -31,9 +32,14 @@ class Engine:
         self._jobs: dict[str, Job] = {}
 
     @classmethod
-    def load(cls, blueprint: Blueprint, drafter: Drafter | None = None) -> "Engine":
+    def load(
+        cls,
+        blueprint: Blueprint,
+        drafter: Drafter | None = None,
+        load: Callable[[Blueprint, Checkpoint], Runner] = Runner.load,
+    ) -> "Engine":
         """Loads the target, and any configured drafter that it is not given."""
-        runner = Runner.load(blueprint, blueprint.target)
+        runner = load(blueprint, blueprint.target)
         if drafter is None and blueprint.method:
             drafter = METHODS[blueprint.method](blueprint)
         return cls(blueprint.settings, runner, drafter)

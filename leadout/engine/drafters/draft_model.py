@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from leadout.engine.blueprint import Blueprint
+from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.pages import Context
 from leadout.engine.runner import Run, Runner, draw_timed
@@ -45,9 +46,11 @@ class DraftModel:
         self._guessers: dict[str, _Guesser] = {}  # least recently asked first
 
     @classmethod
-    def load(cls, blueprint: Blueprint) -> "DraftModel":
+    def load(
+        cls, blueprint: Blueprint, load: Callable[[Blueprint, Checkpoint], Runner] = Runner.load
+    ) -> "DraftModel":
         assert blueprint.drafter is not None
-        return cls(Runner.load(blueprint, blueprint.drafter), blueprint.settings.token_budget)
+        return cls(load(blueprint, blueprint.drafter), blueprint.settings.token_budget)
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:
         guessers = [self._catch_up(ask) for ask in asks]
