@@ -1,4 +1,4 @@
-"""Replica counts as pure functions of load. This runs inside Serve's controller: no torch, no I/O."""
+"""Replica counts as functions of load. This runs inside Serve's controller: no torch, and no waiting."""
 
 from leadout.autoscale.autoscaler import Autoscaler
 

@@ -1,0 +1,45 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leadout.autoscale.counts import Demand, Pool, drafter_demand, replica_counts, targets_due
+
+pools = st.builds(
+    Pool,
+    wanted=st.integers(0, 9),
+    least=st.integers(0, 2),
+    most=st.integers(2, 9),
+    demand=st.none() | st.builds(Demand, st.floats(0, 20), st.just("load")),
+    peak=st.floats(0, 20),
+    gpus=st.sampled_from([0, 1, 2]),
+)
+
+
+@given(pools, pools, st.integers(8, 16) | st.just(math.inf), st.booleans())
+def test_counts_stay_within_the_bounds_and_the_gpus(targets, drafters, max_gpus, overdue):
+    target_ask, drafter_ask = replica_counts(targets, drafters, max_gpus, overdue)
+    assert targets.least <= target_ask.replicas <= targets.most
+    assert drafters.least <= drafter_ask.replicas <= drafters.most
+    assert target_ask.replicas * targets.gpus + drafter_ask.replicas * drafters.gpus <= max_gpus
+
+
+@given(pools, pools, st.integers(8, 16))
+def test_drafters_above_their_minimum_never_keep_a_target_out(targets, drafters, max_gpus):
+    _, yielded = replica_counts(targets, drafters, max_gpus, overdue=True)
+    target_ask, _ = replica_counts(targets, drafters._replace(wanted=yielded.replicas), max_gpus)
+    assert target_ask.replicas == targets_due(targets, drafters, max_gpus).replicas
+
+
+@given(pools)
+def test_a_count_that_was_granted_is_not_raised_again_by_the_same_demand(pool):
+    granted = pool.ask().replicas
+    assert pool._replace(wanted=granted).ask().replicas <= granted
+
+
+@pytest.mark.parametrize(
+    ("drafting", "depth", "wanted"), [(0.05, 20, False), (1, 800, True), (0.05, 0.05, True)]
+)
+def test_a_stray_step_of_drafting_calls_no_drafter_but_a_lone_request_does(drafting, depth, wanted):
+    assert bool(drafter_demand(drafting, 8, depth).replicas) == wanted
