@@ -15,7 +15,8 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def kernels_for(device: torch.device) -> Kernels:
+def kernels_for(device: torch.device, batch_invariant: bool = True) -> Kernels:
+    """Only a GPU has anything to gain from giving up `batch_invariant`."""
     if device.type == "cpu":
         if "numba" not in sys.modules:  # it would start a thread for each core of the host, not the container
             os.environ.setdefault("NUMBA_NUM_THREADS", str(usable_cores()))

@@ -2,6 +2,8 @@
 
 PAGE_SIZE = 16  # tokens
 FLOAT16_MAX = 65504.0  # a float16 cache saturates here, rather than hold an infinity
+FLOAT8_MAX = 448.0  # and a float8 cache here
+SCALE_BLOCK = 128  # inputs that share a scale, in a float8 weight with several scales a row
 
 # The noise for a token is SplitMix64, used as a counter-based generator:
 #     stream = mix(mix(seed) + position * STRIDE)

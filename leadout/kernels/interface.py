@@ -17,6 +17,7 @@ class Matrix:
 
     data: Tensor
     outputs: int
+    scales: Tensor | None = None  # of a float8 weight
 
 
 class KVPages(NamedTuple):
@@ -27,7 +28,12 @@ class KVPages(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A ragged batch, flat: each sequence adds a run of consecutive tokens to those it has cached."""
+    """A ragged batch, flat: each sequence adds a run of consecutive tokens to those it has cached.
+
+    It may be padded to a shape that a CUDA graph has captured. Padding tokens lie from starts[-1] on,
+    with id 0, position 0 and slot -1, and their rows of any result are finite. Padding sequences are
+    empty, and page tables are filled out with 0.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -50,12 +56,17 @@ class Kernels(Protocol):
     """Activations are float32, with a row for each token. Integers are int64."""
 
     device: torch.device
+    capturable: bool  # no call waits for the device, and launches depend only on shapes
 
-    def pack(self, weight: Tensor) -> Matrix:
-        """Copy a bfloat16, float16 or float32 weight into this back end's layout, losing nothing."""
+    def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
+        """Copy a weight from the CPU into this back end's layout, losing nothing and growing no wider.
+
+        It is bfloat16, float16, float32, or float8_e4m3fn with float32 `scales` to multiply it by:
+        [outputs, 1], or [outputs, ceil(inputs / SCALE_BLOCK)].
+        """
 
     def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
-        """Room for one layer's cache, in float16 or float32."""
+        """Room for one layer's cache, in float32, or in float16 or float8_e4m3fn, which saturate."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """The given rows of `table`."""

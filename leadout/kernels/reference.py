@@ -11,25 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from leadout.kernels.constants import FLOAT16_MAX, MIX_FIRST, MIX_SECOND, PAGE_SIZE, STRIDE
+from leadout.kernels.constants import MIX_FIRST, MIX_SECOND, PAGE_SIZE, SCALE_BLOCK, STRIDE
 from leadout.kernels.interface import Batch, Draws, KVPages, Matrix
 
 
 class ReferenceKernels:
+    capturable = False
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(weight.to(self.device, copy=True), len(weight))
+    def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
+        scales = None if scales is None else scales.to(self.device, copy=True)
+        return Matrix(weight.to(self.device, copy=True), len(weight), scales)
 
     def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         return KVPages(*torch.empty(2, pages * PAGE_SIZE, heads, head_size, dtype=dtype, device=self.device))
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        return table.data[token_ids].float()
+        return _widen(table, token_ids)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return _row_by_row(weight.data.float().mv, x)
+        return _row_by_row(_widen(weight, slice(None)).mv, x)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         residual += x
@@ -44,22 +47,23 @@ class ReferenceKernels:
         cos, sin = rotation[:, None].chunk(2, dim=-1)
         first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        real = batch.slots >= 0
         for cache, new in zip(pages, (rotated[:, -kv_heads:], qkv[:, -kv_heads:]), strict=True):
-            saturated = new.clamp(-FLOAT16_MAX, FLOAT16_MAX) if cache.dtype == torch.float16 else new
-            cache[batch.slots] = saturated.to(cache.dtype)
+            limit = torch.finfo(cache.dtype).max
+            cache[batch.slots[real]] = new[real].clamp(-limit, limit).to(cache.dtype)
         return rotated[:, :-kv_heads].contiguous()
 
     def attend(self, queries: Tensor, batch: Batch, pages: KVPages, scale: float) -> Tensor:
         positions, offsets = batch.positions.tolist(), torch.arange(PAGE_SIZE, device=self.device)
-        rows = []
+        out = torch.zeros_like(queries).flatten(1)
         for page_table, (start, end) in zip(batch.page_tables, pairwise(batch.starts.tolist()), strict=True):
             slots = (page_table[:, None] * PAGE_SIZE + offsets).flatten()
             for row in range(start, end):
                 keys, values = (cache[slots[: positions[row] + 1]].float() for cache in pages)
                 groups = queries[row].clone().unflatten(0, (keys.shape[1], -1))
                 weights = (torch.einsum("hgd,thd->hgt", groups, keys) * scale).softmax(-1)
-                rows.append(torch.einsum("hgt,thd->hgd", weights, values).flatten())
-        return torch.stack(rows)
+                out[row] = torch.einsum("hgt,thd->hgd", weights, values).flatten()
+        return out
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         settings = zip(*(field.tolist() for field in draws), strict=True)
@@ -94,6 +98,14 @@ def _scores(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: 
         ranked = ranked[shares.cumsum(0) - shares < top_p]
     noise = gumbel_noise(seed, position, len(logits)).to(logits.device)
     return (logits + noise).masked_fill(logits < ranked[-1], -torch.inf)
+
+
+def _widen(matrix: Matrix, rows: Tensor | slice) -> Tensor:
+    values = matrix.data[rows].float()
+    if matrix.scales is None:
+        return values
+    blocks = torch.arange(values.shape[1], device=values.device) // SCALE_BLOCK
+    return values * matrix.scales[rows][:, blocks.clamp(max=matrix.scales.shape[1] - 1)]
 
 
 def _row_by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

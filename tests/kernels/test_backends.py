@@ -18,6 +18,7 @@ backends = pytest.mark.parametrize(
     "kernels", [CpuKernels(), ReferenceKernels(torch.device("cpu"))], ids=["cpu", "reference"]
 )
 seeds = st.integers(0, 2**31)
+FLOAT8_VALUES = torch.arange(256).byte().view(torch.float8_e4m3fn).float().nan_to_num()
 
 
 def assert_batch_invariant(function, *inputs):
@@ -41,6 +42,29 @@ def test_linear_and_embed(kernels, rows, inputs, outputs, dtype, seed):
     assert_close(kernels.linear(x, matrix), (x.double() @ weight.double().T).float(), atol=5e-4, rtol=1e-5)
     assert_batch_invariant(lambda x: kernels.linear(x, matrix), x)
     assert torch.equal(kernels.embed(ids, matrix), weight[ids].float())
+
+
+@backends
+@given(
+    rows=st.integers(1, 20),
+    inputs=st.integers(1, 300) | st.integers(1020, 1300),
+    outputs=st.integers(1, 70),
+    blocked=st.booleans(),
+    seed=seeds,
+)
+def test_float8_weights_stay_one_byte_and_are_multiplied_by_their_scales(
+    kernels, rows, inputs, outputs, blocked, seed
+):
+    torch.manual_seed(seed)
+    weight = FLOAT8_VALUES[torch.randint(len(FLOAT8_VALUES), [outputs, inputs])]
+    scales = torch.rand(outputs, math.ceil(inputs / 128) if blocked else 1) / 100
+    widened = weight * (scales.repeat_interleave(128, 1)[:, :inputs] if blocked else scales)
+    matrix = kernels.pack(weight.to(torch.float8_e4m3fn), scales)
+    x, ids = torch.randn(rows, inputs), torch.randint(outputs, [rows])
+    assert matrix.data.itemsize == 1
+    assert_close(kernels.linear(x, matrix), (x.double() @ widened.double().T).float(), atol=5e-4, rtol=1e-5)
+    assert_batch_invariant(lambda x: kernels.linear(x, matrix), x)
+    assert torch.equal(kernels.embed(ids, matrix), widened[ids])
 
 
 @backends
@@ -133,3 +157,33 @@ def test_a_float16_cache_rounds_to_nearest_and_saturates(kernels):
     qkv = torch.stack([torch.zeros(8), torch.zeros(8), values])[None]
     (attended,) = attend_in_passes(kernels, [(qkv, torch.ones(1, 8))], 1, torch.float16, 1)
     assert torch.equal(attended[0], values.clamp(-65504, 65504).half().float())
+
+
+@backends
+def test_a_float8_cache_rounds_to_nearest_and_saturates(kernels):
+    exact = FLOAT8_VALUES.unique()
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1])])
+    for part in torch.cat([values, torch.tensor([1e9, -1e9, 470.0])]).split(256):
+        qkv = torch.stack([0 * part, 0 * part, part])[None]
+        (attended,) = attend_in_passes(kernels, [(qkv, torch.ones(1, len(part)))], 1, torch.float8_e4m3fn, 1)
+        assert torch.equal(attended[0], part.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+
+
+@backends
+def test_padding_changes_neither_the_real_rows_nor_the_cache(kernels):
+    def run(padding):
+        pages = kernels.allocate_pages(3, 2, 16, torch.float16)
+        for cache in pages:
+            cache.zero_()
+        positions = torch.tensor([0, 1, 2, 0, 1] + [0] * padding)
+        slots = torch.tensor([0, 1, 2, 32, 33] + [-1] * padding)
+        tables = torch.nn.functional.pad(torch.tensor([[0], [2]]), [0, padding, 0, padding])
+        batch = Batch(0 * positions, positions, slots, torch.tensor([0, 3, 5] + [5] * padding), tables)
+        queries = kernels.rotate_and_cache(qkv[: len(slots)], rotation[: len(slots)], batch, pages)
+        return kernels.attend(queries, batch, pages, 0.3), pages
+
+    qkv, rotation = torch.randn(8, 8, 16), torch.randn(8, 16)
+    (plain, plain_pages), (padded, padded_pages) = run(0), run(3)
+    assert torch.equal(padded[:5], plain) and padded.isfinite().all()
+    assert all(map(torch.equal, plain_pages, padded_pages))

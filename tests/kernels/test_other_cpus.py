@@ -28,7 +28,7 @@ COMPILE_PRODUCT = """
 from numba import types
 from leadout.kernels.cpu import attention, matmul
 floats, halves, ints = types.float32[:, ::1], types.int16[:, :, :, ::1], types.int64[::1]
-matmul.multiply.compile((floats, types.uint16[:, :, ::1], types.int64))
+matmul.multiply.compile((floats, types.uint16[:, :, ::1], types.none, types.int64))
 queries, tables = types.float32[:, :, ::1], types.int64[:, ::1]
 attention.attend.compile((queries, ints, ints, tables, halves, halves, types.float64, types.int64))
 for function in matmul._multiply_panel, attention._score:

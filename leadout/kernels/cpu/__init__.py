@@ -16,22 +16,25 @@ from leadout.kernels.cpu.vector import LANES
 from leadout.kernels.interface import Batch, Draws, KVPages, Matrix
 from leadout.machine import usable_cores
 
-_STORED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
+_STORED_AS = {
+    torch.float8_e4m3fn: torch.uint8,
+    torch.bfloat16: torch.uint16,
+    torch.float16: torch.int16,
+    torch.float32: torch.float32,
+}
 _SLAB_BYTES, _CACHE_LINE = 256 << 20, 64
 
 
 class CpuKernels:
     device = torch.device("cpu")
+    capturable = False
 
     def __init__(self) -> None:
         self._threads = min(usable_cores(), numba.config.NUMBA_NUM_THREADS)
         self._slab = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor) -> Matrix:
-        outputs, inputs = weight.shape
-        panels = self._zeros((math.ceil(outputs / PANEL_COLUMNS), inputs, PANEL_COLUMNS), weight.dtype)
-        matmul.pack(weight.contiguous().view(panels.dtype).numpy(), panels.numpy())
-        return Matrix(panels, outputs)
+    def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
+        return Matrix(self._panels(weight), len(weight), None if scales is None else self._panels(scales))
 
     def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         keys = self._zeros((pages, heads, head_size, PAGE_SIZE), dtype)
@@ -39,10 +42,10 @@ class CpuKernels:
         return KVPages(keys, values)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        return from_numpy(matmul.gather(token_ids.numpy(), table.data.numpy()))
+        return from_numpy(matmul.gather(token_ids.numpy(), *_operands(table)))
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        padded = matmul.multiply(x.numpy(), weight.data.numpy(), self._threads)
+        padded = matmul.multiply(x.numpy(), *_operands(weight), self._threads)
         return from_numpy(np.ascontiguousarray(padded[:, : weight.outputs]))
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -62,6 +65,12 @@ class CpuKernels:
         tokens, shares = sampling.sample(*_arrays(logits.contiguous(), *draws))
         return from_numpy(tokens), from_numpy(shares)
 
+    def _panels(self, matrix: Tensor) -> Tensor:
+        outputs, inputs = matrix.shape
+        panels = self._zeros((math.ceil(outputs / PANEL_COLUMNS), inputs, PANEL_COLUMNS), matrix.dtype)
+        matmul.pack(matrix.contiguous().view(panels.dtype).numpy(), panels.numpy())
+        return panels
+
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Cut from large slabs, so that even small weights get huge pages. It takes no RAM until used."""
         size = math.prod(shape) * dtype.itemsize
@@ -72,6 +81,10 @@ class CpuKernels:
             self._slab = torch.frombuffer(slab, dtype=torch.uint8)
         piece, self._slab = self._slab[:size], self._slab[math.ceil(size / _CACHE_LINE) * _CACHE_LINE :]
         return piece.view(_STORED_AS[dtype]).view(shape)
+
+
+def _operands(matrix: Matrix) -> tuple[np.ndarray, np.ndarray | None]:
+    return matrix.data.numpy(), None if matrix.scales is None else matrix.scales.numpy()
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:

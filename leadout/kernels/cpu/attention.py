@@ -30,7 +30,7 @@ def rotate_and_cache(qkv: Array, rotation: Array, slots: Array, keys: Array, val
         angles = at(rotation, token)
         for head in range(heads):
             _rotate(at(qkv, (token, head)), angles, head_size // 2, at(queries, (token, head)), 1)
-        for head in range(kv_heads):
+        for head in range(kv_heads if page >= 0 else 0):  # padding has no slot
             key, value = at(qkv, (token, heads + head)), at(qkv, (token, heads + kv_heads + head))
             _rotate(key, angles, head_size // 2, at(keys, (page, head, 0, offset)), PAGE_SIZE)
             for i in range(head_size):
@@ -61,6 +61,7 @@ def attend(
     tokens, heads, head_size = queries.shape
     tiles = _cut_into_tiles(starts, heads // keys.shape[1])
     out, jobs = np.empty_like(queries), np.zeros(1, np.int64)
+    out[starts[-1] :] = 0
     for _ in prange(threads):
         _take_jobs(jobs, tiles, queries, positions, page_tables, keys, values, scale, out)
     return out.reshape(tokens, heads * head_size)
@@ -130,7 +131,7 @@ def _score(rows: Array, count: int, keys: Array, head: int, page_table: Any, len
         panel = at(keys, (page_table[page], head)), PAGE_SIZE
         ahead = at(keys, (page_table[min(page + 2, last)], head)), PAGE_SIZE
         corner = at(out, (0, page * PAGE_SIZE)), out.shape[1]
-        _score_tile(count, keys.shape[2], (at(rows, 0), rows.shape[1], 1), panel, corner, False, ahead)
+        _score_tile(count, keys.shape[2], (at(rows, 0), rows.shape[1], 1), panel, None, corner, False, ahead)
 
 
 @helper
@@ -144,4 +145,4 @@ def _mix_values(
         for column in range(0, width, LANES):
             panel = at(values, (page_table[page], head, 0, column)), width
             ahead = at(values, (page_table[min(page + 2, last)], head, 0, column)), width
-            _value_tile(count, depth, x, panel, (at(out, (0, column)), width), page > 0, ahead)
+            _value_tile(count, depth, x, panel, None, (at(out, (0, column)), width), page > 0, ahead)

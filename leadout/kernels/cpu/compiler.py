@@ -23,7 +23,8 @@ def _features() -> set[str]:
 
 def _cache_folder() -> Path:
     # Numba notices a change to a kernel's own file, but not to the files that it inlines.
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("*.py")), here.parent / "constants.py"]
     version = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     return Path(os.environ.get("NUMBA_CACHE_DIR") or cache_home() / "leadout" / "kernels") / version
 

@@ -3,11 +3,15 @@
 A weight is stored as panels, [outputs / PANEL_COLUMNS, inputs, PANEL_COLUMNS], and read in that order.
 Each stretch of it serves every row while it is in the cache, and meanwhile the next one is fetched,
 so a pass takes the longer of its memory time and its arithmetic time rather than their sum.
+A float8 weight's scales are panels too, with a block of inputs in place of each input.
 """
+
+from typing import Any
 
 import numpy as np
 from numba import prange
 
+from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.cpu.compiler import helper, kernel
 from leadout.kernels.cpu.memory import at, claim, read
 from leadout.kernels.cpu.tile import PANEL_COLUMNS, TILE_ROWS, tile_of
@@ -33,29 +37,33 @@ def pack(weight: Array, panels: Array) -> None:
 
 
 @kernel
-def gather(token_ids: Array, panels: Array) -> Array:
+def gather(token_ids: Array, panels: Array, scales: Array | None) -> Array:
     """Rows of a packed weight, so that a tied embedding is held once."""
     out = np.empty((len(token_ids), panels.shape[1]), np.float32)
     for row in prange(len(token_ids)):
         panel, column = divmod(token_ids[row], PANEL_COLUMNS)
         for k in range(panels.shape[1]):
             out[row, k] = read(at(panels, (panel, k, column)))
+            if scales is not None:
+                out[row, k] *= scales[panel, min(k // SCALE_BLOCK, scales.shape[1] - 1), column]
     return out
 
 
 @kernel
-def multiply(x: Array, panels: Array, threads: int) -> Array:
+def multiply(x: Array, panels: Array, scales: Array | None, threads: int) -> Array:
     """x @ weight.T, with its columns padded to whole panels."""
     tiles = _transpose_into_tiles(x)
     out = np.empty((len(x), len(panels) * PANEL_COLUMNS), np.float32)
     jobs = np.zeros(1, np.int64)
     for _ in prange(threads):
-        _take_jobs(jobs, threads, tiles, panels, out)
+        _take_jobs(jobs, threads, tiles, panels, scales, out)
     return out
 
 
 @helper
-def _take_jobs(jobs: Array, threads: int, tiles: Array, panels: Array, out: Array) -> None:
+def _take_jobs(
+    jobs: Array, threads: int, tiles: Array, panels: Array, scales: Array | None, out: Array
+) -> None:
     """A job is a band of rows by a run of panels."""
     most_panels = len(panels) // (threads * _LEAST_JOBS_PER_THREAD)
     panels_per_job = max(1, min(most_panels, _WEIGHTS_PER_JOB // (panels.shape[1] * PANEL_COLUMNS)))
@@ -65,7 +73,7 @@ def _take_jobs(jobs: Array, threads: int, tiles: Array, panels: Array, out: Arra
         band, first_panel = job // across, job % across * panels_per_job
         first_tile, end_tile = band * len(tiles) // down, (band + 1) * len(tiles) // down
         for panel in range(first_panel, min(first_panel + panels_per_job, len(panels))):
-            _multiply_panel(tiles, first_tile, end_tile - first_tile, panels, panel, out)
+            _multiply_panel(tiles, first_tile, end_tile - first_tile, panels, scales, panel, out)
         job = claim(jobs)
 
 
@@ -84,7 +92,9 @@ def _transpose_into_tiles(x: Array) -> Array:
 
 
 @helper
-def _multiply_panel(tiles: Array, first: int, count: int, panels: Array, panel: int, out: Array) -> None:
+def _multiply_panel(
+    tiles: Array, first: int, count: int, panels: Array, scales: Array | None, panel: int, out: Array
+) -> None:
     _, inputs, height = tiles.shape
     share = -(-PANEL_COLUMNS // count)  # of the next stretch, which each tile prefetches for each input
     for start in range(0, inputs, _STRETCH):
@@ -97,7 +107,15 @@ def _multiply_panel(tiles: Array, first: int, count: int, panels: Array, panel: 
                 depth,
                 (at(tiles, (first + turn, start)), 1, height),
                 (weights, PANEL_COLUMNS),
+                None if scales is None else _scales_from(scales, panel, start),
                 (at(out, (row, panel * PANEL_COLUMNS)), out.shape[1]),
                 start > 0,
                 (at(weights, lead), share),
             )
+
+
+@helper
+def _scales_from(scales: Array, panel: int, start: int) -> tuple[Any, int]:
+    """A pointer and its stride by block, which is 0 where one scale serves a whole output."""
+    stride = PANEL_COLUMNS if scales.shape[1] > 1 else 0
+    return at(at(scales, panel), start // SCALE_BLOCK * stride), stride

@@ -1,6 +1,7 @@
 """Pointers, and the number formats that weights and caches are stored in.
 
-Numba has no 16-bit floats, so they travel as their bits: bfloat16 as uint16, float16 as int16.
+Numba has no narrow floats, so they travel as their bits: bfloat16 as uint16, float16 as int16, and
+float8 (e4m3) as uint8.
 """
 
 from typing import Any
@@ -10,15 +11,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from leadout.kernels.constants import FLOAT16_MAX
+from leadout.kernels.constants import FLOAT8_MAX, FLOAT16_MAX
 from leadout.kernels.cpu.compiler import ARCHITECTURE, FEATURES
 
-BFLOAT16, FLOAT16 = types.uint16, types.int16
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BFLOAT16, FLOAT16, FLOAT8 = types.uint16, types.int16, types.uint8
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 # Elsewhere LLVM would call a conversion routine that Numba does not link.
 _NATIVE_FLOAT16 = "f16c" in FEATURES or ARCHITECTURE in ("aarch64", "arm64")
-_FLOAT16_REBIAS = 2.0 ** (127 - 15)
+_FLOAT16_BIAS, _FLOAT8_BIAS = 15, 7
 
 
 @intrinsic
@@ -61,10 +62,12 @@ def read(_: Any, pointer: Any) -> Any:
 
 @intrinsic
 def write(_: Any, pointer: Any, value: Any) -> Any:
-    """Store one float32 in a float32 or float16 cache."""
+    """Store one float32 in a cache."""
 
     def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
-        b.store(_emit_narrow(b, args[1]) if pointer.dtype == FLOAT16 else args[1], args[0])
+        b.store(
+            args[1] if pointer.dtype == types.float32 else _emit_narrow(b, args[1], pointer.dtype), args[0]
+        )
 
     return types.void(pointer, types.float32), generate
 
@@ -80,7 +83,7 @@ def emit_splat(b: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
 
 
 def emit_load(b: ir.IRBuilder, pointer: ir.Value, vector: ir.VectorType) -> ir.Value:
-    return b.load(b.bitcast(pointer, vector.as_pointer()), align=2)
+    return b.load(b.bitcast(pointer, vector.as_pointer()), align=1)
 
 
 def emit_store(b: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
@@ -92,22 +95,40 @@ def emit_read(b: ir.IRBuilder, pointer: ir.Value, stored: Any, lanes: int) -> ir
     floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
     if stored == types.float32:
         return emit_load(b, pointer, floats)
-    bits = emit_load(b, pointer, ir.VectorType(I16, lanes))
+    halves = ir.VectorType(I16, lanes)
+    if stored == FLOAT8:
+        # By way of float16, whose subnormals, unlike float32's, cost the CPU nothing extra.
+        moved = b.shl(b.sext(emit_load(b, pointer, ir.VectorType(I8, lanes)), halves), halves([7] * lanes))
+        widened = _emit_widen_float16(b, b.and_(moved, halves([0xBF80] * lanes)))
+        return b.fmul(widened, floats([2.0 ** (_FLOAT16_BIAS - _FLOAT8_BIAS)] * lanes))
+    bits = emit_load(b, pointer, halves)
     if stored == BFLOAT16:
         return b.bitcast(b.shl(b.zext(bits, words), words([16] * lanes)), floats)
+    return _emit_widen_float16(b, bits)
+
+
+def _emit_widen_float16(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    lanes = bits.type.count
+    floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
     if _NATIVE_FLOAT16:
         return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), lanes)), floats)
     moved = b.and_(b.shl(b.sext(bits, words), words([13] * lanes)), words([0x8FFFE000] * lanes))
-    return b.fmul(b.bitcast(moved, floats), floats([_FLOAT16_REBIAS] * lanes))
+    return b.fmul(b.bitcast(moved, floats), floats([2.0 ** (127 - _FLOAT16_BIAS)] * lanes))
 
 
-def _emit_narrow(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """The bits of the nearest finite float16."""
-    value = emit_call(b, "llvm.minnum.f32", F32, value, F32(FLOAT16_MAX))
-    value = emit_call(b, "llvm.maxnum.f32", F32, value, F32(-FLOAT16_MAX))
-    if _NATIVE_FLOAT16:
+def _emit_narrow(b: ir.IRBuilder, value: ir.Value, stored: Any) -> ir.Value:
+    """The bits of the nearest finite float16 or float8."""
+    limit, bias, dropped = (
+        (FLOAT16_MAX, _FLOAT16_BIAS, 13) if stored == FLOAT16 else (FLOAT8_MAX, _FLOAT8_BIAS, 20)
+    )
+    value = emit_call(b, "llvm.minnum.f32", F32, value, F32(limit))
+    value = emit_call(b, "llvm.maxnum.f32", F32, value, F32(-limit))
+    if stored == FLOAT16 and _NATIVE_FLOAT16:
         return b.bitcast(b.fptrunc(value, ir.HalfType()), I16)
-    bits = b.bitcast(b.fmul(value, F32(1 / _FLOAT16_REBIAS)), I32)
-    ties_to_even = b.add(I32(0xFFF), b.and_(b.lshr(bits, I32(13)), I32(1)))
-    magnitude = b.and_(b.lshr(b.add(bits, ties_to_even), I32(13)), I32(0x7FFF))
-    return b.trunc(b.or_(magnitude, b.and_(b.lshr(bits, I32(16)), I32(0x8000))), I16)
+    # Adding a number whose last place is the narrow format's, and taking it off again, rounds to even.
+    magnitude = emit_call(b, "llvm.fabs.f32", F32, value)
+    binade = b.bitcast(b.and_(b.bitcast(value, I32), I32(0x7F800000)), F32)
+    large = b.fmul(emit_call(b, "llvm.maxnum.f32", F32, binade, F32(2.0 ** (1 - bias))), F32(2.0**dropped))
+    rebiased = b.fmul(b.fsub(b.fadd(magnitude, large), large), F32(2.0 ** (bias - 127)))
+    sign = b.shl(b.lshr(b.bitcast(value, I32), I32(31)), I32(stored.bitwidth - 1))
+    return b.trunc(b.or_(sign, b.lshr(b.bitcast(rebiased, I32), I32(dropped))), ir.IntType(stored.bitwidth))

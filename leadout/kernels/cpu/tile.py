@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.cpu.compiler import ARCHITECTURE, FEATURES
 from leadout.kernels.cpu.memory import (
     BFLOAT16,
@@ -34,23 +35,30 @@ else:
 
 
 def tile_of(columns: int) -> Any:
-    """Builds tile(rows, depth, x, panel, out, resume, ahead), for 1 to TILE_ROWS rows:
+    """Builds tile(rows, depth, x, panel, scales, out, resume, ahead), for 1 to TILE_ROWS rows:
 
         out[row, :columns] = sum over k of x[row, k] * panel[k, :columns]
 
     Operands are a pointer and its strides: `x` by row and by k, `panel` by k, and `out` by row.
+    `scales`, unless None, multiply the panel, and their stride is by SCALE_BLOCK steps of k.
     `resume` continues the sums already in `out`. `ahead`, with its stride by k, is prefetched.
     """
 
     @intrinsic
-    def tile(_: Any, rows: Any, depth: Any, x: Any, panel: Any, out: Any, resume: Any, ahead: Any) -> Any:
+    def tile(
+        _: Any, rows: Any, depth: Any, x: Any, panel: Any, scales: Any, out: Any, resume: Any, ahead: Any
+    ) -> Any:
+        if isinstance(scales, types.Optional):  # Numba rules out an array for None, but not the reverse
+            scales = scales.type
+
         def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
-            operands = [cgutils.unpack_tuple(b, args[i]) for i in (2, 3, 4, 6)]
+            operands = [cgutils.unpack_tuple(b, args[i]) for i in (2, 3, 5, 7)]
+            operands.append(None if scales == types.none else cgutils.unpack_tuple(b, args[4]))
             for count in range(1, TILE_ROWS + 1):
                 with b.if_then(b.icmp_signed("==", args[0], I64(count))):
-                    _emit_tile(b, count, columns, panel[0].dtype, args[1], args[5], *operands)
+                    _emit_tile(b, count, columns, panel[0].dtype, args[1], args[6], *operands)
 
-        return types.void(types.int64, types.int64, x, panel, out, types.boolean, ahead), generate
+        return types.void(types.int64, types.int64, x, panel, scales, out, types.boolean, ahead), generate
 
     return tile
 
@@ -58,7 +66,7 @@ def tile_of(columns: int) -> Any:
 def _emit_tile(
     b: ir.IRBuilder, rows: int, columns: int, stored: Any, depth: ir.Value, resume: ir.Value, *operands: Any
 ) -> None:
-    x, panel, out, ahead = operands
+    x, panel, out, ahead, scales = operands
     floats, order = ir.VectorType(F32, columns), _lane_order(stored, columns)
 
     def element(operand: list[ir.Value], *indices: ir.Value) -> ir.Value:
@@ -75,6 +83,9 @@ def _emit_tile(
         line = b.bitcast(element(ahead, k.index), cgutils.voidptr_t)
         emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # data, into L2
         weights = _emit_weights(b, element(panel, k.index), stored, columns)
+        if scales:
+            block = b.udiv(k.index, I64(SCALE_BLOCK))
+            weights = b.fmul(weights, emit_load(b, element(scales, block), floats))
         for row, total in enumerate(sums):
             factor = emit_splat(b, b.load(element(x, I64(row), k.index)), columns)
             b.store(
