@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ray import serve
 from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
+from leadout.cluster.environment import EVERY_NODE
 from leadout.config import Config
 from leadout.errors import StartupError
 
@@ -46,7 +47,14 @@ def deployed(config: Config, joined: bool) -> Iterator[Endpoint]:
     if found:
         _require_room(found.get_serve_details(), names, http.host, http.port)
     else:
-        serve.start(proxy_location=schema.proxy_location, http_options=config.tree["http_options"])
+        controller = config.tree.get("controller_options", {}).get("runtime_env", {}).get("env_vars", {})
+        serve.start(
+            proxy_location=schema.proxy_location,
+            http_options=config.tree["http_options"],
+            controller_options={"runtime_env": {"env_vars": EVERY_NODE | controller}}
+            if joined or controller
+            else None,
+        )
     client: Any = serve.context._get_global_client()
     try:
         client.deploy_apps(schema)

@@ -13,9 +13,13 @@ from pathlib import Path
 
 from leadout.machine import cache_home
 
-_ANY_CLUSTER = {
+EVERY_NODE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    # A frozen replica would otherwise keep its card, and its streams, for the whole drain limit.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+_ANY_CLUSTER = EVERY_NODE | {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
 }

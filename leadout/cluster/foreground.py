@@ -8,13 +8,12 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import ray
 from rich.console import Console
 from rich.status import Status
 
 from leadout.cluster.application import Endpoint, deployed, wait_until_serving
+from leadout.cluster.capacity import Capacity
 from leadout.cluster.connection import embedded_ray, joined_ray
-from leadout.cluster.placement import gpu_shares, place, require_gpus
 from leadout.cluster.preflight import require_free_port, share_memory
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
@@ -43,7 +42,10 @@ def serve_in_foreground(config: Config, address: str | None, gpus: int | None) -
             progress.say(f"Joining Ray at {address}" if address else "Starting Ray")
             stack.enter_context(joined_ray(address) if address else embedded_ray(gpus))
             _stop_on_signals()  # Ray has installed its own
-            _place(config, progress, can_grow=address is not None)
+            capacity = Capacity.of_cluster()
+            config = capacity.fit(config)
+            if config.device == "cpu" and not capacity.gpus:
+                progress.say("No GPU found: running on the CPU.")
             endpoint = stack.enter_context(deployed(config, joined=address is not None))
             wait_until_serving(config.application["name"], endpoint, progress.say)
         progress.say(f"Ready in {time.monotonic() - progress.began:.0f} s at {endpoint.url}/v1. Try:")
@@ -66,20 +68,6 @@ def _check_and_download(config: Config, progress: _Progress) -> None:
     for settings in args, args.get("speculative_config") or {}:  # Ray's processes will have another home
         if (settings.get("model") or "").startswith("~"):
             settings["model"] = str(Path(settings["model"]).expanduser())
-
-
-def _place(config: Config, progress: _Progress, can_grow: bool) -> None:
-    """`build_app` would place the drafter too, but without knowing the replica counts."""
-    gpus = ray.cluster_resources().get("GPU", 0)
-    if not gpus:
-        progress.say("No GPU found: running on the CPU.")
-    targets = config.replicas("Target")
-    drafters = config.replicas("Drafter") if config.settings.has_drafter_actor else range(1)
-    settings = place(config.settings, gpus, targets[-1], max(drafters.start, 1))
-    if not can_grow:
-        require_gpus(gpu_shares(settings, gpus), gpus, targets.start, drafters.start)
-    if settings.speculative_config:
-        config.application["args"]["speculative_config"]["placement"] = settings.speculative_config.placement
 
 
 def _stop_on_signals() -> None:
