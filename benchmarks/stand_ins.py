@@ -35,13 +35,17 @@ class StandIn:
         began, tokens = self.clock(), sum(len(run.tokens) for run in runs)
         self.wait(self.seconds(tokens))
         self.passes.append((began, self.clock(), tokens))
-        ends = [run.offset + run.context.cached + len(run.tokens) + 1 for run in runs]
-        return [
-            Drawn(
-                [self._token(run.sampling.seed, at) for at in range(end - run.draws, end)], [0.75] * run.draws
-            )
-            for run, end in zip(runs, ends, strict=True)
-        ]
+        return [self._draw(run) for run in runs]
+
+    def _draw(self, run: Run) -> Drawn:
+        seed, end = run.sampling.seed, run.offset + run.context.cached + len(run.tokens) + 1
+        positions = range(end - run.draws, end)
+        return Drawn(
+            [self._token(seed, at) for at in positions], [self._confidence(seed, at) for at in positions]
+        )
+
+    def _confidence(self, seed: int, position: int) -> float:
+        return 0.75
 
     def _token(self, seed: int, position: int) -> int:
         chance = random.Random(f"{seed} {position}")
