@@ -18,6 +18,7 @@ class Offer(NamedTuple):
     odds: Sequence[float]  # of each, given those before it
     context: int
     needs_drafting: bool = False
+    weight: float = 1.0  # of each token that it gains, up to 1
 
 
 class Allocation(NamedTuple):
@@ -72,7 +73,8 @@ class Pass:
 
     def guess_costs(self, offer: Offer, peers: int, price: float) -> list[float]:
         """In tokens: this request's share of each further guess, if `peers` requests make it together."""
-        return [price * max(more - less, 0.0) / peers for less, more in pairwise(self._times(offer, peers))]
+        share = price / peers / offer.weight
+        return [share * max(more - less, 0.0) for less, more in pairwise(self._times(offer, peers))]
 
     def _times(self, offer: Offer, peers: int) -> list[float]:
         """Of the whole step, for each block size from 0."""
@@ -86,7 +88,7 @@ class Pass:
     def _allocate(self, offers: Sequence[Offer], price: float | None) -> Allocation:
         """Adds guesses from the likeliest down. Costs rise in steps, so every stopping point is tried."""
         ranked = sorted(
-            (-holding, position, index)
+            (-holding * offer.weight, position, index)
             for index, offer in enumerate(offers)
             for position, holding in enumerate(accumulate(offer.odds, mul))
         )

@@ -28,6 +28,7 @@ class Stream:
     copy_confidences: Sequence[float]  # of the guesses that could be copied from its context
     drafter_lean: Lean
     copy_lean: Lean
+    weight: float = 1.0
 
 
 class Order(NamedTuple):
@@ -51,7 +52,7 @@ class Planner:
 
         `steady` sets that price. It is the pass once every prompt now in hand is decoding.
         """
-        orders = [Order()] * len(streams)
+        orders, streams = [Order()] * len(streams), self._weighed(streams)
         if not streams or steady.saturated:
             return orders, steady.fastest([]).rate
         odds = [self.drafted.by_position(stream.drafter_lean) for stream in streams]
@@ -73,10 +74,10 @@ class Planner:
     ) -> list[int]:
         """How many guesses to verify, given the confidences of those drafted, or else of those copied."""
         offers = [
-            Offer(_odds(self.drafted, stream.drafter_lean, draft), stream.context)
+            Offer(_odds(self.drafted, stream.drafter_lean, draft), stream.context, weight=stream.weight)
             if draft
             else self._copy_offer(stream)
-            for stream, draft in zip(streams, drafts, strict=True)
+            for stream, draft in zip(self._weighed(streams), drafts, strict=True)
         ]
         return [size if size >= self._smallest_block else 0 for size in this.worthwhile(offers, price)]
 
@@ -85,7 +86,9 @@ class Planner:
 
     def note_reply(self, tokens: int) -> None:
         self._replies += 1
-        self._typical_reply += (tokens - self._typical_reply) / min(self._replies, _REPLIES_REMEMBERED)
+        self._typical_reply += (max(tokens, 1) - self._typical_reply) / min(
+            self._replies, _REPLIES_REMEMBERED
+        )
 
     def outlook(self, empty: Pass, deepest: int) -> Outlook:
         offer = Offer(self.drafted.by_position(Lean()), _TYPICAL_CONTEXT, needs_drafting=True)
@@ -106,7 +109,7 @@ class Planner:
         """Each stream's offer, given the drafter's odds for it, and the rate that they reach together."""
         copies = [self._copy_offer(stream) for stream in streams]
         drafts = [
-            Offer(each[: stream.limit], stream.context, needs_drafting=True)
+            Offer(each[: stream.limit], stream.context, needs_drafting=True, weight=stream.weight)
             for stream, each in zip(streams, odds, strict=True)
         ]
         price = steady.fastest(drafts).rate
@@ -128,6 +131,14 @@ class Planner:
             ):
                 offers[i] = copies[i]
         return offers, steady.fastest(offers).rate
+
+    def _weighed(self, streams: Sequence[Stream]) -> list[Stream]:
+        """Discounts those nearest their limits. Otherwise the hardest would finish last and alone."""
+        lefts = [min(stream.left, self._typical_reply) for stream in streams]
+        mean = sum(lefts) / max(len(lefts), 1)
+        return [
+            replace(stream, weight=min(left / mean, 1.0)) for stream, left in zip(streams, lefts, strict=True)
+        ]
 
     def _repays(self, stream: Stream, steady: Pass, saving: float) -> bool:
         """Whether the rest of the reply, at `saving` seconds a token, wins back the drafter's catching up."""
@@ -156,7 +167,11 @@ class Planner:
         return min(promising, key=lambda i: streams[i].lag, default=None)
 
     def _copy_offer(self, stream: Stream) -> Offer:
-        return Offer(_odds(self.copied, stream.copy_lean, stream.copy_confidences), stream.context)
+        return Offer(
+            _odds(self.copied, stream.copy_lean, stream.copy_confidences),
+            stream.context,
+            weight=stream.weight,
+        )
 
 
 def _odds(source: Acceptance, lean: Lean, confidences: Sequence[float]) -> list[float]:

@@ -131,6 +131,15 @@ def test_each_request_gets_the_block_that_its_own_text_deserves():
     assert easy > 3 * hard
 
 
+def test_the_hardest_of_a_batch_is_not_left_to_finish_alone():
+    def seconds(block_size):
+        world = World()
+        world.drafter.accuracy = lambda seed: [0.9, 0.6, 0.75][seed % 3]
+        return world.time_for(8, 3, 64, block_size)
+
+    assert seconds(1) / seconds(None) >= 0.97
+
+
 def test_a_reply_too_short_to_repay_the_drafter_never_reaches_it():
     world = World()
     assert "too short" in world.add(8, prompt=2000).decision.reason
