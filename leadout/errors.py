@@ -21,5 +21,13 @@ class UnknownModelError(InvalidRequestError):
     """A request names a model other than the one being served."""
 
 
+class BodyTooLargeError(InvalidRequestError):
+    """A request is over the limit in bytes."""
+
+
+class OverloadedError(LeadoutError):
+    """A valid request met a full queue."""
+
+
 class UnavailableError(LeadoutError):
     """A valid request met no working replica."""

@@ -1,12 +1,15 @@
 """The request bodies of the OpenAI API, and what they mean to the engine."""
 
+from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from leadout.engine.request import SamplingParams
-from leadout.errors import InvalidRequestError
+from leadout.errors import BodyTooLargeError, InvalidRequestError
 from leadout.text.tokenizer import Tokenizer
+
+_LARGEST_BODY = 16 << 20
 
 # These cannot change a reply.
 _IGNORED = {
@@ -71,7 +74,12 @@ class Body(_Strict):
     speculation: Speculation | None = None
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    async def read(cls, chunks: AsyncIterator[bytes]) -> Self:
+        raw = bytearray()
+        async for chunk in chunks:
+            raw += chunk
+            if len(raw) > _LARGEST_BODY:
+                raise BodyTooLargeError(f"The body is larger than {_LARGEST_BODY >> 20} MiB.")
         try:
             body = cls.model_validate_json(raw)
         except ValidationError as error:

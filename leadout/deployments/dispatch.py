@@ -1,67 +1,147 @@
-"""Takes a request from the Router to a Target, deciding its block size from that Target's queue."""
+"""Takes a request to a Target, and on to another if that one fails."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+import math
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Any, cast
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from ray.serve.request_router import RunningReplica
 
+from leadout.config import RouterSettings
+from leadout.deployments.choice import CallersChoice as CallersChoice
+from leadout.deployments.choice import Ranking
+from leadout.deployments.deadlines import Deadlines
+from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt
+from leadout.engine.blueprint import Blueprint
 from leadout.engine.request import Request, Step
-from leadout.errors import UnavailableError
-from leadout.policy.admission import Arrival, Outlook, Policy
+from leadout.errors import OverloadedError, UnavailableError
+from leadout.policy.admission import Decision
+from leadout.policy.failover import Losses
 from leadout.policy.routing import Ledger
 
-_WAIT_FOR_A_TARGET_S = 120.0
+_RECEIPT_S, _SILENCE_S = HEARTBEAT_S, 2.5 * HEARTBEAT_S
+_SHUNNED_S, _RETRY_PAUSE_S = 60.0, 0.25
+_FAILURES = RayError, RayServeException, StopAsyncIteration, TimeoutError
 
-
-class CallersChoice(RequestRouter):
-    """Lets the caller rank the replicas. Serve's own choice splits a burst unevenly."""
-
-    async def choose_replicas(
-        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
-    ) -> list[list[RunningReplica]]:
-        if pending_request is None:
-            return [candidate_replicas]
-        pending_request.routing_context.should_backoff = True
-        rank = pending_request.kwargs.get("rank")
-        return [[replica] for replica in rank(candidate_replicas)] if rank else [candidate_replicas]
+# A Decision comes each time that a target takes the request, so every one after the first is a failover.
+News = Decision | list[Step]
 
 
 class Dispatcher:
-    def __init__(self, targets: DeploymentHandle, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, blueprint: Blueprint, targets: DeploymentHandle, router: str) -> None:
+        self._blueprint, self._router = blueprint, router
         self._targets = targets.options(method_name="generate", stream=True)
-        self._ledger = Ledger()
+        self._ledger, self.deadlines = Ledger(), Deadlines()
+        self._shunned: dict[str, float] = {}  # until when
+        self._one_suspect = asyncio.Lock()
+        self._attempts, self._targets_seen = count(), 1
+        self.homeless = 0  # requests that no target has taken yet
+        self.configure(RouterSettings())
 
-    @asynccontextmanager
-    async def send(
-        self, request: Request, override: int | None
-    ) -> AsyncIterator[tuple[Request, AsyncIterator[list[Step]]]]:
-        """Yields the request as decided, and its steps. Leaving early cancels it, which frees its pages."""
-        stats: dict[str, dict[str, Any]] = {}
+    def configure(self, settings: RouterSettings) -> None:
+        self._settings = settings
+        self.policy = self._blueprint.settings.policy(settings.policy, settings.table)
 
-        def rank(replicas: Sequence[RunningReplica]) -> list[RunningReplica]:
-            by_id = {replica.replica_id.unique_id: replica for replica in replicas}
-            stats.update((name, replica.routing_stats) for name, replica in by_id.items())
-            return [by_id[name] for name in self._ledger.rank(request.id, by_id)]
+    def require_room(self) -> None:
+        """Each target bounds its own queue. This refuses sooner, and also while there is no target."""
+        places = self._blueprint.settings.max_num_seqs + self._settings.max_waiting_requests
+        if len(self._ledger) >= places * self._targets_seen:
+            raise _overloaded()
 
+    async def relay(self, request: Request, block_size: int | None) -> AsyncGenerator[News, None]:
+        """Leaving early cancels the request, which frees its pages."""
+        self.require_room()
+        tokens: list[int] = []
+        losses, model = Losses(), self._blueprint.target.source
+        with self._ledger.open(request.id, request.prompt, request.cache_salt):
+            while not losses.guilty:
+                most_waiting = None if losses.total else self._settings.max_waiting_requests
+                resumed = replace(request, resumed=tuple(tokens))
+                handover = Handover(resumed, self.policy, block_size, most_waiting, model, self._router)
+                async with AsyncExitStack() as attempt, AsyncExitStack() as trial:
+                    if losses.suspect:
+                        async with self.deadlines.within(None):
+                            await trial.enter_async_context(self._one_suspect)
+                    decision, stream = await self._place(handover, attempt)
+                    yield decision
+                    while steps := await self._next_steps(stream):
+                        await trial.aclose()
+                        tokens += (token for step in steps for token in step.tokens)
+                        yield steps
+                        if steps[-1].finish_reason:
+                            return
+                self._shun(request.id)
+                losses.note(len(tokens))
+        raise UnavailableError(f"{losses.total} target replicas failed while serving this request.")
+
+    async def _place(
+        self, handover: Handover, attempt: AsyncExitStack
+    ) -> tuple[Decision, AsyncIterator[Any]]:
+        """Waits a bounded time for a target to take the request. Closing `attempt` takes it back."""
+        request, limit = handover.request, self._settings.failover_timeout_s
+        deadline, ranking = time.monotonic() + limit, Ranking(partial(self._rank, request.id))
+        self.homeless += 1
         try:
-            async with AsyncExitStack() as stack:
-                stack.enter_context(self._ledger.open(request.id, request.prompt, request.cache_salt))
-                async with asyncio.timeout(_WAIT_FOR_A_TARGET_S):
-                    chosen = await stack.enter_async_context(self._targets.choose_replica(rank=rank))
-                depth = self._ledger.settle(request.id, chosen.replica_id)
-                outlook = Outlook(**stats[chosen.replica_id]) if stats.get(chosen.replica_id) else None
-                arrival = Arrival(depth, len(request.prompt), request.max_tokens, override, outlook)
-                decided = request.decided(self.policy.decide(arrival))
-                steps = cast(DeploymentResponseGenerator[list[Step]], self._targets.dispatch(chosen, decided))
-                stack.callback(steps.cancel)
-                yield decided, steps
-        except TimeoutError as error:
-            raise UnavailableError("No target replica is available. Try again shortly.") from error
-        except (RayError, RayServeException) as error:
-            raise UnavailableError("The target replica failed while serving this request.") from error
+            while (left := deadline - time.monotonic()) > 0:
+                # A target that was merely slow may still hold the last offer, so each has its own id.
+                offer = handover._replace(request=replace(request, id=f"{request.id}.{next(self._attempts)}"))
+                with ExitStack() as call, suppress(*_FAILURES):
+                    stream = cast(
+                        DeploymentResponseGenerator[Any], self._targets.remote(offer, ranking=ranking)
+                    )
+                    call.callback(stream.cancel)
+                    async with self.deadlines.within(min(left, _RECEIPT_S)):
+                        receipt: Receipt = await anext(stream)
+                    if receipt.outcome == "full":
+                        raise _overloaded()
+                    self._ledger.settle(request.id, receipt.target)
+                    if isinstance(receipt.outcome, Decision):
+                        attempt.enter_context(call.pop_all())
+                        return receipt.outcome, stream
+                self._shun(request.id)
+                await asyncio.sleep(_RETRY_PAUSE_S)
+        finally:
+            self.homeless -= 1
+        raise UnavailableError(f"No target replica took this request within {limit:g} s.")
+
+    async def _next_steps(self, stream: AsyncIterator[list[Step]]) -> list[Step]:
+        """Empty if the target has died, given up or fallen silent."""
+        steps: list[Step] = []
+        with suppress(*_FAILURES):
+            while not steps:
+                async with self.deadlines.within(_SILENCE_S):
+                    steps = await anext(stream)
+        return steps
+
+    def _rank(self, request_id: str, replicas: Sequence[RunningReplica]) -> list[RunningReplica]:
+        """Serve calls this on a thread of its own."""
+        by_name, now = {replica.replica_id.unique_id: replica for replica in replicas}, time.monotonic()
+        self._targets_seen = len(by_name)
+        handicaps = {
+            name: math.inf if self._shunned.get(name, 0) > now else self._sent_by_others(replica)
+            for name, replica in by_name.items()
+        }
+        return [by_name[name] for name in self._ledger.rank(request_id, by_name, handicaps)]
+
+    def _sent_by_others(self, replica: RunningReplica) -> int:
+        return sum(sent for router, sent in replica.routing_stats.items() if router != self._router)
+
+    def _shun(self, request_id: str) -> None:
+        """A failed target's queue empties, which would make it everyone's first choice."""
+        if target := self._ledger.home(request_id):
+            now = time.monotonic()
+            current = {name: until for name, until in self._shunned.items() if until > now}
+            self._shunned = current | {target: now + _SHUNNED_S}
+            self._ledger.unsettle(request_id)
+
+
+def _overloaded() -> OverloadedError:
+    return OverloadedError("The queue is full. Try again shortly.")

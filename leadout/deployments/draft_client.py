@@ -1,6 +1,7 @@
 """A Target's view of a Drafter replica. A late or dead one costs a step its guesses, and nothing else."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 from leadout.deployments.wire import Address, Propose, Release, dial
@@ -10,6 +11,7 @@ from leadout.policy.costs import CostCurve
 logger = logging.getLogger(__name__)
 
 _GRACE_S, _SLOWDOWN_ALLOWED = 1.0, 4.0
+_REST_S = 10.0  # after a late answer, so that a drafter that is often late costs little under any policy
 
 
 class _Line:
@@ -20,16 +22,17 @@ class _Line:
         self._connection = dial(address)
         self.costs: CostCurve = self._connection.recv()
         self._sent: dict[str, int] = {}
-        self._overdue = False
+        self._overdue, self._resting_until = False, 0.0
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft] | None:
-        if self._overdue and self._receive(0) is None:
+        if self._overdue and (time.monotonic() < self._resting_until or self._receive(0) is None):
             return None
         news = [ask._replace(tokens=ask.tokens[self._sent.get(ask.request_id, 0) :]) for ask in asks]
         self._connection.send(Propose(news))
         self._sent.update((ask.request_id, len(ask.tokens)) for ask in asks)
         tokens = sum(len(new.tokens) for new in news)
         attended = sum(len(new.tokens) * len(ask.tokens) for new, ask in zip(news, asks, strict=True))
+        self._resting_until = time.monotonic() + _REST_S
         guessing = max(ask.block_size for ask in asks) * self.costs.seconds(len(asks))
         return self._receive(_GRACE_S + _SLOWDOWN_ALLOWED * (self.costs.seconds(tokens, attended) + guessing))
 

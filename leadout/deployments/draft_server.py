@@ -9,6 +9,7 @@ from multiprocessing import AuthenticationError, Pipe
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 
+from leadout.deployments.watchdog import Watchdog
 from leadout.deployments.wire import Address, Propose, Release, pick_up
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.drafters.interface import Ask
@@ -22,6 +23,7 @@ class DraftServer:
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
         self._targets: dict[Connection, dict[str, list[int]]] = {}  # the tokens of each one's requests
         self._newcomers: SimpleQueue[Connection] = SimpleQueue()
+        self._watchdog = Watchdog()
         self._bell, self._ring = Pipe(duplex=False)
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._serve)]
         for thread in self._threads:
@@ -29,7 +31,7 @@ class DraftServer:
 
     @property
     def alive(self) -> bool:
-        return all(thread.is_alive() for thread in self._threads)
+        return all(thread.is_alive() for thread in self._threads) and not self._watchdog.hung
 
     @property
     def targets(self) -> int:
@@ -54,18 +56,25 @@ class DraftServer:
     def _serve(self) -> None:
         answered: list[str] = []
         while True:
-            for _ in self._model.draft_ahead(answered):
-                if self._ready(timeout=0):
-                    break
+            with self._watchdog.watching(self._longest_task):
+                for _ in self._model.draft_ahead(answered):
+                    if self._ready(timeout=0):
+                        break
             asks = {connection: self._read(connection) for connection in self._ready(timeout=None)}
             flat = [ask for batch in asks.values() for ask in batch]
-            drafts = iter(self._model.propose(flat))
+            with self._watchdog.watching(self._longest_task):
+                drafts = iter(self._model.propose(flat))
             for connection, batch in asks.items():
                 if batch:
                     with suppress(OSError):  # the next read finds that it has gone
                         connection.send(([*islice(drafts, len(batch))], self._model.costs))
             if flat and self._overlap:
                 answered = [ask.request_id for ask in flat]
+
+    def _longest_task(self) -> float:
+        """Seconds to read every request from its start."""
+        lengths = [len(tokens) for requests in [*self._targets.values()] for tokens in [*requests.values()]]
+        return self._model.costs.seconds(sum(lengths), sum(length**2 for length in lengths))
 
     def _ready(self, timeout: float | None) -> list[Connection]:
         return [each for each in wait([self._bell, *self._targets], timeout) if isinstance(each, Connection)]

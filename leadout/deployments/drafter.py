@@ -37,4 +37,4 @@ class Drafter:
     async def check_health(self) -> None:
         await self._ranks.check_health()
         if not self._server.alive:
-            raise RuntimeError("The draft server has stopped.")
+            raise RuntimeError("The draft server has stopped or hung.")

@@ -4,10 +4,13 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 
+from leadout.deployments.handover import HEARTBEAT_S
+from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Step
 
@@ -19,6 +22,7 @@ class EngineThread:
         self._engine, self._loop = engine, asyncio.get_running_loop()
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._outboxes: dict[str, asyncio.Queue[Step]] = {}
+        self.watchdog = Watchdog()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     @property
@@ -26,26 +30,41 @@ class EngineThread:
         """Unlike the scheduler's, it counts requests that arrived during the current step."""
         return len(self._outboxes)
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Step], None]:
-        """Steps that the reader has fallen behind on come as one item, since Serve's cost is per item."""
+    def between_steps(self, order: Callable[[], None]) -> None:
+        self._orders.put(order)
+
+    @contextmanager
+    def running(self, request: Request) -> Iterator[AsyncIterator[list[Step]]]:
+        """The request is in the engine for as long as the block lasts."""
         outbox = self._outboxes[request.id] = asyncio.Queue()
-        self._orders.put(partial(self._engine.add, request))
+        self.between_steps(partial(self._engine.add, request))
         try:
-            while True:
-                steps = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
-                yield steps
-                if steps[-1].finish_reason:
-                    return
+            yield self._collect(outbox)
         finally:
             del self._outboxes[request.id]
-            self._orders.put(partial(self._engine.remove, request.id))
+            self.between_steps(partial(self._engine.remove, request.id))
+
+    async def _collect(self, outbox: asyncio.Queue[Step]) -> AsyncIterator[list[Step]]:
+        """Steps that the reader has fallen behind on come as one item, since Serve's cost is per item.
+
+        A hung engine ends the stream early, so that the Router takes the request elsewhere.
+        """
+        while not self.watchdog.hung:
+            steps = []
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    steps = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
+            yield steps
+            if steps and steps[-1].finish_reason:
+                return
 
     def _run(self) -> None:
         try:
             while True:
                 while not self._orders.empty() or not self._engine.scheduler.depth:
                     self._orders.get()()
-                self._loop.call_soon_threadsafe(self._deliver, self._engine.step())
+                with self.watchdog.watching(self._engine.longest_step):
+                    self._loop.call_soon_threadsafe(self._deliver, self._engine.step())
         except Exception:
             # Alive, it would fail requests so quickly that its short queue drew all the traffic.
             logger.exception("The engine failed. This replica exits, and Serve will replace it.")

@@ -16,6 +16,7 @@ Json = dict[str, Any]
 class Envelope:
     def __init__(self, body: Body, model: str, reply: Reply) -> None:
         self._reply, self._chat = reply, isinstance(body, ChatBody)
+        self.streamed = bool(body.stream)
         self._usage_chunk = bool(body.stream_options and body.stream_options.include_usage)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
@@ -66,7 +67,9 @@ class Envelope:
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

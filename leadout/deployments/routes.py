@@ -1,5 +1,6 @@
 """The HTTP routes. Every error leaves in OpenAI's shape."""
 
+import random
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -13,12 +14,19 @@ from starlette.types import Receive, Scope, Send
 
 from leadout.deployments.bodies import Body, ChatBody, CompletionBody
 from leadout.deployments.responses import Envelope, error_body
-from leadout.errors import InvalidRequestError, UnavailableError, UnknownModelError
+from leadout.errors import (
+    BodyTooLargeError,
+    InvalidRequestError,
+    LeadoutError,
+    OverloadedError,
+    UnavailableError,
+    UnknownModelError,
+)
 
 if TYPE_CHECKING:
     from leadout.deployments.router import Router
 
-_LARGEST_BODY = 16 << 20
+_RETRY_AFTER_S = range(1, 6)  # drawn at random, so that those refused together do not return together
 
 
 def build_routes(router: "Router") -> FastAPI:
@@ -28,10 +36,9 @@ def build_routes(router: "Router") -> FastAPI:
     model["max_model_len"] = router.blueprint.limits.context
 
     async def respond(kind: type[Body], request: Request) -> Response:
-        body = kind.parse(await _read_body(request))
-        pieces: AsyncGenerator[Any, None] = router.answer(body)
-        envelope = Envelope(body, name, await anext(pieces))
-        if body.stream:
+        pieces: AsyncGenerator[Any, None] = router.answer(kind.read(request.stream()))
+        envelope: Envelope = await anext(pieces)
+        if envelope.streamed:
             return _EventStream(envelope, pieces)
         async with aclosing(pieces):
             async for _ in pieces:
@@ -58,7 +65,7 @@ def build_routes(router: "Router") -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        if not await router.healthy():
+        if not await router.overview.healthy():
             raise UnavailableError("No target is ready.")
         return JSONResponse({"status": "ok"})
 
@@ -70,7 +77,7 @@ def build_routes(router: "Router") -> FastAPI:
     async def metrics() -> Response:
         return Response(await router.metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    for kind in InvalidRequestError, UnavailableError, TimeoutError, HTTPException, Exception:
+    for kind in LeadoutError, HTTPException, Exception:
         app.add_exception_handler(kind, _explain)
     return app
 
@@ -89,27 +96,22 @@ class _EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _LARGEST_BODY:
-            raise HTTPException(413, f"The body is larger than {_LARGEST_BODY >> 20} MiB.")
-    return bytes(body)
-
-
 async def _explain(_: Request, error: Exception) -> Response:
     match error:
         case UnknownModelError():
             return _error(404, str(error), error.param, "model_not_found")
+        case BodyTooLargeError():
+            return _error(413, str(error))
         case InvalidRequestError():
             return _error(400, str(error), error.param)
         case HTTPException():
             return _error(error.status_code, error.detail)
         case UnavailableError():
             return _error(503, str(error))
-        case TimeoutError():
-            return _error(503, "A replica did not answer in time.")
+        case OverloadedError():
+            response = _error(429, str(error), code="rate_limit_exceeded")
+            response.headers["Retry-After"] = str(random.choice(_RETRY_AFTER_S))
+            return response
     return _error(500, "Internal error. The Router's log has the cause.")
 
 

@@ -1,8 +1,10 @@
 """The Target deployment: an engine, and its line to a Drafter."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import AuthenticationError
 from typing import Any
 
@@ -12,11 +14,15 @@ from ray.serve.handle import DeploymentHandle
 from leadout.autoscale.autoscaler import TargetLoad
 from leadout.deployments.draft_client import RemoteDrafter
 from leadout.deployments.engine_thread import EngineThread
+from leadout.deployments.handover import Handover, Receipt, Refusal
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import ask_all, settle_in, whereabouts
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Step
+from leadout.policy.admission import Arrival
+from leadout.policy.costs import CostCurve
+from leadout.policy.payoff import Lately
 
 _SEARCH_PERIOD_S, _WATCH_PERIOD_S = 0.5, 3.0
 
@@ -24,51 +30,82 @@ _SEARCH_PERIOD_S, _WATCH_PERIOD_S = 0.5, 3.0
 class Target:
     def __init__(self, blueprint: Blueprint, drafters: DeploymentHandle | None, drafter_gpus: float) -> None:
         settle_in()
-        self._whereabouts, self._drafter_gpus = whereabouts(), drafter_gpus
+        self._blueprint, self._whereabouts, self._drafter_gpus = blueprint, whereabouts(), drafter_gpus
         self._drafter, self._ranks = RemoteDrafter(), Ranks()
         self._engine = Engine.load(blueprint, self._drafter if drafters else None, self._ranks.load)
-        self._thread = EngineThread(self._engine)
+        self._thread, self._outlook = EngineThread(self._engine), self._engine.outlook()
+        self._senders: Counter[str] = Counter()  # requests here, by Router
         self._watcher = asyncio.create_task(self._follow(drafters)) if drafters else None
 
-    async def generate(self, request: Request) -> AsyncIterator[list[Step]]:
-        async with aclosing(self._thread.generate(request)) as steps:
-            async for news in steps:
-                yield news
+    async def generate(
+        self, handover: Handover, ranking: object = None
+    ) -> AsyncIterator[Receipt | list[Step]]:
+        if refusal := self._refusal(handover):
+            yield Receipt(self._whereabouts["replica"], refusal)
+            return
+        request, sender = self._admit(handover), Counter([handover.router])
+        self._senders += sender
+        try:
+            with self._thread.running(request) as batches:
+                yield Receipt(self._whereabouts["replica"], request.decision)
+                async for steps in batches:
+                    yield steps
+        finally:
+            self._senders -= sender
 
     async def status(self) -> dict[str, Any]:
         engine, running = self._engine, len(self._engine.scheduler.running)
         return self._whereabouts | {
             "ranks": self._ranks.whereabouts(),
+            "hung": self._thread.watchdog.hung,
             "running": running,
             "waiting": max(self._thread.depth - running, 0),
             "kv_pages_used": engine.pool.used,
             "kv_pages": engine.pool.size,
             "preemptions": engine.scheduler.preemptions,
             "drafter_connected": self._drafter.address is not None,
-            "costs": {
-                "verify": engine.costs.points(),
-                "draft": engine.speculator.drafter.costs.points() if engine.speculator else [],
-            },
+            **(engine.speculator.lately if engine.speculator else Lately()).figures(),
+            "costs": _costs(engine),
         }
 
-    async def record_routing_stats(self) -> dict[str, Any]:
-        """Serve passes this on to every Router."""
-        outlook = self._engine.outlook()
-        return outlook._asdict() if outlook else {}
+    async def record_routing_stats(self) -> dict[str, int]:
+        """Serve calls this every few seconds, and passes the answer on to every Router."""
+        self._outlook = self._engine.outlook()
+        return dict(self._senders)
 
     async def record_autoscaling_stats(self) -> TargetLoad:
         depth, speculator = self._thread.depth, self._engine.speculator
         return TargetLoad(
             queue_depth=depth,
             drafting=min(speculator.demand, depth) if speculator else 0,
-            gpus=len(self._whereabouts["gpus"]),
+            kv_pressure=self._engine.scheduler.pressure,
+            gpus=sum(len(rank["gpus"]) for rank in (self._whereabouts, *self._ranks.whereabouts())),
             drafter_gpus=self._drafter_gpus,
         )
 
     async def check_health(self) -> None:
         await self._ranks.check_health()
+        if self._thread.watchdog.hung:
+            raise RuntimeError("The engine has hung.")
         if self._watcher and self._watcher.done():
             raise RuntimeError("The search for drafters has stopped.") from self._watcher.exception()
+
+    def _refusal(self, handover: Handover) -> Refusal | None:
+        request, blueprint = handover.request, self._blueprint
+        too_long = len(request.prompt) + len(request.resumed) >= blueprint.limits.context
+        if handover.model != blueprint.target.source or too_long or self._thread.watchdog.hung:
+            return "unfit"
+        waiting = self._thread.depth - blueprint.settings.max_num_seqs
+        return "full" if handover.most_waiting is not None and waiting >= handover.most_waiting else None
+
+    def _admit(self, handover: Handover) -> Request:
+        """Within this replica's limits, which in a rolling restart may not be the Router's."""
+        request, blueprint = handover.request, self._blueprint
+        max_tokens = min(request.max_tokens, blueprint.limits.context - len(request.prompt))
+        known, left = len(request.prompt) + len(request.resumed), max_tokens - len(request.resumed)
+        arrival = Arrival(self._thread.depth + 1, known, left, handover.block_size, self._outlook)
+        policy = replace(handover.policy, largest_block=blueprint.settings.largest_block)
+        return replace(request, max_tokens=max_tokens, decision=policy.decide(arrival))
 
     async def _follow(self, drafters: DeploymentHandle) -> None:
         """Targets spread over the drafters by rank, and hold no lease that would delay a scale-down."""
@@ -79,4 +116,19 @@ class Target:
                 mine = addresses[rank % len(addresses)] if addresses else None
                 if mine != self._drafter.address:
                     await asyncio.to_thread(self._drafter.connect, mine)
+                    if speculator := self._engine.speculator:
+                        self._thread.between_steps(speculator.forget_what_was_read)
             await asyncio.sleep(_WATCH_PERIOD_S if self._drafter.address else _SEARCH_PERIOD_S)
+
+
+def _costs(engine: Engine) -> dict[str, Any]:
+    speculator = engine.speculator
+    verify, draft = engine.costs, speculator.drafter.costs if speculator else CostCurve.free()
+    return {
+        "verify": verify.points(),
+        "draft": draft.points(),
+        "verify_per_attended": verify.per_attended * verify.level,
+        "draft_per_attended": draft.per_attended * draft.level,
+        "draft_delay": speculator.delay.seconds if speculator else 0.0,
+        "acceptance": speculator.odds() if speculator else [],
+    }

@@ -7,12 +7,13 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.drafters.interface import Drafter
 from leadout.engine.drafters.methods import METHODS
-from leadout.engine.request import FinishReason, Request, Step
+from leadout.engine.request import Effort, FinishReason, Request, Step
 from leadout.engine.runner import Run, Runner, draw_timed
 from leadout.engine.scheduler import Job, Scheduler
 from leadout.engine.settings import EngineSettings
 from leadout.engine.speculator import Block, Speculator
 from leadout.policy.admission import Outlook
+from leadout.policy.costs import CostCurve
 
 
 class Engine:
@@ -45,7 +46,7 @@ class Engine:
         return cls(blueprint.settings, runner, drafter)
 
     def add(self, request: Request) -> None:
-        job = self._jobs[request.id] = Job(request)
+        job = self._jobs[request.id] = Job(request, self._clock())
         self.scheduler.waiting.append(job)
 
     def remove(self, request_id: str) -> None:
@@ -58,20 +59,35 @@ class Engine:
     def outlook(self) -> Outlook | None:
         return self.speculator.outlook(self._settings.max_num_seqs) if self.speculator else None
 
+    def longest_step(self) -> float:
+        """Seconds that a step could take with the requests now running, by the timed costs."""
+        lengths = [len(job.context.tokens) for job in [*self.scheduler.running]]
+        tokens = self._settings.token_budget + len(lengths) * self._settings.largest_block
+        drafter = self.speculator.drafter.costs if self.speculator else CostCurve.free()
+        catching_up = drafter.seconds(sum(lengths), sum(length**2 for length in lengths))
+        return self.costs.seconds(tokens, tokens * max(lengths, default=0)) + catching_up
+
     def step(self) -> dict[str, Step]:
         """One target pass. Returns the requests that gained tokens."""
-        chunks = self.scheduler.schedule()
+        chunks, began = self.scheduler.schedule(), self._clock()
         blocks = self.speculator.guess(chunks, self.scheduler.crowd) if self.speculator else {}
         runs = [_run(job, size, blocks.get(job, Block()).guesses) for job, size in chunks.items()]
+        guessed = self._clock()
         drawn = draw_timed(self._runner, runs, self.costs, self._clock)
+        verified = self._clock()
 
         steps = {}
         for (job, size), (truth, _) in zip(chunks.items(), drawn, strict=True):
             guesses, copied = blocks.get(job, Block())
             tokens, finish_reason = _extend(job, accept(guesses, truth))
             self.pool.commit(job.context, job.context.cached + size + max(len(tokens) - 1, 0))
+            job.started = began if job.started is None else job.started
             if tokens:
-                steps[job] = Step(tokens, len(guesses), copied, finish_reason, job.reused)
+                effort = Effort(
+                    guessed - began, verified - guessed, job.started - job.arrived, job.preemptions
+                )
+                steps[job] = Step(tokens, len(guesses), copied, finish_reason, job.reused, effort)
+                job.preemptions = 0
         if self.speculator:
             self.speculator.learn(blocks, {job: step.tokens for job, step in steps.items()})
         for job, step in steps.items():

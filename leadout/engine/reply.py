@@ -56,8 +56,9 @@ class Reply:
             text += self._scanner.add(self._detokenizer.rest()) + self._scanner.held
         if before:
             self.speculation.count_step(step.drafted, len(self.tokens) - before - 1, step.copied)
+        else:
+            self.reused = step.reused
         self.finish_reason = "stop" if self._scanner.stopped else step.finish_reason
-        self.reused = step.reused
         self.text += text
         return text
 

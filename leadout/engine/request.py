@@ -83,9 +83,19 @@ class Request:
     cache_salt: str = ""
     decision: Decision = field(default_factory=lambda: Decision(0, "not yet admitted"))
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    resumed: Sequence[int] = ()  # the reply so far, from a replica that has since failed
 
     def decided(self, decision: Decision) -> "Request":
         return replace(self, decision=decision)
+
+
+class Effort(NamedTuple):
+    """What lay behind a step, for the metrics."""
+
+    drafting_s: float = 0.0
+    verifying_s: float = 0.0
+    queued_s: float = 0.0  # before the request's first pass
+    preemptions: int = 0  # since its last step
 
 
 class Step(NamedTuple):
@@ -96,6 +106,7 @@ class Step(NamedTuple):
     copied: bool  # the guesses came from the context, in place of the draft model
     finish_reason: FinishReason | None
     reused: int  # prompt tokens that came from the prefix cache
+    effort: Effort = Effort()
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Continuous batching: which requests run in the next pass, and how many tokens of each."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
 from leadout.engine.pages import Context, PagePool
 from leadout.engine.request import Request
+from leadout.kernels.constants import PAGE_SIZE
 
 
 @dataclass(eq=False)
@@ -12,11 +14,14 @@ class Job:
     """A request in the engine."""
 
     request: Request
-    context: Context = field(init=False)
+    arrived: float = 0.0
+    started: float | None = None
     reused: int = 0
+    preemptions: int = 0  # that no step has reported yet
+    context: Context = field(init=False)
 
     def __post_init__(self) -> None:
-        self.context = Context(list(self.request.prompt), self.request.cache_salt)
+        self.context = Context([*self.request.prompt, *self.request.resumed], self.request.cache_salt)
 
     @property
     def generated(self) -> int:
@@ -55,6 +60,12 @@ class Scheduler:
         """How many will be decoding together once the prompts in hand are read."""
         return len(self.running) if self._short_of_pages else min(self.depth, self._most_requests)
 
+    @property
+    def pressure(self) -> float:
+        """The pages that running and waiting requests need, as a share of all. It may exceed 1."""
+        wanted = sum(math.ceil(len(job.context.tokens) / PAGE_SIZE) for job in [*self.waiting])
+        return (self._pool.used + wanted) / self._pool.size
+
     def schedule(self) -> dict[Job, int]:
         """The jobs of the next pass, each with its number of uncached tokens to run."""
         self._make_room()
@@ -80,6 +91,7 @@ class Scheduler:
                 self._pool.free(newest.context)
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
+                newest.preemptions += 1
 
     def _admit(self) -> None:
         """A request enters only with room for its whole prompt, so that no prefill is thrown away."""

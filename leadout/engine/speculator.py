@@ -15,7 +15,7 @@ from leadout.policy.acceptance import Lean
 from leadout.policy.admission import Outlook
 from leadout.policy.allocation import Pass
 from leadout.policy.costs import CostCurve, Delay
-from leadout.policy.payoff import Payoff
+from leadout.policy.payoff import Lately, Payoff
 from leadout.policy.planner import Order, Planner, Stream
 
 
@@ -51,7 +51,7 @@ class Speculator:
             NgramDrafter(settings.lookup_lengths) if settings.copy_first or not settings.model else None
         )
         self._planner = Planner(self._largest_block, settings.min_block_size, clock)
-        self._delay, self._payoff = Delay(), Payoff()
+        self.delay, self.lately, self._payoff = Delay(), Lately(), Payoff()
         self._tracks: dict[Job, _Track] = {}
         self._drafted_pages: OrderedDict[bytes, None] = OrderedDict()  # likely in the drafter's prefix cache
         self._drafting_s = 0.0
@@ -78,19 +78,25 @@ class Speculator:
 
     def learn(self, blocks: Mapping[Job, Block], emitted: Mapping[Job, Sequence[int]]) -> None:
         """The true tokens also grade guesses that were never verified, for free."""
-        verified = accepted = 0
-        for job, block in blocks.items():
+        drafted = {job: block for job, block in blocks.items() if self._tracks[job].draft.tokens}
+        for job in blocks:
             track, tokens = self._tracks[job], emitted[job]
             self._planner.drafted.learn(track.drafter_lean, *_grade(track.draft, tokens))
             self._planner.copied.learn(track.copy_lean, *_grade(track.copy, tokens))
             if track.draft.tokens:
                 track.read += min(len(tokens), len(track.draft.tokens)) - 1
-                verified, accepted = verified + len(block.guesses), accepted + len(tokens) - 1
             track.draft = track.copy = Draft()
+        if blocks:
+            self.lately.note_step(len(blocks), *self._account(len(blocks), blocks, emitted))
         if blocks and self._has_model:
-            plain = self._verify.seconds(len(blocks))
-            spent = self._verify.seconds(len(blocks) + verified) + self._drafting_s
-            self._payoff.note_step(spent, saved=plain * (1 + accepted / len(blocks)) - spent)
+            *_, spent, plain = self._account(len(blocks), drafted, emitted)
+            self._payoff.note_step(spent, saved=plain - spent)
+
+    def forget_what_was_read(self) -> None:
+        """For when the drafter has been replaced by one that has seen nothing."""
+        self._drafted_pages.clear()
+        for track in self._tracks.values():
+            track.read = 0
 
     def release(self, job: Job) -> None:
         if (track := self._tracks.pop(job, None)) is None:
@@ -107,6 +113,19 @@ class Speculator:
 
     def outlook(self, deepest: int) -> Outlook:
         return self._planner.outlook(self._pass({}), deepest)
+
+    def odds(self) -> list[float]:
+        """Of the drafter's guess at each position, if those before it are right."""
+        return self._planner.drafted.by_position(Lean())
+
+    def _account(
+        self, decoding: int, blocks: Mapping[Job, Block], emitted: Mapping[Job, Sequence[int]]
+    ) -> tuple[int, int, float, float]:
+        """Guesses verified and accepted, then seconds with and without them for as many tokens."""
+        verified = sum(len(block.guesses) for block in blocks.values())
+        accepted = sum(len(emitted[job]) - 1 for job in blocks)
+        spent = self._verify.seconds(decoding + verified) + self._drafting_s
+        return verified, accepted, spent, self._verify.seconds(decoding) * (1 + accepted / decoding)
 
     def _reserve(self, job: Job) -> int:
         """Room for as many guesses as the job can use. They take free pages only, and never preempt."""
@@ -155,7 +174,7 @@ class Speculator:
             elif draft.tokens:
                 unread.append(range(track.read, len(ask.tokens)))
                 track.read = len(ask.tokens)
-        self._delay.observe(_drafting_seconds(self.drafter.costs, unread, drafts), self._drafting_s)
+        self.delay.observe(_drafting_seconds(self.drafter.costs, unread, drafts), self._drafting_s)
         if self.demand < len(asks):
             self._planner.note_probe(self._drafting_s)
 
@@ -167,7 +186,7 @@ class Speculator:
 
     def _pass(self, sizes: Mapping[Job, int]) -> Pass:
         attended = sum(size * job.context.cached for job, size in sizes.items())
-        return Pass(self._verify, self.drafter.costs, self._delay.seconds, sum(sizes.values()), attended)
+        return Pass(self._verify, self.drafter.costs, self.delay.seconds, sum(sizes.values()), attended)
 
 
 def _ask(job: Job, order: Order) -> Ask:

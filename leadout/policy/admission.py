@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 PolicyName = Literal["auto", "table", "fixed", "off"]
+Cause = Literal["no_drafter", "request", "policy", "load", "acceptance", "short_reply"]
 
 
 class Decision(NamedTuple):
     block_size: int
     reason: str
+    cause: Cause = "policy"  # the reason in a word, for a metric's label
     revisable: bool = False  # the planner may change it after the first step
 
 
@@ -51,9 +53,9 @@ class Policy:
 
     def decide(self, arrival: Arrival) -> Decision:
         if not self.largest_block:
-            return Decision(0, "no drafter")
+            return Decision(0, "no drafter", "no_drafter")
         if arrival.override is not None:
-            return Decision(min(arrival.override, self.largest_block), "set by the request")
+            return Decision(min(arrival.override, self.largest_block), "set by the request", "request")
         match self.name:
             case "off":
                 return Decision(0, "policy off")
@@ -65,21 +67,21 @@ class Policy:
                 return Decision(*self._foresee(arrival), revisable=True)
 
     def _look_up(self, depth: int) -> Decision:
-        for row in self.table:
-            if depth <= row.max_depth:
-                if 0 < row.block_size < self.smallest_block:
-                    return Decision(0, f"queue depth {depth}: the table's block is below min_block_size")
-                return Decision(min(row.block_size, self.largest_block), f"queue depth {depth}")
-        return Decision(0, f"queue depth {depth}: beyond the table")
+        row = next((row for row in self.table if depth <= row.max_depth), None)
+        if row is None:
+            return Decision(0, f"queue depth {depth}: beyond the table", "load")
+        if 0 < row.block_size < self.smallest_block:
+            return Decision(0, f"queue depth {depth}: the table's block is below min_block_size", "load")
+        return Decision(min(row.block_size, self.largest_block), f"queue depth {depth}", "load")
 
-    def _foresee(self, arrival: Arrival) -> tuple[int, str]:
-        depth, outlook = arrival.depth, arrival.outlook
+    def _foresee(self, arrival: Arrival) -> tuple[int, str, Cause]:
+        depth, outlook, met = arrival.depth, arrival.outlook, f"queue depth {arrival.depth}"
         if outlook is None:
-            return self.largest_block, f"queue depth {depth}: left to the target's planner"
+            return self.largest_block, f"{met}: left to the target's planner", "policy"
         if not outlook.block_sizes:
-            return 0, f"queue depth {depth}: drafting does not pay at {outlook.acceptance:.0%} acceptance"
+            return 0, f"{met}: drafting does not pay at {outlook.acceptance:.0%} acceptance", "acceptance"
         if depth > len(outlook.block_sizes):
-            return 0, f"queue depth {depth}: drafting pays only up to depth {len(outlook.block_sizes)}"
+            return 0, f"{met}: drafting pays only up to depth {len(outlook.block_sizes)}", "load"
         if arrival.max_tokens * outlook.savings[depth - 1] < arrival.prompt_tokens * outlook.catch_up:
-            return 0, f"queue depth {depth}: the reply is too short to repay drafting its prompt"
-        return outlook.block_sizes[depth - 1], f"queue depth {depth}"
+            return 0, f"{met}: the reply is too short to repay drafting its prompt", "short_reply"
+        return outlook.block_sizes[depth - 1], met, "load"

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 _SHORTEST_PREFIX = 16
@@ -29,18 +29,38 @@ class Ledger:
                 del self._prefixes[request_id]
                 self._move(request_id, None)
 
-    def rank(self, request_id: str, targets: Iterable[str]) -> list[str]:
-        """Best first. An open request counts against the best at once, so that a burst spreads evenly."""
+    def __len__(self) -> int:
+        return len(self._prefixes)
+
+    def home(self, request_id: str) -> str | None:
+        return self._homes.get(request_id)
+
+    def rank(
+        self, request_id: str, targets: Iterable[str], handicaps: Mapping[str, float] | None = None
+    ) -> list[str]:
+        """Best first. An open request counts against the best at once, so that a burst spreads evenly.
+
+        A target's handicap is added to its queue: other Routers' requests, or infinity after a failure.
+        """
+        extra = handicaps or {}
         with self._lock:
             self._move(request_id, None)
             prefixes = self._prefixes.get(request_id, [])
             matches = {self._prefix_homes.get(prefix): length for length, prefix in enumerate(prefixes, 1)}
             ranked = sorted(
-                targets, key=lambda each: (len(self._queues.get(each, ())), -matches.get(each, 0))
+                targets,
+                key=lambda each: (
+                    len(self._queues.get(each, ())) + extra.get(each, 0),
+                    -matches.get(each, 0),
+                ),
             )
             if request_id in self._prefixes:
                 self._move(request_id, ranked[0])
             return ranked
+
+    def unsettle(self, request_id: str) -> None:
+        with self._lock:
+            self._move(request_id, None)
 
     def settle(self, request_id: str, target: str) -> int:
         """Records where a request really went, and returns the queue depth that it met, itself included."""

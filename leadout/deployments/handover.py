@@ -1,0 +1,30 @@
+"""What passes between a Router and a Target.
+
+`Target.generate` takes a Handover, and streams a Receipt and then lists of steps.
+"""
+
+from typing import Literal, NamedTuple
+
+from leadout.engine.hub import Source
+from leadout.engine.request import Request
+from leadout.policy.admission import Decision, Policy
+
+HEARTBEAT_S = 10.0  # a Target with no steps for a request sends an empty list this often
+
+Refusal = Literal["full", "unfit"]
+
+
+class Handover(NamedTuple):
+    """The Router's policy travels with the request, since only the Target knows what all Routers sent it."""
+
+    request: Request
+    policy: Policy
+    block_size: int | None  # the request's own
+    most_waiting: int | None  # None for a request that was admitted before
+    model: Source  # in a rolling restart, a Router may meet a Target of another config
+    router: str
+
+
+class Receipt(NamedTuple):
+    target: str
+    outcome: Decision | Refusal
