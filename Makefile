@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= ray_config.yaml
 BIN := .venv/bin
 
-.PHONY: serve install install-dev models test test-all lint
+.PHONY: serve install install-dev models test test-all soak lint
 
 serve: install
 	exec $(BIN)/leadout serve $(CONFIG)
@@ -13,6 +13,9 @@ test: models
 test-all: install-dev
 	$(BIN)/python -m tests.real_models --all
 	$(BIN)/pytest
+
+soak: install-dev
+	$(BIN)/python -m tests.soak
 
 lint: install-dev
 	$(BIN)/ruff check .

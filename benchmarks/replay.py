@@ -126,7 +126,8 @@ class Replay:
 
     def serve(self, seeds: Sequence[int], streams: int) -> list[float]:
         """The latencies, where each stream sends its next request when its last one ends."""
-        queue, began, latencies = iter(seeds), {}, []
+        queue, began = iter(seeds), {}
+        latencies: list[float] = []
         while True:
             for seed in islice(queue, streams - self._engine.scheduler.depth):
                 began[self._send(seed)] = self.now

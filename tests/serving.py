@@ -68,9 +68,10 @@ class Server:
     def status(self):
         return json.loads(self.call("/status")[1])
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         families = text_string_to_metric_families(self.call("/metrics")[1])
-        (value,) = (s.value for family in families for s in family.samples if s.name == f"leadout:{name}")
+        named = (s for family in families for s in family.samples if s.name == f"leadout:{name}")
+        (value,) = (sample.value for sample in named if labels.items() <= sample.labels.items())
         return value
 
     def complete(self, block_size=None, prompt="Once", **options):
@@ -78,8 +79,27 @@ class Server:
         options = {"seed": 1, "max_tokens": 40, "extra_body": extra} | options
         return self.client.completions.create(model="tiny", prompt=prompt, **options)
 
+    def idle(self):
+        status = self.status()
+        replicas = status["targets"] + status["drafters"]
+        return not any(each["kv_pages_used"] or each["running"] or each.get("waiting") for each in replicas)
+
+    def named(self, title):
+        """Its processes whose titles hold that, such as `leadout:Router`."""
+        found = []
+        for process in self.family():
+            with suppress(psutil.Error):
+                found += [process] * (title in " ".join(process.cmdline()))
+        return found
+
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def with_faults(folder):
+    """An environment in which a step takes 20 ms and little CPU. See faults/sitecustomize.py."""
+    path = [str(Path(__file__).parent / "faults"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(path), "FAULTS": str(folder)}
 
 
 def finish(stream):

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -66,25 +66,34 @@ class Dispatcher:
                 most_waiting = None if losses.total else self._settings.max_waiting_requests
                 resumed = replace(request, resumed=tuple(tokens))
                 handover = Handover(resumed, self.policy, block_size, most_waiting, model, self._router)
-                async with AsyncExitStack() as attempt, AsyncExitStack() as trial:
-                    if losses.suspect:
-                        async with self.deadlines.within(None):
-                            await trial.enter_async_context(self._one_suspect)
-                    decision, stream = await self._place(handover, attempt)
-                    yield decision
-                    while steps := await self._next_steps(stream):
-                        await trial.aclose()
-                        tokens += (token for step in steps for token in step.tokens)
-                        yield steps
-                        if steps[-1].finish_reason:
-                            return
+                async with aclosing(self._attempt(handover, alone=losses.suspect)) as attempt:
+                    async for news in attempt:
+                        yield news
+                        for step in [] if isinstance(news, Decision) else news:
+                            tokens += step.tokens
+                            if step.finish_reason:
+                                return
                 self._shun(request.id)
                 losses.note(len(tokens))
         raise UnavailableError(f"{losses.total} target replicas failed while serving this request.")
 
-    async def _place(
-        self, handover: Handover, attempt: AsyncExitStack
-    ) -> tuple[Decision, AsyncIterator[Any]]:
+    async def _attempt(self, handover: Handover, alone: bool) -> AsyncGenerator[News, None]:
+        """Ends early if its target dies, gives up or falls silent."""
+        with suppress(*_FAILURES), ExitStack() as call, ExitStack() as trial:
+            if alone:
+                async with self.deadlines.within(None):
+                    await self._one_suspect.acquire()
+                trial.callback(self._one_suspect.release)
+            decision, stream = await self._place(handover, call)
+            yield decision
+            while True:
+                async with self.deadlines.within(_SILENCE_S):
+                    steps = await anext(stream)
+                if steps:
+                    trial.close()
+                    yield steps
+
+    async def _place(self, handover: Handover, attempt: ExitStack) -> tuple[Decision, AsyncIterator[Any]]:
         """Waits a bounded time for a target to take the request. Closing `attempt` takes it back."""
         request, limit = handover.request, self._settings.failover_timeout_s
         deadline, ranking = time.monotonic() + limit, Ranking(partial(self._rank, request.id))
@@ -93,7 +102,7 @@ class Dispatcher:
             while (left := deadline - time.monotonic()) > 0:
                 # A target that was merely slow may still hold the last offer, so each has its own id.
                 offer = handover._replace(request=replace(request, id=f"{request.id}.{next(self._attempts)}"))
-                with ExitStack() as call, suppress(*_FAILURES):
+                with ExitStack() as call, suppress(RayServeException, TimeoutError):
                     stream = cast(
                         DeploymentResponseGenerator[Any], self._targets.remote(offer, ranking=ranking)
                     )
@@ -111,15 +120,6 @@ class Dispatcher:
         finally:
             self.homeless -= 1
         raise UnavailableError(f"No target replica took this request within {limit:g} s.")
-
-    async def _next_steps(self, stream: AsyncIterator[list[Step]]) -> list[Step]:
-        """Empty if the target has died, given up or fallen silent."""
-        steps: list[Step] = []
-        with suppress(*_FAILURES):
-            while not steps:
-                async with self.deadlines.within(_SILENCE_S):
-                    steps = await anext(stream)
-        return steps
 
     def _rank(self, request_id: str, replicas: Sequence[RunningReplica]) -> list[RunningReplica]:
         """Serve calls this on a thread of its own."""

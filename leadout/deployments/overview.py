@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _HEAD_TIMEOUT_S = 4.0
-_STATES = "starting", "running", "stopping"
+_NOT_RUNNING = {"STARTING": "starting", "STOPPING": "stopping"}
 
 
 class Overview:
@@ -55,7 +55,7 @@ class Overview:
         await self._ask_head(lambda: self._counts.post(self._router, counts))
 
     async def pool(self, counts: Counts) -> list[Counts]:
-        """Ours with those of every other Router, living or dead. Only what is posted counts, so none can fall."""
+        """Those of every Router, living or dead. Ours are posted first, so that no sum can ever fall."""
         await self.share(counts)
         if (notes := await self._ask_head(self._counts.read)) is None:
             raise UnavailableError("The cluster's head, which holds the counts, did not answer.")
@@ -67,11 +67,12 @@ class Overview:
         return bool(states.get("starting") or states.get("running"))
 
     def _replica_counts(self) -> dict[str, dict[str, int]]:
-        return {
-            name: dict.fromkeys(_STATES, 0)
-            | {str(state).rpartition(".")[2].lower(): count for state, count in each.replica_states.items()}
-            for name, each in serve.status().applications[self._application].deployments.items()
-        }
+        counts = {}
+        for name, deployment in serve.status().applications[self._application].deployments.items():
+            counts[name] = dict.fromkeys(("starting", "running", "stopping"), 0)
+            for state, count in deployment.replica_states.items():
+                counts[name][_NOT_RUNNING.get(state, "running")] += count
+        return counts
 
     async def _ask_head(self, errand: Callable[[], T]) -> T | None:
         """Serving goes on without the head, so its failure is no error here."""

@@ -1,7 +1,7 @@
 """Which target a request goes to: the shortest queue, and among equals the longest cached prefix."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -16,7 +16,7 @@ class Ledger:
         self._lock = threading.Lock()
         self._prefixes: dict[str, list[int]] = {}  # of each open request
         self._homes: dict[str, str] = {}
-        self._queues: dict[str, list[str]] = {}  # each target's requests, oldest first
+        self._depths: Counter[str] = Counter()
         self._prefix_homes: OrderedDict[int, str] = OrderedDict()
 
     @contextmanager
@@ -50,7 +50,7 @@ class Ledger:
             ranked = sorted(
                 targets,
                 key=lambda each: (
-                    len(self._queues.get(each, ())) + extra.get(each, 0),
+                    self._depths[each] + extra.get(each, 0),
                     -matches.get(each, 0),
                 ),
             )
@@ -62,8 +62,8 @@ class Ledger:
         with self._lock:
             self._move(request_id, None)
 
-    def settle(self, request_id: str, target: str) -> int:
-        """Records where a request really went, and returns the queue depth that it met, itself included."""
+    def settle(self, request_id: str, target: str) -> None:
+        """Records where a request really went."""
         with self._lock:
             if self._homes.get(request_id) != target:
                 self._move(request_id, target)
@@ -72,16 +72,15 @@ class Ledger:
                 self._prefix_homes.move_to_end(prefix)
             while len(self._prefix_homes) > _MOST_PREFIXES:
                 self._prefix_homes.popitem(last=False)
-            return self._queues[target].index(request_id) + 1
 
     def _move(self, request_id: str, target: str | None) -> None:
         if (old := self._homes.pop(request_id, None)) is not None:
-            self._queues[old].remove(request_id)
-            if not self._queues[old]:
-                del self._queues[old]
+            self._depths[old] -= 1
+            if not self._depths[old]:
+                del self._depths[old]
         if target is not None:
             self._homes[request_id] = target
-            self._queues.setdefault(target, []).append(request_id)
+            self._depths[target] += 1
 
 
 def _prefixes_of(prompt: Sequence[int], salt: str) -> list[int]:

@@ -24,13 +24,6 @@ def server(tmp_path_factory, target, drafter):
         yield server
 
 
-def idle(server):
-    status = server.status()
-    return not any(
-        each["kv_pages_used"] or each["running"] for each in status["targets"] + status["drafters"]
-    )
-
-
 def test_start_up_says_what_a_newcomer_needs_and_nothing_else(server):
     eventually(lambda: "curl" in server.log.read_text())
     *stages, ready, curl = server.log.read_text().splitlines()
@@ -106,11 +99,11 @@ def test_a_stop_string_in_the_middle_of_a_block(server):
         (text.partition(stop)[0], "stop")
     }
     assert len({reply.usage.completion_tokens for reply in replies}) == 1
-    eventually(lambda: idle(server))
+    eventually(server.idle)
 
 
 def test_the_table_gives_smaller_blocks_as_the_queue_grows_and_then_bypasses(server):
-    eventually(lambda: idle(server))
+    eventually(server.idle)
     drafted_before = server.metric("spec_decode_num_draft_tokens_total")
     streams = [server.complete(max_tokens=2000, stream=True) for _ in range(5)]
     for stream in streams:
@@ -127,7 +120,7 @@ def test_the_table_gives_smaller_blocks_as_the_queue_grows_and_then_bypasses(ser
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_frees_its_pages(server, stream):
-    eventually(lambda: idle(server))
+    eventually(server.idle)
     finished = server.metric("e2e_request_latency_seconds_count")
     body = json.dumps({"prompt": "x", "max_tokens": 4000, "ignore_eos": True, "stream": stream})
     with socket.create_connection(("127.0.0.1", server.port)) as client:
@@ -136,7 +129,7 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
         )
         eventually(lambda: server.status()["drafters"][0]["kv_pages_used"])
     most_pages = []
-    eventually(lambda: most_pages.append(server.status()["targets"][0]["kv_pages_used"]) or idle(server))
+    eventually(lambda: most_pages.append(server.status()["targets"][0]["kv_pages_used"]) or server.idle())
     assert max(most_pages) < 4000 / 16 / 2  # it was cut short, rather than left to finish
     assert server.metric("e2e_request_latency_seconds_count") == finished
 
@@ -203,6 +196,25 @@ def test_other_requests_carry_on_beside_bad_ones(server):
         == "length"
     )
     assert finish(stream)[0] == expected.choices[0].text
+
+
+def test_each_request_gets_one_log_line_without_its_text(server):
+    reply = server.complete(prompt="a secret", max_tokens=7)
+    request_id = reply.id.removeprefix("cmpl-")
+    (line,) = eventually(lambda: [each for each in server.log.read_text().splitlines() if request_id in each])
+    assert "outcome=length" in line and "prompt_tokens=8 completion_tokens=7" in line
+    assert "secret" not in server.log.read_text()
+
+
+def test_the_status_command_shows_the_replicas(server):
+    server.complete()
+    command = [BIN / "leadout", "status", "--url", f"http://127.0.0.1:{server.port}/v1"]
+    table, raw = (subprocess.check_output(command + flags, text=True) for flags in ([], ["--json"]))
+    status = json.loads(raw)
+    assert status["replicas"]["Target"] == {"starting": 0, "running": 1, "stopping": 0}
+    (target,) = status["targets"]
+    assert target["block_size"] > 0 and 0 < target["acceptance"] < 1
+    assert str(target["pid"]) in table and f"{target['acceptance']:.0%}" in table
 
 
 def test_bench_measures_it_and_finds_the_texts_equal(server, tmp_path):

@@ -4,7 +4,6 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import psutil
 import pytest
 
@@ -69,13 +68,18 @@ def test_a_stalled_and_then_dead_drafter_costs_only_speculation(server, expected
     eventually(lambda: server.complete(3).speculation["accepted"])
 
 
-def test_a_target_that_dies_mid_reply_is_an_explicit_error(server, expected):
-    stream = server.complete(0, max_tokens=4000, stream=True)
-    (busy,) = eventually(lambda: [target for target in server.status()["targets"] if target["running"]])
+def test_a_target_that_dies_mid_reply_changes_no_text(server):
+    whole, counted = server.complete(0, max_tokens=2000), server.metric("generation_tokens_total")
+    stream = server.complete(3, max_tokens=2000, stream=True)
+    opening = "".join(next(stream).choices[0].text for _ in range(3))
+    (busy,) = [target for target in server.status()["targets"] if target["running"]]
     os.kill(busy["pid"], signal.SIGKILL)
-    with pytest.raises(openai.APIError, match="target replica failed"):
-        finish(stream)
-    assert server.complete(max_tokens=1000).choices[0].text == expected
+    text, report = finish(stream)
+    assert opening + text == whole.choices[0].text
+    assert 1 + report["steps"] + report["accepted"] == 2000
+    assert server.metric("failovers_total") == 1
+    assert server.metric("generation_tokens_total") == counted + 2000
+    eventually(lambda: len({target["pid"] for target in server.status()["targets"]} - {busy["pid"]}) == 2)
 
 
 def test_sigterm_drains_exits_0_and_leaves_no_process(server):

@@ -1,0 +1,126 @@
+"""The autoscaler on real Ray, with three logical GPUs. Prometheus scrapes the server meanwhile."""
+
+import json
+import math
+import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+
+from tests.serving import Server, eventually, free_port, serving, with_faults
+
+pytestmark = pytest.mark.slow
+
+MONITORING = Path(__file__).parents[2] / "monitoring"
+QUICK = {"upscale_delay_s": 1, "downscale_delay_s": 3, "metrics_interval_s": 1, "look_back_period_s": 3}
+needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, target, drafter):
+    folder = tmp_path_factory.mktemp("server")
+    args = {"model": target, "speculative_config": {"model": drafter, "placement": "dedicated"}}
+    targets = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 4} | QUICK
+    drafters = {"min_replicas": 0, "initial_replicas": 1, "max_replicas": 1} | QUICK
+    deployments = {
+        "Router": {"user_config": {"policy": "table", "table": [{"max_depth": 1, "block_size": 3}]}},
+        "Target": {"autoscaling_config": targets, "graceful_shutdown_timeout_s": 2},
+        "Drafter": {"autoscaling_config": drafters},
+    }
+    with serving(folder, args, "--num-gpus", "3", env=with_faults(folder), **deployments) as server:
+        yield server
+
+
+@contextmanager
+def load(server, streams, block_size=None):
+    """Any request that fails, or gives another text, fails the test."""
+    expected, done = server.complete(0, max_tokens=100).choices[0].text, threading.Event()
+
+    def stream():
+        while not done.is_set():
+            assert server.complete(block_size, max_tokens=100).choices[0].text == expected
+
+    with ThreadPoolExecutor(streams) as clients:
+        running = [clients.submit(stream) for _ in range(streams)]
+        try:
+            yield
+        finally:
+            done.set()
+    for each in running:
+        each.result()
+
+
+def counts(server):
+    status = server.status()
+    return len(status["targets"]), len(status["drafters"])
+
+
+def test_load_adds_a_target_and_releases_the_drafter_and_calm_undoes_both(server):
+    with load(server, 7, block_size=0):
+        eventually(lambda: counts(server) == (2, 0))
+    with load(server, 1):
+        eventually(lambda: counts(server) == (1, 1))
+        accepted = server.metric("spec_decode_num_accepted_tokens_total")
+        eventually(lambda: server.metric("spec_decode_num_accepted_tokens_total") > accepted)
+    eventually(server.idle)
+    assert server.metric("num_requests_running") == server.metric("kv_cache_usage_perc") == 0
+    changes = server.status()["scaling"]
+    moves = {(change["deployment"], change["from"], change["to"]) for change in changes}
+    assert moves >= {("Target", 1, 2), ("Target", 2, 1), ("Drafter", 1, 0), ("Drafter", 0, 1)}
+    assert all(change["reason"] for change in changes)
+
+
+@needs_prometheus
+def test_promtool_accepts_the_metrics_and_the_rules(server):
+    lint = subprocess.run(
+        ["promtool", "check", "metrics"], input=server.call("/metrics")[1], text=True, capture_output=True
+    )
+    # The colon is vLLM's convention, and promtool's only complaint.
+    assert {line.partition(" ")[2] for line in lint.stderr.splitlines()} <= {
+        "metric names should not contain ':'"
+    }
+    assert lint.returncode in (0, 3)
+    subprocess.run(["promtool", "check", "config", MONITORING / "prometheus.yaml"], check=True)
+    subprocess.run(["promtool", "test", "rules", Path(__file__).with_name("alert_cases.yaml")], check=True)
+
+
+@needs_prometheus
+def test_every_query_of_the_dashboard_returns_data(server, tmp_path):
+    config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
+    config["scrape_configs"][0].update(
+        scrape_interval="1s", static_configs=[{"targets": [f"127.0.0.1:{server.port}"]}]
+    )
+    config["rule_files"] = [str(MONITORING / "alerts.yaml")]
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    panels = json.loads((MONITORING / "grafana-dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    port = free_port()
+    command = [
+        "prometheus",
+        f"--web.listen-address=127.0.0.1:{port}",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+    ]
+    prometheus = Server(subprocess.Popen(command, cwd=tmp_path), port, None)
+
+    def answered(query):
+        query = query.replace("$model", "tiny").replace("$__rate_interval", "1m")
+        with suppress(OSError, ValueError):
+            series = json.loads(prometheus.call(f"/api/v1/query?{urlencode({'query': query})}")[1])["data"][
+                "result"
+            ]
+            return series and all(math.isfinite(float(each["value"][1])) for each in series)
+
+    try:
+        with load(server, 1):
+            for query in queries:
+                eventually(lambda: answered(query))  # noqa: B023
+    finally:
+        prometheus.process.kill()
+        prometheus.process.wait()
