@@ -1,8 +1,10 @@
+import math
 from contextlib import ExitStack
 
 import pytest
 
 from leadout.policy.admission import Arrival, Outlook, Policy, Row
+from leadout.policy.failover import Losses
 from leadout.policy.routing import Ledger
 
 TABLE = [Row(1, 12), Row(4, 3)]
@@ -38,12 +40,13 @@ def test_depth_outranks_a_cached_prefix():
     def send(stack, name, tokens):
         stack.enter_context(ledger.open(name, tokens, ""))
         best = ledger.rank(name, "xy")[0]
-        return best, ledger.settle(name, best)
+        ledger.settle(name, best)
+        return best
 
     with ExitStack() as stack:
-        assert [send(stack, "a", [2] * 40), send(stack, "b", prompt)] == [("x", 1), ("y", 1)]
+        assert [send(stack, "a", [2] * 40), send(stack, "b", prompt)] == ["x", "y"]
     with ExitStack() as stack:
-        assert [send(stack, name, prompt) for name in "cde"] == [("y", 1), ("x", 1), ("x", 2)]
+        assert [send(stack, name, prompt) for name in "cde"] == ["y", "x", "x"]
 
 
 def test_a_request_that_left_while_being_routed_is_not_counted():
@@ -52,7 +55,25 @@ def test_a_request_that_left_while_being_routed_is_not_counted():
         ledger.rank("gone", "x")
     ledger.rank("gone", "x")
     with ledger.open("next", [1], ""):
-        assert ledger.settle("next", "x") == 1
+        assert ledger.rank("next", "xy") == ["x", "y"]
+
+
+def test_other_routers_requests_and_failures_count_against_a_target():
+    ledger = Ledger()
+    with ledger.open("a", [1], ""):
+        assert ledger.rank("a", "xyz", {"x": math.inf, "y": 2}) == ["z", "y", "x"]
+
+
+@pytest.mark.parametrize(
+    ("lost_at", "guilty"),
+    [([0, 0], False), ([0, 0, 0], True), ([5, 5, 9, 9], False), ([1, 2, 3, 4, 5], True)],
+)
+def test_a_request_is_blamed_after_three_losses_at_one_point_or_five_in_all(lost_at, guilty):
+    losses = Losses()
+    for tokens in lost_at:
+        assert not losses.guilty
+        losses.note(tokens)
+    assert (losses.guilty, losses.suspect) == (guilty, not guilty)
 
 
 def test_min_block_size_binds_the_table_but_not_a_request():
