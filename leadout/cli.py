@@ -11,6 +11,7 @@ import typer
 from leadout.bench.command import bench
 from leadout.cluster.environment import prepare_environment
 from leadout.errors import LeadoutError
+from leadout.status import status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -57,6 +58,7 @@ def serve(
     serve_in_foreground(loaded, address, num_gpus)
 
 
+app.command()(status)
 app.command()(bench)
 
 

@@ -16,7 +16,6 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 from ray.serve.request_router import RunningReplica
 
 from leadout.config import RouterSettings
-from leadout.deployments.choice import CallersChoice as CallersChoice
 from leadout.deployments.choice import Ranking
 from leadout.deployments.deadlines import Deadlines
 from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt
