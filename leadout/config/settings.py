@@ -21,6 +21,7 @@ class RouterSettings(BaseModel):
     table: list[Row] = Field(default_factory=list)
     max_waiting_requests: int = Field(default=256, ge=0)  # for a place in each target's batch
     failover_timeout_s: float = Field(default=120, gt=0, allow_inf_nan=False)
+    cors_origins: list[str] = Field(default_factory=list)
 
     @field_validator("policy", mode="before")
     @classmethod
