@@ -1,7 +1,12 @@
 """Tiny random checkpoints, written by transformers in the published layout."""
 
+import json
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.nn.functional import max_pool2d
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 END = 0
@@ -47,4 +52,43 @@ def random_llama(seed=0, blur=0.0, **shape):
 def save(model, folder, tokenizer=None, **options):
     model.save_pretrained(folder, **options)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def compressed_tensors(strategy, **weights):
+    weights = {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True} | weights
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }
+
+
+# For each FP8 layout: its config, what a weight's name gains to name its scales, and what one scale covers.
+FP8_LAYOUTS = {
+    "block": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "_scale_inv", (128, 128)),
+    "compressed block": (compressed_tensors("block", block_structure=[128, 128]), "_scale", (128, 128)),
+    "channel": (compressed_tensors("channel"), "_scale", (1, 512)),
+    "tensor": (compressed_tensors("tensor"), "_scale", (512, 512)),
+}
+
+
+def quantize(folder, layout, spared=()):
+    """Turns a saved model's projections to FP8, all but those whose names hold a word of `spared`."""
+    (quantization, suffix, tile), folder = FP8_LAYOUTS[layout], Path(folder)
+    tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name, weight in [*tensors.items()]:
+        if name.endswith("_proj.weight") and not any(word in name for word in spared):
+            peaks = max_pool2d(weight.float().abs()[None], tile, ceil_mode=True)[0]
+            # Far apart, so that using a neighbour's scale would show.
+            scales = peaks / 448 * (1 + 3 * torch.rand(peaks.shape, generator=generator))
+            spread = torch.kron(scales, torch.ones(tile))[: len(weight), : weight.shape[1]]
+            tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+            tensors[name + suffix] = scales.flatten() if layout == "tensor" else scales
+            if layout == "tensor":
+                tensors[name.replace(".weight", ".input_scale")] = torch.ones(1)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
     return str(folder)

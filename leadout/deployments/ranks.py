@@ -1,19 +1,172 @@
-"""The ranks of one replica's model. The replica itself is rank 0."""
+"""The ranks of one replica's model. The replica is rank 0, and starts an actor for each of the others."""
 
-from typing import Any
+import asyncio
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
+import ray
+import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from leadout.deployments.replicas import settle_in
+from leadout.deployments.wire import Address, dial, pick_up
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.parallel import ConnectedGroup
 from leadout.engine.runner import Runner
+from leadout.errors import StartupError
+from leadout.kernels.backends import default_device
+
+logger = logging.getLogger(__name__)
+
+Place = dict[str, Any]  # pid, node and gpus
+
+_STALL_LIMIT_S = 20.0  # less than Serve gives a health check
+
+
+class Rank:
+    """Once it has joined, its orders come over a socket, and Ray only watches it."""
+
+    def __init__(self) -> None:
+        settle_in()
+
+    def place(self) -> Place:
+        return _place()
+
+    def follow(
+        self, blueprint: Blueprint, of_target: bool, rank: int, places: Sequence[Place], leader: Address
+    ) -> NoReturn:
+        checkpoint = blueprint.checkpoints[0 if of_target else 1]
+        # Kept even after a failure, so that rank 0 hears of its cause before it finds the sockets closed.
+        self._line = dial(leader)
+        self._group = _join(blueprint, rank, places, [self._line])
+        Runner.load(blueprint, checkpoint, group=self._group).follow()
 
 
 class Ranks:
-    def load(self, blueprint: Blueprint, checkpoint: Checkpoint) -> Runner:
-        return Runner.load(blueprint, checkpoint)
+    """A replica without one of its ranks is of no use, and may be stuck on a GPU for good, so it exits."""
 
-    def whereabouts(self) -> list[dict[str, Any]]:
+    def __init__(self) -> None:
+        self._actors: list[Any] = []
+        self._places: list[Place] = []
+
+    def load(self, blueprint: Blueprint, checkpoint: Checkpoint) -> Runner:
+        if checkpoint.ranks == 1:
+            return Runner.load(blueprint, checkpoint)
+        self._actors = _start_actors(checkpoint.ranks)
+        self._places = ray.get([actor.place.remote() for actor in self._actors])
+        places, host = [_place(), *self._places], ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        address = Address(host, listener.getsockname()[1], secrets.token_bytes(32))
+        following = {
+            rank: actor.follow.remote(
+                blueprint, checkpoint is blueprint.target, rank, places, address
+            ).future()
+            for rank, actor in enumerate(self._actors, 1)
+        }
+
+        def lead() -> Runner:
+            lines = _answer(listener, address.key, len(self._actors))
+            return Runner.load(blueprint, checkpoint, group=_join(blueprint, 0, places, lines))
+
+        # On a thread, which is abandoned if it is left waiting for a rank that has failed.
+        leading = ThreadPoolExecutor(1).submit(lead)
+        wait([leading, *following.values()], return_when=FIRST_COMPLETED)
+        for rank, ending in following.items():
+            if ending.done():
+                raise StartupError(f"Rank {rank} failed to start: {_cause(ending)}") from ending.exception()
+        runner = leading.result()
+        for rank, ending in following.items():
+            ending.add_done_callback(partial(_exit_without, rank))
+        return runner
+
+    def whereabouts(self) -> list[Place]:
         """Of each rank after the first."""
-        return []
+        return self._places
 
     async def check_health(self) -> None:
-        """Raises if a rank has died."""
+        """A rank's death is noticed at once, without this. Here it is asked whether it has stalled."""
+        try:
+            async with asyncio.timeout(_STALL_LIMIT_S):
+                await asyncio.gather(*(actor.place.remote() for actor in self._actors))
+        except TimeoutError:
+            _exit(f"A rank has not answered for {_STALL_LIMIT_S:.0f} s.")
+
+
+def _start_actors(ranks: int) -> list[Any]:
+    group = ray.util.get_current_placement_group()
+    bundles = group.bundle_specs if group else []
+    if group is None or len(bundles) != ranks:
+        raise StartupError(
+            f"{ranks} ranks need as many placement_group_bundles, and this replica has {len(bundles)}. "
+            "Leave that key out of the config."
+        )
+    actors = []
+    for index, bundle in enumerate(map(dict, bundles[1:]), 1):
+        options = {
+            "num_cpus": bundle.pop("CPU", 0),
+            "num_gpus": bundle.pop("GPU", 0),
+            "memory": bundle.pop("memory", None),
+            "resources": bundle,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
+            "max_concurrency": 2,  # one call follows rank 0 for ever
+        }
+        actors.append(ray.remote(Rank).options(**options).remote())
+    return actors
+
+
+def _place() -> Place:
+    gpus = [int(gpu) if str(gpu).isdigit() else gpu for gpu in ray.get_gpu_ids()]
+    return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id(), "gpus": gpus}
+
+
+def _answer(listener: socket.socket, key: bytes, callers: int) -> list[Connection]:
+    lines: list[Connection] = []
+    with listener:
+        while len(lines) < callers:
+            with suppress(ConnectionError, BlockingIOError, EOFError, AuthenticationError):
+                lines.append(pick_up(listener.accept()[0], key))
+    return lines
+
+
+def _join(
+    blueprint: Blueprint, rank: int, places: Sequence[Place], lines: list[Connection]
+) -> ConnectedGroup:
+    """This must come before anything uses CUDA, which reads its list of cards once."""
+    mine = places[rank]
+    if mine["gpus"]:
+        # Ray shows an actor its own card alone, and NCCL needs to see the others to reach them directly.
+        # Rank 0's comes first, because a new thread starts on the first and only a replica has several.
+        cards = [gpu for place in places if place["node"] == mine["node"] for gpu in place["gpus"]]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, dict.fromkeys(cards)))
+        if torch.cuda.is_available():
+            if len({*cards}) < len(cards):
+                raise StartupError(
+                    "Two ranks were given the same GPU, which NCCL refuses. Use placement: dedicated."
+                )
+            torch.cuda.set_device(cards.index(mine["gpus"][0]))
+    host, batch_invariant = ray.util.get_node_ip_address(), blueprint.settings.batch_invariant
+    return ConnectedGroup(rank, len(places), lines, host, default_device(), batch_invariant)
+
+
+def _cause(ending: Future[Any]) -> str:
+    error = ending.exception()
+    return " ".join(str(getattr(error, "cause", None) or error).split())
+
+
+def _exit_without(rank: int, ending: Future[Any]) -> None:
+    _exit(f"Rank {rank} has failed: {_cause(ending)}")
+
+
+def _exit(why: str) -> NoReturn:
+    logger.error("%s This replica exits, and Serve will replace it.", why)
+    os._exit(1)

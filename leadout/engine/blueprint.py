@@ -21,13 +21,15 @@ class Blueprint:
     def draw_up(cls, settings: EngineSettings) -> "Blueprint":
         """Reads configs and tokenizers only, so that a mistake shows before any weights are downloaded."""
         source, longest = Source.resolve(settings.model, settings.revision), settings.max_model_len
-        target = Checkpoint.inspect(source, settings.dtype, longest)
+        target = Checkpoint.inspect(source, settings, longest)
         if longest and longest > target.context:
             raise StartupError(f"max_model_len is {longest}, but {settings.model} allows {target.context}.")
+        target = target.divided(settings.tensor_parallel_size, "tensor_parallel_size")
         tokenizer, drafter = target.tokenizer(), None
-        if (speculative := settings.speculative_config) and speculative.model:
+        if (speculative := settings.speculative_config) and speculative.model and settings.largest_block:
             source = Source.resolve(speculative.model, speculative.revision)
-            drafter = Checkpoint.inspect(source, settings.dtype, target.context)
+            drafter = Checkpoint.inspect(source, settings, target.context)
+            drafter = drafter.divided(speculative.draft_tensor_parallel_size, "draft_tensor_parallel_size")
             if difference := _first_difference(drafter.tokenizer(), tokenizer):
                 raise StartupError(
                     f"{speculative.model} has another tokenizer than {settings.model}: {difference}."
@@ -41,7 +43,8 @@ class Blueprint:
 
     @property
     def method(self) -> str | None:
-        return self.settings.speculative_config.method if self.settings.speculative_config else None
+        speculative = self.settings.speculative_config
+        return speculative.method if speculative and speculative.num_speculative_tokens else None
 
 
 def _first_difference(*tokenizers: Tokenizer) -> str | None:

@@ -1,23 +1,28 @@
 """A model before it is loaded: what it is, which tensors it needs, and how much memory it will take."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from leadout.engine import fp8
 from leadout.engine.hub import Source, read_json
-from leadout.engine.memory import Footprint
 from leadout.engine.models import ARCHITECTURES, Model
-from leadout.engine.settings import Dtype
+from leadout.engine.parallel import Group
+from leadout.engine.settings import EngineSettings
 from leadout.engine.weights import Inventory, Loader, Shape, TensorFiles
 from leadout.errors import StartupError
 from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.interface import Kernels
+from leadout.kernels.interface import Kernels, KVPages
 from leadout.machine import return_freed_memory
 from leadout.text.tokenizer import Tokenizer
+
+
+class Footprint(NamedTuple):
+    weight_bytes: int
+    page_bytes: int
 
 
 @dataclass(frozen=True)
@@ -27,32 +32,39 @@ class Checkpoint:
     source: Source
     architecture: str
     config: SimpleNamespace
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the weights that are not FP8
+    fp8_layout: fp8.Layout | None
+    cache_dtype: torch.dtype
     context: int  # the most tokens in a sequence
     tensor_shapes: dict[str, Shape]
-    cache_shapes: list[tuple[int, int]]
+    footprint: Footprint  # of the whole model
+    rank_footprint: Footprint  # of its largest rank
+    ranks: int = 1
 
     @classmethod
-    def inspect(cls, source: Source, dtype: Dtype, most_context: int | None) -> "Checkpoint":
-        architecture, config = _read_config(source.name, source.folder())
-        name = config.dtype if dtype == "auto" else dtype
-        stored_as = getattr(torch, name) if name in ("bfloat16", "float16") else torch.float32
+    def inspect(cls, source: Source, settings: EngineSettings, most_context: int | None) -> "Checkpoint":
+        architecture, config, layout = _read_config(source.name, source.folder())
+        name = config.dtype if settings.dtype == "auto" else settings.dtype
+        dtype = getattr(torch, name) if name in ("bfloat16", "float16") else torch.float32
+        # float16 is eight times as precise as bfloat16, in the same room.
+        usual = torch.float32 if dtype == torch.float32 else torch.float16
+        cache_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else usual
         context = min(config.max_position_embeddings, most_context or config.max_position_embeddings)
-        outline = ARCHITECTURES[architecture](config, inventory := Inventory(), 1)
-        return cls(source, architecture, config, stored_as, context, inventory.shapes, outline.cache_shapes)
+        inventory = Inventory(dtype, layout, Group())
+        whole = _weigh(architecture, config, inventory, cache_dtype)
+        shapes = inventory.shapes
+        return cls(source, architecture, config, dtype, layout, cache_dtype, context, shapes, whole, whole)
 
-    @property
-    def cache_dtype(self) -> torch.dtype:
-        """float16 is eight times as precise as bfloat16, in the same room."""
-        return torch.float32 if self.dtype == torch.float32 else torch.float16
-
-    @property
-    def footprint(self) -> Footprint:
-        per_token = sum(2 * heads * head_size for heads, head_size in self.cache_shapes)
-        return Footprint(
-            weight_bytes=sum(map(math.prod, self.tensor_shapes.values())) * self.dtype.itemsize,
-            page_bytes=PAGE_SIZE * per_token * self.cache_dtype.itemsize,
-        )
+    def divided(self, ranks: int, setting: str) -> "Checkpoint":
+        """Among `ranks`, which is the value of `setting`."""
+        inventories = (Inventory(self.dtype, self.fp8_layout, Group(rank, ranks)) for rank in range(ranks))
+        try:
+            largest = max(
+                _weigh(self.architecture, self.config, each, self.cache_dtype) for each in inventories
+            )
+        except StartupError as error:
+            raise StartupError(f"{setting} {ranks} does not suit {self.source.name}: {error}") from error
+        return replace(self, ranks=ranks, rank_footprint=largest)
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.source.folder())
@@ -67,14 +79,23 @@ class Checkpoint:
     def fetch_weights(self) -> TensorFiles:
         return TensorFiles(self.source.weight_files(), self.tensor_shapes)
 
-    def load(self, kernels: Kernels) -> Model:
-        weights = Loader(self.fetch_weights(), self.dtype, kernels)
+    def load(self, kernels: Kernels, group: Group) -> Model:
+        weights = Loader(self.fetch_weights(), self.dtype, kernels, group)
         model = ARCHITECTURES[self.architecture](self.config, weights, self.context)
         return_freed_memory()
         return model
 
+    def allocate_cache(self, model: Model, kernels: Kernels, pages: int) -> list[KVPages]:
+        return [kernels.allocate_pages(pages, *shape, self.cache_dtype) for shape in model.cache_shapes]
 
-def _read_config(name: str, folder: Path) -> tuple[str, Any]:
+
+def _weigh(architecture: str, config: Any, inventory: Inventory, cache_dtype: torch.dtype) -> Footprint:
+    outline = ARCHITECTURES[architecture](config, inventory, 1)
+    per_token = sum(2 * heads * head_size for heads, head_size in outline.cache_shapes)
+    return Footprint(inventory.bytes, PAGE_SIZE * per_token * cache_dtype.itemsize)
+
+
+def _read_config(name: str, folder: Path) -> tuple[str, Any, fp8.Layout | None]:
     """transformers fills in the defaults, and brings older spellings up to date."""
     from transformers import AutoConfig
 
@@ -83,10 +104,9 @@ def _read_config(name: str, folder: Path) -> tuple[str, Any]:
     if architecture not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES)
         raise StartupError(f"{name} has the architecture {architecture}. leadout supports {supported}.")
-    if raw.get("quantization_config"):
-        raise StartupError(f"{name} is quantized. leadout reads bfloat16, float16 and float32 weights.")
+    layout = fp8.read_layout(name, raw.get("quantization_config"))
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise types of their own
         raise StartupError(f"The config.json of {name} is invalid: {' '.join(str(error).split())}") from error
-    return architecture, SimpleNamespace(**config.to_dict())
+    return architecture, SimpleNamespace(**config.to_dict()), layout

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class Source:
 
     def folder(self) -> Path:
         """Where the config and the tokenizer are, once downloaded."""
-        folder = _download(self.name, self.commit, _SMALL_FILES) if self.commit else Path(self.name)
+        folder = _snapshot(self.name, self.commit) if self.commit else Path(self.name)
         if not (folder / "config.json").is_file():
             raise self._missing("config.json", folder)
         return folder
@@ -74,6 +75,12 @@ def read_json(path: Path) -> dict[str, Any]:
 class _BarIfSlow(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"delay": 2, "leave": False})
+
+
+@cache
+def _snapshot(name: str, commit: str) -> Path:
+    """A commit never changes, so a process asks the hub about it once."""
+    return _download(name, commit, _SMALL_FILES)
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -1,11 +1,14 @@
 """Decides how many pages the KV cache gets, and refuses a model that cannot fit."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.checkpoint import Checkpoint, Footprint
 from leadout.engine.settings import EngineSettings
 from leadout.errors import StartupError
 from leadout.kernels.constants import PAGE_SIZE
@@ -13,15 +16,13 @@ from leadout.machine import available_memory, gigabytes
 
 _CPU_CACHE_BYTES = 3 << 29
 _WORKING_BYTES = 512 << 20  # activations, logits and the copy of a weight that is being packed
-
-
-class Footprint(NamedTuple):
-    weight_bytes: int
-    page_bytes: int
+_PROCESS_BYTES = 2 << 30  # Ray's own, and a copy of Python and torch in each actor
+_DRIVER_BYTES = 1 << 30  # on a card but unknown to torch: a process's context, kernels, graphs and NCCL
+_TARGETS_PER_DRAFTER = 16  # at most. It only keeps a tiny drafter from listing millions of pages.
 
 
 def pages_wanted(settings: EngineSettings, target: Footprint, context: int, device: torch.device) -> int:
-    """The size of the target's cache where memory is plentiful. Its drafter gets as many pages."""
+    """The size of the target's cache where memory is plentiful. A drafter beside it gets as many pages."""
     one_request = math.ceil(context / PAGE_SIZE)
     if settings.kv_cache_memory_bytes is None:
         usual = max(_CPU_CACHE_BYTES // target.page_bytes, one_request) if device.type == "cpu" else math.inf
@@ -34,18 +35,18 @@ def pages_wanted(settings: EngineSettings, target: Footprint, context: int, devi
     return pages
 
 
-def free_bytes(settings: EngineSettings, device: torch.device) -> int:
-    if device.type == "cpu":
-        return available_memory()
-    return int(torch.cuda.get_device_properties(device).total_memory * settings.gpu_memory_utilization)
-
-
 def pages_granted(
-    settings: EngineSettings, wanted: int, models: Sequence[Footprint], context: int, free: int
+    settings: EngineSettings,
+    wanted: int,
+    models: Sequence[Footprint],
+    context: int,
+    free: int,
+    working: int = _WORKING_BYTES,
+    note: str = "",
 ) -> int:
     """Pages for each of `models`, side by side in `free` bytes. A size that was asked for must fit."""
     weights, page_bytes = map(sum, zip(*models, strict=True))
-    fitting = (free - weights - _WORKING_BYTES) // page_bytes
+    fitting = (free - weights - working) // page_bytes
     needed = wanted if settings.kv_cache_memory_bytes else math.ceil(context / PAGE_SIZE)
     if fitting >= needed:
         return min(fitting, wanted)
@@ -58,5 +59,152 @@ def pages_granted(
     raise StartupError(
         f"{settings.model} does not fit in memory: it needs {gigabytes(weights)} for weights, "
         f"{gigabytes(needed * page_bytes)} to cache {needed * PAGE_SIZE} tokens and "
-        f"{gigabytes(_WORKING_BYTES)} to work in, and {gigabytes(max(free, 0))} is free. {advice}"
+        f"{gigabytes(working)} to work in, and {gigabytes(max(free, 0))} is free. {advice}{note}"
     )
+
+
+def pages_on_one_machine(
+    blueprint: Blueprint, targets: int, drafters: int, device: torch.device
+) -> int | None:
+    """Checks that so many replicas fit. Returns the pages to hold each to, if fewer than it would take."""
+    settings, target = blueprint.settings, blueprint.target
+    if device.type != "cpu":
+        if (speculative := settings.speculative_config) and speculative.placement == "auto":
+            hopeful = replace(speculative, placement="dedicated")  # the replicas will know better
+            blueprint = replace(blueprint, settings=replace(settings, speculative_config=hopeful))
+        for checkpoint in blueprint.checkpoints:
+            CardBudget(blueprint, checkpoint, Card(device)).estimate()
+        return None
+    copies = zip(blueprint.checkpoints, (targets, drafters), strict=False)
+    models = [each.rank_footprint for each, replicas in copies for _ in range(replicas * each.ranks)]
+    wanted = pages_wanted(settings, target.rank_footprint, target.context, device)
+    pages = pages_granted(settings, wanted, models, target.context, available_memory() - _PROCESS_BYTES)
+    return pages if pages < wanted else None
+
+
+def _housemates(blueprint: Blueprint, checkpoint: Checkpoint) -> list[Checkpoint]:
+    """The models on the same device as `checkpoint`, itself included."""
+    speculative = blueprint.settings.speculative_config
+    return [checkpoint] if speculative and speculative.placement == "dedicated" else blueprint.checkpoints
+
+
+class Card:
+    """What torch can tell of a GPU's memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.total = device, torch.cuda.get_device_properties(device).total_memory
+
+    def held(self) -> int:
+        """By this process's tensors."""
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self.device)
+
+    def free(self) -> int:
+        """Of every process."""
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def peak(self, work: Callable[[], None]) -> int:
+        """The most that `work` adds to what is held."""
+        before = self.held()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        return torch.cuda.max_memory_reserved(self.device) - before
+
+
+class CardBudget:
+    """One model's part of `gpu_memory_utilization`.
+
+    Models on one card load at the same time, perhaps in different processes, so they split its share by
+    arithmetic alone, for equal numbers of pages. Each then measures itself, and caches in what is left.
+    """
+
+    def __init__(self, blueprint: Blueprint, checkpoint: Checkpoint, card: Card) -> None:
+        settings, target, models = blueprint.settings, blueprint.target, _housemates(blueprint, checkpoint)
+        self._card, self._checkpoint, self._models = (
+            card,
+            checkpoint,
+            [each.rank_footprint for each in models],
+        )
+        self._settings = replace(settings, model=" with ".join(each.source.name for each in models))
+        if any(each is target for each in models):
+            self._wanted = pages_wanted(settings, target.rank_footprint, target.context, card.device)
+        else:  # a drafter with a card to itself, which is there to serve several targets
+            self._settings = replace(self._settings, kv_cache_memory_bytes=None)
+            self._wanted = (
+                _TARGETS_PER_DRAFTER * settings.max_num_seqs * math.ceil(target.context / PAGE_SIZE)
+            )
+        self._share = int(card.total * settings.gpu_memory_utilization)
+        self._overhead = len(models) * (_DRIVER_BYTES + _WORKING_BYTES)
+        self._held_before = card.held()
+
+    @property
+    def note(self) -> str:
+        settings = self._settings
+        ranks = "tensor_parallel_size" + (" or draft_tensor_parallel_size" if settings.largest_block else "")
+        return (
+            f" The card has {gigabytes(self._card.total)}, and gpu_memory_utilization is "
+            f"{settings.gpu_memory_utilization}. Raising that makes room, as does a larger {ranks}, or a "
+            "smaller max_num_seqs or max_num_batched_tokens."
+        )
+
+    def estimate(self) -> int:
+        """The pages, as far as can be told before loading."""
+        return self._grant(self._models, self._share, self._overhead, self.note)
+
+    def pages(self, rehearse: Callable[[], None]) -> int:
+        """Once the weights are loaded. `rehearse` runs the largest pass."""
+        mine = self._checkpoint.rank_footprint
+        weights, page_bytes = map(sum, zip(*self._models, strict=True))
+        caches = self._share - weights - self._overhead
+        part = (
+            mine.weight_bytes + self._overhead // len(self._models) + caches * mine.page_bytes // page_bytes
+        )
+        loaded = mine._replace(weight_bytes=self._card.held() - self._held_before)
+        # Graphs keep working memory of their own, beside that of the passes that are too large for them.
+        working = self._card.peak(rehearse) * (1 if self._settings.enforce_eager else 2) + _DRIVER_BYTES
+        if (there := loaded.weight_bytes + self._card.free()) < part:
+            return self._grant([loaded], there, working, " Something else is using the rest of the card.")
+        return self._grant([loaded], part, working, self.note)
+
+    def _grant(self, models: Sequence[Footprint], free: int, working: int, note: str) -> int:
+        return pages_granted(
+            self._settings, self._wanted, models, self._checkpoint.context, free, working, note
+        )
+
+
+class RamBudget:
+    """Decided before loading: a cache takes no RAM until it fills, so what is left afterwards says little."""
+
+    def __init__(self, blueprint: Blueprint, checkpoint: Checkpoint, device: torch.device) -> None:
+        settings, target = blueprint.settings, blueprint.target
+        # The target has counted its drafter, and is in memory already.
+        models = _housemates(blueprint, checkpoint) if checkpoint is target else [checkpoint]
+        wanted = pages_wanted(settings, target.rank_footprint, target.context, device)
+        footprints = [each.rank_footprint for each in models]
+        self._pages = pages_granted(settings, wanted, footprints, checkpoint.context, available_memory())
+
+    def pages(self, rehearse: Callable[[], None]) -> int:
+        return self._pages
+
+
+@contextmanager
+def budget_for(
+    blueprint: Blueprint, checkpoint: Checkpoint, device: torch.device
+) -> Iterator[CardBudget | RamBudget]:
+    """For loading a model within. It refuses at once one that plainly cannot fit."""
+    if device.type == "cpu":
+        yield RamBudget(blueprint, checkpoint, device)
+        return
+    budget = CardBudget(blueprint, checkpoint, card := Card(device))
+    budget.estimate()
+    free = card.free()
+    try:
+        yield budget
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"{checkpoint.source.name} ran out of GPU memory as it loaded. Its weights need "
+            f"{gigabytes(checkpoint.rank_footprint.weight_bytes)}, and {gigabytes(free)} of the card's "
+            f"{gigabytes(card.total)} was free. End other programs on the card, or lower max_num_seqs, "
+            "max_num_batched_tokens or gpu_memory_utilization."
+        ) from error

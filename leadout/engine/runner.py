@@ -1,27 +1,32 @@
 """A loaded model with its KV cache. It flattens runs of tokens into a batch, and draws what follows."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.memory import free_bytes, pages_granted, pages_wanted
-from leadout.engine.models import Model
+from leadout.engine.graphs import CudaCapture, GraphedPasses
+from leadout.engine.memory import budget_for
 from leadout.engine.pages import Context, PagePool
+from leadout.engine.parallel import Group
+from leadout.engine.passes import Capacity, Feed, Passes
 from leadout.engine.request import Sampling
+from leadout.errors import StartupError
 from leadout.kernels.backends import default_device, kernels_for
 from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.interface import Batch, Draws, Kernels, KVPages
+from leadout.kernels.interface import Kernels
 from leadout.machine import quiet_cpu
 from leadout.policy.costs import CostCurve
 
 _LONG_CONTEXT = 2048  # at which attention is timed
+_GREEDY = Sampling(0.0, 0, 1.0, 0)
 
 
 class Run(NamedTuple):
@@ -45,98 +50,102 @@ class Drawn(NamedTuple):
 
 @dataclass
 class Runner:
-    model: Model
-    kernels: Kernels
-    cache: list[KVPages]
+    """With several ranks, each has one. The engine drives that of rank 0, and the others `follow`."""
+
+    passes: Passes
+    group: Group
     pool: PagePool
+    capacity: Capacity
+    device: torch.device
     context: int  # the most tokens in a sequence
     vocabulary: int  # logits beyond it are cut off
 
     @classmethod
-    def load(cls, blueprint: Blueprint, checkpoint: Checkpoint, kernels: Kernels | None = None) -> "Runner":
-        settings, target, kernels = (
-            blueprint.settings,
-            blueprint.target,
-            kernels or kernels_for(default_device()),
-        )
-        # A drafter beside the target is counted with it: a cache takes no RAM until it fills.
-        speculative = settings.speculative_config
-        apart = speculative is None or speculative.placement == "dedicated"
-        loaded_later = kernels.device.type == "cpu" and checkpoint is not target
-        models = [
-            each.footprint for each in ([checkpoint] if apart or loaded_later else blueprint.checkpoints)
-        ]
-        wanted = pages_wanted(settings, target.footprint, target.context, kernels.device)
-        pages = pages_granted(
-            settings, wanted, models, checkpoint.context, free_bytes(settings, kernels.device)
-        )
-        return cls(
-            checkpoint.load(kernels),
-            kernels,
-            [
-                kernels.allocate_pages(pages, *shape, checkpoint.cache_dtype)
-                for shape in checkpoint.cache_shapes
-            ],
-            PagePool(pages, settings.enable_prefix_caching),
-            checkpoint.context,
-            min(checkpoint.config.vocab_size, blueprint.limits.vocabulary),
-        )
+    def load(
+        cls,
+        blueprint: Blueprint,
+        checkpoint: Checkpoint,
+        kernels: Kernels | None = None,
+        group: Group | None = None,
+    ) -> "Runner":
+        settings, group = blueprint.settings, group or Group()
+        if checkpoint.ranks != group.size:
+            raise StartupError(
+                f"{checkpoint.source.name} is to have {checkpoint.ranks} ranks, and leadout.LLM runs only "
+                "one. Use `leadout serve`, or leave tensor_parallel_size and draft_tensor_parallel_size at 1."
+            )
+        kernels = kernels or kernels_for(default_device(), settings.batch_invariant)
+        vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
+        capacity = Capacity.of(settings, checkpoint.context, verifies=checkpoint is blueprint.target)
+
+        def rehearse() -> None:
+            group.meet()  # however much later another rank's weights arrive
+            passes = Passes(model, kernels, checkpoint.allocate_cache(model, kernels, 1), vocabulary)
+            feed = _flatten(_made_up_runs(capacity, capacity.tokens))
+            passes.draw(feed._replace(page_tables=[[0] * capacity.pages] * capacity.sequences))
+
+        with budget_for(blueprint, checkpoint, kernels.device) as budget:
+            model = checkpoint.load(kernels, group)
+            pages = group.least(budget.pages(rehearse))
+            parts = model, kernels, checkpoint.allocate_cache(model, kernels, pages), vocabulary
+            graphed = kernels.device.type == "cuda" and kernels.capturable and not settings.enforce_eager
+            passes = GraphedPasses(*parts, capacity, CudaCapture()) if graphed else Passes(*parts)
+        group.meet()
+        pool = PagePool(pages, settings.enable_prefix_caching)
+        return cls(passes, group, pool, capacity, kernels.device, checkpoint.context, vocabulary)
 
     def draw(self, runs: Sequence[Run]) -> list[Drawn]:
         """One pass. The caller has reserved the pages, and commits whatever turns out to be right."""
-        logits = self.logits(runs)
-        rows = [
-            (*run.sampling, run.offset + run.context.cached + len(run.tokens) - back)
-            for run in runs
-            for back in reversed(range(run.draws))
-        ]
-        if not rows:
-            return [Drawn([], []) for _ in runs]
-        dtypes = torch.float32, torch.int64, torch.float32, torch.int64, torch.int64
-        draws = Draws(*map(self._tensor, zip(*rows, strict=True), dtypes))
-        tokens, confidences = (iter(column.tolist()) for column in self.kernels.sample(logits, draws))
+        self.group.tell((Passes.draw, feed := _flatten(runs)))
+        columns = self.passes.draw(feed)
+        tokens, confidences = iter(columns[0]), iter(columns[1])
         return [Drawn([*islice(tokens, run.draws)], [*islice(confidences, run.draws)]) for run in runs]
 
-    @torch.inference_mode()
     def logits(self, runs: Sequence[Run]) -> torch.Tensor:
         """A row for each draw."""
-        token_ids: list[int] = []
-        wanted: list[int] = []
-        positions, slots, starts = [], [], [0]
-        for context, tokens, draws, *_ in runs:
-            token_ids += tokens
-            for position in range(context.cached, context.cached + len(tokens)):
-                positions.append(position)
-                slots.append(context.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-            starts.append(len(token_ids))
-            wanted.extend(range(len(token_ids) - draws, len(token_ids)))
-        widest = max(len(run.context.pages) for run in runs)
-        tables = [run.context.pages + [0] * (widest - len(run.context.pages)) for run in runs]
-        batch = Batch(*map(self._tensor, (token_ids, positions, slots, starts, tables)))
-        hidden = self.model.forward(batch, self.cache)
-        if not wanted:
-            return hidden.new_empty(0, self.vocabulary)
-        return self.model.logits(hidden[self._tensor(wanted)])[:, : self.vocabulary]
+        self.group.tell((Passes.logits, feed := _flatten(runs)))
+        return self.passes.logits(feed)
+
+    def follow(self) -> NoReturn:
+        """Runs each pass that rank 0 does. It raises EOFError when that has gone."""
+        while True:
+            run, feed = self.group.hear()
+            run(self.passes, feed)
 
     def measure_costs(self) -> CostCurve:
         """Times passes on a cache that nobody is using yet. This also compiles the kernels."""
 
         def time_pass(tokens: int, cached: int) -> float:
-            lone = Context([], cached=cached, pages=[0] * ((cached + tokens) // PAGE_SIZE + 1))
-            greedy = Sampling(0.0, 0, 1.0, 0)
-            runs = (
-                [Run(lone, [0] * tokens, tokens, greedy)] if cached else [Run(lone, [0], 1, greedy)] * tokens
-            )
-            began = time.perf_counter()
+            possible = min(tokens, self.capacity.tokens)  # no memory was set aside for more
+            runs, began = _made_up_runs(self.capacity, possible, cached), time.perf_counter()
             self.draw(runs)
-            return time.perf_counter() - began
+            return (time.perf_counter() - began) * tokens / possible
 
         time_pass(1, 0)
-        with quiet_cpu() if self.kernels.device.type == "cpu" else nullcontext():
+        with quiet_cpu() if self.device.type == "cpu" else nullcontext():
             return CostCurve.measure(time_pass, min(self.context, _LONG_CONTEXT))
 
-    def _tensor(self, values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return torch.tensor(values, dtype=dtype, device=self.kernels.device)
+
+def _flatten(runs: Sequence[Run]) -> Feed:
+    feed = Feed([], [], [], [0], [], [], [])
+    for context, tokens, draws, sampling, offset in runs:
+        positions = range(context.cached, end := context.cached + len(tokens))
+        feed.token_ids.extend(tokens)
+        feed.positions.extend(positions)
+        feed.slots.extend(context.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in positions)
+        feed.starts.append(len(feed.token_ids))
+        feed.page_tables.append(context.pages)
+        feed.wanted.extend(range(len(feed.token_ids) - draws, len(feed.token_ids)))
+        feed.draws.extend((*sampling, offset + end - back) for back in reversed(range(draws)))
+    return feed
+
+
+def _made_up_runs(capacity: Capacity, tokens: int, cached: int = 0) -> list[Run]:
+    """One long sequence, or as many new ones as there is room for, with all the draws that they may have."""
+    count = 1 if cached else min(tokens, capacity.sequences)
+    lengths = [len(range(index, tokens, count)) for index in range(count)]
+    context = Context([], cached=cached, pages=[0] * math.ceil((cached + lengths[0]) / PAGE_SIZE))
+    return [Run(context, [0] * length, min(length, capacity.draws // count), _GREEDY) for length in lengths]
 
 
 def draw_timed(

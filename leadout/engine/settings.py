@@ -85,7 +85,7 @@ class SpeculativeSettings:
 
     @property
     def in_own_actor(self) -> bool:
-        return self.model is not None and self.placement != "inline"
+        return self.model is not None and self.placement != "inline" and self.num_speculative_tokens > 0
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from leadout import LLM, LeadoutError, SamplingParams
 from leadout.engine import memory
-from tests.tiny import byte_tokenizer, random_llama, save
+from leadout.engine.settings import SpeculativeSettings
+from tests.tiny import byte_tokenizer, compressed_tensors, random_llama, save
 
 
 @pytest.fixture
@@ -20,7 +21,14 @@ def folder(target, tmp_path):
     ("change", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM.*supports LlamaForCausalLM"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "is quantized"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq.*FP8"),
+        ({"quantization_config": {"load_in_4bit": True}}, "does not name"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}},
+            r"blocks of \[1, 32",
+        ),
+        ({"quantization_config": compressed_tensors("group", type="int", num_bits=4)}, "int4 by group"),
+        ({"quantization_config": compressed_tensors("block", block_structure=[64, 64])}, r"blocks of \[64"),
         ({"num_hidden_layers": 3}, "lacks 9 of its tensors, such as model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1.*no place"),
         ({"intermediate_size": 80}, r"is \(54, 75\), but config.json implies \(54, 80\)"),
@@ -63,6 +71,36 @@ def test_integer_weights(folder):
         LLM(folder)
 
 
+@pytest.mark.parametrize(
+    ("stored_as", "scales", "message"),
+    [
+        (torch.float8_e4m3fn, None, "up_proj.weight as FP8, but it has no scales"),
+        (torch.float8_e4m3fn, torch.ones(75, 2), r"weight_scale is \(75, 2\).*weight that is \(75, 54\)"),
+        (torch.float8_e4m3fn, torch.ones(75, 1, dtype=torch.uint8), "of U8"),
+        (torch.float8_e5m2, torch.ones(1), "as F8_E5M2"),
+        (torch.bfloat16, torch.ones(1), "weight_scale, for which its config.json has no place"),
+    ],
+)
+def test_fp8_weights_and_scales_that_do_not_match(folder, stored_as, scales, message):
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    tensors |= {name: tensors[name].to(stored_as)} | ({} if scales is None else {f"{name}_scale": scales})
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(LeadoutError, match=message):
+        LLM(folder)
+
+
+def test_a_drafter_that_its_ranks_cannot_divide(target, drafter):
+    with pytest.raises(LeadoutError, match=r"^draft_tensor_parallel_size 3 does not suit .*drafter"):
+        LLM(target, speculative_config={"model": drafter, "draft_tensor_parallel_size": 3})
+
+
+def test_a_drafter_that_may_not_guess_is_not_even_looked_for(target):
+    unused = {"model": "./missing", "num_speculative_tokens": 0}
+    (reply,) = LLM(target, speculative_config=unused).generate("a", SamplingParams(ignore_eos=True))
+    assert len(reply.token_ids) == 16
+    assert not SpeculativeSettings(**unused).in_own_actor
+
+
 def test_gguf(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     for name in tmp_path / "model.gguf", tmp_path:
@@ -95,6 +133,14 @@ def test_a_context_that_does_not_fit_names_the_one_that_would(target, monkeypatc
         ({"max_num_seqs": 0}, "max_num_seqs must be at least 1"),
         ({"max_model_length": 1}, "max_model_length"),
         ({"dtype": "int8"}, "dtype must be one of"),
+        ({"kv_cache_dtype": "int8"}, "kv_cache_dtype must be one of auto, fp8"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be at least 1"),
+        (
+            {"tensor_parallel_size": 4},
+            "^tensor_parallel_size 4 .*6 heads with 2 KV heads.*Choose from 1, 2, 6",
+        ),
+        ({"tensor_parallel_size": 2}, "2 ranks, and leadout.LLM runs only one. Use `leadout serve`"),
+        ({"speculative_config": {"method": "ngram", "draft_tensor_parallel_size": 2}}, "needs a draft model"),
         ({"policy": "eager"}, "policy must be one of"),
         ({"speculative_config": {"method": "draft_model"}}, "model is needed"),
         (

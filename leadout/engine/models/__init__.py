@@ -11,7 +11,8 @@ from leadout.kernels.interface import Batch, KVPages
 
 
 class Model(Protocol):
-    cache_shapes: list[tuple[int, int]]  # (KV heads, head size) for each layer
+    hidden_size: int
+    cache_shapes: list[tuple[int, int]]  # this rank's (KV heads, head size) for each layer
 
     def forward(self, batch: Batch, cache: Sequence[KVPages]) -> Tensor:
         """Cache the batch's tokens, and return their final hidden states."""

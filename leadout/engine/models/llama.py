@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.engine.models.layers import AddNorm, Attention, GatedMlp, Linear, rotation_table
+from leadout.engine.models.layers import AddNorm, Attention, GatedMlp, TokenTable, rotation_table
 from leadout.engine.weights import Weights
 from leadout.kernels.interface import Batch, KVPages
 
@@ -21,15 +21,15 @@ class LlamaLayer:
 
 class Llama:
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
-        vocabulary, hidden, tied = config.vocab_size, config.hidden_size, config.tie_word_embeddings
-        self.embedding = Linear(weights, {"model.embed_tokens": vocabulary}, hidden)
+        self.hidden_size = config.hidden_size
+        self.embedding = TokenTable(weights, "model.embed_tokens", config)
         self.layers = [
             LlamaLayer(weights, f"model.layers.{i}", config) for i in range(config.num_hidden_layers)
         ]
         self.norm = AddNorm(weights, "model.norm", config)
-        self.head = self.embedding if tied else Linear(weights, {"lm_head": vocabulary}, hidden)
+        self.head = self.embedding if config.tie_word_embeddings else TokenTable(weights, "lm_head", config)
         self.rotations = rotation_table(config, context).to(weights.kernels.device)
-        self.cache_shapes = [(config.num_key_value_heads, config.head_dim)] * len(self.layers)
+        self.cache_shapes = [(layer.attention.kv_heads, config.head_dim) for layer in self.layers]
 
     def forward(self, batch: Batch, cache: Sequence[KVPages]) -> Tensor:
         x = self.embedding.embed(batch.token_ids)
@@ -40,4 +40,4 @@ class Llama:
         return self.norm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+        return self.head.logits(hidden)

@@ -1,0 +1,137 @@
+"""The graph runner's padding and buffers, with a plain call in place of each capture."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.drafters.draft_model import DraftModel
+from leadout.engine.engine import Engine
+from leadout.engine.graphs import GraphedPasses
+from leadout.engine.pages import Context
+from leadout.engine.parallel import Group
+from leadout.engine.request import Request, Sampling
+from leadout.engine.runner import Run, Runner
+from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.kernels.cpu import CpuKernels
+from leadout.policy.admission import Decision
+
+
+class Recorder(CpuKernels):
+    """Holds each replay to what a graph would have frozen: the addresses and shapes of its inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.inputs, self.captures, self.replays, self.from_python = None, 0, 0, 0
+
+    def capture(self, work):
+        def inputs_of():
+            self.inputs = []
+            work()
+            inputs, self.inputs = self.inputs, None
+            return inputs
+
+        def replay():
+            self.replays += 1
+            assert inputs_of() == frozen
+
+        self.captures += 1
+        assert (frozen := inputs_of())
+        return replay
+
+    def attend(self, queries, batch, pages, scale):
+        self._note(batch)
+        real = batch.starts[-1]
+        assert (batch.starts.diff() >= 0).all() and (batch.slots[:real] >= 0).all()
+        assert (batch.slots[real:] == -1).all()
+        assert not batch.token_ids[real:].any() and not batch.positions[real:].any()
+        assert not batch.page_tables[batch.starts.diff() == 0].any()
+        return super().attend(queries, batch, pages, scale)
+
+    def sample(self, logits, draws):
+        self._note(draws)
+        return super().sample(logits, draws)
+
+    def _note(self, tensors):
+        if self.inputs is None:
+            self.from_python += 1
+        else:
+            assert all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in tensors)
+            self.inputs += [(each.data_ptr(), each.shape) for each in tensors]
+
+
+def graphed(blueprint, checkpoint, kernels):
+    runner, model = Runner.load(blueprint, checkpoint, kernels), checkpoint.load(kernels, Group())
+    cache = checkpoint.allocate_cache(model, kernels, runner.pool.size)
+    passes = GraphedPasses(model, kernels, cache, runner.vocabulary, runner.capacity, kernels.capture)
+    assert not any(tensor.view(torch.uint8).any() for layer in cache for tensor in layer)
+    return replace(runner, passes=passes)
+
+
+@pytest.fixture(scope="module")
+def blueprint(target, drafter):
+    speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=5)
+    limits = {"max_model_len": 200, "max_num_seqs": 4, "max_num_batched_tokens": 30}
+    return Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **limits))
+
+
+@pytest.fixture(scope="module")
+def runners(blueprint):
+    return Runner.load(blueprint, blueprint.target), graphed(blueprint, blueprint.target, Recorder())
+
+
+samplings = st.builds(
+    Sampling, st.sampled_from([0.0, 0.7]), st.sampled_from([0, 5]), st.sampled_from([1.0, 0.8]),
+    st.integers(-(2**63), 2**63 - 1),
+)  # fmt: skip
+chunks = st.tuples(st.lists(st.integers(0, 256), min_size=1, max_size=20), st.integers(0, 8), samplings)
+
+
+@given(st.lists(st.dictionaries(st.integers(0, 5), chunks, min_size=1), min_size=1, max_size=6))
+def test_any_passes_draw_the_same_bits_as_eager_ones(runners, passes):
+    """Some are too large for any graph."""
+    results = []
+    for runner in runners:
+        contexts, drawn = [Context([]) for _ in range(6)], []
+        for each in passes:
+            runs = [
+                Run(contexts[index], tokens, min(draws, len(tokens)), sampling)
+                for index, (tokens, draws, sampling) in each.items()
+            ]
+            assert all(runner.pool.reserve(run.context, run.context.cached + len(run.tokens)) for run in runs)
+            drawn.append(runner.draw(runs))
+            for run in runs:
+                run.context.cached += len(run.tokens)
+        for context in contexts:
+            runner.pool.free(context)
+        results.append(drawn)
+    assert results[0] == results[1]
+
+
+def generate(engine, block_sizes):
+    replies = {}
+    for seed, size in enumerate(block_sizes):
+        prompt, decision = [*range(1, 4 + 17 * seed)], Decision(size, "")
+        engine.add(Request(prompt, 40, Sampling(1.0, 0, 1.0, seed), decision=decision, id=str(seed)))
+    while engine.scheduler.depth:
+        for request_id, step in engine.step().items():
+            replies.setdefault(request_id, []).append(step.tokens)
+    return replies
+
+
+def test_prefill_drafting_and_every_block_size_replay_what_was_captured_at_the_start(blueprint):
+    kernels, block_sizes = Recorder(), [5, 0, 3, 1, 5, 2, 4]
+
+    def load(*model):
+        return graphed(*model, kernels)
+
+    engine = Engine.load(blueprint, DraftModel.load(blueprint, load), load)
+    captures, kernels.replays, kernels.from_python = kernels.captures, 0, 0
+    replies = generate(engine, block_sizes)
+    assert (kernels.captures, kernels.from_python) == (captures, 0)
+    assert kernels.replays > 100
+    assert replies == generate(Engine.load(blueprint), block_sizes)
+    assert max(map(len, replies["0"])) > 2

@@ -1,0 +1,154 @@
+"""The sizing of caches, on a card that is only numbers."""
+
+import json
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from leadout.engine import memory
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.memory import CardBudget, budget_for, pages_on_one_machine
+from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.errors import StartupError
+
+GB, CUDA = 10**9, torch.device("cuda")
+KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+SIZES = {"1B": (2048, 8192, 16, 32, 8), "8B": (4096, 14336, 32, 32, 8), "70B": (8192, 28672, 80, 64, 8)}
+
+
+@dataclass
+class Card:
+    total: int = 80 * GB
+    others: int = 0  # bytes that other processes hold
+    tensors: int = 0
+    device: torch.device = CUDA
+
+    def held(self):
+        return self.tensors
+
+    def free(self):
+        return self.total - self.others - self.tensors
+
+    def peak(self, work):
+        return work()
+
+
+@pytest.fixture(scope="module")
+def draw_up(target, tmp_path_factory):
+    """Llama 3's configs, without their weights."""
+    folders = {}
+    for name, sizes in SIZES.items():
+        folder = shutil.copytree(target, tmp_path_factory.mktemp("llama") / name)
+        config = json.loads((folder / "config.json").read_text()) | dict(zip(KEYS, sizes, strict=True))
+        config |= {"vocab_size": 128256, "head_dim": sizes[0] // sizes[3], "max_position_embeddings": 1 << 17}
+        (folder / "config.json").write_text(json.dumps(config))
+        folders[name] = str(folder)
+
+    def draw_up(name, placement=None, **settings):
+        speculative = placement and SpeculativeSettings(model=folders["1B"], placement=placement)
+        return Blueprint.draw_up(EngineSettings(folders[name], speculative_config=speculative, **settings))
+
+    return draw_up
+
+
+def fill(blueprint, checkpoint, card, peak=GB // 4):
+    """Loads a model and its cache, and returns the pages."""
+    budget, (weight_bytes, page_bytes) = CardBudget(blueprint, checkpoint, card), checkpoint.rank_footprint
+    budget.estimate()
+    card.tensors += weight_bytes
+    pages = budget.pages(lambda: peak)
+    card.tensors += pages * page_bytes
+    return pages
+
+
+def test_footprints_match_the_published_sizes(draw_up):
+    assert draw_up("8B").target.footprint == (pytest.approx(2 * 8.03e9, rel=1e-3), 16 * 131072)
+    assert draw_up("70B", tensor_parallel_size=2).target.rank_footprint == (
+        pytest.approx(70.55e9, rel=1e-3),
+        16 * 327680 / 2,
+    )
+
+
+def test_the_cache_takes_what_the_weights_and_the_largest_pass_leave(draw_up):
+    blueprint, card = draw_up("8B"), Card()
+    pages = fill(blueprint, blueprint.target, card)
+    assert 70 * GB < card.tensors < 0.9 * 80 * GB - GB // 2
+    page_bytes = blueprint.target.footprint.page_bytes
+    fewer = fill(blueprint, blueprint.target, Card(), peak=5 * GB // 4)
+    assert (pages - fewer) * page_bytes == pytest.approx(2 * GB, abs=page_bytes)
+    halved = draw_up("8B", kv_cache_dtype="fp8")
+    assert fill(halved, halved.target, Card()) // 2 == pages
+
+
+@pytest.fixture(scope="module")
+def pair(draw_up):
+    return draw_up("8B", "shared", max_model_len=2048, max_num_seqs=4096)
+
+
+@given(st.integers(20, 180), st.tuples(*[st.integers(0, 2 * GB)] * 2), st.booleans(), st.booleans())
+def test_a_target_and_its_drafter_keep_within_one_share_in_either_order(pair, size, peaks, swap, one_process):
+    cards = [Card(size * GB)] * 2 if one_process else [Card(size * GB), Card(size * GB)]
+    models = [*zip(pair.checkpoints, cards, peaks, strict=True)][:: -1 if swap else 1]
+    try:
+        pages = [fill(pair, *model) for model in models]
+    except StartupError:
+        assert size < 45
+        assume(False)
+    used = sum(card.tensors for card in cards[one_process:]) + 2 * sum(peaks) + 2 * memory._DRIVER_BYTES
+    assert used == pytest.approx(0.9 * size * GB, abs=0.01 * GB) and used <= 0.9 * size * GB
+    assert any(peaks) or max(pages) < 1.6 * min(pages)
+
+
+def test_a_drafter_on_its_own_card_takes_that_cards_share(draw_up):
+    blueprint, card = draw_up("8B", "dedicated", max_model_len=8192, kv_cache_memory_bytes=4 * GB), Card()
+    assert fill(blueprint, blueprint.target, Card()) == 4 * GB // blueprint.target.footprint.page_bytes
+    fill(blueprint, blueprint.drafter, card)
+    assert 70 * GB < card.tensors < 72 * GB
+
+
+def test_a_card_that_is_partly_in_use(draw_up):
+    blueprint, card = draw_up("8B"), Card(others=40 * GB)
+    fill(blueprint, blueprint.target, card)
+    assert GB < card.free() < 2 * GB
+    with pytest.raises(StartupError, match=r"20.00 GB is free. Set max_model_len.*Something else is using"):
+        fill(blueprint, blueprint.target, Card(others=60 * GB))
+
+
+def test_too_small_a_card_is_refused_with_the_numbers_before_loading(draw_up, monkeypatch):
+    monkeypatch.setattr(memory, "Card", lambda device: Card())
+    blueprint = draw_up("70B")
+    refusal = (
+        r"141.11 GB for weights.*72.00 GB is free.*80.00 GB.*gpu_memory_utilization is 0.9.*tensor_parallel"
+    )
+    with pytest.raises(StartupError, match=refusal):
+        pages_on_one_machine(blueprint, 1, 0, CUDA)
+    with pytest.raises(StartupError, match=refusal), budget_for(blueprint, blueprint.target, CUDA):
+        pytest.fail("It began to load.")
+    assert pages_on_one_machine(draw_up("70B", "auto", tensor_parallel_size=4), 1, 1, CUDA) is None
+
+
+def test_running_out_while_loading_names_the_numbers(draw_up, monkeypatch):
+    monkeypatch.setattr(memory, "Card", lambda device: Card(others=70 * GB))
+    blueprint = draw_up("8B")
+    with (
+        pytest.raises(StartupError, match=r"need 16.06 GB, and 10.00 GB of the card's 80.00 GB was free"),
+        budget_for(blueprint, blueprint.target, CUDA),
+    ):
+        raise torch.OutOfMemoryError
+
+
+def test_replicas_and_ranks_on_one_machine_share_its_ram(draw_up, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 44 * GB)
+    blueprint, cpu = draw_up("8B", "shared", max_model_len=2048, tensor_parallel_size=2), torch.device("cpu")
+    assert pages_on_one_machine(blueprint, 1, 1, cpu) is None
+    pages = pages_on_one_machine(blueprint, 2, 1, cpu)
+    weights, page_bytes = map(
+        sum, zip(*[blueprint.target.footprint] * 2, blueprint.drafter.footprint, strict=True)
+    )
+    assert 41 * GB < weights + pages * page_bytes < 42 * GB
+    with pytest.raises(StartupError, match="does not fit in memory"):
+        pages_on_one_machine(blueprint, 3, 1, cpu)
