@@ -1,12 +1,15 @@
 """Settings that have been checked against the models and pinned to commits, for every replica to share."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.hub import Source
-from leadout.engine.request import Limits
+from leadout.engine.grammar import Matchers
+from leadout.engine.hub import Source, read_json
+from leadout.engine.params import SamplingParams
+from leadout.engine.request import NEUTRAL, Limits
 from leadout.engine.settings import EngineSettings
-from leadout.errors import StartupError
+from leadout.errors import InvalidRequestError, StartupError
 from leadout.text.tokenizer import Tokenizer
 
 
@@ -34,8 +37,13 @@ class Blueprint:
                 raise StartupError(
                     f"{speculative.model} has another tokenizer than {settings.model}: {difference}."
                 )
-        limits = Limits(target.config.vocab_size, target.context, target.end_tokens(tokenizer))
+        limits = Limits(
+            target.config.vocab_size, target.context, target.end_tokens(tokenizer), _defaults(target)
+        )
         return cls(settings, target, drafter, limits)
+
+    def matchers(self) -> Matchers:
+        return Matchers(self.target.source.folder(), self.limits)
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -45,6 +53,18 @@ class Blueprint:
     def method(self) -> str | None:
         speculative = self.settings.speculative_config
         return speculative.method if speculative and speculative.num_speculative_tokens else None
+
+
+def _defaults(target: Checkpoint) -> dict[str, Any]:
+    """The options that the model's generation config sets."""
+    path = target.source.folder() / "generation_config.json"
+    config = read_json(path) if path.is_file() else {}
+    named = {name: config.get(name) for name in NEUTRAL} | {"max_tokens": config.get("max_new_tokens")}
+    try:
+        SamplingParams(**named)
+    except InvalidRequestError as error:
+        raise StartupError(f"In the generation_config.json of {target.source.name}, {error}") from error
+    return {name: value for name, value in named.items() if value is not None}
 
 
 def _first_difference(*tokenizers: Tokenizer) -> str | None:

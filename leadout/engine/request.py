@@ -1,66 +1,27 @@
 """What goes into the engine and what comes out. These cross between processes, so they need no torch."""
 
-import math
+import hashlib
 import secrets
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from leadout.engine.params import SamplingParams as SamplingParams
 from leadout.errors import InvalidRequestError
 from leadout.policy.admission import Decision
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
-MOST_STOPS, LONGEST_STOP = 64, 1024
+MOST_PROMPT_LOGPROBS = 1 << 21  # tokens and alternatives, over all choices
+NEUTRAL: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 _COLDEST = 1e-5  # below this a temperature means greedy, and dividing by it could overflow
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How to generate one reply.
-
-    `max_tokens=None` runs to the end of the context. `top_k` of 0 or -1 keeps every token, and `seed`
-    of -1 is a random one. Requests share cached prefixes only if their `cache_salt` is the same.
-    `block_size` overrides the policy.
-    """
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    max_tokens: int | None = 16
-    stop: str | Sequence[str] | None = None
-    ignore_eos: bool = False
-    cache_salt: str | None = None
-    block_size: int | None = None
-
-    def __post_init__(self) -> None:
-        rules = {
-            "temperature": (
-                isinstance(self.temperature, int | float) and 0 <= self.temperature < math.inf,
-                "0 or more",
-            ),
-            "top_k": (_whole(self.top_k, -1), "a whole number, -1 or more"),
-            "top_p": (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1, "above 0 and at most 1"),
-            "seed": (self.seed is None or _whole(self.seed, -(2**63)), "a signed 64-bit integer"),
-            "max_tokens": (
-                self.max_tokens is None or _whole(self.max_tokens, 1),
-                "a whole number, 1 or more",
-            ),
-            "block_size": (
-                self.block_size is None or _whole(self.block_size, 0),
-                "a whole number, 0 or more",
-            ),
-            "stop": (_fit(self.stops), f"at most {MOST_STOPS} strings of 1 to {LONGEST_STOP} characters"),
-        }
-        for param, (holds, requirement) in rules.items():
-            if not holds:
-                raise InvalidRequestError(f"{param} must be {requirement}.", param)
-
-    @property
-    def stops(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
 class Sampling(NamedTuple):
@@ -70,6 +31,19 @@ class Sampling(NamedTuple):
     top_k: int
     top_p: float
     seed: int
+
+
+class Steering(NamedTuple):
+    """How the logits are changed before a token is drawn from them."""
+
+    prompt_length: int
+    bias: Mapping[int, float]
+    repetition: float
+    frequency: float
+    presence: float
+    min_p: float
+    min_tokens: int
+    end_tokens: frozenset[int]  # which must wait for `min_tokens`
 
 
 @dataclass(frozen=True)
@@ -84,9 +58,31 @@ class Request:
     decision: Decision = field(default_factory=lambda: Decision(0, "not yet admitted"))
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     resumed: Sequence[int] = ()  # the reply so far, from a replica that has since failed
+    steering: Steering | None = None
+    grammar: str | None = None  # in llguidance's format
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     def decided(self, decision: Decision) -> "Request":
         return replace(self, decision=decision)
+
+    def choices(self, n: int) -> list["Request"]:
+        """This request, then others with seeds that follow from its own.
+
+        They are hashed, not counted, so that the choices of seed 1 do not repeat those of seed 0.
+        """
+        digests = (hashlib.sha256(f"{self.sampling.seed} {index}".encode()).digest() for index in range(1, n))
+        samplings = (self.sampling._replace(seed=int.from_bytes(each[:8], signed=True)) for each in digests)
+        return [self, *(replace(self, sampling=each, id=uuid.uuid4().hex) for each in samplings)]
+
+
+class Score(NamedTuple):
+    """How likely the model found a token, before any option changed the odds."""
+
+    token: int
+    logprob: float
+    rank: int  # the likeliest has 1
+    top: Sequence[tuple[int, float]]  # the likeliest tokens in its place, best first, with their logprobs
 
 
 class Effort(NamedTuple):
@@ -99,14 +95,20 @@ class Effort(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What one target pass gave one request: the guesses that it accepted, then a token of its own."""
+    """What one target pass gave one request: the guesses that it accepted, then a token of its own.
+
+    It has no tokens only if it ends the reply: with `max_tokens` 0, or with an error.
+    """
 
     tokens: list[int]
     drafted: int
-    copied: bool  # the guesses came from the context, in place of the draft model
+    copied: bool  # the guesses came from the context or the grammar, in place of the draft model
     finish_reason: FinishReason | None
     reused: int  # prompt tokens that came from the prefix cache
     effort: Effort = Effort()
+    logprobs: Sequence[Score] = ()  # of `tokens`
+    prompt_logprobs: Sequence[Score] = ()  # in a reply's first step: of each prompt token but the first
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -116,9 +118,50 @@ class Limits:
     vocabulary: int
     context: int
     end_tokens: frozenset[int]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for the options that a request leaves unset
 
     def admit(self, prompt: Sequence[int], params: SamplingParams, param: str = "prompt") -> Request:
         """A reply that reaches the end of the context ends there, as one that reaches `max_tokens` does."""
+        self._check(prompt, params, param)
+        options = NEUTRAL | {"max_tokens": self.context, **self.defaults}
+        options |= {name: value for name in options if (value := getattr(params, name)) is not None}
+        temperature = min(options["temperature"], 1 / _COLDEST) if options["temperature"] >= _COLDEST else 0.0
+        end_tokens = frozenset(params.stop_token_ids or ()).union(
+            () if params.ignore_eos else self.end_tokens
+        )
+        steering = Steering(
+            prompt_length=len(prompt),
+            bias=dict(params.logit_bias or {}),
+            repetition=options["repetition_penalty"],
+            frequency=params.frequency_penalty,
+            presence=params.presence_penalty,
+            min_p=options["min_p"] if temperature else 0.0,
+            min_tokens=params.min_tokens,
+            end_tokens=end_tokens | self.end_tokens,
+        )
+        plain = Steering(len(prompt), {}, 1, 0, 0, 0, 0, steering.end_tokens)
+        return Request(
+            prompt=list(prompt),
+            max_tokens=min(options["max_tokens"], self.context - len(prompt)),
+            sampling=Sampling(
+                temperature=temperature,
+                top_k=max(options["top_k"], 0),
+                top_p=max(options["top_p"], 1e-30),  # must stay above 0 as a float32
+                seed=secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed,
+            ),
+            end_tokens=end_tokens,
+            cache_salt=params.cache_salt or "",
+            steering=None if steering == plain else steering,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+        )
+
+    def check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        if not all(isinstance(token, int) and 0 <= token < self.vocabulary for token in tokens):
+            message = f"The token ids in {param} must be integers from 0 to {self.vocabulary - 1}."
+            raise InvalidRequestError(message, param)
+
+    def _check(self, prompt: Sequence[int], params: SamplingParams, param: str) -> None:
         if not prompt:
             raise InvalidRequestError("The prompt is empty.", param)
         if len(prompt) >= self.context:
@@ -127,28 +170,13 @@ class Limits:
                 f"{self.context} tokens, reply included.",
                 param,
             )
-        if not all(isinstance(token, int) and 0 <= token < self.vocabulary for token in prompt):
-            raise InvalidRequestError(f"Token ids must be integers from 0 to {self.vocabulary - 1}.", param)
-        sampling = Sampling(
-            temperature=min(params.temperature, 1 / _COLDEST) if params.temperature >= _COLDEST else 0.0,
-            top_k=max(params.top_k, 0),
-            top_p=max(params.top_p, 1e-30),  # must stay above 0 as a float32
-            seed=secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed,
-        )
-        return Request(
-            prompt=list(prompt),
-            max_tokens=min(params.max_tokens or self.context, self.context - len(prompt)),
-            sampling=sampling,
-            end_tokens=frozenset() if params.ignore_eos else self.end_tokens,
-            cache_salt=params.cache_salt or "",
-        )
-
-
-def _whole(value: object, least: int) -> bool:
-    return isinstance(value, int) and least <= value < 2**63
-
-
-def _fit(stops: object) -> bool:
-    if not isinstance(stops, Sequence) or len(stops) > MOST_STOPS:
-        return False
-    return all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)
+        self.check_tokens(prompt, param)
+        self.check_tokens(params.logit_bias or (), "logit_bias")
+        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
+        listed = 0 if params.prompt_logprobs is None else 1 + params.prompt_logprobs
+        if params.n * len(prompt) * listed > MOST_PROMPT_LOGPROBS:
+            raise InvalidRequestError(
+                f"prompt_logprobs would list more than {MOST_PROMPT_LOGPROBS} tokens. Ask for fewer "
+                "alternatives or choices.",
+                "prompt_logprobs",
+            )

@@ -169,7 +169,7 @@ def test_a_bad_prompt_leaves_the_engine_usable(target):
 
 
 @pytest.mark.parametrize(
-    "params", [{"top_k": None}, {"temperature": None}, {"stop": [1]}, {"stop": 1}, {"seed": 0.5}]
+    "params", [{"top_k": 1.5}, {"temperature": "hot"}, {"n": None}, {"stop": [1]}, {"stop": 1}, {"seed": 0.5}]
 )
 def test_sampling_params_of_the_wrong_type(params):
     with pytest.raises(LeadoutError, match=f"{next(iter(params))} must be"):
