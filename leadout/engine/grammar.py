@@ -10,8 +10,9 @@ import threading
 import weakref
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
-from llguidance import JsonCompileOptions, LLMatcher
+from llguidance import LLMatcher
 
 from leadout.engine import matcher
 from leadout.engine.params import StructuredOutputsParams
@@ -24,7 +25,7 @@ _TOO_COMPLEX = "it is too complex or too deeply nested"
 _TOO_LONG = f"it is longer than {LONGEST_GRAMMAR} characters"
 _LONGEST_COMPLAINT = 400
 # With free whitespace, a model can go on writing nothing else. Fixed, it is forced, and so guessed for free.
-_LAYOUT = JsonCompileOptions(whitespace_flexible=False, item_separator=", ", key_separator=": ")
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 Question = tuple[list[int], list[int], int]  # the arguments of `Matcher.answer`
 
