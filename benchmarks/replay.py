@@ -25,6 +25,7 @@ from leadout.engine.runner import Run, Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve
+from leadout.text.chat import chat_prompt
 
 SETTINGS = EngineSettings(
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
@@ -60,7 +61,7 @@ def record() -> dict[str, Any]:
     drafter, tokenizer = Runner.load(blueprint, blueprint.drafter), blueprint.target.tokenizer()
     engine = Engine(SETTINGS, Runner.load(blueprint, blueprint.target), None)
     costs = {"verify": asdict(engine.costs), "draft": asdict(drafter.measure_costs())}
-    prompts = [tokenizer.encode_chat(body["messages"]) for body in built_in("mix").bodies]
+    prompts = [chat_prompt(tokenizer, body["messages"]).tokens for body in built_in("mix").bodies]
 
     def takes(temperature: float) -> Iterator[Take]:
         replies: dict[str, list[int]] = {}

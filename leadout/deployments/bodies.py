@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from leadout.engine.request import SamplingParams
 from leadout.errors import BodyTooLargeError, InvalidRequestError
+from leadout.text.chat import chat_prompt
 from leadout.text.tokenizer import Tokenizer
 
 _LARGEST_BODY = 16 << 20
@@ -136,7 +137,7 @@ class ChatBody(Body):
     max_completion_tokens: int | None = Field(None, ge=1)
 
     def prompt_tokens(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.encode_chat([message.for_template() for message in self.messages])
+        return chat_prompt(tokenizer, [message.for_template() for message in self.messages]).tokens
 
     def _token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens

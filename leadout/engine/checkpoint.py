@@ -39,6 +39,7 @@ class Checkpoint:
     tensor_shapes: dict[str, Shape]
     footprint: Footprint  # of the whole model
     rank_footprint: Footprint  # of its largest rank
+    settings: EngineSettings
     ranks: int = 1
 
     @classmethod
@@ -53,7 +54,9 @@ class Checkpoint:
         inventory = Inventory(dtype, layout, Group())
         whole = _weigh(architecture, config, inventory, cache_dtype)
         shapes = inventory.shapes
-        return cls(source, architecture, config, dtype, layout, cache_dtype, context, shapes, whole, whole)
+        return cls(
+            source, architecture, config, dtype, layout, cache_dtype, context, shapes, whole, whole, settings
+        )
 
     def divided(self, ranks: int, setting: str) -> "Checkpoint":
         """Among `ranks`, which is the value of `setting`."""
@@ -67,7 +70,13 @@ class Checkpoint:
         return replace(self, ranks=ranks, rank_footprint=largest)
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.source.folder())
+        return Tokenizer(
+            self.source.folder(),
+            chat_template=self.settings.chat_template,
+            tool_call_parser=self.settings.tool_call_parser,
+            reasoning_parser=self.settings.reasoning_parser,
+            trust_remote_code=self.settings.trust_remote_code,
+        )
 
     def end_tokens(self, tokenizer: Tokenizer) -> frozenset[int]:
         named = [self.config.eos_token_id, tokenizer.end_token]

@@ -11,7 +11,7 @@ from huggingface_hub.utils import tqdm
 
 from leadout.errors import StartupError
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.py", "merges.txt", "tokenizer.model"]
 _SINGLE_FILE, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _NEEDS_SAFETENSORS = "leadout reads safetensors checkpoints: name the model that this one was converted from."
 

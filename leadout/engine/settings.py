@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 from leadout.errors import StartupError
 from leadout.policy.admission import Policy, PolicyName, Row
+from leadout.text.formats import ReasoningParser, ToolCallParser
 
 logger = logging.getLogger(__name__)
 
@@ -104,11 +105,19 @@ class EngineSettings:
     tensor_parallel_size: int = 1
     batch_invariant: bool = True
     enforce_eager: bool = False
+    chat_template: str | None = None
+    tool_call_parser: ToolCallParser | None = None
+    reasoning_parser: ReasoningParser | None = None
+    trust_remote_code: bool = False
     speculative_config: SpeculativeSettings | None = None
 
     def __post_init__(self) -> None:
         _require(bool(self.model), "model must be a hub name or a folder.")
         _require_choice("dtype", self.dtype, Dtype)
+        if self.tool_call_parser is not None:
+            _require_choice("tool_call_parser", self.tool_call_parser, ToolCallParser)
+        if self.reasoning_parser is not None:
+            _require_choice("reasoning_parser", self.reasoning_parser, ReasoningParser)
         _require_positive(self, "max_model_len", "max_num_seqs", "max_num_batched_tokens")
         _require_choice("kv_cache_dtype", self.kv_cache_dtype, CacheDtype)
         _require_positive(self, "kv_cache_memory_bytes", "tensor_parallel_size")

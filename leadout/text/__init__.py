@@ -1,1 +1,1 @@
-"""Between text and tokens: chat templates, incremental decoding and stop strings."""
+"""Between text and tokens: chat templates, incremental decoding, stop strings, tool calls and reasoning."""
