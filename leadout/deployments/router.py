@@ -109,6 +109,6 @@ def _extend(reply: Reply, steps: list[Step], account: Account) -> str:
     text = ""
     for step in steps:
         if not reply.finish_reason:
-            text += reply.add(step)
+            text += reply.add(step).content
             account.note_step(reply, step)
     return text

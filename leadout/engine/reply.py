@@ -1,10 +1,16 @@
 """Assembles a request's steps into text and counts. The Router and `LLM` both use it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from io import StringIO
 from itertools import zip_longest
 
-from leadout.engine.request import FinishReason, Request, SamplingParams, Step
+from leadout.engine.params import SamplingParams
+from leadout.engine.request import FinishReason, Request, Score, Step
+from leadout.errors import InvalidRequestError
 from leadout.text.detokenizer import Detokenizer
+from leadout.text.parser import Delta, ReplyParser, Shape, ToolCall
 from leadout.text.stops import StopScanner
 from leadout.text.tokenizer import Tokenizer
 
@@ -32,35 +38,89 @@ class SpeculationReport:
         self.accepted_per_position = _add(self.accepted_per_position, [i < accepted for i in range(drafted)])
 
 
+@dataclass
+class Piece(Delta):
+    """What a step adds to a reply. The text of a token may wait for a later piece, but not its score."""
+
+    logprobs: Sequence[Score] = ()
+
+    def __bool__(self) -> bool:
+        return super().__bool__() or bool(self.logprobs)
+
+
 class Reply:
-    def __init__(self, request: Request, params: SamplingParams, tokenizer: Tokenizer, method: str | None):
+    """`parser` is a fresh one from the chat prompt. Without it, all text is content."""
+
+    def __init__(
+        self,
+        request: Request,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        method: str | None,
+        parser: ReplyParser | None = None,
+    ) -> None:
         self.request = request
         self.tokens: list[int] = []
-        self.text = ""
+        self.tool_calls: list[ToolCall] = []
+        self.logprobs: list[Score] = []
+        self.prompt_logprobs: Sequence[Score] = ()  # of each prompt token but the first
         self.finish_reason: FinishReason | None = None
         self.reused = 0
         self.speculation = SpeculationReport(method, request.decision.block_size, request.decision.reason)
-        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt)
+        self._content, self._reasoning = StringIO(newline=""), StringIO(newline="")
+        self._parser, self._min_tokens = parser or ReplyParser(Shape()), params.min_tokens
+        skip = params.skip_special_tokens and not self._parser.needs_special_tokens
+        self._detokenizer = Detokenizer(partial(tokenizer.decode, skip_special_tokens=skip), request.prompt)
         self._scanner = StopScanner(params.stops)
 
-    def add(self, step: Step) -> str:
-        """The new text. It goes token by token, so that nothing depends on where a block ends."""
-        before, text = len(self.tokens), ""
-        for token in step.tokens:
-            self.tokens.append(token)
-            if token not in self.request.end_tokens:
-                text += self._scanner.add(self._detokenizer.add(token))
-            if self._scanner.stopped:
-                break
-        if step.finish_reason and not self._scanner.stopped:
-            text += self._scanner.add(self._detokenizer.rest()) + self._scanner.held
+    @property
+    def text(self) -> str:
+        return self._content.getvalue()
+
+    @property
+    def reasoning(self) -> str:
+        return self._reasoning.getvalue()
+
+    def add(self, step: Step) -> Piece:
+        """Raises InvalidRequestError if the request's grammar has failed."""
+        if step.error:
+            raise InvalidRequestError(step.error)
+        before = len(self.tokens)
+        deltas = [self._parser.add(self._read(step))]
         if before:
             self.speculation.count_step(step.drafted, len(self.tokens) - before - 1, step.copied)
         else:
-            self.reused = step.reused
+            self.reused, self.prompt_logprobs = step.reused, step.prompt_logprobs
         self.finish_reason = "stop" if self._scanner.stopped else step.finish_reason
-        self.text += text
-        return text
+        if self.finish_reason:
+            deltas.append(self._parser.finish())
+        piece = Piece(
+            "".join(delta.content for delta in deltas),
+            "".join(delta.reasoning for delta in deltas),
+            [call for delta in deltas for call in delta.tool_calls],
+            step.logprobs[: len(self.tokens) - before],
+        )
+        self._content.write(piece.content)
+        self._reasoning.write(piece.reasoning)
+        self.tool_calls += piece.tool_calls
+        self.logprobs += piece.logprobs
+        return piece
+
+    def _read(self, step: Step) -> str:
+        """The new text. It goes token by token, so that nothing depends on where a block ends."""
+        text = ""
+        for token in step.tokens:
+            self.tokens.append(token)
+            if token not in self.request.end_tokens:
+                text += self._scan(self._detokenizer.add(token))
+            if self._scanner.stopped:
+                return text
+        return (
+            text + self._scan(self._detokenizer.rest()) + self._scanner.held if step.finish_reason else text
+        )
+
+    def _scan(self, text: str) -> str:
+        return self._scanner.add(text) if len(self.tokens) > self._min_tokens else text
 
 
 def _add(counts: list[int], more: list[int]) -> list[int]:
