@@ -11,6 +11,7 @@ import typer
 from leadout.bench.command import bench
 from leadout.cluster.environment import prepare_environment
 from leadout.errors import LeadoutError
+from leadout.simulate.command import simulate
 from leadout.status import status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -60,6 +61,7 @@ def serve(
 
 app.command()(status)
 app.command()(bench)
+app.command()(simulate)
 
 
 def main() -> None:

@@ -61,14 +61,12 @@ def parse_peer(spec: str, api_key: str | None) -> Server:
     return Server.at(url, name, api_key) if equals and "://" not in name else Server.at(spec, None, api_key)
 
 
-def check_outputs(outputs: list[Path], prompts: Path | None) -> None:
+def check_outputs(outputs: list[Path], *inputs: Path | None) -> None:
     """A mistake in a path should cost a moment, not a whole run."""
-    taken = {prompts.resolve()} if prompts else set()
+    taken = {path.resolve() for path in inputs if path}
     for path in outputs:
         if path.resolve() in taken:
-            raise LeadoutError(
-                f"{path} is given twice; --prompts, --json and --html each need their own file"
-            )
+            raise LeadoutError(f"{path} is given twice; each input and output needs its own file")
         taken.add(path.resolve())
         if not path.parent.is_dir():
             raise LeadoutError(f"cannot write {path}: there is no folder {path.parent}")

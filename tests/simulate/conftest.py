@@ -1,0 +1,31 @@
+import pytest
+import yaml
+
+from leadout.simulate.profile import H100_ESTIMATE
+from leadout.simulate.system import System
+
+
+@pytest.fixture
+def system(tmp_path):
+    """A system from a config file, in which a pair is a pool's bounds."""
+
+    def build(profile=H100_ESTIMATE, targets=(1, 1), drafters=(1, 1), max_gpus=None, router=None, **args):
+        speculative = {"model": "small", "placement": "dedicated", "copy_first": False}
+        args["speculative_config"] = speculative | args.get("speculative_config", {})
+        pools = [
+            {"name": name, "autoscaling_config": {"min_replicas": least, "max_replicas": most}}
+            for name, (least, most) in {"Target": targets, "Drafter": drafters}.items()
+        ]
+        application = {
+            "import_path": "leadout:build_app",
+            "autoscaling_policy": {
+                "policy_function": "leadout.autoscale:Autoscaler",
+                "policy_kwargs": {"max_gpus": max_gpus},
+            },
+            "args": {"model": "large", **args},
+            "deployments": [{"name": "Router", "user_config": router or {}}, *pools],
+        }
+        (path := tmp_path / "config.yaml").write_text(yaml.safe_dump({"applications": [application]}))
+        return System.load(path, profile, start_up=30)
+
+    return build
