@@ -81,7 +81,7 @@ def record() -> dict[str, Any]:
             drafter.pool.reserve(context := Context([]), len(tokens := request.prompt + reply[:-1]))
             (drawn,) = drafter.draw([Run(context, tokens, len(reply), request.sampling)])
             drafter.pool.free(context)
-            yield Take(request.prompt, reply, *drawn)
+            yield Take(request.prompt, reply, drawn.tokens, drawn.confidences)
 
     return costs | {"takes": {str(temperature): [*takes(temperature)] for temperature in (0, 1)}}
 

@@ -5,18 +5,31 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from leadout.cluster.app import build_app
-    from leadout.engine.llm import LLM, Completion
-    from leadout.engine.request import SamplingParams
-    from leadout.errors import LeadoutError
+    from leadout.engine.completion import Completion
+    from leadout.engine.llm import LLM
+    from leadout.engine.params import SamplingParams, StructuredOutputsParams
+    from leadout.errors import InvalidRequestError, LeadoutError, StartupError
 
-__all__ = ["LLM", "Completion", "LeadoutError", "SamplingParams", "build_app"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "InvalidRequestError",
+    "LeadoutError",
+    "SamplingParams",
+    "StartupError",
+    "StructuredOutputsParams",
+    "build_app",
+]
 
 # Imported on first use: Serve's controller loads this package without torch, and LLM runs without Ray.
 _HOMES = {
     "LLM": "leadout.engine.llm",
-    "Completion": "leadout.engine.llm",
+    "Completion": "leadout.engine.completion",
     "LeadoutError": "leadout.errors",
-    "SamplingParams": "leadout.engine.request",
+    "InvalidRequestError": "leadout.errors",
+    "StartupError": "leadout.errors",
+    "SamplingParams": "leadout.engine.params",
+    "StructuredOutputsParams": "leadout.engine.params",
     "build_app": "leadout.cluster.app",
 }
 

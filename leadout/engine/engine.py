@@ -1,17 +1,20 @@
 """The step loop: schedule, guess, verify in one pass, and keep what the target agrees with."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.drafters.interface import Drafter
 from leadout.engine.drafters.methods import METHODS
+from leadout.engine.grammar import Matchers
+from leadout.engine.guides import Guides
 from leadout.engine.request import Effort, FinishReason, Request, Step
 from leadout.engine.runner import Run, Runner, draw_timed
 from leadout.engine.scheduler import Job, Scheduler
 from leadout.engine.settings import EngineSettings
 from leadout.engine.speculator import Block, Speculator
+from leadout.engine.steering import Rule, Tally
 from leadout.policy.admission import Outlook
 from leadout.policy.costs import CostCurve
 
@@ -23,6 +26,7 @@ class Engine:
         runner: Runner,
         drafter: Drafter | None,
         clock: Callable[[], float] = time.monotonic,
+        matchers: Matchers | None = None,
     ) -> None:
         self._settings, self._runner, self._clock = settings, runner, clock
         self.pool, self.costs = runner.pool, runner.measure_costs()
@@ -30,6 +34,7 @@ class Engine:
         self.speculator = None
         if drafter and settings.speculative_config and settings.largest_block:
             self.speculator = Speculator(settings.speculative_config, drafter, self.pool, self.costs, clock)
+        self._guides = Guides(matchers, settings.largest_block if self.speculator else 0)
         self._jobs: dict[str, Job] = {}
 
     @classmethod
@@ -38,21 +43,25 @@ class Engine:
         blueprint: Blueprint,
         drafter: Drafter | None = None,
         load: Callable[[Blueprint, Checkpoint], Runner] = Runner.load,
+        matchers: Matchers | None = None,
     ) -> "Engine":
         """Loads the target, and any configured drafter that it is not given."""
         runner = load(blueprint, blueprint.target)
         if drafter is None and blueprint.method:
             drafter = METHODS[blueprint.method](blueprint)
-        return cls(blueprint.settings, runner, drafter)
+        return cls(blueprint.settings, runner, drafter, matchers=matchers or blueprint.matchers())
 
     def add(self, request: Request) -> None:
         job = self._jobs[request.id] = Job(request, self._clock())
+        if request.steering:
+            job.tally = Tally(request.steering, request.sampling.temperature, self._runner.vocabulary)
         self.scheduler.waiting.append(job)
 
     def remove(self, request_id: str) -> None:
         """Frees a request's pages, here and on the drafter. One that has already ended is ignored."""
         if job := self._jobs.pop(request_id, None):
             self.scheduler.remove(job)
+            self._guides.release(job)
             if self.speculator:
                 self.speculator.release(job)
 
@@ -68,32 +77,64 @@ class Engine:
         return self.costs.seconds(tokens, tokens * max(lengths, default=0)) + catching_up
 
     def step(self) -> dict[str, Step]:
-        """One target pass. Returns the requests that gained tokens."""
+        """One target pass. Returns the requests that gained tokens, or ended."""
         chunks, began = self.scheduler.schedule(), self._clock()
-        blocks = self.speculator.guess(chunks, self.scheduler.crowd) if self.speculator else {}
-        runs = [_run(job, size, blocks.get(job, Block()).guesses) for job, size in chunks.items()]
+        chunks = self._guides.ready(chunks, self.costs.seconds(len(chunks)))
+        steps = self._run(chunks, began) if chunks else {}
+        for job, error in self._guides.failures().items():
+            steps.setdefault(job, Step([], 0, False, "error", job.reused, error=error))
+        for job, step in steps.items():
+            if step.finish_reason:
+                self.remove(job.request.id)
+        return {job.request.id: step for job, step in steps.items()}
+
+    def _run(self, chunks: Mapping[Job, int], began: float) -> dict[Job, Step]:
+        blocks = {}
+        if self.speculator:
+            blocks = self._guides.check(
+                self.speculator.guess(chunks, self.scheduler.crowd, self._guides.forced())
+            )
+        runs = [self._lay_out(job, size, blocks.get(job, Block()).guesses) for job, size in chunks.items()]
         guessed = self._clock()
         drawn = draw_timed(self._runner, runs, self.costs, self._clock)
         verified = self._clock()
 
         steps = {}
-        for (job, size), (truth, _) in zip(chunks.items(), drawn, strict=True):
-            guesses, copied = blocks.get(job, Block())
-            tokens, finish_reason = _extend(job, accept(guesses, truth))
+        for (job, size), (truth, _, scores) in zip(chunks.items(), drawn, strict=True):
+            (guesses, copied, _), given = blocks.get(job, Block()), len(_prompt_to_score(job, size))
+            job.prompt_scores += scores[:given]
+            tokens, finish_reason = _extend(job, accept(guesses, truth[given:]))
             self.pool.commit(job.context, job.context.cached + size + max(len(tokens) - 1, 0))
             job.started = began if job.started is None else job.started
-            if tokens:
+            if tokens or finish_reason:
                 effort = Effort(
                     guessed - began, verified - guessed, job.started - job.arrived, job.preemptions
                 )
-                steps[job] = Step(tokens, len(guesses), copied, finish_reason, job.reused, effort)
-                job.preemptions = 0
+                logprobs = scores[given : given + len(tokens)], job.prompt_scores
+                steps[job] = Step(tokens, len(guesses), copied, finish_reason, job.reused, effort, *logprobs)
+                job.preemptions, job.prompt_scores = 0, []
+            if tokens and not finish_reason:
+                self._guides.advance(job, tokens)
         if self.speculator:
             self.speculator.learn(blocks, {job: step.tokens for job, step in steps.items()})
-        for job, step in steps.items():
-            if step.finish_reason:
-                self.remove(job.request.id)
-        return {job.request.id: step for job, step in steps.items()}
+        return steps
+
+    def _lay_out(self, job: Job, size: int, guesses: Sequence[int]) -> Run:
+        """A chunk that stops short of the prompt's end draws nothing, except to score the prompt."""
+        request, context = job.request, job.context
+        tokens = [*context.tokens[context.cached : context.cached + size], *guesses]
+        draws = 1 + len(guesses) if size == job.uncached else 0
+        given = [
+            Rule(alternatives=request.prompt_logprobs, given=token) for token in _prompt_to_score(job, size)
+        ]
+        if not (given or job.tally or request.grammar or request.logprobs is not None):
+            return Run(context, tokens, draws, request.sampling)
+        steered = job.tally.rules(context.tokens, guesses, draws) if job.tally else [Rule()] * draws
+        rules = given + [
+            rule._replace(mask=mask, alternatives=request.logprobs)
+            for rule, mask in zip(steered, self._guides.masks(job), strict=False)
+        ]
+        return Run(context, tokens, len(rules), request.sampling, rules=rules)
 
 
 def accept(guesses: Sequence[int], truth: list[int]) -> list[int]:
@@ -102,15 +143,17 @@ def accept(guesses: Sequence[int], truth: list[int]) -> list[int]:
     return truth[: right + 1]
 
 
-def _run(job: Job, size: int, guesses: Sequence[int]) -> Run:
-    """A chunk that stops short of the prompt's end draws nothing."""
-    context = job.context
-    tokens = [*context.tokens[context.cached : context.cached + size], *guesses]
-    return Run(context, tokens, 1 + len(guesses) if size == job.uncached else 0, job.request.sampling)
+def _prompt_to_score(job: Job, size: int) -> Sequence[int]:
+    """The tokens whose odds this chunk gives, less any that were scored before a preemption."""
+    return (
+        () if job.unscored is None else job.request.prompt[job.unscored + 1 : job.context.cached + size + 1]
+    )
 
 
 def _extend(job: Job, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
     """Appends tokens up to the one that ends the reply, and returns those."""
+    if tokens and not job.left:
+        return [], "length"
     for count, token in enumerate(tokens, 1):
         job.context.tokens.append(token)
         if token in job.request.end_tokens:

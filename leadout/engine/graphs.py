@@ -97,6 +97,8 @@ class GraphedPasses(Passes):
             return super()._launch(feed)
         self._stage(feed)
         self._layers[self._token_buckets[bisect_left(self._token_buckets, tokens)]]()
+        if feed.rules:  # their shapes vary, so only the layers are replayed
+            return self._draw_by_rules(self._hidden[self._inputs.wanted[:draws]], feed)
         if draws:
             self._heads[self._draw_buckets[bisect_left(self._draw_buckets, draws)]]()
         return self._tokens[:draws], self._confidences[:draws]

@@ -1,37 +1,27 @@
 """The whole engine in the caller's process, without Ray."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import cache
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from leadout.engine.blueprint import Blueprint
+from leadout.engine.completion import Completion, complete
 from leadout.engine.engine import Engine
-from leadout.engine.reply import Reply, SpeculationReport
-from leadout.engine.request import FinishReason, SamplingParams
+from leadout.engine.intake import Intake
+from leadout.engine.params import SamplingParams
+from leadout.engine.reply import Reply
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import InvalidRequestError, StartupError
 from leadout.policy.admission import Arrival, Outlook, PolicyName
+from leadout.text.chat import ChatPrompt, chat_prompt
 
 Prompt = str | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    token_ids: list[int]
-    prompt_token_ids: list[int]
-    finish_reason: FinishReason | None
-    cached_tokens: int
-    speculation: SpeculationReport
-
-    @property
-    def outputs(self) -> list["Completion"]:
-        """Where vLLM's users look for the text."""
-        return [self]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -55,39 +45,75 @@ class LLM:
         self._policy = checked.policy(policy)
         self._blueprint = Blueprint.draw_up(checked)
         self._tokenizer = self._blueprint.target.tokenizer()
-        self._engine = Engine.load(self._blueprint)
+        self._intake = Intake(self._blueprint.limits, matchers := self._blueprint.matchers())
+        self._engine = Engine.load(self._blueprint, matchers=matchers)
 
     def generate(
-        self,
-        prompts: str | Sequence[Prompt],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
-        progress: bool = True,
+        self, prompts: str | Sequence[Prompt], sampling_params: Params = None, *, progress: bool = True
     ) -> list[Completion]:
         """Completes each prompt, given as text or as token ids, in one batch."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        params = sampling_params or SamplingParams()
-        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        if not all(isinstance(prompt, Sequence) for prompt in prompts):
+            raise InvalidRequestError("Each prompt must be a string or a list of token ids.", "prompt")
+        encoded = [self._tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
+        return self._complete(encoded, sampling_params, progress)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        progress: bool = True,
+    ) -> list[Completion]:
+        """Answers a conversation in OpenAI's format, or each of a list of them, in one batch."""
+        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        prompts = [
+            chat_prompt(
+                self._tokenizer,
+                conversation,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                chat_template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            for conversation in cast(Sequence[Conversation], messages if many else [messages])
+        ]
+        return self._complete(prompts, sampling_params, progress)
+
+    def _complete(
+        self, prompts: Sequence[Sequence[int] | ChatPrompt], params: Params, progress: bool
+    ) -> list[Completion]:
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
-        outlook = self._engine.outlook()
-        replies = [self._admit(*pair, len(prompts), outlook) for pair in zip(prompts, each, strict=True)]
-        self._run({reply.request.id: reply for reply in replies}, progress)
-        return [
-            Completion(r.text, r.tokens, r.request.prompt, r.finish_reason, r.reused, r.speculation)
-            for r in replies
-        ]
+        depth, outlook = sum(params.n for params in each), self._engine.outlook()
+        groups = [self._admit(*pair, depth, outlook) for pair in zip(prompts, each, strict=True)]
+        errors = self._run({reply.request.id: reply for replies in groups for reply in replies}, progress)
+        spell = cache(lambda token: self._tokenizer.token_bytes(token).decode(errors="replace"))
+        return [complete(replies, errors, spell) for replies in groups]
 
-    def _admit(self, prompt: Prompt, params: SamplingParams, depth: int, outlook: Outlook | None) -> Reply:
-        if not isinstance(prompt, Sequence):
-            raise InvalidRequestError("Each prompt must be a string or a list of token ids.", "prompt")
-        tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        request = self._blueprint.limits.admit(tokens, params)
-        arrival = Arrival(depth, len(tokens), request.max_tokens, params.block_size, outlook)
-        request = request.decided(self._policy.decide(arrival))
-        return Reply(request, params, self._tokenizer, self._blueprint.method)
+    def _admit(
+        self, prompt: Sequence[int] | ChatPrompt, params: SamplingParams, depth: int, outlook: Outlook | None
+    ) -> list[Reply]:
+        replies = []
+        for request in self._intake.requests(prompt, params):
+            arrival = Arrival(depth, len(request.prompt), request.max_tokens, params.block_size, outlook)
+            decided = request.decided(self._policy.decide(arrival))
+            parser = prompt.parser() if isinstance(prompt, ChatPrompt) else None
+            replies.append(Reply(decided, params, self._tokenizer, self._blueprint.method, parser))
+        return replies
 
-    def _run(self, replies: Mapping[str, Reply], show_progress: bool) -> None:
+    def _run(self, replies: Mapping[str, Reply], show_progress: bool) -> dict[str, str]:
+        """Returns the errors of those that failed, which do not stop the others."""
+        errors = {}
         columns = (
             *Progress.get_default_columns(),
             MofNCompleteColumn(),
@@ -100,14 +126,18 @@ class LLM:
                 task, tokens = bar.add_task("Generating", total=len(replies), tokens=0), 0
                 while self._engine.scheduler.depth:
                     for request_id, step in self._engine.step().items():
-                        replies[request_id].add(step)
-                        if finished := replies[request_id].finish_reason is not None:
+                        if step.error:
+                            errors[request_id] = step.error
+                        else:
+                            replies[request_id].add(step)
+                        if finished := bool(step.error or replies[request_id].finish_reason):
                             self._engine.remove(request_id)
                         tokens += len(step.tokens)
                         bar.update(task, advance=finished, tokens=tokens)
         finally:  # so that the engine is usable after Ctrl-C
             for request_id in replies:
                 self._engine.remove(request_id)
+        return errors
 
 
 def _paths_as_text(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+_MOST_BYTES = 2 << 30  # for one grammar, with the tokenizer
+
 Masks = tuple[list[int], list[bytes]]  # some tokens, with a mask before each and one after the last
 
 
@@ -72,6 +74,8 @@ def _serve(path: str, vocabulary: int, end_tokens: list[int]) -> None:
     """Each caller hands over a socket to answer on, and a file with its grammar and first question."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no child lingers as a zombie
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # there is a lower limit already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     callers, tokenizer, fault = socket.socket(fileno=0), None, ""
     try:
         tokenizer = LLTokenizer(Path(path).read_text("utf-8"), vocabulary, end_tokens)

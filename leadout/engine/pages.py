@@ -48,9 +48,13 @@ class PagePool:
         """The most tokens that `context` could reserve now."""
         return (len(context.pages) + self.size - self.used) * PAGE_SIZE
 
-    def reuse(self, context: Context) -> None:
-        """Start an empty context on the longest known prefix, short of the token whose logits it needs."""
-        for index in range((len(context.tokens) - 1) // PAGE_SIZE if self._reuse_prefixes else 0):
+    def reuse(self, context: Context, needed: int | None = None) -> None:
+        """Start an empty context on the longest known prefix, short of the first token whose logits it needs.
+
+        That is its last, unless `needed` gives another position.
+        """
+        needed = len(context.tokens) - 1 if needed is None else needed
+        for index in range(needed // PAGE_SIZE if self._reuse_prefixes else 0):
             if (page := self._by_digest.get(context.digest(index))) is None:
                 break
             self._idle.pop(page, None)

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from leadout.engine.models import Model
 from leadout.engine.settings import EngineSettings
+from leadout.engine.steering import Rule, score, steer
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Batch, Draws, Kernels, KVPages
 
 DRAW_DTYPES = torch.float32, torch.int64, torch.float32, torch.int64, torch.int64
+_LOGITS_AT_ONCE = 1 << 24  # where there are rules, which may ask for those of a whole prompt
 
 
 class Feed(NamedTuple):
@@ -25,6 +27,7 @@ class Feed(NamedTuple):
     page_tables: list[list[int]]
     wanted: list[int]  # the tokens after which one is drawn
     draws: list[tuple[float, int, float, int, int]]  # for each of those, the fields of `Draws`
+    rules: Sequence[Rule] = ()  # for each of those too, or none if all are plain
 
 
 class Capacity(NamedTuple):
@@ -52,32 +55,43 @@ class Passes:
         self._on_gpu = kernels.device.type == "cuda"
 
     @torch.inference_mode()
-    def draw(self, feed: Feed) -> tuple[list[int], list[float]]:
-        """A token and its confidence for each draw."""
+    def draw(self, feed: Feed) -> list[list[Any]]:
+        """A token and its confidence for each draw. Where there are rules, also the scores that they want."""
         results = self._launch(feed)
         if self._on_gpu:
             results = [each.to("cpu", non_blocking=True) for each in results]
             torch.cuda.current_stream().synchronize()
-        tokens, confidences = results
-        return tokens.tolist(), confidences.tolist()
+        return [each.tolist() for each in results]
 
     @torch.inference_mode()
     def logits(self, feed: Feed) -> Tensor:
         """A row for each draw."""
+        hidden = self._forward(feed)
+        return self._head(hidden) if feed.wanted else hidden.new_empty(0, self._vocabulary)
+
+    def _forward(self, feed: Feed) -> Tensor:
+        """The hidden states that the draws start from."""
         widest = max(map(len, feed.page_tables))
         tables = [table + [0] * (widest - len(table)) for table in feed.page_tables]
         batch = Batch(*map(self._tensor, (feed.token_ids, feed.positions, feed.slots, feed.starts, tables)))
-        hidden = self._model.forward(batch, self._cache)
-        if not feed.wanted:
-            return hidden.new_empty(0, self._vocabulary)
-        return self._head(hidden[self._tensor(feed.wanted)])
+        return self._model.forward(batch, self._cache)[self._tensor(feed.wanted)]
 
     def _launch(self, feed: Feed) -> Sequence[Tensor]:
-        logits = self.logits(feed)
-        if not feed.draws:
-            return torch.empty(0), torch.empty(0)
-        draws = Draws(*map(self._tensor, zip(*feed.draws, strict=True), DRAW_DTYPES))
-        return self._kernels.sample(logits, draws)
+        hidden = self._forward(feed)
+        if feed.rules:
+            return self._draw_by_rules(hidden, feed)
+        return self._sample(self._head(hidden), feed.draws) if feed.draws else [torch.empty(0)] * 2
+
+    def _draw_by_rules(self, hidden: Tensor, feed: Feed) -> Sequence[Tensor]:
+        results, most = [], max(_LOGITS_AT_ONCE // self._vocabulary, 1)
+        for rows in (slice(start, start + most) for start in range(0, len(hidden), most)):
+            raw, rules = self._head(hidden[rows]), feed.rules[rows]
+            tokens, confidences = self._sample(steer(raw, rules, self._tensor), feed.draws[rows])
+            results.append((tokens, confidences, score(raw, tokens, rules, self._tensor)))
+        return [torch.cat(column) for column in zip(*results, strict=True)]
+
+    def _sample(self, logits: Tensor, draws: Sequence[Sequence[float]]) -> tuple[Tensor, Tensor]:
+        return self._kernels.sample(logits, Draws(*map(self._tensor, zip(*draws, strict=True), DRAW_DTYPES)))
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)[:, : self._vocabulary]

@@ -17,7 +17,8 @@ from leadout.engine.memory import budget_for
 from leadout.engine.pages import Context, PagePool
 from leadout.engine.parallel import Group
 from leadout.engine.passes import Capacity, Feed, Passes
-from leadout.engine.request import Sampling
+from leadout.engine.request import Sampling, Score
+from leadout.engine.steering import Rule, read_score
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device, kernels_for
 from leadout.kernels.constants import PAGE_SIZE
@@ -37,6 +38,7 @@ class Run(NamedTuple):
     draws: int
     sampling: Sampling
     offset: int = 0  # added to positions for the noise, where `context` is the tail of a longer one
+    rules: Sequence[Rule] = ()  # for each draw, or none if all are plain
 
     @property
     def attended(self) -> int:
@@ -46,6 +48,7 @@ class Run(NamedTuple):
 class Drawn(NamedTuple):
     tokens: list[int]
     confidences: list[float]
+    scores: Sequence[Score] = ()  # of the draws whose rules want one
 
 
 @dataclass
@@ -82,7 +85,12 @@ class Runner:
             group.meet()  # however much later another rank's weights arrive
             passes = Passes(model, kernels, checkpoint.allocate_cache(model, kernels, 1), vocabulary)
             feed = _flatten(_made_up_runs(capacity, capacity.tokens))
-            passes.draw(feed._replace(page_tables=[[0] * capacity.pages] * capacity.sequences))
+            passes.draw(feed := feed._replace(page_tables=[[0] * capacity.pages] * capacity.sequences))
+            scored = [Rule(depth=1.0, mask=b"\xff" * math.ceil(vocabulary / 8), alternatives=0)] * len(
+                feed.token_ids
+            )
+            wanted, draws = [*range(len(scored))], feed.draws[:1] * len(scored)
+            passes.draw(feed._replace(wanted=wanted, draws=draws, rules=scored))
 
         with budget_for(blueprint, checkpoint, kernels.device) as budget:
             model = checkpoint.load(kernels, group)
@@ -97,9 +105,19 @@ class Runner:
     def draw(self, runs: Sequence[Run]) -> list[Drawn]:
         """One pass. The caller has reserved the pages, and commits whatever turns out to be right."""
         self.group.tell((Passes.draw, feed := _flatten(runs)))
-        columns = self.passes.draw(feed)
-        tokens, confidences = iter(columns[0]), iter(columns[1])
-        return [Drawn([*islice(tokens, run.draws)], [*islice(confidences, run.draws)]) for run in runs]
+        tokens, confidences, *scores = map(iter, self.passes.draw(feed))
+        return [
+            Drawn(
+                [*islice(tokens, run.draws)],
+                [*islice(confidences, run.draws)],
+                [
+                    read_score(next(scores[0]), each.alternatives)
+                    for each in run.rules
+                    if each.alternatives is not None
+                ],
+            )
+            for run in runs
+        ]
 
     def logits(self, runs: Sequence[Run]) -> torch.Tensor:
         """A row for each draw."""
@@ -128,7 +146,7 @@ class Runner:
 
 def _flatten(runs: Sequence[Run]) -> Feed:
     feed = Feed([], [], [], [0], [], [], [])
-    for context, tokens, draws, sampling, offset in runs:
+    for context, tokens, draws, sampling, offset, _ in runs:
         positions = range(context.cached, end := context.cached + len(tokens))
         feed.token_ids.extend(tokens)
         feed.positions.extend(positions)
@@ -137,6 +155,8 @@ def _flatten(runs: Sequence[Run]) -> Feed:
         feed.page_tables.append(context.pages)
         feed.wanted.extend(range(len(feed.token_ids) - draws, len(feed.token_ids)))
         feed.draws.extend((*sampling, offset + end - back) for back in reversed(range(draws)))
+    if any(run.rules for run in runs):
+        return feed._replace(rules=[rule for run in runs for rule in run.rules or [Rule()] * run.draws])
     return feed
 
 

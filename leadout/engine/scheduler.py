@@ -5,7 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from leadout.engine.pages import Context, PagePool
-from leadout.engine.request import Request
+from leadout.engine.request import Request, Score
+from leadout.engine.steering import Tally
 from leadout.kernels.constants import PAGE_SIZE
 
 
@@ -19,6 +20,8 @@ class Job:
     reused: int = 0
     preemptions: int = 0  # that no step has reported yet
     context: Context = field(init=False)
+    tally: Tally | None = None
+    prompt_scores: list[Score] = field(default_factory=list)  # so far, until its first step takes them
 
     def __post_init__(self) -> None:
         self.context = Context([*self.request.prompt, *self.request.resumed], self.request.cache_salt)
@@ -34,6 +37,11 @@ class Job:
     @property
     def uncached(self) -> int:
         return len(self.context.tokens) - self.context.cached
+
+    @property
+    def unscored(self) -> int | None:
+        """The first position whose logits are still needed to score the prompt."""
+        return None if self.request.prompt_logprobs is None or self.generated else len(self.prompt_scores)
 
     @property
     def decoding(self) -> bool:
@@ -99,7 +107,7 @@ class Scheduler:
         tokens = sum(job.uncached for job in self.running)
         while self.waiting and len(self.running) < self._most_requests and tokens < self._most_tokens:
             job = self.waiting[0]
-            self._pool.reuse(job.context)
+            self._pool.reuse(job.context, job.unscored)
             if not self._pool.reserve(job.context, len(job.context.tokens)):
                 self._pool.free(job.context)
                 self._short_of_pages = True

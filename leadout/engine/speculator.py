@@ -21,7 +21,8 @@ from leadout.policy.planner import Order, Planner, Stream
 
 class Block(NamedTuple):
     guesses: Sequence[int] = ()
-    copied: bool = False  # from the context, in place of a model's
+    copied: bool = False  # from the context or the grammar, in place of a model's
+    room: int = 0  # for how many guesses pages are reserved
 
 
 @dataclass
@@ -57,24 +58,30 @@ class Speculator:
         self._drafting_s = 0.0
         self.demand = 0  # requests that wanted the drafter in the last step
 
-    def guess(self, chunks: Mapping[Job, int], crowd: int) -> dict[Job, Block]:
-        """Guesses for the jobs that are decoding, with their pages reserved."""
+    def guess(
+        self, chunks: Mapping[Job, int], crowd: int, forced: Mapping[Job, Sequence[int]]
+    ) -> dict[Job, Block]:
+        """Guesses for the jobs that are decoding. What a grammar has `forced` needs no drafter."""
         limits = {job: self._reserve(job) for job in chunks if job.decoding}
         fixed = {job: size for job, size in limits.items() if not job.request.decision.revisable}
+        certain = {job: forced[job][:limit] for job, limit in limits.items() if job in forced}
+        drafting = {job: Order(size) for job, size in fixed.items() if job not in certain}
+        fixed |= {job: len(tokens) for job, tokens in certain.items()}
         streams = {job: self._view(job, limit) for job, limit in limits.items() if job not in fixed}
         this = self._pass({job: size + fixed.get(job, 0) for job, size in chunks.items()})
         steady = self._pass(dict.fromkeys(chunks, 1)).resized(crowd)
         orders, price = self._planner.plan([*streams.values()], this, steady)
 
-        self._draft(
-            {job: Order(size) for job, size in fixed.items()} | dict(zip(streams, orders, strict=True))
-        )
+        self._draft(drafting | dict(zip(streams, orders, strict=True)))
 
         confidences = [self._tracks[job].draft.confidences for job in streams]
         sizes = dict(
             zip(streams, self._planner.trim([*streams.values()], confidences, this, price), strict=True)
         )
-        return {job: self._block(job, size) for job, size in (fixed | sizes).items()}
+        return {
+            job: self._block(job, size, limits[job], certain.get(job))
+            for job, size in (fixed | sizes).items()
+        }
 
     def learn(self, blocks: Mapping[Job, Block], emitted: Mapping[Job, Sequence[int]]) -> None:
         """The true tokens also grade guesses that were never verified, for free."""
@@ -178,11 +185,11 @@ class Speculator:
         if self.demand < len(asks):
             self._planner.note_probe(self._drafting_s)
 
-    def _block(self, job: Job, size: int) -> Block:
+    def _block(self, job: Job, size: int, room: int, certain: Sequence[int] | None) -> Block:
         track = self._tracks[job]
         if track.draft.tokens:
-            return Block(track.draft.tokens[:size])
-        return Block(track.copy.tokens[:size], copied=self._has_model)
+            return Block(track.draft.tokens[:size], False, room)
+        return Block(certain or track.copy.tokens[:size], self._has_model, room)
 
     def _pass(self, sizes: Mapping[Job, int]) -> Pass:
         attended = sum(size * job.context.cached for job, size in sizes.items())
@@ -193,7 +200,16 @@ def _ask(job: Job, order: Order) -> Ask:
     """A probe of the context's tail is a request of its own to the drafter."""
     request, tokens = job.request, job.context.tokens
     name, tokens = (f"{request.id}/probe", tokens[order.offset :]) if order.offset else (request.id, tokens)
-    return Ask(name, tokens, request.sampling, request.cache_salt, order.size, order.patience, order.offset)
+    return Ask(
+        name,
+        tokens,
+        request.sampling,
+        request.cache_salt,
+        order.size,
+        order.patience,
+        order.offset,
+        request.steering,
+    )
 
 
 def _drafting_seconds(costs: CostCurve, unread: Sequence[range], drafts: Sequence[Draft]) -> float:

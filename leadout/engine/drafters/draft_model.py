@@ -9,6 +9,7 @@ from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.pages import Context
 from leadout.engine.runner import Run, Runner, draw_timed
+from leadout.engine.steering import Tally
 
 
 @dataclass(eq=False)
@@ -17,6 +18,7 @@ class _Guesser:
 
     ask: Ask
     context: Context
+    tally: Tally | None
     guesses: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
 
@@ -27,6 +29,13 @@ class _Guesser:
     def uncached(self) -> list[int]:
         cached, known = self.context.cached, self.context.tokens
         return known[cached:] + self.guesses[max(cached - len(known), 0) :]
+
+    def run(self, most_tokens: int) -> Run:
+        """A guess, or a chunk of its catching up."""
+        chunk = (uncached := self.uncached())[:most_tokens]
+        draws = int(chunk == uncached)
+        rules = [*self.tally.rules(self.context.tokens, self.guesses, draws)] if self.tally else []
+        return Run(self.context, chunk, draws, self.ask.sampling, self.ask.offset, rules)
 
     def block_end(self, start: int) -> int | None:
         """Where the block that begins at guess `start` ends, or None if it needs more guesses."""
@@ -79,7 +88,7 @@ class DraftModel:
 
     def _catch_up(self, ask: Ask) -> _Guesser:
         """Take in the tokens since the last ask, and keep the guesses and the cache that they bear out."""
-        guesser = self._guessers.pop(ask.request_id, None) or _Guesser(ask, Context([], ask.salt))
+        guesser = self._guessers.pop(ask.request_id, None) or self._meet(ask)
         self._guessers[ask.request_id], guesser.ask, context = guesser, ask, guesser.context
         known = len(context.tokens)
         # The target may have padding rows that this model lacks.
@@ -94,15 +103,18 @@ class DraftModel:
             self.pool.reuse(context)
         return guesser
 
+    def _meet(self, ask: Ask) -> _Guesser:
+        steering, vocabulary = ask.steering, self._runner.vocabulary
+        tally = Tally(steering, ask.sampling.temperature, vocabulary, ask.offset) if steering else None
+        return _Guesser(ask, Context([], ask.salt), tally)
+
     def _guess_once(self, wanting: Sequence[_Guesser], spared: Sequence[_Guesser]) -> bool:
         """One pass: a guess for each, or a chunk of its catching up. False if none could run."""
         runs, spare = {}, self._most_tokens
         for guesser in wanting:
             if guesser.length <= self._runner.context and self._reserve(guesser, spared):
-                ask, uncached = guesser.ask, guesser.uncached()
-                chunk = uncached[: max(spare, 1)]
-                runs[guesser] = Run(guesser.context, chunk, int(chunk == uncached), ask.sampling, ask.offset)
-                spare -= len(chunk)
+                runs[guesser] = guesser.run(max(spare, 1))
+                spare -= len(runs[guesser].tokens)
         if not runs:
             return False
         results = draw_timed(self._runner, [*runs.values()], self.costs, self._clock)

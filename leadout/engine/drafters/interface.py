@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from leadout.engine.request import Sampling
+from leadout.engine.request import Sampling, Steering
 from leadout.policy.allocation import Patience
 from leadout.policy.costs import CostCurve
 
@@ -16,6 +16,7 @@ class Ask(NamedTuple):
     block_size: int
     patience: Patience | None = None  # without it, the drafter never stops early
     offset: int = 0  # the target's position for the first of `tokens`, which decides the noise
+    steering: Steering | None = None  # a drafter that applies it too is right more often
 
 
 class Draft(NamedTuple):

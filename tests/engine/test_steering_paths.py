@@ -1,0 +1,60 @@
+"""Options give the same reply when passes are replayed as graphs, or shared among ranks."""
+
+from dataclasses import replace
+
+import pytest
+
+from leadout import SamplingParams, StructuredOutputsParams
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.engine import Engine
+from leadout.engine.intake import Intake
+from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.policy.admission import Decision
+from tests.engine.test_graphs import Recorder, graphed
+from tests.passes import TOKENS, ranks
+
+PLAIN = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
+STEERED = replace(
+    PLAIN,
+    min_p=0.05,
+    frequency_penalty=1.0,
+    logprobs=2,
+    prompt_logprobs=1,
+    structured_outputs=StructuredOutputsParams(regex="([a-f]{3}, ){9}"),
+)
+
+
+def blueprint_of(target, drafter, **settings):
+    speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=3)
+    limits = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 16}
+    return Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **limits, **settings))
+
+
+def replies(blueprint, engine, block_size):
+    """The tokens and the scores of a plain request and a steered one, side by side."""
+    intake, results = Intake(blueprint.limits, blueprint.matchers()), {}
+    for params in PLAIN, STEERED:
+        (request,) = intake.requests(TOKENS, params)
+        engine.add(request.decided(Decision(block_size, "")))
+        results[request.id] = [], []
+    while engine.scheduler.depth:
+        for name, step in engine.step().items():
+            results[name][0].extend(step.tokens)
+            results[name][1].extend([*step.prompt_logprobs, *step.logprobs])
+    assert [(len(tokens), len(scores)) for tokens, scores in results.values()] == [(20, 0), (20, 43)]
+    return [*results.values()]
+
+
+def test_in_graphs(target, drafter):
+    blueprint, kernels = blueprint_of(target, drafter), Recorder()
+    engine = Engine.load(blueprint, load=lambda *model: graphed(*model, kernels))
+    kernels.replays = 0
+    assert replies(blueprint, engine, 3) == replies(blueprint, Engine.load(blueprint), 0)
+    assert kernels.replays > 5
+
+
+@pytest.mark.slow
+def test_over_two_ranks(target, drafter):
+    with ranks(blueprint := blueprint_of(target, drafter, tensor_parallel_size=2)) as (runner, _):
+        engine = Engine.load(blueprint, load=lambda *_: runner)
+        assert replies(blueprint, engine, 3) == replies(blueprint, engine, 0)
