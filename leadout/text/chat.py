@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from leadout.errors import InvalidRequestError
-from leadout.text.formats import HARMONY, HERMES, Thinking
+from leadout.text.formats import HARMONY, HERMES, LLAMA, Thinking
 from leadout.text.grammar import Demand, reply_grammar
 from leadout.text.parser import Field, ReplyParser, Shape
 from leadout.text.tokenizer import Tokenizer
 
 Json = Mapping[str, Any]
 
+_MOST_MESSAGES = 16_384  # a template is slow, and has to run before the tokens can be counted
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -57,8 +58,8 @@ def chat_prompt(
     limit: int | None = None,
 ) -> ChatPrompt:
     """None is each option's default. `limit` is as in `Tokenizer.encode`."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidRequestError("messages must be a list of at least one message.", "messages")
+    if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= _MOST_MESSAGES:
+        raise InvalidRequestError(f"messages must be a list of 1 to {_MOST_MESSAGES} messages.", "messages")
     if add_generation_prompt and continue_final_message:
         raise InvalidRequestError(
             "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
@@ -74,6 +75,8 @@ def chat_prompt(
     shown = [{"type": "function", "function": defaults | function} for function in offered]
     if calling is HERMES:
         _spell_out_tools(conversation, shown, tokenizer)
+    elif calling in (LLAMA, HARMONY):
+        conversation = _one_call_at_a_time(conversation)
     options = {
         "add_generation_prompt": add_generation_prompt is not False and not continue_final_message,
         "continue_final_message": bool(continue_final_message),
@@ -202,6 +205,22 @@ def _spell_out_tools(conversation: list[dict[str, Any]], tools: Sequence[Json], 
         conversation.insert(
             0, {"role": "system", "content": "\n\n".join([*system, _TOOL_INSTRUCTIONS.format(listed)])}
         )
+
+
+def _one_call_at_a_time(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For templates that take one call to a message: each call becomes a turn, followed by its result."""
+    turns: list[list[dict[str, Any]]] = [[]]
+    turn_of: dict[str, list[dict[str, Any]]] = {}
+    for message in conversation:
+        if message["role"] == "tool":
+            turn_of.get(str(message.get("tool_call_id")), turns[-1]).append(message)
+        elif calls := message.get("tool_calls"):
+            for index, call in enumerate(calls):
+                turns.append([({"role": "assistant"} if index else message) | {"tool_calls": [call]}])
+                turn_of[str(call.get("id"))] = turns[-1]
+        else:
+            turns.append([message])
+    return [message for turn in turns for message in turn]
 
 
 def _starting_field(prompt: str, begun: str | None, thinking: Thinking | None) -> Field | None:

@@ -29,7 +29,8 @@ _JSON_STYLE = {
     "coerce_one_of": True,
 }
 _UNWRITABLE = re.compile(
-    r"not|if|contains|(prefix|unique|unevaluated)Items|(min|max|pattern|unevaluated)Properties|propertyNames|dependen.*"
+    r"not|if|contains|(prefix|unique|unevaluated)Items|(min|max|pattern|unevaluated)Properties"
+    r"|propertyNames|dependen.*"
 )
 
 
@@ -38,6 +39,8 @@ def reply_grammar(
 ) -> str | None:
     """`added` gives the ids of the tokenizer's added tokens, which llguidance never takes for text."""
     may_reason = shape.thinking and shape.starts_in != "content"
+    if demand == "required" and shape.calling is HARMONY and shape.starts_in == "content":
+        raise InvalidRequestError("This model cannot call a tool once its answer has begun.", "tool_choice")
     if not (demand or (constraint and (shape.tools or may_reason))):
         return constraint
     answer: list[dict[str, Any]] = []
@@ -63,18 +66,10 @@ class _Writer:
         self._values: dict[tuple[int, int], tuple[str, Schema]] = {}
 
     def reply(self, answer: str | None, must_call: bool) -> str:
-        shape, calling = self._shape, self._shape.calling
-        options = [self._calls(calling, prose=not (answer or must_call))] if calling and shape.tools else []
+        calling = self._shape.calling if self._shape.tools else None
+        options = [self._calls(calling, prose=not (answer or must_call))] if calling else []
         if not must_call:
-            header = self._literal("<|channel|>final<|message|>") * (
-                calling is HARMONY and not shape.starts_in
-            )
-            free = (
-                r"/([^{\n](?s:.*))?/"
-                if calling is LLAMA
-                else self._text_without(calling.open if calling else "\0")
-            )
-            options.append(f"{header} {answer or free}")
+            options.append(self._answer(answer))
         start = f"start: {self._reasoning()} {_either(options)}"
         return "\n".join([start, *(f"{name}: {body}" for name, body in self._rules.items())])
 
@@ -84,6 +79,15 @@ class _Writer:
         after = self._literal("<|start|>assistant") if self._shape.calling is HARMONY else _PADDING
         rest = f"{self._through(thinking.close)} {after}"
         return rest if self._shape.starts_in else f"({self._literal(thinking.open)} {rest})?"
+
+    def _answer(self, grammar: str | None) -> str:
+        """With no grammar, any text that the parser would not take for a call."""
+        if (calling := self._shape.calling) is HARMONY:
+            header = "" if self._shape.starts_in == "content" else "<|channel|>final<|message|>"
+            return f"{self._literal(header)} {grammar or _ANY}"
+        if grammar:
+            return grammar
+        return self._text_without(calling.open) if calling and calling is not LLAMA else r"/([^{\n](?s:.*))?/"
 
     def _calls(self, calling: Calling, prose: bool) -> str:
         call = self._rule(_either([self._call(name, schema) for name, schema in self._shape.tools.items()]))
@@ -95,46 +99,42 @@ class _Writer:
             again = self._literal(calling.open)
             first = self._through(calling.open) if prose else again
         call = f"{call} {self._literal(calling.close)}"
-        return (
-            f"{first} {call}"
-            + f" ({self._literal(calling.separator)} {again} {call})*" * self._shape.parallel
-        )
+        more = f"({self._literal(calling.separator)} {again} {call})*" if self._shape.parallel else ""
+        return f"{first} {call} {more}"
 
     def _call(self, name: str, schema: Schema) -> str:
         calling, literal = self._shape.calling, self._literal
-        as_json = _json({"type": "object"} | schema)
+        schema = {"type": "object"} | schema
         if calling is HERMES:
-            return " ".join([literal(f'\n{{"name": "{name}", "arguments": '), as_json, literal("}\n")])
-        if calling is LLAMA:  # in JSON's own lexemes, or the lexer could not tell it from an answer in JSON
-            lexemes = re.findall(r'"[^"]*"|.', f'{{"name": "{name}", "parameters": ')
-            return f'{" ".join(map(literal, lexemes))} {as_json} "}}"'
+            return " ".join([literal(f'\n{{"name": "{name}", "arguments": '), _json(schema), literal("}\n")])
+        if calling is LLAMA:  # laid out like an answer in JSON, so that the lexer can follow both at once
+            members = {"name": {"const": name}, "parameters": schema}
+            call = {"type": "object", "properties": members, "required": [*members]}
+            return _json(call | {"additionalProperties": False}, schema)
         if calling is HARMONY:
             to, channel = literal(f" {HARMONY.open}{name}"), literal("<|channel|>commentary")
             kind = f'(" " ({literal("<|constrain|>")})? "json")?'
-            return f"({to} {channel} | {channel} {to}) {kind} {literal('<|message|>')} {as_json}"
-        objects = [each for each in branches({"type": "object"} | schema, schema) if "enum" not in each]
-        members = _either([self._members(each, schema) for each in objects])
+            return f"({to} {channel} | {channel} {to}) {kind} {literal('<|message|>')} {_json(schema)}"
+        objects = [each for each in branches(schema, schema) if "enum" not in each]
+        arguments = _either([self._members(each, schema) for each in objects])
         if calling is GEMMA:
-            return f'{literal(f"call:{name}")} "{{" {members} "}}"'
-        return " ".join([literal(f"\n<function={name}>\n"), members, literal("</function>\n")])
+            return f'{literal(f"call:{name}")} "{{" {arguments} "}}"'
+        return " ".join([literal(f"\n<function={name}>\n"), arguments, literal("</function>\n")])
 
     def _members(self, schema: dict[str, Any], root: Schema) -> str:
         """The declared properties, in the order in which the model was shown them. With none, any."""
         _refuse_unwritable(schema)
         xml = self._shape.calling is QWEN_XML
         before, after, comma = ("<parameter=", ">\n", "") if xml else ("", ":", '","')
-        required, others = schema.get("required", []), schema.get("additionalProperties", True)
-        declared = dict.fromkeys(required, others) | schema.get("properties", {})
+        required, others = dict.fromkeys(schema.get("required", [])), schema.get("additionalProperties", True)
+        declared = schema.get("properties", {})
+        declared = declared | {key: others for key in required if key not in declared}
         if not declared and others is not False and ("properties" not in schema or others is not True):
             member = rf"{self._literal(before)} /[\w.-]+/ {self._literal(after)} {self._value(others, root)}"
             return f"({member} ({comma} {member})*)?"
-        keys = (
-            dict.fromkeys([*schema.get("properties", {}), *required])
-            if xml
-            else sorted(declared, key=str.lower)
-        )
         first = rest = '""'
-        for key in reversed([key for key in keys if declared[key] is not False]):
+        keys = [key for key in declared if declared[key] is not False or key in required]
+        for key in reversed(keys if xml else sorted(keys, key=str.lower)):
             member = f"{self._literal(before + key + after)} {self._value(declared[key], root)}"
             first = self._rule(f"{member} {rest}" + f" | {first}" * (key not in required))
             rest = self._rule(f"({comma} {member}){'?' * (key not in required)} {rest}")
@@ -154,14 +154,10 @@ class _Writer:
             return self._through(end, *_string_bounds(schema))
         if "enum" in schema:
             texts = [
-                each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)
-                for each in schema["enum"]
+                it if isinstance(it, str) else json.dumps(it, ensure_ascii=False) for it in schema["enum"]
             ]
             return _either([json.dumps(text + end) for text in texts + _python_words(schema)])
-        definitions = {
-            key: root[key] for key in ("$defs", "definitions") if key in root and "$ref" in str(schema)
-        }
-        options = [_json(definitions | schema), *map(json.dumps, _python_words(schema))]
+        options = [_json(schema, root), *map(json.dumps, _python_words(schema))]
         return f"{_either(options)} {self._literal(end)}"
 
     def _gemma_value(self, schema: dict[str, Any], root: Schema) -> str:
@@ -181,7 +177,7 @@ class _Writer:
                 most = int(schema["maxItems"]) - 1 if "maxItems" in schema else ""
                 more = f'("," {item}){{{max(least - 1, 0)},{most}}}' * (most != 0)
                 return f'"[" ({item} {more}){"?" * (not least)} "]"'
-        return _either([_json(schema), *nothing])
+        return _either([_json(schema, root), *nothing])
 
     def _literal(self, text: str) -> str:
         parts = filter(None, re.split(r"(<[^<>]+>)", text))
@@ -212,12 +208,18 @@ def _either(options: list[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def _json(schema: Schema) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+def _json(schema: Schema, root: Schema = None) -> str:
+    """A part of a schema takes the whole along, for its references to point into."""
+    text = json.dumps(schema | {"x-guidance": _JSON_STYLE})
+    if root and '"$ref"' in text:
+        text = json.dumps(schema | {"x-guidance": _JSON_STYLE, "$defs": {"root": root}})
+        text = text.replace('"$ref": "#', '"$ref": "#/$defs/root')
+    return f"%json {text}"
 
 
 def _python_words(schema: dict[str, Any]) -> list[str]:
-    values = schema.get("enum") or {"boolean": [True, False], "null": [None]}.get(schema.get("type", ""), [])
+    of_type: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+    values = schema.get("enum") or of_type.get(schema.get("type", ""), [])
     return [word for word, meant in PYTHON_WORDS.items() if any(value is meant for value in values)]
 
 

@@ -21,7 +21,7 @@ Reading = Generator[None, None, str]  # returns the marker at which it stopped, 
 
 _NEWLINES = re.compile(r"\n*")
 _HARMONY_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
-_HARMONY_CUT_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*)?")
+_HARMONY_PLAIN_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*( ?<\|constrain\|> ?\w*| json)?)?")
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,12 @@ class ReplyParser:
             yield from self._reasoning(thinking, calling)
         if calling is LLAMA:
             if opening := (yield from self._next(LLAMA.open, "{")):
-                held = [opening.removeprefix(LLAMA.open)]
+                held = [opening]
                 yield from self._until(held.append)
-                self._settle(body := "".join(held), lambda: read_calls(LLAMA, body, self._shape.tools))
+                text = "".join(held)
+                self._settle(
+                    text, lambda: read_calls(LLAMA, text.removeprefix(LLAMA.open), self._shape.tools)
+                )
             calling = None
         # <think> is ordinary text once the answer has begun. Gemma's marker never is.
         markers = [calling.open] if calling else []
@@ -119,12 +122,13 @@ class ReplyParser:
             return
         # A call in the reasoning is a draft, unless the model has forgotten to close the reasoning.
         held = [marker]
-        if not (yield from self._until(held.append, thinking.close)):
-            trial = ReplyParser(replace(self._shape, thinking=None))
-            if trial.add("".join(held)).tool_calls + trial.finish().tool_calls:
-                self._text, self._at = "".join(held), 0
-                return
-        self._write("reasoning", "".join(held))
+        closed = yield from self._until(held.append, thinking.close)
+        trial = ReplyParser(replace(self._shape, thinking=None))
+        deltas = [] if closed else [trial.add("".join(held)), trial.finish()]
+        for delta in deltas if trial.calls else [Delta(reasoning="".join(held))]:
+            self._write("reasoning", delta.reasoning)
+            self._write("content", delta.content)
+            self._give([(call.name, call.arguments) for call in delta.tool_calls])
 
     def _call(self, calling: Calling) -> Generator[None, None, None]:
         held: list[str] = []
@@ -149,13 +153,11 @@ class ReplyParser:
     def _harmony_message(self, ends: tuple[str, ...]) -> Reading:
         held: list[str] = []
         marker = yield from self._until(held.append, "<|message|>")
-        header, held = "".join(held), []
-        if not marker:
-            self._write("content", "" if _HARMONY_CUT_HEADER.fullmatch(header) else header)
-            return ""
+        header, held = "".join(held).removeprefix("<|start|>assistant"), []
         if not (recipient := _HARMONY_RECIPIENT.search(header)):
             name: Field = "reasoning" if "<|channel|>analysis" in header else "content"
-            self._write(name, "\n" * (name in self._begun))
+            self._write(name, "\n" if marker and name in self._begun else "")
+            self._write(name, "" if _HARMONY_PLAIN_HEADER.fullmatch(header) else header + marker)
             return (yield from self._until(partial(self._write, name), *ends))
         end = yield from self._until(held.append, *ends)
         body = "".join(held)
@@ -205,13 +207,16 @@ class ReplyParser:
             "".join(map("".join, calls)).encode()  # an escape can spell a lone surrogate
         except (ValueError, RecursionError):
             calls = []
-        if not (self._shape.tools and calls and all(name and value[0] == "{" for name, value in calls)):
-            return self._write("content", text)
+        if self._shape.tools and calls and all(name and value[0] == "{" for name, value in calls):
+            self._give(calls)
+        else:
+            self._write("content", text)
+
+    def _give(self, calls: list[Call]) -> None:
         for name, arguments in calls:
             if self._shape.parallel or not self.calls:
                 self._new_calls.append(ToolCall(self.calls, f"call_{secrets.token_hex(12)}", name, arguments))
                 self.calls += 1
-        return None
 
 
 @cache

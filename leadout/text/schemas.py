@@ -10,7 +10,7 @@ _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MOST_STEPS = 1000  # references can loop, or fan out without end
 
 
-def branches(schema: Schema, root: Schema) -> Iterator[dict[str, Any]]:
+def branches(schema: Schema, root: Schema) -> Iterator[Schema]:
     """The alternatives of a schema, with references followed. Each has an `enum`, or else one `type`."""
     pending = [schema]
     for _ in range(_MOST_STEPS):
@@ -25,8 +25,8 @@ def branches(schema: Schema, root: Schema) -> Iterator[dict[str, Any]]:
                 pending += (_both(rest, option) for option in reversed(options))
             case {"const": value}:
                 yield {"enum": [value]}
-            case {"enum": list(values)}:
-                yield {"enum": values}
+            case {"enum": values}:
+                yield {"enum": values if isinstance(values, list) else []}
             case {"type": str(kind), **rest}:
                 yield rest | {"type": kind}
             case {"type": list(kinds), **rest}:
@@ -39,7 +39,10 @@ def branches(schema: Schema, root: Schema) -> Iterator[dict[str, Any]]:
 
 
 def properties(root: Schema) -> dict[str, Schema]:
-    declared = [branch.get("properties") for branch in branches(root, root)]
+    try:
+        declared = [branch.get("properties") for branch in branches(root, root)]
+    except ValueError:  # a call is still a call
+        return {}
     return {key: value for each in declared if isinstance(each, dict) for key, value in each.items()}
 
 
@@ -52,7 +55,7 @@ def _follow(pointer: str, root: Schema) -> Schema:
     return root
 
 
-def _both(first: dict[str, Any], second: Schema) -> Schema:
+def _both(first: Schema, second: Schema) -> Schema:
     if not isinstance(second, dict):
         return second and first
     both = first | second

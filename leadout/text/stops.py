@@ -15,7 +15,8 @@ class StopScanner:
         """The text that is now known to come before any stop string."""
         text = self.held + piece
         # No stop string ends within what was held, so each search starts as late as it can.
-        places = ((text.find(stop, max(len(self.held) - len(stop), 0)), stop) for stop in self._stops)
+        possible = [stop for stop in self._stops if stop[-1:] in piece]
+        places = ((text.find(stop, max(len(self.held) - len(stop), 0)), stop) for stop in possible)
         if found := [(at + len(stop), at) for at, stop in places if at >= 0]:
             # The first to be completed wins, so the result does not depend on how the text was cut.
             self.stopped, self.held = True, ""

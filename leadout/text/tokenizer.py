@@ -131,7 +131,9 @@ class Tokenizer:
             ) from error
 
     def _apply(self, messages: Sequence[Any], tools: Sequence[Any] | None, /, **options: Any) -> str:
-        return self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
+        text = self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
+        text.encode()  # fails on a lone surrogate
+        return text
 
     def _probe_template(self) -> bool:
         """Whether the template tells the model of its tools."""

@@ -1,3 +1,5 @@
+from bisect import bisect_left
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,3 +63,10 @@ def test_a_run_of_broken_bytes_keeps_streaming(pieces):
     *streamed, rest = stream(decode, b"a", reply)
     assert "".join(streamed) + rest == decode(reply)
     assert len(rest) < 12
+
+
+def test_long_stops_are_not_compared_at_every_position_of_the_held_text(monkeypatch):
+    scanner, tried = StopScanner(["a" * 1000 + f"b{number}" for number in range(64)]), []
+    monkeypatch.setattr("leadout.text.stops.bisect_left", lambda *args: tried.append(1) or bisect_left(*args))
+    assert "".join(scanner.add("a") for _ in range(3000)) == "a" * 2000
+    assert len(tried) <= 2 * 3000

@@ -1,0 +1,152 @@
+"""Each family's published chat template, on SmolLM2's tokenizer with that family's markers added."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import tokenizers
+from llguidance import LLMatcher, LLTokenizer
+
+from leadout.engine.hub import Source
+from leadout.text.chat import chat_prompt
+from leadout.text.tokenizer import Tokenizer
+from tests.real_models import SMALL, chat_templates
+
+USER = {"role": "user", "content": "Go on."}
+
+
+@dataclass(frozen=True)
+class Family:
+    ends: str  # its end tokens
+    special: str = ""
+    added: str = ""  # tokens that survive skip_special_tokens
+    parallel: bool = True  # whether its template writes more than one call
+    thought: str = ""  # reasoning as the model writes it, from where the prompt ends
+    answer: str = "{}"
+
+
+_QWEN = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
+_GEMMA = Family(
+    "<turn|> <|tool_response>",
+    '<|turn> <|think|> <|channel> <channel|> <|tool_call> <tool_call|> <|"|> <tool_response|>',
+    thought="<|channel>thought\n{}\n<channel|>",
+)
+_LLAMA = Family(
+    "<|eot_id|> <|eom_id|>", "<|start_header_id|> <|end_header_id|> <|python_tag|>", parallel=False
+)
+FAMILIES = {
+    "smollm2": Family("<|im_end|>"),
+    "llama3_1": _LLAMA,
+    "llama3_2": _LLAMA,
+    "qwen3": Family("<|im_end|>", added=_QWEN, thought="<think>\n{}\n</think>\n\n"),
+    "qwen3_5_think": Family("<|im_end|>", added=_QWEN, thought="{}\n</think>\n\n"),
+    "qwen3_6": Family("<|im_end|>", thought="{}\n</think>\n\n"),  # with its markers as plain text
+    "gemma4": _GEMMA,
+    "gemma4_v10": _GEMMA,
+    "gptoss": Family(
+        "<|return|> <|call|>",
+        "<|start|> <|end|> <|message|> <|channel|> <|constrain|>",
+        parallel=False,
+        thought="<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
+        answer="<|channel|>final<|message|>{}",
+    ),
+}
+THINKERS = [name for name, family in FAMILIES.items() if family.thought]
+
+
+@cache
+def _common_tokens():
+    """A whole vocabulary takes a second to load. These are enough to straddle the grammars' lexemes."""
+    whole = json.loads((Source.resolve(SMALL, None).folder() / "tokenizer.json").read_text())
+    model = whole["model"]
+    model["vocab"] = {text: token for text, token in model["vocab"].items() if token < 6000}
+    model["merges"] = [pair for pair in model["merges"] if pair.replace(" ", "") in model["vocab"]]
+    return json.dumps(whole)
+
+
+@cache
+def _vocabulary(ends, special, added):
+    backend = tokenizers.Tokenizer.from_str(_common_tokens())
+    backend.add_special_tokens(f"{ends} {special}".split())
+    backend.add_tokens(added.split())
+    text = backend.to_str()
+    return text, LLTokenizer(text, eos_token=[*map(backend.token_to_id, ends.split())], slices=[])
+
+
+@cache
+def tokenizer(name):
+    family = FAMILIES[name]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tokenizer.json").write_text(_vocabulary(family.ends, family.special, family.added)[0])
+        Path(folder, "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+        return Tokenizer(Path(folder), chat_template=str(chat_templates() / f"{name}.jinja"))
+
+
+def matcher(name, grammar):
+    family = FAMILIES[name]
+    return LLMatcher(_vocabulary(family.ends, family.special, family.added)[1], grammar, log_level=0)
+
+
+def accepts(name, grammar, reply):
+    follower, tokens = matcher(name, grammar), tokenizer(name).encode(reply, add_special_tokens=False)
+    assert not follower.is_error(), follower.get_error()
+    return follower.try_consume_tokens(tokens) == len(tokens) and follower.is_accepting()
+
+
+def tool(name, parameters=None, **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def prompt(name, messages=(USER,), **options):
+    return chat_prompt(
+        tokenizer(name), messages, **{"chat_template_kwargs": {"enable_thinking": True}} | options
+    )
+
+
+def calling(calls):
+    listed = [
+        {
+            "id": f"id{index}",
+            "type": "function",
+            "function": {"name": name, "arguments": json.dumps(arguments)},
+        }
+        for index, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": None, "tool_calls": listed}
+
+
+def written(name, tools, calls):
+    """The calls as the family's template writes them, with no reasoning and no end token."""
+    whole = prompt(name, [USER, calling(calls)], tools=tools, add_generation_prompt=False).tokens
+    text = tokenizer(name).decode(whole, skip_special_tokens=False).split(USER["content"])[-1].rstrip("\n")
+    for opening in (
+        "<|im_start|>assistant\n",
+        "<|end_header_id|>\n\n",
+        "<|turn>model\n",
+        "<|start|>assistant",
+    ):
+        text = text.split(opening, 1)[-1]
+    for end in FAMILIES[name].ends.split():
+        text = text.removesuffix(end)
+    return text.removeprefix("<think>\n\n</think>\n\n")
+
+
+def parse(chat, pieces):
+    """The reasoning, content and calls that the deltas add up to."""
+    parser = chat.parser()
+    deltas = [*map(parser.add, [pieces] if isinstance(pieces, str) else pieces), parser.finish()]
+    calls = [call for delta in deltas for call in delta.tool_calls]
+    assert [call.index for call in calls] == [*range(parser.calls)]
+    assert len({call.id for call in calls}) == len(calls)
+    return (
+        "".join(delta.reasoning for delta in deltas),
+        "".join(delta.content for delta in deltas),
+        [(call.name, json.loads(call.arguments)) for call in calls],
+    )
+
+
+def as_decoded(name, chat, tokens):
+    """The text that the parser is given for these tokens."""
+    return tokenizer(name).decode(tokens, skip_special_tokens=not chat.parser().needs_special_tokens)
