@@ -1,12 +1,13 @@
 """`leadout status`: a running server's /status, for people."""
 
 import json
+import os
 import time
 from contextlib import suppress
 from datetime import datetime
 from http.client import HTTPException
 from typing import Annotated, Any
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import typer
 from rich import box
@@ -27,16 +28,19 @@ def status(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON: with --watch, a line each time.")
     ] = False,
+    api_key: Annotated[
+        str | None, typer.Option(help="The server's key. By default $LEADOUT_API_KEY.")
+    ] = None,
 ) -> None:
     """Show a running server's replicas, GPUs, queues, block sizes and acceptance."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not watch:
-        current = fetch_status(url)
+        current = fetch_status(url, api_key)
         return print(json.dumps(current, indent=2)) if as_json else console.print(_page(current))
     with suppress(KeyboardInterrupt), Live(console=Console(quiet=as_json), redirect_stdout=False) as live:
         while True:
             try:
-                current = fetch_status(url)
+                current = fetch_status(url, api_key)
             except LeadoutError as error:  # a restart is the very thing that one watches
                 current = {"error": str(error)}
             if as_json:
@@ -48,11 +52,15 @@ def status(
             time.sleep(_PERIOD_S)
 
 
-def fetch_status(url: str) -> dict[str, Any]:
+def fetch_status(url: str, api_key: str | None = None) -> dict[str, Any]:
     if not url.startswith(("http://", "https://")):
         raise LeadoutError(f"--url must start with http:// or https://, and {url} does not.")
+    if not (key := (api_key or os.environ.get("LEADOUT_API_KEY", "")).strip()).isprintable():
+        raise LeadoutError("The API key holds a character that cannot be sent.")
     try:
-        with urlopen(f"{url.rstrip('/').removesuffix('/v1')}/status", timeout=_TIMEOUT_S) as response:
+        request = Request(f"{url.rstrip('/').removesuffix('/v1')}/status")
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
+        with urlopen(request, timeout=_TIMEOUT_S) as response:
             current = json.load(response)
     except (OSError, ValueError, HTTPException) as error:
         raise LeadoutError(f"{url} gave no status: {getattr(error, 'reason', error)}.") from error

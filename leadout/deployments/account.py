@@ -21,32 +21,62 @@ logger = logging.getLogger(__name__)
 class Account:
     def __init__(self, metrics: Metrics, on_change: Callable[[], None]) -> None:
         self.id, self._metrics, self._on_change = uuid.uuid4().hex, metrics, on_change
-        self._reply: Reply | None = None
-        self._arrived = self._placed = self._started = self._first = self._last = time.monotonic()
-        self._tokens = self._failovers = 0
+        self._arrived, self._tallies, self._failovers = time.monotonic(), list[Tally](), 0
 
     def __enter__(self) -> Self:
         return self
 
-    def note_admission(self, reply: Reply) -> None:
-        self._reply, self._placed = reply, time.monotonic()
+    def open(self, reply: Reply) -> "Tally":
+        """Once a target has taken one of the choices."""
         if not reply.request.decision.block_size:
             self._metrics.bypasses[reply.request.decision.cause].inc()
+        self._tallies.append(Tally(reply, self._metrics, self._on_change, self._arrived))
+        return self._tallies[-1]
 
     def note_failover(self) -> None:
         self._failovers += 1
         self._metrics.failovers.inc()
 
-    def note_step(self, reply: Reply, step: Step) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        replies = [tally.reply for tally in self._tallies]
+        outcome: str | None = replies[0].finish_reason if replies else None
+        if not outcome or not all(reply.finish_reason for reply in replies):
+            self._metrics.failed[outcome := _failure(error)].inc()
+            self._on_change()
+        fields: dict[str, object] = {"id": self.id, "outcome": outcome}
+        fields["seconds"] = f"{time.monotonic() - self._arrived:.3f}"
+        if replies:
+            first = self._tallies[0].first
+            fields |= {
+                "first_token_s": f"{first - self._arrived:.3f}" if first else "-",
+                "prompt_tokens": sum(len(reply.request.prompt) for reply in replies),
+                "completion_tokens": sum(len(reply.tokens) for reply in replies),
+                "block_size": replies[0].speculation.block_size,
+                "drafted": sum(reply.speculation.drafted for reply in replies),
+                "accepted": sum(reply.speculation.accepted for reply in replies),
+                "failovers": self._failovers,
+            }
+        logger.info("request %s", " ".join(f"{name}={value}" for name, value in fields.items()))
+
+
+class Tally:
+    """One choice. As in vLLM, the metrics count each as a request."""
+
+    def __init__(self, reply: Reply, metrics: Metrics, on_change: Callable[[], None], arrived: float) -> None:
+        self.reply, self._metrics, self._on_change, self._arrived = reply, metrics, on_change, arrived
+        self._placed = self._started = self._last = time.monotonic()
+        self.first, self._tokens = 0.0, 0
+
+    def note(self, step: Step) -> None:
         """Once the reply has taken the step. Tokens beyond a stop string do not count."""
-        metrics, now, gained = self._metrics, time.monotonic(), len(reply.tokens) - self._tokens
-        metrics.generated.inc(gained)
+        reply, metrics, now = self.reply, self._metrics, time.monotonic()
+        metrics.generated.inc(gained := len(reply.tokens) - self._tokens)
         metrics.preemptions.inc(step.effort.preemptions)
-        if self._tokens:
+        if self.first:
             metrics.between_tokens.observe(now - self._last)
             self._count_block(step, accepted=gained - 1)
         else:
-            self._started, self._first = min(self._placed + step.effort.queued_s, now), now
+            self._started, self.first = min(self._placed + step.effort.queued_s, now), now
             metrics.first_token.observe(now - self._arrived)
             metrics.prompt_tokens.inc(len(reply.request.prompt))
             metrics.queried.inc(len(reply.request.prompt))
@@ -55,26 +85,6 @@ class Account:
         if reply.finish_reason:
             self._count_finish(reply)
         self._on_change()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        reply = self._reply
-        outcome: str | None = reply.finish_reason if reply else None
-        if outcome is None:
-            self._metrics.failed[outcome := _failure(error)].inc()
-            self._on_change()
-        fields: dict[str, object] = {"id": self.id, "outcome": outcome}
-        fields["seconds"] = f"{time.monotonic() - self._arrived:.3f}"
-        if reply:
-            fields |= {
-                "first_token_s": f"{self._first - self._arrived:.3f}" if self._tokens else "-",
-                "prompt_tokens": len(reply.request.prompt),
-                "completion_tokens": self._tokens,
-                "block_size": reply.speculation.block_size,
-                "drafted": reply.speculation.drafted,
-                "accepted": reply.speculation.accepted,
-                "failovers": self._failovers,
-            }
-        logger.info("request %s", " ".join(f"{name}={value}" for name, value in fields.items()))
 
     def _count_block(self, step: Step, accepted: int) -> None:
         metrics = self._metrics
@@ -98,11 +108,11 @@ class Account:
         metrics.reply_length.observe(self._tokens)
         metrics.latency.observe(self._last - self._arrived)
         metrics.queue_time.observe(self._started - self._arrived)
-        metrics.prefill_time.observe(self._first - self._started)
-        metrics.decode_time.observe(self._last - self._first)
+        metrics.prefill_time.observe(self.first - self._started)
+        metrics.decode_time.observe(self._last - self.first)
         metrics.inference_time.observe(self._last - self._started)
         if self._tokens > 1:
-            metrics.per_token.observe((self._last - self._first) / (self._tokens - 1))
+            metrics.per_token.observe((self._last - self.first) / (self._tokens - 1))
 
 
 def _failure(error: BaseException | None) -> str:

@@ -16,7 +16,7 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 from ray.serve.request_router import RunningReplica
 
 from leadout.config import RouterSettings
-from leadout.deployments.choice import Ranking
+from leadout.deployments.ranking import Ranking
 from leadout.deployments.deadlines import Deadlines
 from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt
 from leadout.engine.blueprint import Blueprint
@@ -55,14 +55,17 @@ class Dispatcher:
         if len(self._ledger) >= places * self._targets_seen:
             raise _overloaded()
 
-    async def relay(self, request: Request, block_size: int | None) -> AsyncGenerator[News, None]:
+    async def relay(
+        self, request: Request, block_size: int | None, refusable: bool
+    ) -> AsyncGenerator[News, None]:
         """Leaving early cancels the request, which frees its pages."""
-        self.require_room()
+        if refusable:
+            self.require_room()
         tokens: list[int] = []
         losses, model = Losses(), self._blueprint.target.source
         with self._ledger.open(request.id, request.prompt, request.cache_salt):
             while not losses.guilty:
-                most_waiting = None if losses.total else self._settings.max_waiting_requests
+                most_waiting = self._settings.max_waiting_requests if refusable and not losses.total else None
                 resumed = replace(request, resumed=tuple(tokens))
                 handover = Handover(resumed, self.policy, block_size, most_waiting, model, self._router)
                 async with aclosing(self._attempt(handover, alone=losses.suspect)) as attempt:

@@ -11,7 +11,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from leadout.engine.request import FinishReason
 from leadout.policy.admission import Cause
 
 Counts = dict[str, list[tuple[str, dict[str, str], float]]]  # the samples of each family
@@ -48,7 +47,7 @@ class Metrics:
         self.preemptions = counter("num_preemptions", "Requests that gave up their pages to older ones.")
         self.failovers = counter("failovers", "Requests that went on at another target replica.")
         self.finished = counters(
-            "request_success", "Replies completed.", "finished_reason", get_args(FinishReason)
+            "request_success", "Replies completed.", "finished_reason", ("stop", "length")
         )
         self.failed = counters("request_failure", "Requests that got no whole reply.", "reason", FAILURES)
 

@@ -1,77 +1,127 @@
-"""A reply in the shapes of the OpenAI API: whole, as a stream of events, or as an error."""
+"""A request's choices as a response of the OpenAI API: whole, or as a stream of events."""
 
+import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from itertools import zip_longest
 
-from leadout.deployments.bodies import Body, ChatBody
-from leadout.engine.reply import Reply
-from leadout.errors import UnavailableError
-
-Json = dict[str, Any]
+from leadout.deployments.bodies import ChatBody, CompletionBody, Generation, StreamOptions
+from leadout.deployments.choices import ChatChoice, Json, TextChoice
+from leadout.deployments.exchange import Progress
+from leadout.deployments.refusals import explain
+from leadout.engine.reply import Piece, Reply
+from leadout.errors import LeadoutError
+from leadout.text.tokenizer import Tokenizer
 
 
 class Envelope:
-    def __init__(self, body: Body, model: str, reply: Reply) -> None:
-        self._reply, self._chat = reply, isinstance(body, ChatBody)
-        self.streamed = bool(body.stream)
-        self._usage_chunk = bool(body.stream_options and body.stream_options.include_usage)
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    def __init__(
+        self, body: Generation, name: str, model: str, replies: Sequence[Reply], tokenizer: Tokenizer
+    ):
+        self.streamed, self._options = bool(body.stream), body.stream_options or StreamOptions()
+        self.replies, self._n = replies, body.n or 1
+        self._choices: Sequence[ChatChoice | TextChoice]
+        if isinstance(body, CompletionBody):
+            spell = partial(tokenizer.decode, skip_special_tokens=False)
+            echoes = [
+                (each if isinstance(each, str) else spell(each)) if body.echo else None for each in body.batch
+            ]
+            self._choices = [
+                TextChoice(each, tokenizer, echoes[i // self._n]) for i, each in enumerate(replies)
+            ]
+        else:
+            self._choices = [ChatChoice(each, tokenizer, self.streamed) for each in replies]
+        chat, kind = isinstance(body, ChatBody), "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{reply.request.id}",
-            "object": kind if self._chat else "text_completion",
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{name}",
+            "object": kind if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
 
-    def whole(self) -> Json:
-        text = self._reply.text
-        content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-        return self._choice(content, self._reply.finish_reason) | self._usage() | self._speculation()
+    async def whole(self, progress: AsyncIterator[Mapping[int, Progress]]) -> str:
+        def write() -> str:
+            choices = [
+                self._choice(i, choice.write(Piece(r.text, r.reasoning, r.tool_calls, r.logprobs)), True)
+                for i, (choice, r) in enumerate(zip(self._choices, self.replies, strict=True))
+            ]
+            return _json(self._head | {"choices": choices} | self._usage() | self._speculation())
 
-    async def events(self, pieces: AsyncIterator[str]) -> AsyncIterator[str]:
-        if self._chat:
-            yield _event(self._choice({"delta": {"role": "assistant", "content": ""}}))
+        async for _ in progress:
+            pass
+        return await self._written(write)
+
+    async def events(self, progress: AsyncIterator[Mapping[int, Progress]]) -> AsyncIterator[str]:
+        """The last one before `[DONE]` carries the speculation report."""
+        unfinished, openings = len(self._choices), enumerate(choice.opening() for choice in self._choices)
+        if opening := "".join(_event(self._chunk(index, each)) for index, each in openings if each):
+            yield opening
         try:
-            async for text in pieces:
-                yield _event(self._choice({"delta": {"content": text}} if self._chat else {"text": text}))
-        except UnavailableError as error:
-            yield _event(error_body(503, str(error)))
-            return
-        last = self._choice({"delta": {}} if self._chat else {"text": ""}, self._reply.finish_reason)
-        if self._usage_chunk:
-            yield _event(last)
-            last = self._head | {"choices": []} | self._usage()
-        yield _event(last | self._speculation()) + "data: [DONE]\n\n"
+            async for unread in progress:
+                unfinished -= sum(each.finish_reason is not None for each in unread.values())
+                if text := await self._written(partial(self._events, unread, last=not unfinished)):
+                    yield text
+        except LeadoutError as error:
+            yield f"data: {bytes(explain(error).body).decode()}\n\n"
 
-    def _choice(self, content: Json, finish_reason: str | None = None) -> Json:
-        return self._head | {
-            "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}]
-        }
+    async def _written(self, write: Callable[[], str]) -> str:
+        """Logprobs can run to millions of entries, which would hold up the other streams."""
+        return write() if self.replies[0].request.logprobs is None else await asyncio.to_thread(write)
+
+    def _events(self, unread: Mapping[int, Progress], last: bool) -> str:
+        chunks = [*self._chunks(unread)]
+        if last:
+            if self._options.include_usage:
+                chunks.append(self._head | {"choices": []} | self._usage())
+            chunks[-1] |= self._speculation()
+        return "".join(map(_event, chunks)) + "data: [DONE]\n\n" * last
+
+    def _chunks(self, unread: Mapping[int, Progress]) -> Iterator[Json]:
+        for index, progress in unread.items():
+            if piece := Piece.joined(progress.pieces):
+                yield self._chunk(index, self._choices[index].write(piece))
+            if progress.finish_reason:
+                yield self._chunk(index, self._choices[index].ending(), finished=True)
+
+    def _chunk(self, index: int, content: Json, finished: bool = False) -> Json:
+        chunk = self._head | {"choices": [self._choice(index, content, finished)]}
+        return chunk | self._usage() if self._options.continuous_usage_stats else chunk
+
+    def _choice(self, index: int, content: Json, finished: bool) -> Json:
+        reply = self.replies[index]
+        reason = "tool_calls" if reply.tool_calls and reply.finish_reason == "stop" else reply.finish_reason
+        return {"index": index, **content, "finish_reason": reason if finished else None}
 
     def _usage(self) -> Json:
-        prompt, completion = len(self._reply.request.prompt), len(self._reply.tokens)
+        firsts = self.replies[:: self._n]  # a prompt counts once, however many choices it has
+        prompt = sum(len(reply.request.prompt) for reply in firsts)
+        completion = sum(len(reply.tokens) for reply in self.replies)
         return {
             "usage": {
                 "prompt_tokens": prompt,
                 "completion_tokens": completion,
                 "total_tokens": prompt + completion,
-                "prompt_tokens_details": {"cached_tokens": self._reply.reused},
+                "prompt_tokens_details": {"cached_tokens": sum(reply.reused for reply in firsts)},
             }
         }
 
     def _speculation(self) -> Json:
-        return {"speculation": asdict(self._reply.speculation)}
+        """The first choice's decision, with the counts of all."""
+        total, *others = (asdict(reply.speculation) for reply in self.replies)
+        for other in others:
+            for name in "steps", "drafted", "accepted", "copied":
+                total[name] += other[name]
+            for name in "drafted_per_position", "accepted_per_position":
+                total[name] = [*map(sum, zip_longest(total[name], other[name], fillvalue=0))]
+        return {"speculation": total}
 
 
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+def _json(payload: Json) -> str:
+    return json.dumps(payload, separators=(",", ":"))
 
 
 def _event(payload: Json) -> str:
-    return f"data: {json.dumps(payload)}\n\n"
+    return f"data: {_json(payload)}\n\n"

@@ -1,29 +1,28 @@
 """The Router deployment: it validates, tokenizes, dispatches, and turns the steps back into text."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Awaitable
-from contextlib import aclosing
-from dataclasses import replace
-from typing import Any, cast
+from contextlib import closing
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.config import router_settings
+from leadout.deployments.access import Access
 from leadout.deployments.account import Account
-from leadout.deployments.bodies import Body
+from leadout.deployments.bodies import Generation
+from leadout.deployments.desk import Desk
 from leadout.deployments.dispatch import Dispatcher
+from leadout.deployments.exchange import Exchange, Progress
 from leadout.deployments.metrics import Metrics
 from leadout.deployments.overview import Overview
 from leadout.deployments.replicas import drain_notice, settle_in
 from leadout.deployments.responses import Envelope
 from leadout.deployments.routes import build_routes
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.reply import Reply
-from leadout.engine.request import Request, SamplingParams, Step
-from leadout.errors import UnknownModelError
-from leadout.policy.admission import Decision
 
 _SHARING_PERIOD_S = 1.0
 _LAST_WORDS_S = 2.0  # before the kill, for an error to reach each client
@@ -33,7 +32,7 @@ class Router:
     def __init__(self, blueprint: Blueprint, targets: DeploymentHandle, drafters: DeploymentHandle | None):
         settle_in()
         self.blueprint, self.overview = blueprint, Overview(targets, drafters)
-        self._tokenizer = blueprint.target.tokenizer()
+        self.desk, self.access = Desk(blueprint), Access(os.environ.get("LEADOUT_API_KEY"))
         self._dispatcher = Dispatcher(blueprint, targets, serve.get_replica_context().replica_id.unique_id)
         self._metrics = Metrics(blueprint.settings.model_name, blueprint.settings.largest_block)
         self._counted = asyncio.Event()
@@ -46,30 +45,30 @@ class Router:
         await self.overview.share(self._metrics.counts())
 
     async def reconfigure(self, user_config: Any) -> None:
-        self._dispatcher.configure(router_settings(user_config))
+        self._dispatcher.configure(settings := router_settings(user_config))
+        self.access.origins = settings.cors_origins
 
     async def check_health(self) -> None:
         for chore in self._chores:
             if chore.done():
                 chore.result()
 
-    async def answer(self, reading: Awaitable[Body]) -> AsyncGenerator[Envelope | str, None]:
-        """Yields the envelope as soon as a target has the request, and then each new piece of its text."""
+    async def answer(
+        self, reading: Awaitable[Generation]
+    ) -> AsyncGenerator[Envelope | dict[int, Progress], None]:
+        """Yields the envelope as soon as targets have the request, and then the progress of its choices."""
         with Account(self._metrics, self._counted.set) as account:
             body = await reading
+            self.desk.require_model(body.model)
             params = body.sampling_params()
-            request = replace(await self._prepare(body, params), id=account.id)
-            async with aclosing(self._dispatcher.relay(request, params.block_size)) as relayed:
-                decided = request.decided(cast(Decision, await anext(relayed)))
-                account.note_admission(
-                    reply := Reply(decided, params, self._tokenizer, self.blueprint.method)
-                )
-                yield Envelope(body, self.blueprint.settings.model_name, reply)
-                while not reply.finish_reason:
-                    if isinstance(news := await anext(relayed), Decision):
-                        account.note_failover()
-                    elif text := _extend(reply, news, account):
-                        yield text
+            self._dispatcher.require_room()
+            envelope = await self.desk.prepare(body, params, account.id)
+            with closing(Exchange(self._dispatcher, account, params.block_size)) as exchange:
+                for reply in envelope.replies:
+                    await exchange.begin(reply)
+                yield envelope
+                async for progress in exchange.progress():
+                    yield progress
 
     async def status(self) -> dict[str, Any]:
         method, largest = self.blueprint.method, self.blueprint.settings.largest_block
@@ -85,15 +84,6 @@ class Router:
             *await asyncio.gather(self.overview.pool(self._metrics.counts()), self.status())
         )
 
-    async def _prepare(self, body: Body, params: SamplingParams) -> Request:
-        if body.model not in (None, self.blueprint.settings.model_name):
-            raise UnknownModelError(
-                f"This server serves {self.blueprint.settings.model_name}, not {body.model}.", "model"
-            )
-        self._dispatcher.require_room()
-        prompt = await asyncio.to_thread(body.prompt_tokens, self._tokenizer)
-        return self.blueprint.limits.admit(prompt, params, body.prompt_param)
-
     async def _share_counts(self) -> None:
         while await self._counted.wait():
             self._counted.clear()
@@ -103,12 +93,3 @@ class Router:
     async def _end_in_time(self) -> None:
         await asyncio.sleep(await drain_notice() - _LAST_WORDS_S)
         self._dispatcher.deadlines.close()
-
-
-def _extend(reply: Reply, steps: list[Step], account: Account) -> str:
-    text = ""
-    for step in steps:
-        if not reply.finish_reason:
-            text += reply.add(step).content
-            account.note_step(reply, step)
-    return text

@@ -1,6 +1,5 @@
-"""The HTTP routes. Every error leaves in OpenAI's shape."""
+"""The HTTP routes, and the OpenAPI page that describes them."""
 
-import random
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,58 +8,65 @@ from typing import TYPE_CHECKING, Any
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from leadout.deployments.bodies import Body, ChatBody, CompletionBody
-from leadout.deployments.responses import Envelope, error_body
-from leadout.errors import (
-    BodyTooLargeError,
-    InvalidRequestError,
-    LeadoutError,
-    OverloadedError,
-    UnavailableError,
-    UnknownModelError,
-)
+from leadout.deployments.access import Gate
+from leadout.deployments.bodies import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
+from leadout.deployments.reading import Body
+from leadout.deployments.refusals import explain
+from leadout.deployments.responses import Envelope
+from leadout.errors import LeadoutError, UnavailableError
 
 if TYPE_CHECKING:
     from leadout.deployments.router import Router
 
-_RETRY_AFTER_S = range(1, 6)  # drawn at random, so that those refused together do not return together
+_REFERENCE = "#/components/schemas/{model}"
 
 
 def build_routes(router: "Router") -> FastAPI:
-    app = FastAPI(title="leadout", openapi_url=None)
-    name, created = router.blueprint.settings.model_name, int(time.time())
-    model = {"id": name, "object": "model", "created": created, "owned_by": "leadout"}
+    app, desk, bodies = FastAPI(title="leadout", redoc_url=None), router.desk, list[type[Body]]()
+    model = {"id": desk.model, "object": "model", "created": int(time.time()), "owned_by": "leadout"}
     model["max_model_len"] = router.blueprint.limits.context
 
-    async def respond(kind: type[Body], request: Request) -> Response:
-        pieces: AsyncGenerator[Any, None] = router.answer(kind.read(request.stream()))
-        envelope: Envelope = await anext(pieces)
-        if envelope.streamed:
-            return _EventStream(envelope, pieces)
-        async with aclosing(pieces):
-            async for _ in pieces:
-                pass
-        return JSONResponse(envelope.whole())
+    def post(path: str, kind: type[Body]) -> Any:
+        """FastAPI would read a body without limits, so ours are only described to it."""
+        bodies.append(kind)
+        content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=kind.__name__)}}}
+        return app.post(path, openapi_extra={"requestBody": {"required": True, "content": content}})
 
-    @app.post("/v1/chat/completions")
+    async def respond(kind: type[Generation], request: Request) -> Response:
+        progress: AsyncGenerator[Any, None] = router.answer(kind.read(request.stream()))
+        envelope: Envelope = await anext(progress)
+        if envelope.streamed:
+            return _EventStream(envelope, progress)
+        async with aclosing(progress):
+            return Response(await envelope.whole(progress), media_type="application/json")
+
+    @post("/v1/chat/completions", ChatBody)
     async def chat(request: Request) -> Response:
         return await respond(ChatBody, request)
 
-    @app.post("/v1/completions")
+    @post("/v1/completions", CompletionBody)
     async def complete(request: Request) -> Response:
         return await respond(CompletionBody, request)
+
+    @post("/tokenize", TokenizeBody)
+    async def tokenize(request: Request) -> Response:
+        return JSONResponse(await desk.tokenize(await TokenizeBody.read(request.stream())))
+
+    @post("/detokenize", DetokenizeBody)
+    async def detokenize(request: Request) -> Response:
+        return JSONResponse(await desk.detokenize(await DetokenizeBody.read(request.stream())))
 
     @app.get("/v1/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [model]})
 
-    @app.get("/v1/models/{wanted:path}")
-    async def one_model(wanted: str) -> Response:
-        if wanted != name:
-            raise UnknownModelError(f"This server serves {name}, not {wanted}.", "model")
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        desk.require_model(name)
         return JSONResponse(model)
 
     @app.get("/health")
@@ -77,6 +83,9 @@ def build_routes(router: "Router") -> FastAPI:
     async def metrics() -> Response:
         return Response(await router.metrics(), media_type=CONTENT_TYPE_LATEST)
 
+    _, schemas = models_json_schema([(kind, "validation") for kind in bodies], ref_template=_REFERENCE)
+    app.openapi()["components"]["schemas"] |= schemas["$defs"]
+    app.add_middleware(Gate, access=router.access)
     for kind in LeadoutError, HTTPException, Exception:
         app.add_exception_handler(kind, _explain)
     return app
@@ -85,35 +94,16 @@ def build_routes(router: "Router") -> FastAPI:
 class _EventStream(StreamingResponse):
     """Closes the reply however the response ends, so that a client that leaves frees its pages at once."""
 
-    def __init__(self, envelope: Envelope, pieces: AsyncGenerator[str, None]) -> None:
+    def __init__(self, envelope: Envelope, progress: AsyncGenerator[Any, None]) -> None:
         super().__init__(
-            envelope.events(pieces), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+            envelope.events(progress), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
         )
-        self._pieces = pieces
+        self._progress = progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._pieces):
+        async with aclosing(self._progress):
             await super().__call__(scope, receive, send)
 
 
 async def _explain(_: Request, error: Exception) -> Response:
-    match error:
-        case UnknownModelError():
-            return _error(404, str(error), error.param, "model_not_found")
-        case BodyTooLargeError():
-            return _error(413, str(error))
-        case InvalidRequestError():
-            return _error(400, str(error), error.param)
-        case HTTPException():
-            return _error(error.status_code, error.detail)
-        case UnavailableError():
-            return _error(503, str(error))
-        case OverloadedError():
-            response = _error(429, str(error), code="rate_limit_exceeded")
-            response.headers["Retry-After"] = str(random.choice(_RETRY_AFTER_S))
-            return response
-    return _error(500, "Internal error. The Router's log has the cause.")
-
-
-def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> Response:
-    return JSONResponse(error_body(status, message, param, code), status)
+    return explain(error)

@@ -1,0 +1,61 @@
+"""The Router's work on text before a target is involved. It runs in threads, so that streams keep flowing."""
+
+import asyncio
+
+from leadout.deployments.bodies import DetokenizeBody, Generation, Json, TokenizeBody
+from leadout.deployments.choices import token_name
+from leadout.deployments.responses import Envelope
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.intake import Intake
+from leadout.engine.params import SamplingParams
+from leadout.engine.reply import Reply
+from leadout.errors import UnknownModelError
+from leadout.text.chat import ChatPrompt
+
+
+class Desk:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.model, self._limits, self._method = (
+            blueprint.settings.model_name,
+            blueprint.limits,
+            blueprint.method,
+        )
+        self._tokenizer, self._intake = (
+            blueprint.target.tokenizer(),
+            Intake(self._limits, blueprint.matchers()),
+        )
+        self._intake.matchers.warm_up()
+
+    def require_model(self, name: str | None) -> None:
+        if name not in (None, self.model):
+            raise UnknownModelError(f"This server serves {self.model}, not {name}.", "model")
+
+    async def prepare(self, body: Generation, params: SamplingParams, name: str) -> Envelope:
+        """Its replies are empty, one for each choice of each prompt."""
+        return await asyncio.to_thread(self._prepare, body, params, name)
+
+    async def tokenize(self, body: TokenizeBody) -> Json:
+        def answer() -> Json:
+            tokens = body.tokens(self._tokenizer)
+            names = map(token_name, map(self._tokenizer.token_bytes, tokens))
+            counts = {"count": len(tokens), "max_model_len": self._limits.context}
+            return counts | {"tokens": tokens, "token_strs": [*names] if body.return_token_strs else None}
+
+        self.require_model(body.model)
+        return await asyncio.to_thread(answer)
+
+    async def detokenize(self, body: DetokenizeBody) -> Json:
+        def answer() -> Json:
+            self._limits.check_tokens(body.tokens, "tokens")
+            return {"prompt": self._tokenizer.decode(body.tokens, skip_special_tokens=False)}
+
+        self.require_model(body.model)
+        return await asyncio.to_thread(answer)
+
+    def _prepare(self, body: Generation, params: SamplingParams, name: str) -> Envelope:
+        replies = []
+        for prompt in body.prompts(self._tokenizer, self._limits.context):
+            for request in self._intake.requests(prompt, params, body.constraint_param):
+                parser = prompt.parser() if isinstance(prompt, ChatPrompt) else None
+                replies.append(Reply(request, params, self._tokenizer, self._method, parser))
+        return Envelope(body, name, self.model, replies, self._tokenizer)

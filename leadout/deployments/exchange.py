@@ -1,0 +1,78 @@
+"""One HTTP request in flight. Each of its choices runs as a request of its own, beside the others."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+from leadout.deployments.account import Account
+from leadout.deployments.dispatch import Dispatcher
+from leadout.engine.reply import Piece, Reply
+from leadout.engine.request import FinishReason
+from leadout.policy.admission import Decision
+
+
+@dataclass
+class Progress:
+    """What one choice has gained since the reader last looked."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+
+class Exchange:
+    def __init__(self, dispatcher: Dispatcher, account: Account, block_size: int | None) -> None:
+        self._dispatcher, self._account, self._block_size = dispatcher, account, block_size
+        self._tasks: list[asyncio.Task[None]] = []
+        self._admitted, self._unread = 0, dict[int, Progress]()
+        self._changed, self._error = asyncio.Event(), cast(Exception | None, None)
+
+    async def begin(self, reply: Reply) -> None:
+        """Returns once a target has the request, so that a refusal can still be the response's status."""
+        self._tasks.append(asyncio.create_task(self._follow(len(self._tasks), reply)))
+        await self._until(lambda: self._admitted == len(self._tasks))
+
+    async def progress(self) -> AsyncIterator[dict[int, Progress]]:
+        """By the index of the choice, until all have finished or one has failed."""
+        unfinished = len(self._tasks)
+        while unfinished:
+            await self._until(lambda: bool(self._unread))
+            unread, self._unread = self._unread, {}
+            unfinished -= sum(each.finish_reason is not None for each in unread.values())
+            yield unread
+
+    def close(self) -> None:
+        """Takes back what is still running, which frees its pages."""
+        for task in self._tasks:
+            task.cancel()
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            if self._error:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def _follow(self, index: int, reply: Reply) -> None:
+        request = replace(reply.request, id=f"{self._account.id}-{index}")
+        try:
+            # Only the first choice can be refused, or a large request would never get in.
+            async with aclosing(self._dispatcher.relay(request, self._block_size, not index)) as relayed:
+                reply.note(cast(Decision, await anext(relayed)))
+                tally = self._account.open(reply)
+                self._admitted += 1
+                while not reply.finish_reason:
+                    self._changed.set()
+                    if isinstance(news := await anext(relayed), Decision):
+                        self._account.note_failover()
+                        continue
+                    progress = self._unread.setdefault(index, Progress())
+                    for step in news:
+                        if not reply.finish_reason:
+                            progress.pieces.append(reply.add(step))
+                            tally.note(step)
+                    progress.finish_reason = reply.finish_reason
+        except Exception as error:
+            self._error = error
+        self._changed.set()
