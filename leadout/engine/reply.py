@@ -9,6 +9,7 @@ from itertools import zip_longest
 from leadout.engine.params import SamplingParams
 from leadout.engine.request import FinishReason, Request, Score, Step
 from leadout.errors import InvalidRequestError
+from leadout.policy.admission import Decision
 from leadout.text.detokenizer import Detokenizer
 from leadout.text.parser import Delta, ReplyParser, Shape, ToolCall
 from leadout.text.stops import StopScanner
@@ -43,6 +44,15 @@ class Piece(Delta):
     """What a step adds to a reply. The text of a token may wait for a later piece, but not its score."""
 
     logprobs: Sequence[Score] = ()
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
+        return cls(
+            "".join(piece.content for piece in pieces),
+            "".join(piece.reasoning for piece in pieces),
+            [call for piece in pieces for call in piece.tool_calls],
+            [score for piece in pieces for score in piece.logprobs],
+        )
 
     def __bool__(self) -> bool:
         return super().__bool__() or bool(self.logprobs)
@@ -81,25 +91,25 @@ class Reply:
     def reasoning(self) -> str:
         return self._reasoning.getvalue()
 
+    def note(self, decision: Decision) -> None:
+        """For a request that was not yet admitted when its reply was set up."""
+        self.request = self.request.decided(decision)
+        self.speculation.block_size, self.speculation.reason = decision.block_size, decision.reason
+
     def add(self, step: Step) -> Piece:
         """Raises InvalidRequestError if the request's grammar has failed."""
         if step.error:
             raise InvalidRequestError(step.error)
         before = len(self.tokens)
-        deltas = [self._parser.add(self._read(step))]
+        piece = Piece(**vars(self._parser.add(self._read(step))))
+        piece.logprobs = step.logprobs[: len(self.tokens) - before]
         if before:
             self.speculation.count_step(step.drafted, len(self.tokens) - before - 1, step.copied)
         else:
             self.reused, self.prompt_logprobs = step.reused, step.prompt_logprobs
         self.finish_reason = "stop" if self._scanner.stopped else step.finish_reason
         if self.finish_reason:
-            deltas.append(self._parser.finish())
-        piece = Piece(
-            "".join(delta.content for delta in deltas),
-            "".join(delta.reasoning for delta in deltas),
-            [call for delta in deltas for call in delta.tool_calls],
-            step.logprobs[: len(self.tokens) - before],
-        )
+            piece = Piece.joined([piece, Piece(**vars(self._parser.finish()))])
         self._content.write(piece.content)
         self._reasoning.write(piece.reasoning)
         self.tool_calls += piece.tool_calls
