@@ -48,17 +48,26 @@ def write_config(folder, args, **deployments):
 
 
 class Server:
-    def __init__(self, process, port, log):
-        self.process, self.port, self.log = process, port, log
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    def __init__(self, process, port, log, key="none"):
+        self.process, self.port, self.log, self.key = process, port, log, key
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
     def call(self, path, body=None):
-        request = Request(f"http://127.0.0.1:{self.port}{path}", body)
+        body = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = Request(self.url + path, body, {"Authorization": f"Bearer {self.key}"})
         try:
             with build_opener(ProxyHandler({})).open(request, timeout=60) as response:
                 return response.status, response.read().decode()
         except HTTPError as error:
             return error.code, error.read().decode()
+
+    def send(self, client, **body):
+        """A completion request on a bare socket, which the caller need not read."""
+        text = json.dumps({"prompt": "x", "ignore_eos": True} | body)
+        head = f"Host: x\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(text)}"
+        client.connect(("127.0.0.1", self.port))
+        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{text}".encode())
 
     def healthy(self):
         assert self.process.poll() is None, self.log.read_text()
@@ -115,7 +124,7 @@ def running(command, port, folder, env=None):
     log = folder / "output.txt"
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, cwd=folder, env=env)
-    server = Server(process, port, log)
+    server = Server(process, port, log, env.get("LEADOUT_API_KEY", "none"))
     try:
         eventually(server.healthy, 300)
         yield server

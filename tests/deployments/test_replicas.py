@@ -53,7 +53,7 @@ def test_auto_gives_the_same_text_and_a_reason(server, expected):
     assert reply.speculation["reason"].startswith("queue depth 1")
 
 
-def test_a_stalled_and_then_dead_drafter_costs_only_speculation(server, expected):
+def test_a_stalled_drafter_costs_only_speculation_and_a_dead_one_is_replaced(server, expected):
     pid = server.status()["drafters"][0]["pid"]
     stream = server.complete(3, max_tokens=1000, stream=True)
     os.kill(pid, signal.SIGSTOP)
@@ -66,6 +66,16 @@ def test_a_stalled_and_then_dead_drafter_costs_only_speculation(server, expected
     assert server.complete(3, max_tokens=1000).choices[0].text == expected
     eventually(lambda: server.complete(3) and "Lost the drafter" in server.log.read_text())
     eventually(lambda: server.complete(3).speculation["accepted"])
+
+
+def test_a_drafter_that_dies_mid_reply_changes_no_text(server, expected):
+    eventually(lambda: all(target["drafter_connected"] for target in server.status()["targets"]))
+    pid, stream = server.status()["drafters"][0]["pid"], server.complete(3, max_tokens=1000, stream=True)
+    opening = "".join(next(stream).choices[0].text for _ in range(3))
+    os.kill(pid, signal.SIGKILL)
+    text, report = finish(stream)
+    assert opening + text == expected
+    assert report["drafted_per_position"][0] < report["steps"] - 1
 
 
 def test_a_target_that_dies_mid_reply_changes_no_text(server):

@@ -1,6 +1,5 @@
 """Two Routers and two targets with short queues, under overload and faults. The tests end by stopping it."""
 
-import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,14 +65,10 @@ def test_a_full_queue_gets_429_and_depths_count_both_routers(server, expected):
 
 
 def test_a_client_that_never_reads_holds_up_nobody(server, expected):
-    body = json.dumps({"prompt": "x", "max_tokens": 200, "ignore_eos": True, "stream": True})
     finished = server.metric("request_success_total", finished_reason="length")
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
-        client.connect(("127.0.0.1", server.port))
-        client.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        server.send(client, max_tokens=200, stream=True)
         assert server.complete().choices[0].text == expected(1, 40)
         eventually(lambda: server.metric("request_success_total", finished_reason="length") == finished + 2)
         eventually(server.idle)

@@ -1,27 +1,22 @@
-"""One embedded system on the CPU with a table policy, driven by the `openai` client."""
+"""Starting up, generating, speculating and reporting, as the `openai` client and the commands see them."""
 
 import json
+import os
 import socket
 import subprocess
 from ipaddress import ip_address
 
-import openai
 import psutil
 import pytest
 
-from leadout import LLM, SamplingParams
-from tests.serving import BIN, eventually, finish, serving
+from leadout import SamplingParams
+from tests.serving import BIN, eventually, finish
 
-TABLE = [{"max_depth": 1, "block_size": 8}, {"max_depth": 3, "block_size": 3}]
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, target, drafter):
-    args = {"model": target, "speculative_config": {"model": drafter}}
-    router = {"user_config": {"policy": "table", "table": TABLE}}
-    with serving(tmp_path_factory.mktemp("server"), args, "--num-gpus", "0", Router=router) as server:
-        yield server
+def keyed(server):
+    return os.environ | {"LEADOUT_API_KEY": server.key}
 
 
 def test_start_up_says_what_a_newcomer_needs_and_nothing_else(server):
@@ -30,7 +25,7 @@ def test_start_up_says_what_a_newcomer_needs_and_nothing_else(server):
     assert "No GPU found: running on the CPU." in stages
     assert all(line.startswith(("Checking", "Fetching", "Starting", "No GPU")) for line in stages)
     assert f"http://127.0.0.1:{server.port}/v1" in ready
-    reply = subprocess.run(f"{curl} --noproxy '*'", shell=True, capture_output=True, check=True).stdout
+    reply = subprocess.run(f"{curl} --noproxy '*'", shell=True, capture_output=True, env=keyed(server)).stdout
     assert json.loads(reply)["choices"][0]["message"]["role"] == "assistant"
 
 
@@ -57,9 +52,9 @@ def test_status_shows_separate_processes(server):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_text_equals_the_library_at_every_block_size_streamed_or_not(server, target, temperature):
+def test_text_equals_the_library_at_every_block_size_streamed_or_not(server, llm, temperature):
     params = SamplingParams(temperature=temperature, seed=1, max_tokens=40, ignore_eos=True)
-    (expected,) = LLM(target).generate("Once", params)
+    (expected,) = llm.generate("Once", params)
     for block_size in *range(9), 50:
         whole = server.complete(block_size, temperature=temperature)
         streamed, report = finish(server.complete(block_size, temperature=temperature, stream=True))
@@ -118,84 +113,17 @@ def test_the_table_gives_smaller_blocks_as_the_queue_grows_and_then_bypasses(ser
     assert drafted == sum(report["drafted"] for report in reports)
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_frees_its_pages(server, stream):
+@pytest.mark.parametrize(("stream", "n"), [(True, 1), (False, 1), (True, 3)])
+def test_a_client_that_leaves_frees_its_pages(server, stream, n):
     eventually(server.idle)
     finished = server.metric("e2e_request_latency_seconds_count")
-    body = json.dumps({"prompt": "x", "max_tokens": 4000, "ignore_eos": True, "stream": stream})
-    with socket.create_connection(("127.0.0.1", server.port)) as client:
-        client.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+    with socket.socket() as client:
+        server.send(client, max_tokens=4000, n=n, stream=stream)
         eventually(lambda: server.status()["drafters"][0]["kv_pages_used"])
     most_pages = []
     eventually(lambda: most_pages.append(server.status()["targets"][0]["kv_pages_used"]) or server.idle())
-    assert max(most_pages) < 4000 / 16 / 2  # it was cut short, rather than left to finish
+    assert max(most_pages) < n * 4000 / 16 / 2  # it was cut short, rather than left to finish
     assert server.metric("e2e_request_latency_seconds_count") == finished
-
-
-@pytest.mark.parametrize(
-    ("path", "body", "param"),
-    [
-        ("completions", b"{", None),
-        ("completions", b"[]", None),
-        ("completions", b'{"prompt": "\xff"}', None),
-        ("completions", rb'{"prompt": "\ud800"}', None),
-        ("completions", b'{"prompt": "a", "temperature": NaN}', "temperature"),
-        ("completions", {}, "prompt"),
-        ("completions", {"prompt": ""}, "prompt"),
-        ("completions", {"prompt": []}, "prompt"),
-        ("completions", {"prompt": [257]}, "prompt"),
-        ("completions", {"prompt": ["a", "b"]}, "prompt"),
-        ("completions", {"prompt": "x" * 4096}, "prompt"),
-        *(
-            ("completions", {"prompt": "a", name: value}, name)
-            for name, value in [
-                ("temperature", -1),
-                ("temperature", "hot"),
-                ("top_p", 0),
-                ("top_k", 2**70),
-                ("seed", 2**64),
-                ("max_tokens", 0),
-                ("stop", [""]),
-                ("speculation", {"block_size": -1}),
-                ("speculation", {"blocksize": 1}),
-                ("n", 2),
-                ("logprobs", 0),
-                ("frequency_penalty", 0.5),
-                ("guided_regex", "a+"),
-            ]
-        ),
-        ("chat/completions", {"messages": []}, "messages"),
-        ("chat/completions", {"messages": [{"role": "user"}]}, "messages"),
-        ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "messages"),
-        (
-            "chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages",
-        ),
-    ],
-    ids=lambda value: str(value)[:40],
-)
-def test_an_invalid_request_gets_a_400(server, path, body, param):
-    status, text = server.call(f"/v1/{path}", body if isinstance(body, bytes) else json.dumps(body).encode())
-    error = json.loads(text)["error"]
-    assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
-    assert error["message"] and ".str" not in error["message"]
-
-
-def test_other_requests_carry_on_beside_bad_ones(server):
-    expected, stream = server.complete(max_tokens=500), server.complete(max_tokens=500, stream=True)
-    with pytest.raises(openai.NotFoundError, match="serves tiny"):
-        server.client.chat.completions.create(model="other", messages=HELLO)
-    with pytest.raises(openai.BadRequestError):
-        server.complete(prompt=[10**9])
-    assert json.loads(server.call("/v1/nothing")[1])["error"]["message"] == "Not Found"
-    assert (
-        server.complete(n=1, frequency_penalty=0, user="u", logprobs=None).choices[0].finish_reason
-        == "length"
-    )
-    assert finish(stream)[0] == expected.choices[0].text
 
 
 def test_each_request_gets_one_log_line_without_its_text(server):
@@ -208,7 +136,7 @@ def test_each_request_gets_one_log_line_without_its_text(server):
 
 def test_the_status_command_shows_the_replicas(server):
     server.complete()
-    command = [BIN / "leadout", "status", "--url", f"http://127.0.0.1:{server.port}/v1"]
+    command = [BIN / "leadout", "status", "--url", f"{server.url}/v1", "--api-key", server.key]
     table, raw = (subprocess.check_output(command + flags, text=True) for flags in ([], ["--json"]))
     status = json.loads(raw)
     assert status["replicas"]["Target"] == {"starting": 0, "running": 1, "stopping": 0}
@@ -219,7 +147,7 @@ def test_the_status_command_shows_the_replicas(server):
 
 def test_bench_measures_it_and_finds_the_texts_equal(server, tmp_path):
     options = f"--url http://127.0.0.1:{server.port} --workload code@1,3 --max-tokens 12 --repeats 1"
-    subprocess.run([BIN / "leadout", "bench", *options.split()], cwd=tmp_path, check=True)
+    subprocess.run([BIN / "leadout", "bench", *options.split()], cwd=tmp_path, check=True, env=keyed(server))
     report = json.loads((tmp_path / "leadout-bench.json").read_text())
     assert report["arms"] == ["bypass", "block 3", "block 8", "table"]
     assert report["texts"]["compared"] > 0 and not report["texts"]["mismatches"]

@@ -1,0 +1,136 @@
+"""Each bad request gets a 4xx in OpenAI's shape that names the parameter, and harms no other."""
+
+import json
+
+import openai
+import pytest
+
+from tests.serving import finish
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
+IMPOSSIBLE = {"type": "integer", "minimum": 2, "maximum": 1}
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
+
+
+SHARED = [
+    ("temperature", -1),
+    ("temperature", "hot"),
+    ("top_p", 0),
+    ("top_k", 2**70),
+    ("min_p", 1.5),
+    ("seed", 2**64),
+    ("n", 0),
+    ("n", 129),
+    ("max_tokens", 0),
+    ("min_tokens", -1),
+    ("stop", [""]),
+    ("stop", ["a"] * 65),
+    ("stop_token_ids", [257]),
+    ("logit_bias", {"257": 1}),
+    ("logit_bias", {"a": 1}),
+    ("logit_bias", {"1": "a"}),
+    ("frequency_penalty", 2.5),
+    ("repetition_penalty", 0),
+    ("speculation", {"block_size": -1}),
+    ("speculation", {"blocksize": 1}),
+    ("response_format", {"type": "json_schema"}),
+    ("response_format", schema_format(IMPOSSIBLE)),
+    ("response_format", schema_format({"$ref": "#/nowhere"})),
+    ("structured_outputs", {"regex": "("}),
+    ("structured_outputs", {"choice": []}),
+    ("structured_outputs", {}),
+    ("best_of", 2),
+    ("use_beam_search", True),
+    ("bad_words", ["a"]),
+]
+COMPLETIONS = [
+    *(("prompt", each) for each in (None, "", [], [[]], [257], [-1], ["a", 1], "x" * 4096, ["a"] * 1025)),
+    ("logprobs", 21),
+    ("suffix", "a"),
+]
+CHAT = [
+    ("messages", None),
+    ("messages", []),
+    ("messages", [{"role": "user"}]),
+    ("messages", [{"role": "tool", "content": "which the template refuses"}]),
+    ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
+    ("messages", [{"role": "user", "content": "x" * 8_000_000}]),
+    ("top_logprobs", 2),
+    ("max_completion_tokens", 0),
+    ("tools", [{"type": "function"}]),
+    ("tool_choice", "required"),
+    ("reasoning_effort", "low"),
+    ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
+]
+
+
+def refusal(server, path, body):
+    status, text = server.call(path, body)
+    error = json.loads(text)["error"]
+    assert error["type"] == "invalid_request_error"
+    assert 0 < len(error["message"]) <= 1000 and ".str" not in error["message"]
+    return status, error["param"]
+
+
+def brief(value):
+    return str(value)[:30]
+
+
+@pytest.mark.parametrize(("name", "value"), SHARED + COMPLETIONS, ids=brief)
+def test_a_bad_option_of_a_completion(server, name, value):
+    assert refusal(server, "/v1/completions", {"prompt": "a", name: value}) == (400, name)
+
+
+@pytest.mark.parametrize(("name", "value"), SHARED + CHAT, ids=brief)
+def test_a_bad_option_of_a_chat(server, name, value):
+    assert refusal(server, "/v1/chat/completions", {"messages": HELLO, name: value}) == (400, name)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "param"),
+    [
+        (b"{", 400, None),
+        (b"[]", 400, None),
+        (b'{"prompt": "\xff"}', 400, "prompt"),
+        (rb'{"prompt": "a", "stop": ["\ud800"]}', 400, "stop"),
+        (rb'{"\ud800": 1}', 400, None),
+        (b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
+        (b'{"prompt": "a", "logit_bias": {"1": NaN}}', 400, "logit_bias"),
+        (b'{"prompt": "a", "seed": %s}' % (b"9" * 5000), 400, None),
+        (b'{"prompt": "a", "metadata": %s}' % (b"[" * 5000 + b"]" * 5000), 400, None),
+        (b'{"prompt": "a", "%s": 1}' % (b"k" * 5000), 400, "k" * 100),
+        (b'{"prompt": [%s1]}' % (b"1," * 2**20), 413, None),
+        ({"prompt": "a", "model": "m" * 5000}, 404, "model"),
+        ({"prompt": ["a" * 4000] * 30, "echo": True, "logprobs": 20}, 400, "logprobs"),
+    ],
+    ids=brief,
+)
+def test_a_bad_body(server, body, status, param):
+    assert refusal(server, "/v1/completions", body) == (status, param)
+
+
+def test_a_body_over_the_limit(server):
+    with pytest.raises(openai.APIStatusError, match="larger than 16 MiB") as error:
+        server.complete(prompt="x" * 2**24)
+    assert error.value.status_code == 413
+
+
+def test_bad_tokenizing(server):
+    assert refusal(server, "/tokenize", {}) == (400, "prompt")
+    assert refusal(server, "/tokenize", {"prompt": "a", "model": "other"}) == (404, "model")
+    assert refusal(server, "/detokenize", {"tokens": [2**40]}) == (400, "tokens")
+
+
+def test_other_requests_carry_on_beside_bad_ones(server):
+    expected, stream = server.complete(max_tokens=300), server.complete(max_tokens=300, stream=True)
+    with pytest.raises(openai.NotFoundError, match="serves tiny"):
+        server.client.chat.completions.create(model="other", messages=HELLO)
+    with pytest.raises(openai.BadRequestError):
+        server.complete(prompt=["fine", "x" * 4096])
+    assert json.loads(server.call("/v1/nothing")[1])["error"]["message"] == "Not Found"
+    assert server.complete(best_of=1, user="u", logprobs=None).choices[0].finish_reason == "length"
+    assert finish(stream)[0] == expected.choices[0].text

@@ -1,0 +1,87 @@
+"""LangChain, lm-evaluation-harness and Schemathesis, unchanged. `make test-all` installs them."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM
+
+from leadout import SamplingParams
+from tests.serving import BIN, eventually
+from tests.tiny import byte_tokenizer
+
+pytestmark = pytest.mark.slow
+
+
+def test_langchain(server, llm):
+    from langchain_openai import ChatOpenAI, OpenAI
+
+    settings = {"base_url": f"{server.url}/v1", "api_key": server.key, "model": "tiny", "seed": 1}
+    model = ChatOpenAI(**settings, max_tokens=20)
+    (expected,) = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(seed=1, max_tokens=20))
+    assert (
+        model.invoke("Hi").content == "".join(chunk.content for chunk in model.stream("Hi")) == expected.text
+    )
+
+    def switch(on: bool) -> None:
+        """Turns the light on or off."""
+
+    no_thinking = {byte_tokenizer().encode("h")[0]: -100}
+    model = ChatOpenAI(**settings, max_tokens=200, logit_bias=no_thinking)
+    (call,) = model.bind_tools([switch], tool_choice="switch", strict=True).invoke("Hi").tool_calls
+    assert call["name"] == "switch" and isinstance(call["args"]["on"], bool)
+
+    texts = OpenAI(**settings, max_tokens=9, temperature=0).batch(["Once", "Twice"])
+    greedy = SamplingParams(temperature=0, max_tokens=9)
+    assert texts == [each.text for each in llm.generate(["Once", "Twice"], greedy)]
+
+
+def test_lm_evaluation_harness(server, target, llm, tmp_path):
+    rows = [{"question": f"Is {n} odd?", "answer": n % 2} for n in range(6)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    shared = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}}
+    shared |= {"test_split": "test", "doc_to_text": "question"}
+    pick = {"output_type": "multiple_choice", "doc_to_choice": ["no", "yes"], "doc_to_target": "answer"}
+    write = {"output_type": "generate_until", "doc_to_target": "question"}
+    write["generation_kwargs"] = {"until": ["\n"], "max_gen_toks": 8, "do_sample": False}
+    for name, task, metric in ("pick", pick, "acc"), ("write", write, "exact_match"):
+        task = shared | task | {"task": name, "metric_list": [{"metric": metric}]}
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(task))
+    options = "--model local-completions --tasks pick,write --include_path . --batch_size 4 --log_samples"
+    model = f"model=tiny,tokenizer={target},base_url={server.url}/v1/completions"
+    subprocess.run(
+        [BIN / "lm_eval", *options.split(), "--model_args", model, "--output_path", "out"],
+        cwd=tmp_path,
+        env=os.environ | {"OPENAI_API_KEY": server.key, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"},
+        check=True,
+    )
+
+    def samples(task):
+        (path,) = tmp_path.glob(f"out/*/samples_{task}_*.jsonl")
+        assert len(lines := path.read_text().split("\n")[:-1]) == len(rows)
+        return map(json.loads, lines)
+
+    oracle = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    for sample in samples("pick"):
+        for answer, (logprob, _) in zip([" no", " yes"], sample["filtered_resps"], strict=True):
+            tokens = torch.tensor(byte_tokenizer().encode(sample["doc"]["question"] + answer))
+            truth = oracle(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+            assert float(logprob) == pytest.approx(truth[-len(answer) :].sum().item(), abs=0.05)
+    for sample in samples("write"):
+        (expected,) = llm.generate(
+            sample["doc"]["question"], SamplingParams(temperature=0, max_tokens=8, stop="\n")
+        )
+        assert sample["filtered_resps"] == [expected.text]
+
+
+def test_schemathesis_finds_no_server_error(server, tmp_path):
+    pids = [target["pid"] for target in server.status()["targets"]]
+    options = "--checks not_a_server_error --max-examples 150 --seed 1 --request-timeout 120 --no-color"
+    command = [BIN / "schemathesis", "run", f"{server.url}/openapi.json", *options.split()]
+    subprocess.run([*command, "--header", f"Authorization: Bearer {server.key}"], cwd=tmp_path, check=True)
+    eventually(server.idle)
+    assert [target["pid"] for target in server.status()["targets"]] == pids
+    assert server.metric("request_failure_total", reason="error") == 0
