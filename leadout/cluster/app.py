@@ -9,8 +9,8 @@ from leadout.cluster.capacity import Capacity
 from leadout.cluster.placement import drafter_cards, place
 from leadout.config import Config
 from leadout.config.tree import DRAIN_LIMIT_S
-from leadout.deployments.ranking import CallersChoice
 from leadout.deployments.drafter import Drafter
+from leadout.deployments.ranking import CallersChoice
 from leadout.deployments.router import Router
 from leadout.deployments.target import Target
 from leadout.engine.blueprint import Blueprint

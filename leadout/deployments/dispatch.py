@@ -16,9 +16,9 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 from ray.serve.request_router import RunningReplica
 
 from leadout.config import RouterSettings
-from leadout.deployments.ranking import Ranking
 from leadout.deployments.deadlines import Deadlines
 from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt
+from leadout.deployments.ranking import Ranking
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.request import Request, Step
 from leadout.errors import OverloadedError, UnavailableError

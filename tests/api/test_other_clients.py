@@ -61,7 +61,8 @@ def test_lm_evaluation_harness(server, target, llm, tmp_path):
 
     def samples(task):
         (path,) = tmp_path.glob(f"out/*/samples_{task}_*.jsonl")
-        assert len(lines := path.read_text().split("\n")[:-1]) == len(rows)
+        lines = path.read_text().split("\n")[:-1]
+        assert len(lines) == len(rows)
         return map(json.loads, lines)
 
     oracle = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
