@@ -10,7 +10,7 @@ serve: install
 test: models
 	$(BIN)/pytest -m "not slow"
 
-test-all: install-dev
+test-all: install-dev .venv/clients/.installed
 	$(BIN)/python -m tests.real_models --all
 	$(BIN)/pytest
 
@@ -41,4 +41,9 @@ $(BIN)/python:
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv/clients/.installed: tests/api/clients.txt | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,28 +16,20 @@ from tests.tiny import byte_tokenizer
 
 pytestmark = pytest.mark.slow
 
+CLIENTS = BIN.parent / "clients" / "bin"
+
 
 def test_langchain(server, llm):
-    from langchain_openai import ChatOpenAI, OpenAI
-
-    settings = {"base_url": f"{server.url}/v1", "api_key": server.key, "model": "tiny", "seed": 1}
-    model = ChatOpenAI(**settings, max_tokens=20)
+    no_thinking = json.dumps({byte_tokenizer().encode("k")[0]: -100})
+    script = Path(__file__).with_name("with_langchain.py")
+    command = [CLIENTS / "python", script, f"{server.url}/v1", server.key, no_thinking]
+    answers = json.loads(subprocess.check_output(command))
     (expected,) = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(seed=1, max_tokens=20))
-    assert (
-        model.invoke("Hi").content == "".join(chunk.content for chunk in model.stream("Hi")) == expected.text
-    )
-
-    def switch(on: bool) -> None:
-        """Turns the light on or off."""
-
-    no_thinking = {byte_tokenizer().encode("h")[0]: -100}
-    model = ChatOpenAI(**settings, max_tokens=200, logit_bias=no_thinking)
-    (call,) = model.bind_tools([switch], tool_choice="switch", strict=True).invoke("Hi").tool_calls
+    assert answers["whole"] == answers["streamed"] == expected.text
+    (call,) = answers["calls"]
     assert call["name"] == "switch" and isinstance(call["args"]["on"], bool)
-
-    texts = OpenAI(**settings, max_tokens=9, temperature=0).batch(["Once", "Twice"])
     greedy = SamplingParams(temperature=0, max_tokens=9)
-    assert texts == [each.text for each in llm.generate(["Once", "Twice"], greedy)]
+    assert answers["batch"] == [each.text for each in llm.generate(["Once", "Twice"], greedy)]
 
 
 def test_lm_evaluation_harness(server, target, llm, tmp_path):
@@ -53,7 +46,7 @@ def test_lm_evaluation_harness(server, target, llm, tmp_path):
     options = "--model local-completions --tasks pick,write --include_path . --batch_size 4 --log_samples"
     model = f"model=tiny,tokenizer={target},base_url={server.url}/v1/completions"
     subprocess.run(
-        [BIN / "lm_eval", *options.split(), "--model_args", model, "--output_path", "out"],
+        [CLIENTS / "lm_eval", *options.split(), "--model_args", model, "--output_path", "out"],
         cwd=tmp_path,
         env=os.environ | {"OPENAI_API_KEY": server.key, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"},
         check=True,
@@ -81,7 +74,7 @@ def test_lm_evaluation_harness(server, target, llm, tmp_path):
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     pids = [target["pid"] for target in server.status()["targets"]]
     options = "--checks not_a_server_error --max-examples 150 --seed 1 --request-timeout 120 --no-color"
-    command = [BIN / "schemathesis", "run", f"{server.url}/openapi.json", *options.split()]
+    command = [CLIENTS / "schemathesis", "run", f"{server.url}/openapi.json", *options.split()]
     subprocess.run([*command, "--header", f"Authorization: Bearer {server.key}"], cwd=tmp_path, check=True)
     eventually(server.idle)
     assert [target["pid"] for target in server.status()["targets"]] == pids
