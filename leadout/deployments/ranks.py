@@ -30,8 +30,6 @@ logger = logging.getLogger(__name__)
 
 Place = dict[str, Any]  # pid, node and gpus
 
-_STALL_LIMIT_S = 20.0  # less than Serve gives a health check
-
 
 class Rank:
     """Once it has joined, its orders come over a socket, and Ray only watches it."""
@@ -94,12 +92,8 @@ class Ranks:
         return self._places
 
     async def check_health(self) -> None:
-        """A rank's death is noticed at once, without this. Here it is asked whether it has stalled."""
-        try:
-            async with asyncio.timeout(_STALL_LIMIT_S):
-                await asyncio.gather(*(actor.place.remote() for actor in self._actors))
-        except TimeoutError:
-            _exit(f"A rank has not answered for {_STALL_LIMIT_S:.0f} s.")
+        """A rank's death is noticed at once, without this. A frozen one makes Serve's check time out."""
+        await asyncio.gather(*(actor.place.remote() for actor in self._actors))
 
 
 def _start_actors(ranks: int) -> list[Any]:
@@ -163,10 +157,8 @@ def _cause(ending: Future[Any]) -> str:
     return " ".join(str(getattr(error, "cause", None) or error).split())
 
 
-def _exit_without(rank: int, ending: Future[Any]) -> None:
-    _exit(f"Rank {rank} has failed: {_cause(ending)}")
-
-
-def _exit(why: str) -> NoReturn:
-    logger.error("%s This replica exits, and Serve will replace it.", why)
+def _exit_without(rank: int, ending: Future[Any]) -> NoReturn:
+    logger.error(
+        "Rank %d has failed, so this replica exits and Serve will replace it: %s", rank, _cause(ending)
+    )
     os._exit(1)

@@ -22,7 +22,7 @@ _TARGETS_PER_DRAFTER = 16  # at most. It only keeps a tiny drafter from listing 
 
 
 def pages_wanted(settings: EngineSettings, target: Footprint, context: int, device: torch.device) -> int:
-    """The size of the target's cache where memory is plentiful. A drafter beside it gets as many pages."""
+    """The size of the target's cache where memory is plentiful. A drafter needs as many for each target."""
     one_request = math.ceil(context / PAGE_SIZE)
     if settings.kv_cache_memory_bytes is None:
         usual = max(_CPU_CACHE_BYTES // target.page_bytes, one_request) if device.type == "cpu" else math.inf
@@ -77,6 +77,8 @@ def pages_on_one_machine(
         return None
     copies = zip(blueprint.checkpoints, (targets, drafters), strict=False)
     models = [each.rank_footprint for each, replicas in copies for _ in range(replicas * each.ranks)]
+    if drafter := blueprint.drafter:  # its replicas cache for every target, however few they are
+        models += [drafter.rank_footprint._replace(weight_bytes=0)] * (targets - drafters) * drafter.ranks
     wanted = pages_wanted(settings, target.rank_footprint, target.context, device)
     pages = pages_granted(settings, wanted, models, target.context, available_memory() - _PROCESS_BYTES)
     return pages if pages < wanted else None
@@ -86,6 +88,13 @@ def _housemates(blueprint: Blueprint, checkpoint: Checkpoint) -> list[Checkpoint
     """The models on the same device as `checkpoint`, itself included."""
     speculative = blueprint.settings.speculative_config
     return [checkpoint] if speculative and speculative.placement == "dedicated" else blueprint.checkpoints
+
+
+def _serves_several(blueprint: Blueprint, checkpoint: Checkpoint) -> bool:
+    """A server has settled `auto` by now, so it is left only to `LLM`, whose drafter has one target."""
+    speculative = blueprint.settings.speculative_config
+    in_actor = speculative is not None and speculative.placement in ("dedicated", "shared")
+    return in_actor and checkpoint is blueprint.drafter
 
 
 class Card:
@@ -119,21 +128,18 @@ class CardBudget:
     arithmetic alone, for equal numbers of pages. Each then measures itself, and caches in what is left.
     """
 
+    usual = None  # a card's memory is taken whether or not it is used
+
     def __init__(self, blueprint: Blueprint, checkpoint: Checkpoint, card: Card) -> None:
         settings, target, models = blueprint.settings, blueprint.target, _housemates(blueprint, checkpoint)
-        self._card, self._checkpoint, self._models = (
-            card,
-            checkpoint,
-            [each.rank_footprint for each in models],
-        )
+        self._card, self._checkpoint = card, checkpoint
+        self._models = [each.rank_footprint for each in models]
         self._settings = replace(settings, model=" with ".join(each.source.name for each in models))
-        if any(each is target for each in models):
-            self._wanted = pages_wanted(settings, target.rank_footprint, target.context, card.device)
-        else:  # a drafter with a card to itself, which is there to serve several targets
+        if not any(each is target for each in models):  # the target's size does not bind another card
             self._settings = replace(self._settings, kv_cache_memory_bytes=None)
-            self._wanted = (
-                _TARGETS_PER_DRAFTER * settings.max_num_seqs * math.ceil(target.context / PAGE_SIZE)
-            )
+        self._wanted = pages_wanted(self._settings, target.rank_footprint, target.context, card.device)
+        if _serves_several(blueprint, checkpoint) and not self._settings.kv_cache_memory_bytes:
+            self._wanted *= _TARGETS_PER_DRAFTER
         self._share = int(card.total * settings.gpu_memory_utilization)
         self._overhead = len(models) * (_DRIVER_BYTES + _WORKING_BYTES)
         self._held_before = card.held()
@@ -181,8 +187,11 @@ class RamBudget:
         # The target has counted its drafter, and is in memory already.
         models = _housemates(blueprint, checkpoint) if checkpoint is target else [checkpoint]
         wanted = pages_wanted(settings, target.rank_footprint, target.context, device)
-        footprints = [each.rank_footprint for each in models]
-        self._pages = pages_granted(settings, wanted, footprints, checkpoint.context, available_memory())
+        footprints, free = [each.rank_footprint for each in models], available_memory()
+        self._pages = self.usual = pages_granted(settings, wanted, footprints, checkpoint.context, free)
+        if _serves_several(blueprint, checkpoint):  # the rest is touched only if several do need it
+            most = replace(settings, kv_cache_memory_bytes=None), _TARGETS_PER_DRAFTER * wanted
+            self._pages = pages_granted(*most, footprints, checkpoint.context, free)
 
     def pages(self, rehearse: Callable[[], None]) -> int:
         return self._pages

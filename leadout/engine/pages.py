@@ -32,8 +32,9 @@ class Context:
 
 
 class PagePool:
-    def __init__(self, size: int, reuse_prefixes: bool) -> None:
-        self.size, self._reuse_prefixes = size, reuse_prefixes
+    def __init__(self, size: int, reuse_prefixes: bool, usual: int | None = None) -> None:
+        """Pages beyond the `usual` number go only to running requests, never to keeping a prefix."""
+        self.size, self._reuse_prefixes, self._usual = size, reuse_prefixes, min(usual or size, size)
         self._holders: Counter[int] = Counter()
         self._blank = list(reversed(range(size)))  # a stack, so that few distinct pages are touched
         self._idle: OrderedDict[int, None] = OrderedDict()  # published but unheld, oldest first
@@ -67,7 +68,8 @@ class PagePool:
         if length > self.room(context):
             return False
         while len(context.pages) * PAGE_SIZE < length:
-            self._hold(context, self._blank.pop() if self._blank else self._evict())
+            crowded = self._idle and self.used + len(self._idle) >= self._usual
+            self._hold(context, self._evict() if crowded else self._blank.pop())
         return True
 
     def commit(self, context: Context, cached: int) -> None:

@@ -99,7 +99,7 @@ class Runner:
             graphed = kernels.device.type == "cuda" and kernels.capturable and not settings.enforce_eager
             passes = GraphedPasses(*parts, capacity, CudaCapture()) if graphed else Passes(*parts)
         group.meet()
-        pool = PagePool(pages, settings.enable_prefix_caching)
+        pool = PagePool(pages, settings.enable_prefix_caching, budget.usual)
         return cls(passes, group, pool, capacity, kernels.device, checkpoint.context, vocabulary)
 
     def draw(self, runs: Sequence[Run]) -> list[Drawn]:

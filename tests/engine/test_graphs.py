@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.draft_model import DraftModel
@@ -18,6 +20,18 @@ from leadout.engine.runner import Run, Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.kernels.cpu import CpuKernels
 from leadout.policy.admission import Decision
+
+
+class NoWaiting(TorchFunctionMode):
+    """On a card these calls would wait for it, which a capture forbids."""
+
+    WAITS = ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__")
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in self.WAITS
+        if function.__name__ in ("__getitem__", "__setitem__"):
+            assert getattr(args[1], "dtype", None) != torch.bool
+        return function(*args, **kwargs or {})
 
 
 class Recorder(CpuKernels):
@@ -39,16 +53,17 @@ class Recorder(CpuKernels):
             assert inputs_of() == frozen
 
         self.captures += 1
-        assert (frozen := inputs_of())
+        with NoWaiting():
+            assert (frozen := inputs_of())
         return replay
 
     def attend(self, queries, batch, pages, scale):
         self._note(batch)
-        real = batch.starts[-1]
-        assert (batch.starts.diff() >= 0).all() and (batch.slots[:real] >= 0).all()
-        assert (batch.slots[real:] == -1).all()
-        assert not batch.token_ids[real:].any() and not batch.positions[real:].any()
-        assert not batch.page_tables[batch.starts.diff() == 0].any()
+        token_ids, positions, slots, starts, page_tables = (each.numpy() for each in batch)
+        real, lengths = starts[-1], np.diff(starts)
+        assert (lengths >= 0).all() and (slots[:real] >= 0).all() and (slots[real:] == -1).all()
+        assert not token_ids[real:].any() and not positions[real:].any()
+        assert not page_tables[lengths == 0].any()
         return super().attend(queries, batch, pages, scale)
 
     def sample(self, logits, draws):

@@ -4,16 +4,27 @@ import json
 import shutil
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from leadout.engine import memory
 from leadout.engine.blueprint import Blueprint
+from leadout.engine.drafters.draft_model import DraftModel
+from leadout.engine.engine import Engine
 from leadout.engine.memory import CardBudget, budget_for, pages_on_one_machine
+from leadout.engine.parallel import Group
+from leadout.engine.request import Request, Sampling
+from leadout.engine.runner import Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import StartupError
+from leadout.kernels.cpu import CpuKernels
+from leadout.kernels.reference import ReferenceKernels
+from leadout.policy.admission import Decision
+from tests.passes import CPU
 
 GB, CUDA = 10**9, torch.device("cuda")
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
@@ -110,6 +121,65 @@ def test_a_drafter_on_its_own_card_takes_that_cards_share(draw_up):
     assert 70 * GB < card.tensors < 72 * GB
 
 
+@pytest.mark.parametrize(
+    ("placement", "targets"), [("shared", 16), ("dedicated", 16), ("inline", 1), ("auto", 1)]
+)
+def test_a_drafter_actor_has_room_for_several_targets(draw_up, monkeypatch, placement, targets):
+    monkeypatch.setattr(memory, "available_memory", lambda: 44 * GB)
+    blueprint = draw_up("8B", placement, max_model_len=1600, max_num_seqs=2)
+    assert [fill(blueprint, each, Card()) for each in blueprint.checkpoints] == [200, 200 * targets]
+    with budget_for(blueprint, blueprint.drafter, CPU) as budget:
+        assert (budget.usual, budget.pages(None)) == (200, 200 * targets)
+    monkeypatch.setattr(memory, "available_memory", lambda: 4 * GB)
+    with budget_for(blueprint, blueprint.drafter, CPU) as budget:
+        weight_bytes, page_bytes = blueprint.drafter.footprint
+        assert budget.usual == 200 <= budget.pages(None) < (4 * GB - weight_bytes) / page_bytes
+
+
+def test_the_rehearsal_is_as_large_as_any_pass_that_the_engine_runs(target, drafter, monkeypatch):
+    class Measuring(CpuKernels):
+        largest = np.zeros(4)
+
+        def attend(self, queries, batch, *rest):
+            self.largest = np.maximum(self.largest, [len(queries), *batch.page_tables.shape, 0])
+            return super().attend(queries, batch, *rest)
+
+        def sample(self, logits, *rest):
+            self.largest = np.maximum(self.largest, [0, 0, 0, len(logits)])
+            return super().sample(logits, *rest)
+
+    def load(blueprint, checkpoint):
+        runner = Runner.load(blueprint, checkpoint, kernels := Measuring())
+        rehearsed[kernels], kernels.largest = kernels.largest, np.zeros(4)
+        return runner
+
+    rehearsed = {}
+    monkeypatch.setattr(memory, "RamBudget", lambda *model: CardBudget(*model[:2], Card()))
+    monkeypatch.setattr(Card, "peak", lambda card, work: work() or 0)
+    speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=5)
+    limits = {"max_model_len": 100, "max_num_seqs": 4, "max_num_batched_tokens": 12}
+    blueprint = Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **limits))
+    engine = Engine.load(blueprint, DraftModel.load(blueprint, load), load)
+    for seed, length in enumerate([1, 2, 3, 60, 1, 40]):
+        engine.add(Request([seed + 1] * length, 40, Sampling(1.0, 0, 1.0, seed), decision=Decision(5, "")))
+    while engine.scheduler.depth:
+        engine.step()
+    for kernels, (*batch, draws) in rehearsed.items():  # it also scores a whole prompt, which these do not
+        assert [*kernels.largest[:3]] == batch and 0 < kernels.largest[3] <= draws
+
+
+def test_weights_pass_through_ram_one_matrix_at_a_time(target):
+    class Forgetful(ReferenceKernels):
+        def pack(self, weight, scales=None):
+            assert all(each.expired() for each in seen)
+            seen.append(StorageWeakRef(weight.untyped_storage()))
+            return super().pack(weight, scales)
+
+    seen = []
+    Blueprint.draw_up(EngineSettings(target)).target.load(Forgetful(CPU), Group())
+    assert len(seen) == 10
+
+
 def test_a_card_that_is_partly_in_use(draw_up):
     blueprint, card = draw_up("8B"), Card(others=40 * GB)
     fill(blueprint, blueprint.target, card)
@@ -143,12 +213,11 @@ def test_running_out_while_loading_names_the_numbers(draw_up, monkeypatch):
 
 def test_replicas_and_ranks_on_one_machine_share_its_ram(draw_up, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 44 * GB)
-    blueprint, cpu = draw_up("8B", "shared", max_model_len=2048, tensor_parallel_size=2), torch.device("cpu")
-    assert pages_on_one_machine(blueprint, 1, 1, cpu) is None
-    pages = pages_on_one_machine(blueprint, 2, 1, cpu)
-    weights, page_bytes = map(
-        sum, zip(*[blueprint.target.footprint] * 2, blueprint.drafter.footprint, strict=True)
-    )
-    assert 41 * GB < weights + pages * page_bytes < 42 * GB
+    blueprint = draw_up("8B", "shared", max_model_len=2048, tensor_parallel_size=2)
+    assert pages_on_one_machine(blueprint, 1, 1, CPU) is None
+    pages = pages_on_one_machine(blueprint, 2, 1, CPU)
+    target, drafter = blueprint.target.footprint, blueprint.drafter.footprint
+    caches = 2 * pages * (target.page_bytes + drafter.page_bytes)  # the one drafter caches for both
+    assert 2 * target.weight_bytes + drafter.weight_bytes + caches == pytest.approx(41.3 * GB, abs=0.05 * GB)
     with pytest.raises(StartupError, match="does not fit in memory"):
-        pages_on_one_machine(blueprint, 3, 1, cpu)
+        pages_on_one_machine(blueprint, 3, 1, CPU)

@@ -19,9 +19,10 @@ prompts = st.lists(st.sampled_from([[1] * 16, [2] * 16, [3] * 5]), min_size=1, m
     requests=st.lists(st.tuples(prompts, st.integers(1, 30), st.sampled_from(["", "salt"])), max_size=10),
     pages=st.integers(6, 14),
     most_tokens=st.integers(1, 50),
+    usual=st.none() | st.integers(1, 20),
 )
-def test_every_request_finishes_and_only_ever_reads_its_own_history(requests, pages, most_tokens):
-    pool, contents = PagePool(pages, reuse_prefixes=True), {}
+def test_every_request_finishes_and_only_ever_reads_its_own_history(requests, pages, most_tokens, usual):
+    pool, contents, most_used = PagePool(pages, reuse_prefixes=True, usual=usual), {}, 0
     scheduler = Scheduler(pool, 4, most_tokens)
     scheduler.waiting.extend(
         Job(Request(prompt, length, Sampling(0, 0, 1, 0), cache_salt=salt))
@@ -31,6 +32,7 @@ def test_every_request_finishes_and_only_ever_reads_its_own_history(requests, pa
         chunks = scheduler.schedule()
         assert 0 < sum(chunks.values()) <= most_tokens
         assert pool.used == len(Counter(page for job in scheduler.running for page in job.context.pages))
+        most_used = max(most_used, pool.used)
         for job, size in chunks.items():
             context, finishes_prompt = job.context, size == job.uncached
             for position in range(context.cached + size):
@@ -44,6 +46,7 @@ def test_every_request_finishes_and_only_ever_reads_its_own_history(requests, pa
             if job.generated == job.request.max_tokens:
                 scheduler.remove(job)
     assert pool.used == 0
+    assert len({page for page, _ in contents}) <= max(usual or pages, most_used)
 
 
 def test_the_least_recent_prefix_is_evicted_first_and_from_its_end():
