@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from leadout.bench.command import bench
-from leadout.cluster.environment import prepare_environment
+from leadout.cluster.environment import API_KEY, prepare_environment
+from leadout.cluster.render import File, render
 from leadout.errors import LeadoutError
 from leadout.simulate.command import simulate
 from leadout.status import status
@@ -39,10 +42,14 @@ def serve(
     num_gpus: Annotated[
         int | None, typer.Option(min=0, help="GPUs for the embedded Ray. By default all.")
     ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar=API_KEY, help="The key that clients must send.")
+    ] = None,
 ) -> None:
     """Serve in the foreground. Flags override the file. With neither, serve the default pair."""
     if address and num_gpus is not None:
         raise LeadoutError("--num-gpus applies only to an embedded Ray, and --address joins another.")
+    api_key = _sendable(api_key)
     speculative = _json_object(speculative_config) | _given(model=draft_model)
     if draft_model:
         speculative.setdefault("method", "draft_model")
@@ -56,10 +63,51 @@ def serve(
     loaded = Config.load(config, args, _given(host=host, port=port))
     from leadout.cluster.foreground import serve_in_foreground
 
-    serve_in_foreground(loaded, address, num_gpus)
+    serve_in_foreground(loaded, address, num_gpus, api_key)
+
+
+@app.command()
+def check(
+    config: File,
+    num_gpus: Annotated[int | None, typer.Option(min=0, help="The cards that there will be.")] = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(min=1, max=1e6, metavar="GIB", help="The memory of each card.")
+    ] = None,
+    models: Annotated[bool, typer.Option(help="Read their configs and tokenizers, and weigh them.")] = True,
+) -> None:
+    """Validate a config and estimate its memory, without starting Ray or loading weights."""
+    prepare_environment(embedded=False)
+    from leadout.cluster.check import check_config
+
+    check_config(config, num_gpus, gpu_memory, models)
+
+
+@app.command()
+def apply(
+    config: File,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray cluster, rather than `leadout serve`'s own.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="That of the server, if not the file's.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Accept an outage without being asked.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")] = False,
+    wait: Annotated[bool, typer.Option(help="Wait until it serves, and go back if it fails.")] = True,
+) -> None:
+    """Update a running system, saying first what will restart. On an empty cluster, start it."""
+    prepare_environment(embedded=address is None)
+    from leadout.cluster.apply import Apply
+    from leadout.config import Config
+
+    command = Apply(
+        address, _sendable(os.environ.get(API_KEY) or None), lambda: yes or _agrees(), dry_run, wait
+    )
+    command.run(Config.load(config, {}, _given(port=port)))
 
 
 app.command()(status)
+app.add_typer(render, name="render")
 app.command()(bench)
 app.command()(simulate)
 
@@ -69,6 +117,18 @@ def main() -> None:
         app()
     except LeadoutError as error:
         sys.exit(f"error: {error}")
+
+
+def _agrees() -> bool:
+    with suppress(typer.Abort):  # there is no one to ask
+        return typer.confirm("Go on?")
+    return False
+
+
+def _sendable(key: str | None) -> str | None:
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise LeadoutError("The API key must be printable ASCII with no spaces, as it goes in a header.")
+    return key
 
 
 def _given(**options: Any) -> dict[str, Any]:

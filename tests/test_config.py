@@ -1,9 +1,13 @@
+import json
+import re
+from datetime import date
 from pathlib import Path
 
 import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
+from leadout.cluster.placement import place
 from leadout.config import Config, router_settings
 from leadout.errors import StartupError
 
@@ -68,15 +72,25 @@ def test_a_file_saved_on_windows_with_a_bare_off(load, encoding):
         ),
         ("method: draft_model", "method: eagle9", "speculative_config.method: "),
         ("min_replicas: 1, ", "min_replica: 1, ", "Target.autoscaling_config: .* Did you mean min_replicas"),
-        ("min_replicas: 1, ", "min_replicas: 2, ", "max_replicas"),
+        ("min_replicas: 1, ", "min_replicas: 2, ", r"Target.autoscaling_config: max_replicas \(1\) must be"),
         ("name: Drafter", "name: Draftr", "Did you mean Drafter"),
         ("port: 8000", "port: 8000, port: 1", "port is repeated"),
         ("port: 8000", "prot: 8000", "Did you mean port"),
         ("policy: auto ", "policy: fast ", "Router.user_config.policy"),
         ("policy: auto ", "table: [{max_depth: 0, block_size: 1}] ", "table.0: max_depth must be at least 1"),
-        ("    args:", "\targs:", "not valid YAML"),
+        ("    args:", "\targs:", "line 9, column 1: it has a tab"),
         ("leadout:build_app", "other:app", "import_path"),
-        ("Autoscaler\n", "Autoscaler\n      policy_kwargs: {max_gpu: 1}\n", "max_gpu"),
+        ("Autoscaler\n", "Autoscaler\n      policy_kwargs: {max_gpu: 1}\n", "Did you mean max_gpus"),
+        ("  - name: leadout\n", "  - name: leadout\n    route_prefx: /\n", "Did you mean route_prefix"),
+        ("policy: auto ", "polcy: auto ", "Router.user_config: polcy is not known. Did you mean policy"),
+        ("policy: auto ", "policy: on ", "Router.user_config.policy"),
+        ("name: Drafter", "name: Target", "Target is repeated"),
+        ("name: Target", "name: Target\n        ray_actor_options: {num_gpu: 1}", "Did you mean num_gpus"),
+        ("name: Target", "name: Target\n        num_replicas: 2", "Target: .*num_replicas"),
+        ("name: Router", "name: Router\n        graceful_shutdown_timeout_s: 60", "above the Target's"),
+        ("name: leadout", "name:\N{NO-BREAK SPACE}leadout", "has a no-break space"),
+        ("port: 8000", "port: yes", "http_options.port must be a finite number"),
+        ("    args: ", "    args: &a\n      revision: *a\n     ", "not valid YAML"),
     ],
 )
 def test_a_mistake_is_named(load, old, new, message):
@@ -105,3 +119,40 @@ def test_a_target_that_may_scale_to_zero_starts_with_one_replica(load):
 def test_a_row_that_could_never_be_reached_is_refused():
     with pytest.raises(StartupError, match="must rise"):
         router_settings({"table": [{"max_depth": 4, "block_size": 1}, {"max_depth": 1, "block_size": 8}]})
+
+
+def test_quoted_numbers_and_anchors_read_as_the_plain_file_does(load):
+    one = "{min_replicas: 1, max_replicas: 1}"
+    quoted = re.sub(r": (\d+)\b(?!\.)", r": '\1'", SHIPPED)
+    anchored = f"x-one: &one {one}\n" + SHIPPED.replace(one, "*one", 1).replace(
+        one, "{<<: *one, max_replicas: 1}"
+    )
+    assert "'8000'" in quoted and "<<" in anchored
+    assert load(quoted).tree == load(anchored).tree == load(SHIPPED).tree
+
+
+def test_the_router_drains_for_longer_than_the_target(load):
+    config = load(SHIPPED.replace("name: Target", "name: Target\n        graceful_shutdown_timeout_s: 300"))
+    assert config.deployments["Router"]["graceful_shutdown_timeout_s"] == 305
+
+
+def _places(tree):
+    for key in [*(tree if isinstance(tree, dict) else range(len(tree)))]:
+        yield tree, key
+        if isinstance(tree[key], dict | list):
+            yield from _places(tree[key])
+
+
+@pytest.mark.parametrize(
+    "junk", [None, True, -1, 0, 1.5, "", "x", [], ["x"], {}, {1: None}, date(2026, 1, 1)]
+)
+def test_no_value_in_any_place_gives_a_traceback(junk):
+    tree, refused = yaml.safe_load((REPOSITORY / "examples/autoscaled_pool.yaml").read_text()), 0
+    for holder, key in [*_places(tree)]:
+        holder[key], kept = junk, holder[key]
+        try:
+            json.dumps(place(Config.parse(tree), 8).tree)
+        except StartupError:
+            refused += 1
+        holder[key] = kept
+    assert refused

@@ -6,6 +6,7 @@ from typing import Any
 from ray import serve
 
 from leadout.cluster.capacity import Capacity
+from leadout.cluster.notes import adopt_key, find_blueprint
 from leadout.cluster.placement import drafter_cards, place
 from leadout.config import Config
 from leadout.config.tree import DRAIN_LIMIT_S
@@ -29,6 +30,12 @@ _FOR_LONG_STREAMS: dict[str, Any] = {
 _LEFT_TO_THE_FILE = ("autoscaling_config", "user_config")  # in code, the first would override `num_replicas`
 
 
+class KeyedRouter(Router):
+    def __init__(self, *args: Any) -> None:
+        adopt_key()
+        super().__init__(*args)
+
+
 def build_app(args: Mapping[str, Any]) -> serve.Application:
     """Runs once in the cluster, so that every replica gets the same blueprint.
 
@@ -39,7 +46,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     config = (
         capacity.fit(config) if config.device == "auto" and capacity.nodes else place(config, capacity.gpus)
     )
-    blueprint, cards = Blueprint.draw_up(config.settings), drafter_cards(config)
+    blueprint, cards = find_blueprint(args) or Blueprint.draw_up(config.settings), drafter_cards(config)
 
     def deploy(name: str, replica: Any, **options: Any) -> serve.Deployment:
         placed = {
@@ -53,4 +60,5 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     routing = {"request_router_class": CallersChoice, "request_routing_stats_period_s": 2}
     targets = deploy("Target", Target, request_router_config=routing).bind(blueprint, drafters, cards)
     # By default Serve stops a replica before it starts the next version.
-    return deploy("Router", serve.ingress()(Router), max_surge_percent=100).bind(blueprint, targets, drafters)
+    router = deploy("Router", serve.ingress()(KeyedRouter), max_surge_percent=100)
+    return router.bind(blueprint, targets, drafters)

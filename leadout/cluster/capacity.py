@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray._private.state import available_resources_per_node
 from ray._raylet import node_labels_match_selector  # type: ignore[attr-defined]
 
-from leadout.cluster.placement import Claim, asked_device, claims, drafter_cards, place
+from leadout.cluster.placement import HEAD, Claim, asked_device, cards_taken, claims, drafter_cards, place
 from leadout.config import Config
 from leadout.errors import StartupError
 
@@ -28,6 +29,10 @@ class Capacity:
     def gpus(self) -> int:
         return _gpus(self.nodes)
 
+    @property
+    def head_ip(self) -> str:
+        return next(node["NodeManagerAddress"] for node in self.nodes if HEAD in node["Resources"])
+
     def fit(self, config: Config) -> Config:
         """The config as placed on this cluster, unless its first replicas could never all start."""
         if self.may_grow and not self.gpus and not asked_device(config):
@@ -39,8 +44,13 @@ class Capacity:
             self._require_room(placed)
         return placed
 
+    def idle(self, claim: Claim, key: str) -> int:
+        """The whole units of a resource that nothing holds, on the nodes that suit `claim`."""
+        free = available_resources_per_node()
+        return sum(int(free.get(node["NodeID"], {}).get(key, 0)) for node in self._suiting(claim))
+
     def _require_room(self, placed: Config) -> None:
-        needed = {}
+        needed = cards_taken(placed)
         for name, claim in claims(placed).items():
             count, nodes = placed.replicas(name).start, self._suiting(claim)
             if placed.deployments[name]["ray_actor_options"].get("fallback_strategy"):
@@ -58,14 +68,9 @@ class Capacity:
                 raise StartupError(
                     f"No node has {claim.bundles[0] | claim.labels}, as {name}.ray_actor_options asks."
                 )
-            if name == "Target" or claim.share == 1:
-                needed[name] = claim.cards(count)
-                if _gpus(nodes) < min(needed[name], self.gpus):
-                    raise _too_few(
-                        placed, {name: needed[name]}, f"{_gpus(nodes)} on the nodes that it chooses"
-                    )
-        if sum(needed.values()) > self.gpus:
-            raise _too_few(placed, needed, str(self.gpus))
+            if _gpus(nodes) < min(needed.get(name, 0), self.gpus):
+                raise _too_few(placed, {name: needed[name]}, f"{_gpus(nodes)} on the nodes that it chooses")
+        require_cards(placed, self.gpus)
 
     def _suiting(self, claim: Claim) -> list[dict[str, Any]]:
         return [
@@ -78,6 +83,11 @@ class Capacity:
                 if key != "GPU"
             )
         ]
+
+
+def require_cards(placed: Config, gpus: int) -> None:
+    if sum((needed := cards_taken(placed)).values()) > gpus:
+        raise _too_few(placed, needed, str(gpus))
 
 
 def _gpus(nodes: list[dict[str, Any]]) -> int:

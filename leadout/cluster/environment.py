@@ -3,16 +3,20 @@
 Ray reads some of it on import, so this module must not import Ray.
 """
 
+import fcntl
+import json
 import os
 import secrets
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from leadout.errors import LeadoutError
 from leadout.machine import cache_home
 
+API_KEY = "LEADOUT_API_KEY"
 EVERY_NODE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -23,6 +27,7 @@ _ANY_CLUSTER = EVERY_NODE | {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
 }
+_SIGNPOST = "server-1.json"  # the number is the format's version
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or Ray finds its address by dialling a public one
 # Ray's background loops take their time from the kernels, and by default even outrank them.
 _CALM = {
@@ -58,9 +63,44 @@ def private_home() -> Iterator[None]:
         token.write_text(secrets.token_hex(32))
         for name in before.keys() & {"HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH"}:
             os.environ[name] = str(Path(before[name]).expanduser())
+        _use_token(Path(home))
         os.environ.update(XDG_CACHE_HOME=str(cache_home()), PYTHONUSERBASE=site.getuserbase(), HOME=home)
         try:
             yield
         finally:
             os.environ.clear()
             os.environ.update(before)
+
+
+@contextmanager
+def signpost(port: int, address: str) -> Iterator[None]:
+    """Within `private_home`, shows `leadout apply` the way in. The lock marks the server as alive."""
+    with Path.home().joinpath(_SIGNPOST).open("w") as file:
+        print(json.dumps({"port": port, "address": address}), file=file, flush=True)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def follow_signpost(port: int) -> str:
+    """The address of the Ray inside this user's `leadout serve` on that port. Its token becomes ours."""
+    others = []
+    for path in Path(tempfile.gettempdir()).glob(f"leadout-*/{_SIGNPOST}"):
+        with suppress(OSError), path.open() as file:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                continue
+            if os.fstat(file.fileno()).st_uid != os.getuid():
+                continue
+            if (server := json.load(file))["port"] == port:
+                _use_token(path.parent)
+                return server["address"]
+            others.append(f"--port {server['port']}")
+    raise LeadoutError(
+        f"No `leadout serve` of this user runs its own Ray for port {port}. "
+        f"Give {' or '.join([*others, '--address for a cluster'])}."
+    )
+
+
+def _use_token(home: Path) -> None:
+    os.environ.pop("RAY_AUTH_TOKEN", None)
+    os.environ["RAY_AUTH_TOKEN_PATH"] = str(home / ".ray" / "auth_token")

@@ -3,41 +3,29 @@
 import json
 import shlex
 import signal
-import sys
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
+from dataclasses import replace
 
-from rich.console import Console
-from rich.status import Status
+import ray
 
-from leadout.cluster.application import Endpoint, deployed, wait_until_serving
+from leadout.cluster.application import Endpoint, deployed, expand_home, wait_until_serving, warn_if_open
 from leadout.cluster.capacity import Capacity
 from leadout.cluster.connection import embedded_ray, joined_ray
+from leadout.cluster.environment import API_KEY, signpost
+from leadout.cluster.notes import leave_blueprint
 from leadout.cluster.preflight import require_free_port, share_memory
+from leadout.cluster.progress import Progress
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
 
 
-class _Progress:
-    """One line for each stage, and a spinner where there is a terminal to show it."""
-
-    def __init__(self) -> None:
-        self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self.spinner, self._last, self.began = Status("", console=self._console), "", time.monotonic()
-
-    def say(self, line: str) -> None:
-        if line != self._last:
-            self._console.print(line)
-        self._last = line
-
-
-def serve_in_foreground(config: Config, address: str | None, gpus: int | None) -> None:
-    progress = _Progress()
+def serve_in_foreground(config: Config, address: str | None, gpus: int | None, api_key: str | None) -> None:
+    progress = Progress()
     _stop_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        if address is None:
-            _check_and_download(config, progress)
+        warn_if_open(config, api_key)
+        blueprint = None if address else _check_and_download(config, progress)
         with progress.spinner:
             progress.say(f"Joining Ray at {address}" if address else "Starting Ray")
             stack.enter_context(joined_ray(address) if address else embedded_ray(gpus))
@@ -46,28 +34,34 @@ def serve_in_foreground(config: Config, address: str | None, gpus: int | None) -
             config = capacity.fit(config)
             if config.device == "cpu" and not capacity.gpus:
                 progress.say("No GPU found: running on the CPU.")
-            endpoint = stack.enter_context(deployed(config, joined=address is not None))
-            wait_until_serving(config.application["name"], endpoint, progress.say)
+            if blueprint:
+                settings = replace(
+                    config.settings, kv_cache_memory_bytes=blueprint.settings.kv_cache_memory_bytes
+                )
+                leave_blueprint(config.application["args"], replace(blueprint, settings=settings))
+            stack.enter_context(deployed(config, address is not None, api_key))
+            if blueprint:
+                port = config.tree["http_options"]["port"]
+                stack.enter_context(signpost(port, ray.get_runtime_context().gcs_address))
+            endpoint = wait_until_serving(config, progress.say)
         progress.say(f"Ready in {time.monotonic() - progress.began:.0f} s at {endpoint.url}/v1. Try:")
-        progress.say(f"  {_curl_line(config, endpoint)}")
+        authorization = f' -H "Authorization: Bearer ${API_KEY}"' if api_key else ""
+        progress.say(f"  {_curl_line(config, endpoint)}{authorization}")
         stack.callback(progress.say, "Draining. Press Ctrl-C again to stop at once.")
         while True:
             time.sleep(3600)
 
 
-def _check_and_download(config: Config, progress: _Progress) -> None:
-    http_options, args = config.tree["http_options"], config.application["args"]
-    require_free_port(http_options["host"], int(http_options["port"]))
+def _check_and_download(config: Config, progress: Progress) -> Blueprint:
+    http_options = config.tree["http_options"]
+    require_free_port(http_options["host"], http_options["port"])
     progress.say(f"Checking {config.settings.model}")
-    blueprint = Blueprint.draw_up(config.settings)
-    share_memory(blueprint, config)
+    blueprint = share_memory(Blueprint.draw_up(config.settings), config)
     for checkpoint in blueprint.checkpoints:
         progress.say(f"Fetching {checkpoint.source.name}")
         checkpoint.fetch_weights()
-    args["served_model_name"] = config.settings.model_name
-    for settings in args, args.get("speculative_config") or {}:  # Ray's processes will have another home
-        if (settings.get("model") or "").startswith("~"):
-            settings["model"] = str(Path(settings["model"]).expanduser())
+    expand_home(config)
+    return blueprint
 
 
 def _stop_on_signals() -> None:

@@ -4,12 +4,13 @@ A YAML block replaces the code's whole block, so everything is written out in th
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from leadout.config import Config, Tree
 from leadout.errors import StartupError
 
-HEAD = "node:__internal_head__"
+HEAD, CARD_LABEL = "node:__internal_head__", "ray.io/accelerator-type"
 # Over a half, so that two target ranks never share a card; and small, so that drafters never crowd one out.
 _SHARING_TARGET, _SHARING_DRAFTER = 0.6, 0.1
 _TOKEN_CPU = 0.01  # a bundle cannot be empty
@@ -21,7 +22,7 @@ class Claim(NamedTuple):
     """What one replica of a placed deployment takes."""
 
     bundles: list[dict[str, float]]
-    labels: dict[str, str]
+    labels: dict[str, str]  # its selector
 
     @classmethod
     def of(cls, deployment: Tree) -> "Claim":
@@ -33,6 +34,20 @@ class Claim(NamedTuple):
     def share(self) -> float:
         """Of a card, for each rank."""
         return self.bundles[0].get("GPU", 0)
+
+    @property
+    def node_labels(self) -> dict[str, str]:
+        """Those of a node that suits it."""
+        cards = [key.partition(":")[2] for key in self.bundles[0] if key.startswith("accelerator_type:")]
+        return ({CARD_LABEL: cards[0]} if cards else {}) | {
+            key: value.removeprefix("in(").rstrip(")").partition(",")[0].strip()
+            for key, value in self.labels.items()
+            if not value.startswith("!")
+        }
+
+    @property
+    def card(self) -> str | None:
+        return self.node_labels.get(CARD_LABEL)
 
     def cards(self, replicas: int) -> int:
         return math.ceil(replicas * len(self.bundles) / math.floor(1 / self.share)) if self.share else 0
@@ -67,13 +82,22 @@ def asked_device(config: Config) -> str | None:
     if config.device != "auto":
         return config.device
     asked = [config.deployments[name].get("ray_actor_options", {}) for name in _ranks(config)]
-    if any(options.get("num_gpus") or options.get("accelerator_type") for options in asked):
+    if any(options.get("num_gpus") or Claim.of({"ray_actor_options": options}).card for options in asked):
         return "gpu"
     return "cpu" if asked[0].get("num_gpus") == 0 else None
 
 
 def claims(placed: Config) -> dict[str, Claim]:
     return {name: Claim.of(deployment) for name, deployment in placed.deployments.items()}
+
+
+def cards_taken(placed: Config, replicas: Mapping[str, int] = {}) -> dict[str, int]:
+    """By deployment, for so many replicas or else its first. A Drafter that shares takes none."""
+    return {
+        name: claim.cards(replicas.get(name, placed.replicas(name).start))
+        for name, claim in claims(placed).items()
+        if name == "Target" or claim.share == 1
+    }
 
 
 def drafter_cards(placed: Config) -> int:
@@ -97,7 +121,7 @@ def _placement(config: Config, gpus: float) -> str:
     ranks, target, drafter = _ranks(config), config.deployments["Target"], config.deployments["Drafter"]
     if share := _options(drafter).get("num_gpus"):
         return "dedicated" if share == 1 else "shared"
-    budget = config.application["autoscaling_policy"].get("policy_kwargs", {}).get("max_gpus")
+    budget = config.max_gpus
     # Within a budget, drafters give their cards up as the targets grow.
     targets = config.replicas("Target")[0 if budget else -1]
     wanted = targets * ranks["Target"] + max(config.replicas("Drafter").start, 1) * ranks["Drafter"]
@@ -129,7 +153,8 @@ def _chooses_alike(target: Tree, drafter: Tree) -> bool:
 
 def _spell_out(deployment: Tree, ranks: int, share: float) -> None:
     # No CPUs are reserved: the actors use the same cores by turns, and a small machine has fewer than actors.
-    options = deployment["ray_actor_options"] = {"num_cpus": 0, "num_gpus": share} | _options(deployment)
+    options: Tree = {"num_cpus": 0, "num_gpus": share} | _options(deployment)
+    deployment["ray_actor_options"] = options
     if ranks > 1:
         if "max_replicas_per_node" in deployment:
             name = deployment["name"]

@@ -1,10 +1,14 @@
-"""Finds what would stop an embedded system, in seconds and before any process is started."""
+"""Finds what would stop a system, in seconds and before any replica is started."""
 
 import socket
+from dataclasses import replace
 
+import torch
+
+from leadout.cluster.notes import leave_blueprint
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.memory import pages_on_one_machine
+from leadout.engine.memory import pages_on_one_machine, pages_wanted
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
 
@@ -19,11 +23,30 @@ def require_free_port(host: str, port: int) -> None:
         ) from error
 
 
-def share_memory(blueprint: Blueprint, config: Config) -> None:
+def share_memory(blueprint: Blueprint, config: Config) -> Blueprint:
     """Replicas start together and fill their caches later, so each alone would count on the same free RAM."""
     holder = "Drafter" if blueprint.settings.has_drafter_actor else "Target"
     targets, drafters = config.replicas("Target").start, config.replicas(holder).start
-    if pages := pages_on_one_machine(blueprint, targets, drafters, default_device()):
-        config.application["args"]["kv_cache_memory_bytes"] = (
-            pages * blueprint.target.rank_footprint.page_bytes
-        )
+    device = torch.device("cpu") if config.device == "cpu" else default_device()
+    if not (pages := pages_on_one_machine(blueprint, targets, drafters, device)):
+        return blueprint
+    cache = pages * blueprint.target.rank_footprint.page_bytes
+    return replace(blueprint, settings=replace(blueprint.settings, kv_cache_memory_bytes=cache))
+
+
+def prepare(config: Config, only_machine: bool, fetch: bool) -> bool:
+    """On a running cluster. Returns whether this machine's RAM has room beside what it already holds."""
+    blueprint, room = Blueprint.draw_up(config.settings), True
+    pages_wanted(
+        config.settings, blueprint.target.rank_footprint, blueprint.target.context, torch.device("cpu")
+    )
+    try:
+        blueprint = share_memory(blueprint, config) if only_machine else blueprint
+    except StartupError:
+        if config.device == "gpu":  # a card is weighed as if it were empty
+            raise
+        room = False
+    for checkpoint in blueprint.checkpoints if fetch else []:
+        checkpoint.fetch_weights()
+    leave_blueprint(config.application["args"], blueprint)
+    return room

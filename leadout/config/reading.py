@@ -11,8 +11,7 @@ from leadout.errors import StartupError
 
 def read(path: Path) -> Tree:
     try:
-        with path.open("rb") as file:
-            tree = yaml.load(file, _Loader)
+        tree = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}.") from error
     except (yaml.YAMLError, ValueError) as error:
@@ -44,4 +43,6 @@ def _explain(error: Exception) -> str:
     cause = ", ".join(filter(None, [error.context, error.problem]))
     if r"'\t'" in cause:
         cause = "it has a tab, where YAML takes only spaces"
+    elif "\N{NO-BREAK SPACE}" in (error.problem_mark.buffer or ""):
+        cause += ". The file has a no-break space, which YAML does not take for a space"
     return f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {cause}."

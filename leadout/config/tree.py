@@ -1,6 +1,7 @@
 """A whole Serve config, with our defaults filled in."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from leadout.errors import StartupError
 
 IMPORT_PATH, AUTOSCALER = "leadout:build_app", "leadout.autoscale:Autoscaler"
 DRAIN_LIMIT_S = 60
-_ROUTER_LINGERS_S = 5  # so that it can tell a client that the Target's drain limit cut a reply short
+_ROUTER_LINGERS_S = 5  # or it would cut off replies that their Target is still allowed to finish
 
 _DEFAULT_ARGS: Tree = {
     "model": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
@@ -80,12 +81,20 @@ class Config:
         return our_application(self.tree)
 
     @property
+    def application_names(self) -> list[str]:
+        return [each.get("name", "default") for each in self.tree["applications"]]
+
+    @property
     def deployments(self) -> dict[str, Tree]:
         return {each["name"]: each for each in self.application["deployments"]}
 
     @property
     def device(self) -> Device:
         return self.application["args"].get("device", "auto")
+
+    @property
+    def max_gpus(self) -> float | None:
+        return self.application["autoscaling_policy"].get("policy_kwargs", {}).get("max_gpus")
 
     def replicas(self, name: str) -> range:
         """From the count that a deployment starts with to the most that it may reach."""
@@ -107,6 +116,8 @@ def as_written(tree: Tree) -> Tree:
         application["args"] = conform(application["args"], ARGS, "args")
     listed = validate(list[Tree], application.get("deployments", []), "deployments")
     application["deployments"] = [_deployment_as_written(each) for each in listed]
+    if repeated := [name for name, count in Counter(each["name"] for each in listed).items() if count > 1]:
+        raise StartupError(f"deployments: {repeated[0]} is repeated.")
     validate(ServeApplicationSchema, copy.deepcopy(application), "")
     return tree
 
@@ -175,7 +186,11 @@ def _complete(application: Tree, settings: EngineSettings) -> None:
     if router_settings(router.setdefault("user_config", {})).policy == "off":
         router["user_config"]["policy"] = "off"
     drain_limit = target.setdefault("graceful_shutdown_timeout_s", DRAIN_LIMIT_S)
-    router.setdefault("graceful_shutdown_timeout_s", drain_limit + _ROUTER_LINGERS_S)
+    if router.setdefault("graceful_shutdown_timeout_s", drain_limit + _ROUTER_LINGERS_S) <= drain_limit:
+        raise StartupError(
+            f"Router.graceful_shutdown_timeout_s must be above the Target's, which is {drain_limit:g}. "
+            "Leave it out, and it follows."
+        )
     application.setdefault("name", "leadout")
     application.update(autoscaling_policy=policy, deployments=deployments)
 

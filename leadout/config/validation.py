@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
+from functools import cache
 from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -15,6 +16,7 @@ from leadout.errors import StartupError
 
 Tree = dict[str, Any]
 T = TypeVar("T")
+_adapter: Any = cache(TypeAdapter)
 
 
 def conform(value: Any, kind: Any, where: str, blocks: Mapping[str, Any] = {}) -> Any:
@@ -33,11 +35,11 @@ def conform(value: Any, kind: Any, where: str, blocks: Mapping[str, Any] = {}) -
             }
         item_kind = _item_kind(kinds, dict)
         return {key: conform(item, item_kind, _join(where, key), blocks) for key, item in value.items()}
+    if value is not None and any(map(keys_of, kinds)):
+        raise StartupError(f"{where} must hold keys and values, not {value!r}.")
     if isinstance(value, list):
         item_kind = _item_kind(kinds, list, tuple)
         return [conform(item, item_kind, _join(where, index), blocks) for index, item in enumerate(value)]
-    if value is not None and any(map(keys_of, kinds)):
-        raise StartupError(f"{where} must hold keys and values, not {value!r}.")
     if int in kinds or float in kinds:
         return _number(value, where)
     if str in kinds and not isinstance(value, str | None):
@@ -48,7 +50,7 @@ def conform(value: Any, kind: Any, where: str, blocks: Mapping[str, Any] = {}) -
 def validate(kind: type[T], value: Any, where: str) -> T:
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            return TypeAdapter(kind).validate_python(value)
+            return _adapter(kind).validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
         key, cause = _join(where, *first["loc"]), first["msg"].removeprefix("Value error, ")

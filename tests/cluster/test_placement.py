@@ -5,32 +5,8 @@ from ray.serve._private.config import ReplicaConfig
 
 from leadout.cluster.capacity import Capacity
 from leadout.cluster.placement import HEAD, claims, drafter_cards, place
-from leadout.config import Config
 from leadout.errors import StartupError
-
-
-def config(ranks=1, draft_ranks=1, placement="auto", device="auto", max_gpus=None, **deployments):
-    drafter = {"model": "small", "placement": placement, "draft_tensor_parallel_size": draft_ranks}
-    application = {
-        "import_path": "leadout:build_app",
-        "autoscaling_policy": {"policy_kwargs": {"max_gpus": max_gpus}},
-        "args": {
-            "model": "big",
-            "device": device,
-            "tensor_parallel_size": ranks,
-            "speculative_config": drafter,
-        },
-        "deployments": [{"name": name, **options} for name, options in deployments.items()],
-    }
-    return Config.parse({"applications": [application]})
-
-
-def asking(**options):
-    return {"ray_actor_options": options}
-
-
-def node(gpus, labels=None, **resources):
-    return {"Resources": {"CPU": 2, "GPU": gpus, HEAD: 1, **resources}, "Labels": labels or {}}
+from tests.configs import asking, config, node
 
 
 def shares(placed):
@@ -58,6 +34,7 @@ UP_TO_FOUR = {"autoscaling_config": {"min_replicas": 1, "max_replicas": 4}}
         ({"device": "cpu"}, 2, [[0], [0]], 0),
         ({"device": "gpu"}, 0, [[0.6], [0.1]], 0),
         ({"Target": asking(accelerator_type="H100")}, 0, [[0.6], [0.1]], 0),
+        ({"Target": asking(label_selector={"ray.io/accelerator-type": "H100"})}, 0, [[0.6], [0.1]], 0),
         ({"Drafter": asking(accelerator_type="L4")}, 0, [[1], [1]], 1),
     ],
 )

@@ -1,0 +1,40 @@
+"""Weighs a config's models against the cards that they would get, by the arithmetic that replicas use."""
+
+from collections.abc import Iterator
+
+import torch
+
+from leadout.cluster.hardware import CARD_GIB
+from leadout.cluster.placement import claims
+from leadout.cluster.preflight import share_memory
+from leadout.config import Config
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.memory import Card, CardBudget, pages_wanted
+from leadout.kernels.constants import PAGE_SIZE
+from leadout.machine import gigabytes
+
+
+class _EmptyCard(Card):
+    def __init__(self, gib: float) -> None:
+        self.device, self.total = torch.device("cuda"), int(gib * 2**30)
+
+    def held(self) -> int:
+        return 0
+
+
+def estimate(placed: Config, given_gib: float | None, local_gib: float | None) -> Iterator[str]:
+    blueprint, taken = Blueprint.draw_up(placed.settings), claims(placed)
+    target = blueprint.target
+    settings = share_memory(blueprint, placed).settings if placed.device == "cpu" else placed.settings
+    pages = pages_wanted(settings, target.rank_footprint, target.context, torch.device("cpu"))
+    for role, checkpoint in zip(("Target", "Drafter"), blueprint.checkpoints, strict=False):
+        card = taken.get(role, taken["Target"]).card
+        line = f"{checkpoint.source.name}: {gigabytes(checkpoint.rank_footprint.weight_bytes)} of weights"
+        line += " for each rank" * (checkpoint.ranks > 1)
+        if placed.device == "cpu":
+            yield f"{line}, and a cache of {pages * PAGE_SIZE:,} tokens in this machine's RAM"
+        elif gib := given_gib or (CARD_GIB.get(card) if card else local_gib):
+            tokens = CardBudget(blueprint, checkpoint, _EmptyCard(gib)).estimate() * PAGE_SIZE
+            yield f"{line}, and a cache of about {tokens:,} tokens on a card of {gib:.0f} GiB"
+        else:
+            yield f"{line}. To see whether that fits, give --gpu-memory."

@@ -1,0 +1,98 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import ray
+import yaml
+from ray.serve.schema import ServeDeploySchema
+from typer.testing import CliRunner
+
+from leadout.cli import app
+from leadout.errors import StartupError
+from tests.configs import EXAMPLES
+from tests.serving import write_config
+from tests.tiny import byte_tokenizer
+
+FP8 = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}},
+    "ignore": ["lm_head"],
+}
+# The hidden size, intermediate size, layers and heads of Llama 3.
+SHAPES = {"70B": (8192, 28672, 80, 64), "8B": (4096, 14336, 32, 32), "1B": (2048, 8192, 16, 32)}
+
+
+def check(file, *flags):
+    result = CliRunner().invoke(app, ["check", str(file), *flags], catch_exceptions=False)
+    assert result.exit_code == 0 and not ray.is_initialized()
+    return result.output
+
+
+@pytest.fixture
+def example(tmp_path):
+    """An example whose models are folders with their shapes, and no weights."""
+
+    def folder(match):
+        (size,) = re.findall(r"(\d+B)-", name := match[1])
+        keys = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+        config = dict(zip(keys, SHAPES[size], strict=True)) | {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "dtype": "bfloat16",
+            "num_key_value_heads": 8,
+            "vocab_size": 128256,
+            "max_position_embeddings": 131072,
+            "tie_word_embeddings": size == "1B",
+        }
+        byte_tokenizer().save_pretrained(tmp_path / size)
+        (tmp_path / size / "config.json").write_text(
+            json.dumps(config | ({"quantization_config": FP8} if "FP8" in name else {}))
+        )
+        return f" model: {tmp_path / size}"
+
+    def example(name):
+        text = (EXAMPLES / name).read_text()
+        ServeDeploySchema.model_validate(yaml.safe_load(text))
+        (tmp_path / name).write_text(re.sub(r" model: (\S+)", folder, text))
+        return tmp_path / name
+
+    return example
+
+
+def test_the_examples_fit_their_cards(example):
+    said = check(example("one_gpu.yaml"), "--gpu-memory", "24")
+    assert (
+        "GPUs: 1 at first, 1 at most" in said and "8B: 16.06 GB of weights" in said and "1B: 2.47 GB" in said
+    )
+    said += check(example("70b_on_two_gpus.yaml")) + check(example("autoscaled_pool.yaml"))
+    assert "Target: 1, on 2 x 0.6 H100 each" in said and "GPUs: 2 at first" in said
+    assert "GPUs: 3 at first, 8 at most" in said and "on a card of 44 GiB" in said
+    assert said.count("a cache of about") == 6 and "warning" not in said
+
+
+def test_too_small_or_too_few_cards_are_refused(example):
+    with pytest.raises(StartupError, match=r"70B with .*8B does not fit in memory"):
+        check(file := example("70b_on_two_gpus.yaml"), "--gpu-memory", "40")
+    with pytest.raises(StartupError, match="need 2 GPUs, and there are 1"):
+        check(file, "--num-gpus", "1")
+
+
+def test_a_drafter_with_another_tokenizer_is_refused(tmp_path, target, drafter):
+    other = shutil.copytree(drafter, tmp_path / "other")
+    file, _ = write_config(tmp_path, {"model": target, "speculative_config": {"model": str(other)}})
+    assert "in this machine's RAM" in check(file, "--num-gpus", "0")
+    byte_tokenizer(reverse=True).save_pretrained(other)
+    with pytest.raises(StartupError, match="other has another tokenizer"):
+        check(file)
+    assert "not read" in check(file, "--no-models")
+
+
+def test_what_only_plain_serve_would_get_wrong_is_a_warning(tmp_path):
+    file, _ = write_config(
+        tmp_path, {"model": "m"}, Drafter={}, Target={"ray_actor_options": {"accelerator_type": "L4"}}
+    )
+    Path(file).write_text(re.sub(r"  autoscaling_policy:\n.*\n", "", file.read_text()))
+    said = check(file, "--no-models")
+    assert all(words in said for words in ("no autoscaling_policy", "Drafter is listed", "has no num_gpus"))

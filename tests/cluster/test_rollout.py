@@ -1,0 +1,94 @@
+import re
+
+import pytest
+from ray.serve.schema import ServeApplicationSchema
+
+from leadout.cluster import capacity
+from leadout.cluster.capacity import Capacity
+from leadout.cluster.placement import place
+from leadout.cluster.rollout import Running
+from leadout.errors import StartupError
+from tests.configs import asking, config, node
+
+EVERYTHING = ["Router", "Target", "Drafter"]
+OFF = {"user_config": {"policy": "off"}}
+
+
+def running(old, gpus, labels=None):
+    stored = ServeApplicationSchema.model_validate(old.application).model_dump(exclude_unset=True)
+    counts = {name: old.replicas(name).start for name in old.deployments}
+    return Running(stored, counts, Capacity([node(gpus, labels) | {"NodeID": "only"}]))
+
+
+@pytest.mark.parametrize(
+    ("change", "restarts"),
+    [
+        ({}, []),
+        ({"Router": OFF}, []),
+        ({"Target": {"autoscaling_config": {"min_replicas": 1, "max_replicas": 9}}}, []),
+        ({"Target": {"graceful_shutdown_timeout_s": 5}}, []),
+        ({"Drafter": asking(num_cpus=1)}, ["Drafter"]),
+        ({"args": {"max_num_seqs": 3}}, EVERYTHING),
+        ({"max_gpus": 2}, EVERYTHING),
+    ],
+)
+def test_what_restarts(change, restarts):
+    system = running(place(config(), 2), 2)
+    assert system.restarts(system.settle(config(**change))) == restarts
+
+
+@pytest.mark.parametrize("then", [0, 1, 2, None])
+@pytest.mark.parametrize("now", [0, 1, 8])
+def test_a_live_change_restarts_nothing_though_nodes_have_come_or_gone(then, now):
+    system = running(config() if then is None else place(config(), then), now)
+    settled = system.settle(config(Router=OFF))
+    assert (system.restarts(settled), system.changes(settled)) == (
+        [],
+        ["Router.user_config.policy: unset -> off"],
+    )
+
+
+def test_more_replicas_may_need_another_placement_or_be_refused():
+    system = running(place(config(), 2), 2)
+    changes = system.changes(system.settle(config(Target={"num_replicas": 2})))
+    assert "args.speculative_config.placement: dedicated -> shared" in changes
+    with pytest.raises(StartupError, match="need 3 GPUs, and there are 2"):
+        system.settle(config(Target={"num_replicas": 3}))
+
+
+def test_a_variable_is_never_shown():
+    system = running(place(config(), 1), 1)
+    settled = system.settle(config(Target=asking(runtime_env={"env_vars": {"HF_TOKEN": "hush"}})))
+    assert system.changes(settled) == ["Target.ray_actor_options.runtime_env.env_vars.HF_TOKEN: changed"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus", "idle", "outage"),
+    [
+        ({}, 0, 0, None),
+        ({}, 1, 0.3, "no spare GPU .* nothing is served: new requests wait up to 120 s"),
+        ({}, 2, 0, "no spare GPU"),
+        ({}, 3, 1, None),
+        ({}, 3, 0, "no spare GPU"),  # another application has it
+        ({"max_gpus": 2}, 3, 1, "no spare GPU"),
+        ({"ranks": 2}, 4, 1, "no spare GPU"),
+        ({"Target": {"num_replicas": 4}}, 4, 1.5, "each of the 4 stops .* capacity is lower"),
+        ({"Target": {"max_surge_percent": 50}}, 2, 0, "no spare GPU"),  # it would wait for ever
+        ({"Target": {"max_surge_percent": 0}}, 3, 1, "max_surge_percent is 0"),
+    ],
+)
+def test_an_outage_is_stated_unless_a_target_can_start_first(monkeypatch, asked, gpus, idle, outage):
+    monkeypatch.setattr(capacity, "available_resources_per_node", lambda: {"only": {"GPU": idle}})
+    system = running(place(config(**asked), gpus), gpus)
+    settled = system.settle(config(**asked, args={"max_num_seqs": 3}))
+    stated = system.roll(settled, room=True)
+    assert re.search(outage, stated) if outage else stated is None
+    assert settled.deployments["Target"]["max_surge_percent"] == (0 if outage else 1)
+
+
+def test_a_full_machine_means_an_outage_but_a_growing_cluster_may_be_waited_for():
+    system = running(place(config(), 0), 0)
+    assert "no room" in system.roll(system.settle(config(args={"max_num_seqs": 3})), room=False)
+    system = running(place(config(), 1), 1, {"ray.io/node-group": "head"})
+    patient = config(args={"max_num_seqs": 3}, Target={"max_surge_percent": 10})
+    assert system.roll(system.settle(patient), room=True) is None
