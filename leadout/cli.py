@@ -106,6 +106,18 @@ def apply(
     command.run(Config.load(config, {}, _given(port=port)))
 
 
+@app.command()
+def selftest(
+    only: Annotated[
+        str, typer.Option(metavar="TEXT", help="Run only the checks whose names hold this.")
+    ] = "",
+) -> None:
+    """Check the GPU kernels. With a card, also check graphs and speculation on it, and time it."""
+    from leadout.engine.selftest.stages import run
+
+    raise typer.Exit(run(only))
+
+
 app.command()(status)
 app.add_typer(render, name="render")
 app.command()(bench)

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tests.interpreter  # noqa: F401
 from leadout.cluster.environment import prepare_environment
 from tests.tiny import random_llama, save
 

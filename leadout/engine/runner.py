@@ -77,7 +77,7 @@ class Runner:
                 f"{checkpoint.source.name} is to have {checkpoint.ranks} ranks, and leadout.LLM runs only "
                 "one. Use `leadout serve`, or leave tensor_parallel_size and draft_tensor_parallel_size at 1."
             )
-        kernels = kernels or kernels_for(default_device(), settings.batch_invariant)
+        kernels = kernels or kernels_for(default_device(), checkpoint.dtype, settings.batch_invariant)
         vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
         capacity = Capacity.of(settings, checkpoint.context, verifies=checkpoint is blueprint.target)
 

@@ -53,7 +53,11 @@ class Draws(NamedTuple):
 
 
 class Kernels(Protocol):
-    """Activations are float32, with a row for each token. Integers are int64."""
+    """Activations are float32, with a row for each token. Integers are int64.
+
+    A back end may narrow what its own products will round anyway: the queries, and the results of
+    `add_norm`, `gated_silu` and `attend`. Its `linear` takes those as well as float32.
+    """
 
     device: torch.device
     capturable: bool  # no call waits for the device, and launches depend only on shapes

@@ -1,0 +1,1 @@
+"""Proves the GPU path as far as this machine can, with no Ray, network or checkpoint."""

@@ -1,0 +1,248 @@
+"""Each Triton kernel against the reference, and bit for bit against itself in other batches.
+
+A card gets real sizes. The interpreter gets small ones, and no bfloat16, whose products it gets wrong.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from leadout.kernels.constants import FLOAT8_MAX, PAGE_SIZE, SCALE_BLOCK
+from leadout.kernels.gpu import GpuKernels
+from leadout.kernels.gpu.attention import LANES, SPLIT
+from leadout.kernels.gpu.device import Gpu
+from leadout.kernels.interface import Batch, Draws, Kernels, KVPages
+from leadout.kernels.reference import ReferenceKernels
+
+FLOAT8, REFERENCE = torch.float8_e4m3fn, ReferenceKernels(torch.device("cpu"))
+_TOLERANCE = {torch.float32: 3e-5, torch.float16: 3e-3, torch.bfloat16: 1e-2}  # of the largest value
+_FLOAT8_VALUES = torch.arange(256).byte().view(FLOAT8).float().nan_to_num().unique()
+
+
+def product(gpu: Gpu) -> str:
+    errors = []
+    for dtype in _dtypes(gpu):
+        for outputs, inputs in _weight_shapes(gpu):
+            weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(_rows(gpu), inputs).to(dtype)
+            errors.append(_check_product(GpuKernels(gpu, dtype), x.float(), weight, None, 1e-4))
+    return _agrees(errors)
+
+
+def fp8(gpu: Gpu) -> str:
+    errors = []
+    for each in _with_and_without_float8(gpu):
+        for (outputs, inputs), blocked in zip(_weight_shapes(gpu), (True, False, True), strict=False):
+            blocks, rows = math.ceil(inputs / SCALE_BLOCK), _rows(gpu)
+            weight = _FLOAT8_VALUES[torch.randint(len(_FLOAT8_VALUES), [outputs, inputs])].to(FLOAT8)
+            # Tokens that lose nothing as float8, so that the tolerance need not hide a wrong scale.
+            x = _FLOAT8_VALUES[torch.randint(len(_FLOAT8_VALUES), [rows, blocks, SCALE_BLOCK])]
+            x[..., 0] = FLOAT8_MAX
+            x = (x * 2.0 ** torch.randint(-3, 3, [rows, blocks, 1])).flatten(1)[:, :inputs]
+            scales = torch.rand(outputs, blocks if blocked else 1)
+            errors.append(_check_product(GpuKernels(each, _dtypes(gpu)[-1]), x, weight, scales, 5e-3))
+    return _agrees(errors)
+
+
+def cublas(gpu: Gpu) -> str:
+    errors = []
+    for dtype in _dtypes(gpu):
+        kernels = GpuKernels(gpu, dtype, batch_invariant=False)
+        weight, x = (
+            torch.randn(_weight_shapes(gpu)[0]).to(dtype),
+            torch.randn(_weight_shapes(gpu)[0][1]).to(dtype),
+        )
+        result = kernels.linear(x[None].to(gpu.device), kernels.pack(weight))
+        errors.append(_error(result, REFERENCE.linear(x[None].float(), REFERENCE.pack(weight)), 1e-3))
+    return f"within {max(errors):.0e} of the reference"
+
+
+def norm(gpu: Gpu) -> str:
+    errors = []
+    for dtype in _dtypes(gpu):
+        for width in 54, 4096, 5120:
+            kernels, (x, residual), weight = (
+                GpuKernels(gpu, dtype),
+                torch.randn(2, 5, width),
+                torch.randn(width),
+            )
+            on_card = [each.to(gpu.device, copy=True) for each in (x, residual, weight)]
+            alone = kernels.add_norm(on_card[0][3:4].clone(), on_card[1][3:4].clone(), on_card[2], 1e-5)
+            together = kernels.add_norm(on_card[0], on_card[1], on_card[2], 1e-5)
+            errors.append(_error(together, REFERENCE.add_norm(x, residual, weight, 1e-5), _TOLERANCE[dtype]))
+            _same(on_card[1], residual, "the residual is not the sum")
+            _same(alone, together[3:4])
+    return _agrees(errors)
+
+
+def activation(gpu: Gpu) -> str:
+    errors = []
+    for dtype in _dtypes(gpu):
+        for width in 75, 3072:
+            kernels, gate_up = GpuKernels(gpu, dtype), 30 * torch.randn(3, 2 * width)
+            together = _in_any_batch(kernels.gated_silu, gate_up.to(gpu.device))
+            errors.append(_error(together, REFERENCE.gated_silu(gate_up), _TOLERANCE[dtype]))
+    return _agrees(errors)
+
+
+def rope_and_cache(gpu: Gpu) -> str:
+    """A lone token attends only to itself, which reads its value back."""
+    ties = (_FLOAT8_VALUES[1:] + _FLOAT8_VALUES[:-1]) / 2
+    hard = [
+        _FLOAT8_VALUES,
+        ties,
+        ties.nextafter(0 * ties),
+        ties.nextafter(2 * ties),
+        torch.tensor([1e9, -1e9]),
+    ]
+    values = torch.cat([*hard, torch.randn(1024)])[:1024].view(1, 8, 128)
+    qkv, errors = torch.cat([torch.randn(1, 16, 128), values], 1), []
+    for each in _with_and_without_float8(gpu):
+        for dtype in torch.float32, torch.float16, FLOAT8:
+            ours, theirs = (Cached(k, [qkv], 8, dtype) for k in (GpuKernels(each, torch.float32), REFERENCE))
+            errors.append(_error(ours.queries[0], theirs.queries[0], _TOLERANCE[ours.queries[0].dtype]))
+            _same(ours.attend({0: 1}), theirs.attend({0: 1}), f"a {dtype} cache rounds wrongly")
+    return f"within {max(errors):.0e} of the reference, and caches round alike"
+
+
+def attention(gpu: Gpu) -> str:
+    """Prefill, verification and decoding side by side. The longest context goes once round the lanes."""
+    errors, runs, longest = [], {0: 37, 1: 17, 2: 1}, LANES * SPLIT + 70
+    cases = [(2, 3, 64, torch.float16, SPLIT), (1, 2, 10, torch.float32, longest), (1, 1, 256, FLOAT8, 40)]
+    if _is_a_card(gpu):
+        shapes = (8, 4, 128), (2, 7, 64), (4, 1, 96), (4, 6, 256)
+        cases += [(*shape, dtype, longest) for shape in shapes for dtype in (torch.float16, FLOAT8)]
+    for kv_heads, group, size, cache_dtype, context in cases:
+        dtype = torch.float32 if cache_dtype == torch.float32 else _dtypes(gpu)[-1]
+        qkv = [torch.randn(length, (group + 2) * kv_heads, size) for length in (37, SPLIT + 9, context)]
+        ours, theirs = (Cached(k, qkv, kv_heads, cache_dtype) for k in (GpuKernels(gpu, dtype), REFERENCE))
+        together = ours.attend(runs, padding=3)
+        errors.append(_error(together, theirs.attend(runs, padding=3), _TOLERANCE[dtype]))
+        _same(ours.attend({1: 17}), together[37:54])
+        _same(ours.attend({1: 1}, back=12), together[41:42])  # its neighbours reached the next split
+        _same(ours.attend({2: 2})[1:], together[54:55])
+    return _agrees(errors)
+
+
+def sampling(gpu: Gpu) -> str:
+    kernels, errors = GpuKernels(gpu, torch.float32), []
+    settings = [
+        (0, 0, 1),
+        (1, 0, 1),
+        (1e-5, 0, 1),
+        (0.7, 20, 0.95),
+        (5, 40, 1),
+        (1.3, 0, 0.41),
+        (1, 1, 1e-30),
+    ]
+    for vocabulary in 151_936 if _is_a_card(gpu) else 2100, 33:
+        columns = torch.tensor(settings * 2).T.contiguous()
+        seeds, positions = (
+            torch.randint(-(2**63), 2**63 - 1, [rows := columns.shape[1]]),
+            999 * torch.arange(rows),
+        )
+        draws = Draws(columns[0], columns[1].long(), columns[2], seeds, positions)
+        logits = 3 * torch.randn(rows, vocabulary)
+        logits[len(settings) :].round_()  # for ties
+        on_card = logits.to(gpu.device), *(field.to(gpu.device) for field in draws)
+        tokens, shares = kernels.sample(on_card[0], Draws(*on_card[1:]))
+        expected_tokens, expected_shares = REFERENCE.sample(logits, draws)
+        _same(tokens, expected_tokens, "the tokens are not the reference's")
+        errors.append(_error(shares, expected_shares, 2e-3))
+        alone = [each[3:4].clone() for each in on_card]
+        _same(kernels.sample(alone[0], Draws(*alone[1:]))[1], shares[3:4])
+    return f"the reference's tokens, and its confidences within {max(errors):.0e}"
+
+
+class Cached:
+    """Sequences of `qkv` on scattered pages, in a cache that otherwise holds NaN."""
+
+    def __init__(self, kernels: Kernels, qkv: Sequence[Tensor], kv_heads: int, dtype: torch.dtype) -> None:
+        self._kernels, self._lengths, size = kernels, [len(each) for each in qkv], qkv[0].shape[2]
+        width, generator = math.ceil(max(self._lengths) / PAGE_SIZE), torch.Generator().manual_seed(0)
+        self._tables = torch.randperm(len(qkv) * width, generator=generator).view(-1, width)
+        self._pages: KVPages = kernels.allocate_pages(self._tables.numel(), kv_heads, size, dtype)
+        for cache in self._pages:
+            cache.view(torch.uint8).fill_(255)
+        batch = self._batch(dict(enumerate(self._lengths)), 0, padding=1)
+        angles = 7 * torch.rand(len(batch.slots), size // 2, generator=generator)
+        inputs = torch.cat([*qkv, qkv[0][:1]]), torch.cat([angles.cos(), angles.sin()], 1)
+        rows, rotation = (each.to(kernels.device) for each in inputs)
+        self.queries = kernels.rotate_and_cache(rows, rotation, batch, self._pages).split([*self._lengths, 1])
+
+    def attend(self, runs: dict[int, int], back: int = 0, padding: int = 0) -> Tensor:
+        """For each {sequence: tokens}, those that end `back` before its end."""
+        spans = [self.queries[i][self._lengths[i] - back - count :][:count] for i, count in runs.items()]
+        queries = torch.cat([*spans, *[self.queries[-1]] * padding])
+        return self._kernels.attend(
+            queries, self._batch(runs, back, padding), self._pages, queries.shape[2] ** -0.5
+        )
+
+    def _batch(self, runs: dict[int, int], back: int, padding: int) -> Batch:
+        spans = {i: torch.arange(count) + self._lengths[i] - back - count for i, count in runs.items()}
+        slots = [self._tables[i, at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for i, at in spans.items()]
+        zeros = torch.zeros(padding, dtype=torch.int64)
+        positions, starts = (
+            torch.cat([*spans.values(), zeros]),
+            [0, *accumulate([*runs.values(), *[0] * padding])],
+        )
+        tables = torch.nn.functional.pad(self._tables[[*runs]], [0, padding, 0, padding])
+        fields = 0 * positions, positions, torch.cat([*slots, zeros - 1]), torch.tensor(starts), tables
+        return Batch(*(field.to(self._kernels.device) for field in fields))
+
+
+def _check_product(kernels: Kernels, x: Tensor, weight: Tensor, scales: Tensor | None, limit: float) -> float:
+    ours, theirs, ids = kernels.pack(weight, scales), REFERENCE.pack(weight, scales), torch.tensor([3, -1, 0])
+    ids %= len(weight)
+    _same(kernels.embed(ids.to(kernels.device), ours), REFERENCE.embed(ids, theirs), "an embedding is wrong")
+    together = _in_any_batch(lambda rows: kernels.linear(rows, ours), x.to(kernels.device))
+    return _error(together[::13], REFERENCE.linear(x[::13], theirs), limit)
+
+
+def _in_any_batch(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    together = function(x)
+    for rows in 1, 16, 17, 40, 100:  # every tile of a product
+        if rows < len(x):
+            _same(function(x[-rows:].clone()), together[-rows:])
+    return together
+
+
+def _is_a_card(gpu: Gpu) -> bool:
+    return gpu.device.type == "cuda"
+
+
+def _dtypes(gpu: Gpu) -> list[torch.dtype]:
+    return [torch.float32, torch.float16, *([torch.bfloat16] if _is_a_card(gpu) else [])]
+
+
+def _weight_shapes(gpu: Gpu) -> list[tuple[int, int]]:
+    return [(4096, 12288), (1031, 2100), (24576, 1024)] if _is_a_card(gpu) else [(40, 1100), (70, 150)]
+
+
+def _rows(gpu: Gpu) -> int:
+    return 700 if _is_a_card(gpu) else 66
+
+
+def _with_and_without_float8(gpu: Gpu) -> list[Gpu]:
+    return [gpu, replace(gpu, architecture=80)] if gpu.has_float8 else [gpu]
+
+
+def _error(result: Tensor, expected: Tensor, limit: float) -> float:
+    error = float((result.cpu().float() - expected).abs().max() / expected.abs().max())
+    if result.shape != expected.shape or not error <= limit:
+        raise AssertionError(
+            f"{[*result.shape]} {result.dtype} is {error:.1e} from the reference, over {limit}"
+        )
+    return error
+
+
+def _same(result: Tensor, expected: Tensor, otherwise: str = "a row depends on its batch") -> None:
+    if not torch.equal(result.cpu(), expected.cpu()):
+        raise AssertionError(f"{otherwise}, in {[*result.shape]} {result.dtype}")
+
+
+def _agrees(errors: Sequence[float]) -> str:
+    return f"within {max(errors):.0e} of the reference, and batch-invariant"
