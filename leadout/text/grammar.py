@@ -105,6 +105,8 @@ class _Writer:
     def _call(self, name: str, schema: Schema) -> str:
         calling, literal = self._shape.calling, self._literal
         schema = {"type": "object"} | schema
+        if _declares_everything(schema):  # or a small model invents arguments that no function takes
+            schema = {"additionalProperties": False} | schema
         if calling is HERMES:
             return " ".join([literal(f'\n{{"name": "{name}", "arguments": '), _json(schema), literal("}\n")])
         if calling is LLAMA:  # laid out like an answer in JSON, so that the lexer can follow both at once
@@ -206,6 +208,13 @@ def _either(options: list[str]) -> str:
     if not options:
         raise ValueError("No value satisfies it.")
     return f"({' | '.join(options)})"
+
+
+def _declares_everything(schema: dict[str, Any]) -> bool:
+    elsewhere = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    return (
+        "properties" in schema and not elsewhere and {*schema.get("required", [])} <= {*schema["properties"]}
+    )
 
 
 def _json(schema: Schema, root: Schema = None) -> str:

@@ -43,7 +43,6 @@ TRIP = {
         "stops": {"type": "array", "items": {"$ref": "#/$defs/place"}, "minItems": 1, "maxItems": 2},
     },
     "required": ["days", "note"],
-    "additionalProperties": False,
     "$defs": {"place": PLACE},
 }
 TOOLS = [tool("plan", TRIP), tool("plan-b.2")]
