@@ -35,6 +35,8 @@ def grammar_of(wanted: StructuredOutputsParams, param: str) -> str:
         if wanted.regex is not None:
             return LLMatcher.grammar_from_regex(_bounded(wanted.regex))
         if (choices := wanted.choice) is not None:
+            if len(choices) > LONGEST_GRAMMAR // len('"" | '):  # without spending seconds to write them out
+                raise ValueError(_TOO_LONG)
             if isinstance(choices, str) or not choices or not all(isinstance(each, str) for each in choices):
                 raise ValueError("choice must be a list of one or more strings")
             return LLMatcher.grammar_from_lark(_bounded(f"start: {' | '.join(map(json.dumps, choices))}"))

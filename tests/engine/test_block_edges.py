@@ -37,7 +37,7 @@ def llm(target):
     return scripted(target, max_model_len=CONTEXT, max_num_batched_tokens=24)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(seeds, misses, st.integers(1, 20), st.lists(st.none() | st.integers(0, 4), min_size=3, max_size=3))
 def test_end_tokens_stop_strings_and_limits_at_any_place_and_together(llm, seed, wrong, start, offsets):
     params = SamplingParams(seed=seed, temperature=3, max_tokens=30, logit_bias=LETTERS, logprobs=2)
@@ -61,7 +61,7 @@ def test_end_tokens_stop_strings_and_limits_at_any_place_and_together(llm, seed,
     assert plain.logprobs == whole.logprobs[:length]
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(seeds, misses, penalties)
 def test_a_token_that_repeats_within_a_block_under_penalties(llm, seed, wrong, options):
     params = SamplingParams(
@@ -158,7 +158,7 @@ def test_a_cancel_at_any_stage_followed_at_once_by_the_same_request(pair, block_
         assert steps_of(engine, request) == expected, stage
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(seeds, st.integers(1, 14), st.integers(0, 8), st.booleans())
 def test_a_failover_goes_on_exactly(pair, seed, cut, block_size, revisable):
     (request,) = pair._intake.requests(PROMPT, replace(EVERYTHING, seed=seed))

@@ -130,12 +130,13 @@ def test_the_grammar_starts_after_the_reasoning(llm, seed, wrong, by_tool):
         ({"regex": r"[^\s\S]"}, "no text can satisfy"),
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"regex": "\ud800"}, "surrogate"),
+        ({"choice": [""] * 10**6}, "longer than"),
         ({"choice": []}, "one or more strings"),
         ({"choice": "abc"}, "one or more strings"),
         ({"choice": ["a"], "regex": "a"}, "exactly one"),
         ({}, "exactly one"),
     ],
-    ids=lambda value: ascii(value)[:40],
+    ids=lambda value: value if isinstance(value, str) else "".join(value),
 )
 def test_what_cannot_be_enforced_is_refused_at_admission(llm, wanted, cause):
     with pytest.raises(InvalidRequestError, match=f"structured_outputs .*{cause}") as refusal:
