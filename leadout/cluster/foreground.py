@@ -25,7 +25,7 @@ def serve_in_foreground(config: Config, address: str | None, gpus: int | None, a
     _stop_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         warn_if_open(config, api_key)
-        blueprint = None if address else _check_and_download(config, progress)
+        blueprint = None if address else _check_and_download(config, gpus, progress)
         with progress.spinner:
             progress.say(f"Joining Ray at {address}" if address else "Starting Ray")
             stack.enter_context(joined_ray(address) if address else embedded_ray(gpus))
@@ -52,11 +52,11 @@ def serve_in_foreground(config: Config, address: str | None, gpus: int | None, a
             time.sleep(3600)
 
 
-def _check_and_download(config: Config, progress: Progress) -> Blueprint:
+def _check_and_download(config: Config, gpus: int | None, progress: Progress) -> Blueprint:
     http_options = config.tree["http_options"]
     require_free_port(http_options["host"], http_options["port"])
     progress.say(f"Checking {config.settings.model}")
-    blueprint = share_memory(Blueprint.draw_up(config.settings), config)
+    blueprint = share_memory(Blueprint.draw_up(config.settings), config, gpus)
     for checkpoint in blueprint.checkpoints:
         progress.say(f"Fetching {checkpoint.source.name}")
         checkpoint.fetch_weights()

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from leadout.cluster.notes import leave_blueprint
+from leadout.cluster.placement import asked_device
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.memory import pages_on_one_machine, pages_wanted
@@ -23,11 +24,11 @@ def require_free_port(host: str, port: int) -> None:
         ) from error
 
 
-def share_memory(blueprint: Blueprint, config: Config) -> Blueprint:
+def share_memory(blueprint: Blueprint, config: Config, gpus: int | None = None) -> Blueprint:
     """Replicas start together and fill their caches later, so each alone would count on the same free RAM."""
     holder = "Drafter" if blueprint.settings.has_drafter_actor else "Target"
     targets, drafters = config.replicas("Target").start, config.replicas(holder).start
-    device = torch.device("cpu") if config.device == "cpu" else default_device()
+    device = torch.device("cpu") if gpus == 0 or asked_device(config) == "cpu" else default_device()
     if not (pages := pages_on_one_machine(blueprint, targets, drafters, device)):
         return blueprint
     cache = pages * blueprint.target.rank_footprint.page_bytes

@@ -40,7 +40,12 @@ def test_shares_cover_a_dimension_evenly(total, unit, size):
             {"num_attention_heads": 4, "head_dim": 64, "hidden_size": 140, "intermediate_size": 300},
             "block",
         ),
-        (4, {"num_attention_heads": 8, "head_dim": 32, "hidden_size": 64, "intermediate_size": 256}, "block"),
+        pytest.param(
+            4,
+            {"num_attention_heads": 8, "head_dim": 32, "hidden_size": 64, "intermediate_size": 256},
+            "block",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_ranks_give_one_ranks_logits_and_the_same_bits_in_any_batch(tmp_path, size, shape, layout):
