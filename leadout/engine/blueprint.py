@@ -59,7 +59,8 @@ def _defaults(target: Checkpoint) -> dict[str, Any]:
     """The options that the model's generation config sets."""
     path = target.source.folder() / "generation_config.json"
     config = read_json(path) if path.is_file() else {}
-    named = {name: config.get(name) for name in NEUTRAL} | {"max_tokens": config.get("max_new_tokens")}
+    named: dict[str, Any] = {name: config.get(name) for name in NEUTRAL}
+    named["max_tokens"] = config.get("max_new_tokens")
     try:
         SamplingParams(**named)
     except InvalidRequestError as error:
