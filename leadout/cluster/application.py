@@ -157,6 +157,17 @@ def wait_until_serving(config: Config, report: Callable[[str], None]) -> Endpoin
         time.sleep(_POLL_S)
 
 
+def wait_until_told(config: Config) -> None:
+    """For a change that restarts nothing. A replica that is waiting for a node must not hold it up."""
+    name, wanted = config.application["name"], config.deployments["Router"]["user_config"]
+    while (status := serve.status().applications[name]).status != "DEPLOY_FAILED":
+        router = (serve_details() or {})["applications"][name]["deployments"].get("Router")
+        if router and router["status"] != "UPDATING" and router["deployment_config"]["user_config"] == wanted:
+            return
+        time.sleep(_POLL_S)
+    raise StartupError(_cause(status))
+
+
 def _cause(status: ApplicationStatusOverview) -> str:
     """Serve reports a whole traceback. Its last error is the cause, and ours need only their message."""
     report = "\n".join([status.message, *(each.message for each in status.deployments.values())]).strip()

@@ -77,7 +77,7 @@ class Apply:
             raise LeadoutError("Nothing was changed. Answer y, or pass --yes, to accept that.")
         application.submit(config, joined=True)
         try:
-            self._await(config)
+            self._await(config, live=not running.restarts(config))
         except StartupError as error:
             say("That failed. Going back to the previous config.")
             others = [each for each in config.tree["applications"] if each is not config.application]
@@ -105,7 +105,9 @@ class Apply:
             say(outage)
         return outage is not None
 
-    def _await(self, config: Config) -> None:
-        if self.wait:
+    def _await(self, config: Config, live: bool = False) -> None:
+        if self.wait and live:
+            application.wait_until_told(config)
+        elif self.wait:
             application.wait_until_serving(config, self._progress.say)
         self._progress.say("Applied." if self.wait else "Submitted.")
