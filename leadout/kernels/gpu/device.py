@@ -29,7 +29,8 @@ class Gpu:
                 f"The {card.name} is sm_{architecture}, and leadout needs sm_80 (Ampere) or later. "
                 "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
             )
-        return cls(device, architecture, card.shared_memory_per_block_optin, card.multi_processor_count)
+        shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
+        return cls(device, architecture, shared, card.multi_processor_count)
 
     @property
     def has_float8(self) -> bool:
