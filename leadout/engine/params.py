@@ -89,7 +89,7 @@ def _stops(stops: object) -> bool:
     return all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)
 
 
-def _tokens(tokens: Any, kind: type = Sequence) -> bool:
+def _tokens(tokens: Any, kind: Any = Sequence) -> bool:
     few = isinstance(tokens, kind) and len(tokens) <= MOST_LISTED_TOKENS
     return few and all(_whole(token, 0) for token in tokens)
 
