@@ -18,7 +18,7 @@ class Offer(NamedTuple):
     odds: Sequence[float]  # of each, given those before it
     context: int
     needs_drafting: bool = False
-    weight: float = 1.0  # of each token that it gains, up to 1
+    weight: float = 1.0  # up to 1: its claim on the step's time, beside the others'
 
 
 class Allocation(NamedTuple):
@@ -27,14 +27,23 @@ class Allocation(NamedTuple):
 
 
 class Patience(NamedTuple):
-    """Tells a drafter when it has become too unsure to go on."""
+    """Tells a drafter when it has become too unsure to go on.
+
+    A guess costs little in a pass that is run anyway, so each position has two floors for the probability
+    that the guesses before it all hold: one to be worth its own row, and one to be worth the whole pass.
+    """
 
     odds_by_confidence: Sequence[float]
-    floors: Sequence[float]  # guess j is made only if those before it all hold with this probability
+    joining: Sequence[float]
+    alone: Sequence[float]
 
-    def allows_another(self, confidences: Sequence[float]) -> bool:
+    def stake(self, confidences: Sequence[float]) -> float:
+        """The share of a pass that the next guess is worth. The pass is run if the stakes add up to 1."""
         holding = math.prod(self.odds_by_confidence[confidence_bin(each)] for each in confidences)
-        return holding >= self.floors[len(confidences)]
+        joining, alone = self.joining[len(confidences)], self.alone[len(confidences)]
+        return (
+            1.0 if holding >= alone else (holding - joining) / (alone - joining) if holding > joining else 0.0
+        )
 
 
 @dataclass(frozen=True)
@@ -71,10 +80,14 @@ class Pass:
             for gain, time in zip(gains, self._times(offer, self.tokens), strict=True)
         ]
 
-    def guess_costs(self, offer: Offer, peers: int, price: float) -> list[float]:
-        """In tokens: this request's share of each further guess, if `peers` requests make it together."""
-        share = price / peers / offer.weight
-        return [share * max(more - less, 0.0) for less, more in pairwise(self._times(offer, peers))]
+    def guess_costs(self, offer: Offer, peers: int, price: float, stake: float | None = None) -> list[float]:
+        """In tokens: what each further guess costs this request, if `peers` requests make it together.
+
+        It bears `stake` of the drafter's pass for one row, and otherwise an equal share.
+        """
+        extra = 0.0 if stake is None else (stake - 1 / peers) * self.draft.seconds(1)
+        shares = (max(more - less, 0.0) / peers + extra for less, more in pairwise(self._times(offer, peers)))
+        return [share * price / offer.weight for share in shares]
 
     def _times(self, offer: Offer, peers: int) -> list[float]:
         """Of the whole step, for each block size from 0."""
@@ -88,15 +101,15 @@ class Pass:
     def _allocate(self, offers: Sequence[Offer], price: float | None) -> Allocation:
         """Adds guesses from the likeliest down. Costs rise in steps, so every stopping point is tried."""
         ranked = sorted(
-            (-holding * offer.weight, position, index)
+            (-holding * offer.weight, position, index, holding)
             for index, offer in enumerate(offers)
             for position, holding in enumerate(accumulate(offer.odds, mul))
         )
         gained, attended, drafting = float(self.tokens), self.attended, 0.0
         rows: Counter[int] = Counter()  # in the drafter's pass for each position
         outcomes = [(gained, self.verify.seconds(self.tokens, attended))]
-        for count, (negated, position, index) in enumerate(ranked, 1):
-            gained -= negated
+        for count, (_, position, index, holding) in enumerate(ranked, 1):
+            gained += holding
             attended += offers[index].context
             if offers[index].needs_drafting:
                 drafting += self.draft.seconds(rows[position] + 1, offers[index].context)
@@ -105,7 +118,7 @@ class Pass:
             outcomes.append((gained, self.verify.seconds(self.tokens + count, attended) + drafting))
         scores = [tokens / time if price is None else tokens - price * time for tokens, time in outcomes]
         best = scores.index(max(scores))
-        sizes = Counter(index for _, _, index in ranked[:best])
+        sizes = Counter(index for _, _, index, _ in ranked[:best])
         return Allocation(
             [sizes[index] for index in range(len(offers))], outcomes[best][0] / outcomes[best][1]
         )

@@ -62,8 +62,11 @@ class Planner:
             i for i, offer in enumerate(offers) if offer.needs_drafting and sizes[i] >= self._smallest_block
         ]
         for i in chosen:
-            costs = this.guess_costs(offers[i], len(chosen), price)
-            orders[i] = self._order(streams[i], offers[i], sizes[i], costs)
+            joining, alone = (
+                floors(offers[i].odds, this.guess_costs(offers[i], len(chosen), price, stake))
+                for stake in (0, 1)
+            )
+            orders[i] = self._order(streams[i], sizes[i], joining, alone)
         if not chosen and (probed := self._choose_probe(streams, steady)) is not None:
             offset = streams[probed].context - _PROBE_WINDOW if streams[probed].lag > _PROBE_WINDOW else 0
             orders[probed] = Order(1, probe=True, offset=offset)
@@ -146,12 +149,11 @@ class Planner:
         catch_up = steady.draft.seconds(stream.lag, stream.lag * (stream.context - stream.lag // 2))
         return min(stream.left, likely_left) * saving > max(catch_up - steady.draft.seconds(1), 0)
 
-    def _order(self, stream: Stream, offer: Offer, planned: int, costs: Sequence[float]) -> Order:
+    def _order(self, stream: Stream, planned: int, joining: list[float], alone: list[float]) -> Order:
         """A sure drafter may go beyond the planned size, and an unsure one stops short of it."""
-        needed = floors(offer.odds, costs)
-        size = next((j for j in range(planned, len(needed)) if needed[j] > 1), len(needed))
-        needed[: self._smallest_block] = [0.0] * self._smallest_block
-        return Order(size, Patience(self.drafted.by_confidence(stream.drafter_lean), needed))
+        size = next((j for j in range(planned, len(joining)) if joining[j] > 1), len(joining))
+        alone[: self._smallest_block] = [0.0] * self._smallest_block
+        return Order(size, Patience(self.drafted.by_confidence(stream.drafter_lean), joining, alone))
 
     def _choose_probe(self, streams: Sequence[Stream], steady: Pass) -> int | None:
         """The stream to try the drafter on, if the budget allows and good news could make drafting pay."""

@@ -45,7 +45,7 @@ class Tactics:
         streams = [self._stream(context, 1, max(left, 1)) for left in lefts]  # at every stage of a reply
         planner, this = self._planner(), self._pass(drafting + others, context)
         orders, price = planner.plan(streams, this, self._pass(crowd, context))
-        made = tuple(_guesses_made(order, self._odds) for order in orders)
+        made = _guesses_made(orders, self._odds)
         kept = planner.trim(streams, [self._odds[:size] for size in made], this, price)
         return fmean(kept), fmean(self.gains[size] for size in kept), self._drafting_seconds(made, context)
 
@@ -78,10 +78,16 @@ class _Learnt(Acceptance):
         return self._binned
 
 
-def _guesses_made(order: Order, odds: list[float]) -> int:
-    if order.patience is None:
-        return 0
-    return next((j for j in range(order.size) if not order.patience.allows_another(odds[:j])), order.size)
+def _guesses_made(orders: list[Order], odds: list[float]) -> tuple[int, ...]:
+    made = [0] * len(orders)
+    while True:
+        stakes = [
+            order.patience.stake(odds[:count]) if order.patience and count < order.size else 0.0
+            for order, count in zip(orders, made, strict=True)
+        ]
+        if sum(stakes) < 1:
+            return tuple(made)
+        made = [count + bool(stake) for count, stake in zip(made, stakes, strict=True)]
 
 
 def _curve(points: list[tuple[int, float]], per_attended: float) -> CostCurve:

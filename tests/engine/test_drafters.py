@@ -76,11 +76,18 @@ def test_a_block_drafted_ahead_needs_no_further_pass(model, monkeypatch):
     model.release("a"), model.release("b")
 
 
-def test_an_unsure_drafter_stops_early(model):
-    patience = Patience(odds_by_confidence=[0.5] * 10, floors=[0, 0.4, 0.4, 0.4])
-    unsure, told = model.propose([ask([1, 2], patience=patience), ask([1, 2], request="b")])
-    assert (len(unsure.tokens), len(told.tokens)) == (2, 4)
-    model.release("a"), model.release("b")
+def test_an_unsure_drafter_stops_early_and_later_in_company(model):
+    patience = Patience(odds_by_confidence=[0.5] * 10, joining=[0] + [0.1] * 5, alone=[0] + [0.35] * 5)
+
+    def lengths(*patiences):
+        drafts = model.propose([ask([1, 2], 6, str(i), each) for i, each in enumerate(patiences)])
+        for i in range(len(drafts)):
+            model.release(str(i))
+        return [len(draft.tokens) for draft in drafts]
+
+    assert lengths(patience) == [2]
+    assert lengths(patience, patience) == [3, 3]  # each holds with 0.25, and is worth 0.6 of a pass
+    assert lengths(patience, None) == [4, 6]
 
 
 def test_when_pages_run_out_the_least_recent_request_is_forgotten_and_rebuilt(model):

@@ -60,7 +60,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("block", "margin"), [(0, 0.05), (4, 0.05), (None, 0.2)])
+@pytest.mark.parametrize(("block", "margin"), [(0, 0.05), (4, 0.05), (None, 0.1)])
 @pytest.mark.parametrize(
     ("profile", "streams"), [(CPU, 2), slow(CPU, 1), slow(GPU, 8), slow(CPU, 8), slow(GPU, 1), slow(GPU, 64)]
 )
@@ -70,3 +70,12 @@ def test_throughput_is_close_to_the_engines(system, profile, streams, block, mar
     requests = trace.shaped("steady", 1, 1000, trace.Request(0, 100, 60), 1000, 0)[: max(4 * streams, 16)]
     predicted = Simulation(system, requests).run(streams).now
     assert predicted == pytest.approx(seconds_on_the_engine(system, requests, streams), rel=margin)
+
+
+@pytest.mark.parametrize("streams", [4, slow(8), slow(32)])
+def test_auto_keeps_up_with_a_good_block_size_where_verifying_is_nearly_free(system, streams):
+    requests = trace.shaped("steady", 1, 1000, trace.Request(0, 100, 60), 1000, 0)[: 4 * streams]
+    auto, fixed = (
+        seconds_on_the_engine(each, requests, streams) for each in (system(GPU), system(GPU).with_block(4))
+    )
+    assert fixed / auto >= 0.95

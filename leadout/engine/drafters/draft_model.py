@@ -37,15 +37,11 @@ class _Guesser:
         rules = [*self.tally.rules(self.context.tokens, self.guesses, draws)] if self.tally else []
         return Run(self.context, chunk, draws, self.ask.sampling, self.ask.offset, rules)
 
-    def block_end(self, start: int) -> int | None:
-        """Where the block that begins at guess `start` ends, or None if it needs more guesses."""
-        patience = self.ask.patience
-        for end in range(start, len(self.guesses) + 1):
-            if end - start == self.ask.block_size:
-                return end
-            if patience and not patience.allows_another(self.confidences[start:end]):
-                return end
-        return None
+    def stake(self) -> float:
+        """The share of a pass that its next guess is worth."""
+        if len(self.guesses) >= self.ask.block_size:
+            return 0.0
+        return self.ask.patience.stake(self.confidences) if self.ask.patience else 1.0
 
 
 class DraftModel:
@@ -63,12 +59,13 @@ class DraftModel:
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:
         guessers = [self._catch_up(ask) for ask in asks]
-        while self._guess_once([each for each in guessers if each.block_end(0) is None], guessers):
-            pass
-        ends = [each.block_end(0) for each in guessers]
+        while True:
+            stakes = {each: stake for each in guessers if (stake := each.stake())}
+            if sum(stakes.values()) < 1 or not self._guess_once([*stakes], guessers):
+                break
         return [
-            Draft(each.guesses[:end], each.confidences[:end])
-            for each, end in zip(guessers, ends, strict=True)
+            Draft(each.guesses[: each.ask.block_size], each.confidences[: each.ask.block_size])
+            for each in guessers
         ]
 
     def draft_ahead(self, request_ids: Sequence[str]) -> Iterator[None]:
@@ -78,8 +75,12 @@ class DraftModel:
         `propose` would make, so it finds them ready, or drops them with the rest at the first miss.
         """
         guessers = [self._guessers[each] for each in request_ids if each in self._guessers]
-        starts = {each: end + 1 for each in guessers if (end := each.block_end(0))}
-        while self._guess_once([each for each in starts if each.block_end(starts[each]) is None], guessers):
+        ends = {
+            each: min(len(each.guesses), each.ask.block_size) + 1 + each.ask.block_size
+            for each in guessers
+            if each.guesses
+        }
+        while self._guess_once([each for each, end in ends.items() if len(each.guesses) < end], guessers):
             yield
 
     def release(self, request_id: str) -> None:
