@@ -156,3 +156,9 @@ def test_no_value_in_any_place_gives_a_traceback(junk):
             refused += 1
         holder[key] = kept
     assert refused
+
+
+def test_a_gpu_reads_longer_chunks_unless_told_otherwise(load):
+    unset, given = load("model: m").settings, load("{model: m, max_num_batched_tokens: 64}").settings
+    assert [unset.for_device(kind).token_budget for kind in ("cpu", "gpu")] == [128, 1024]
+    assert given.for_device("gpu").token_budget == 64

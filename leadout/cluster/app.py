@@ -1,6 +1,7 @@
 """`leadout:build_app`, the import path that a Serve config names."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -47,6 +48,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         capacity.fit(config) if config.device == "auto" and capacity.nodes else place(config, capacity.gpus)
     )
     blueprint, cards = find_blueprint(args) or Blueprint.draw_up(config.settings), drafter_cards(config)
+    blueprint = replace(blueprint, settings=blueprint.settings.for_device(config.device))
 
     def deploy(name: str, replica: Any, **options: Any) -> serve.Deployment:
         placed = {

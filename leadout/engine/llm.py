@@ -16,6 +16,7 @@ from leadout.engine.params import SamplingParams
 from leadout.engine.reply import Reply
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import InvalidRequestError, StartupError
+from leadout.kernels.backends import default_device
 from leadout.policy.admission import Arrival, Outlook, PolicyName
 from leadout.text.chat import ChatPrompt, chat_prompt
 
@@ -43,7 +44,7 @@ class LLM:
         except TypeError as error:
             raise StartupError(f"A setting has an unknown name or the wrong type: {error}") from error
         self._policy = checked.policy(policy)
-        self._blueprint = Blueprint.draw_up(checked)
+        self._blueprint = Blueprint.draw_up(checked.for_device(default_device().type))
         self._tokenizer = self._blueprint.target.tokenizer()
         self._intake = Intake(self._blueprint.limits, matchers := self._blueprint.matchers())
         self._engine = Engine.load(self._blueprint, matchers=matchers)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from leadout.errors import StartupError
@@ -132,6 +132,12 @@ class EngineSettings:
     @property
     def token_budget(self) -> int:
         return self.max_num_batched_tokens or max(128, 2 * self.max_num_seqs)
+
+    def for_device(self, kind: str) -> "EngineSettings":
+        """A GPU reads far more of a prompt in the pause that a CPU's default allows."""
+        if kind == "cpu" or self.max_num_batched_tokens:
+            return self
+        return replace(self, max_num_batched_tokens=max(1024, self.token_budget))
 
     @property
     def largest_block(self) -> int:
