@@ -26,6 +26,8 @@ EVERY_NODE = {
 _ANY_CLUSTER = EVERY_NODE | {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_DEDUP_LOGS": "0",  # it would take the requests' lines for repeats of one another
+    "RAY_COLOR_PREFIX": "0",
 }
 _SIGNPOST = "server-1.json"  # the number is the format's version
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or Ray finds its address by dialling a public one

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 from ipaddress import ip_address
+from itertools import takewhile
 
 import psutil
 import pytest
@@ -21,7 +22,9 @@ def keyed(server):
 
 def test_start_up_says_what_a_newcomer_needs_and_nothing_else(server):
     eventually(lambda: "curl" in server.log.read_text())
-    *stages, ready, curl = server.log.read_text().partition("\nrequest id=")[0].splitlines()
+    *stages, ready, curl = takewhile(
+        lambda line: "request id=" not in line, server.log.read_text().splitlines()
+    )
     assert "No GPU found: running on the CPU." in stages
     assert all(line.startswith(("Checking", "Fetching", "Starting", "No GPU")) for line in stages)
     assert f"http://127.0.0.1:{server.port}/v1" in ready
