@@ -20,7 +20,8 @@ from leadout.cluster.environment import prepare_environment
 from leadout.engine.runner import Drawn, Run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
-PASS_S, STREAMS, LENGTHS, FIRST_TOKEN_TRIALS = 0.004, 32, (500, 5000), 300
+PASS_S, STREAMS, LENGTHS, FIRST_TOKEN_TRIALS = 0.002, 32, (500, 5000), 100
+REST_S = 0.02  # so that no request pays for the end of the one before
 
 
 class Babbler(StandIn):
@@ -68,7 +69,9 @@ async def measure(port: int, router: psutil.Process) -> None:
         await asyncio.gather(*(chat(session, 50) for _ in range(STREAMS)))
         first_tokens, bare = [], []
         for _ in range(FIRST_TOKEN_TRIALS):
+            await asyncio.sleep(REST_S)
             first_tokens.append((await chat(session, 1))[0] - PASS_S)
+            await asyncio.sleep(REST_S)
             bare.append(await through_the_proxy(session))
         print(f"first token, beyond the pass: {1000 * statistics.median(first_tokens):.1f} ms")
         print(

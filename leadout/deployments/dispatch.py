@@ -28,6 +28,7 @@ from leadout.policy.routing import Ledger
 
 _RECEIPT_S, _SILENCE_S = HEARTBEAT_S, 2.5 * HEARTBEAT_S
 _SHUNNED_S, _RETRY_PAUSE_S = 60.0, 0.25
+_ITEMS_A_SECOND = 300  # that a Router and its proxy relay with time to spare
 _FAILURES = RayError, RayServeException, StopAsyncIteration, TimeoutError
 
 # A Decision comes each time that a target takes the request, so every one after the first is a failover.
@@ -66,8 +67,8 @@ class Dispatcher:
         with self._ledger.open(request.id, request.prompt, request.cache_salt):
             while not losses.guilty:
                 most_waiting = self._settings.max_waiting_requests if refusable and not losses.total else None
-                resumed = replace(request, resumed=tuple(tokens))
-                handover = Handover(resumed, self.policy, block_size, most_waiting, model, self._router)
+                resumed, rate = replace(request, resumed=tuple(tokens)), _ITEMS_A_SECOND / self._targets_seen
+                handover = Handover(resumed, self.policy, block_size, most_waiting, model, self._router, rate)
                 async with aclosing(self._attempt(handover, alone=losses.suspect)) as attempt:
                     async for news in attempt:
                         yield news

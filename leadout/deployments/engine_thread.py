@@ -17,11 +17,28 @@ from leadout.engine.request import Request, Step
 logger = logging.getLogger(__name__)
 
 
+class _Outbox:
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self.filled, self.finished = asyncio.Event(), asyncio.Event()
+
+    def put(self, step: Step) -> None:
+        self._steps.append(step)
+        self.filled.set()
+        if step.finish_reason:
+            self.finished.set()
+
+    def take(self) -> list[Step]:
+        steps, self._steps = self._steps, []
+        self.filled.clear()
+        return steps
+
+
 class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._loop = engine, asyncio.get_running_loop()
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._outboxes: dict[str, asyncio.Queue[Step]] = {}
+        self._outboxes: dict[str, _Outbox] = {}
         self.watchdog = Watchdog()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
@@ -34,29 +51,27 @@ class EngineThread:
         self._orders.put(order)
 
     @contextmanager
-    def running(self, request: Request) -> Iterator[AsyncIterator[list[Step]]]:
+    def running(self, request: Request, pause_s: Callable[[], float]) -> Iterator[AsyncIterator[list[Step]]]:
         """The request is in the engine for as long as the block lasts."""
-        outbox = self._outboxes[request.id] = asyncio.Queue()
+        outbox = self._outboxes[request.id] = _Outbox()
         self.between_steps(partial(self._engine.add, request))
         try:
-            yield self._collect(outbox)
+            yield self._collect(outbox, pause_s)
         finally:
             del self._outboxes[request.id]
             self.between_steps(partial(self._engine.remove, request.id))
 
-    async def _collect(self, outbox: asyncio.Queue[Step]) -> AsyncIterator[list[Step]]:
-        """Steps that the reader has fallen behind on come as one item, since Serve's cost is per item.
+    async def _collect(self, outbox: _Outbox, pause_s: Callable[[], float]) -> AsyncIterator[list[Step]]:
+        """Serve's cost is per item, so steps gather for a pause after each. The first and last never wait.
 
         A hung engine ends the stream early, so that the Router takes the request elsewhere.
         """
         while not self.watchdog.hung:
-            steps = []
-            with suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_S):
-                    steps = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
-            yield steps
+            await _wait(outbox.filled, HEARTBEAT_S)
+            yield (steps := outbox.take())
             if steps and steps[-1].finish_reason:
                 return
+            await _wait(outbox.finished, pause_s() if steps else 0)
 
     def _run(self) -> None:
         try:
@@ -73,4 +88,10 @@ class EngineThread:
     def _deliver(self, steps: Mapping[str, Step]) -> None:
         for request_id, step in steps.items():
             if request_id in self._outboxes:
-                self._outboxes[request_id].put_nowait(step)
+                self._outboxes[request_id].put(step)
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

@@ -23,6 +23,7 @@ class Handover(NamedTuple):
     most_waiting: int | None  # None for a request that was admitted before
     model: Source  # in a rolling restart, a Router may meet a Target of another config
     router: str
+    rate: float  # the items a second that this Router can take from this Target, over all its requests
 
 
 class Receipt(NamedTuple):

@@ -46,7 +46,9 @@ class Target:
         request, sender = self._admit(handover), Counter([handover.router])
         self._senders += sender
         try:
-            with self._thread.running(request) as batches:
+            with self._thread.running(
+                request, lambda: self._senders[handover.router] / handover.rate
+            ) as batches:
                 yield Receipt(self._whereabouts["replica"], request.decision)
                 async for steps in batches:
                     yield steps
