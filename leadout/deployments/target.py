@@ -113,7 +113,8 @@ class Target:
         """Targets spread over the drafters by rank, and hold no lease that would delay a scale-down."""
         while True:
             with suppress(OSError, EOFError, AuthenticationError):  # it has just gone, or stalled: look again
-                addresses = sorted(await ask_all(drafters, "address"))
+                offers = await ask_all(drafters, "address")
+                addresses = sorted(address for model, address in offers if model == self._blueprint.target.source)
                 rank = serve.get_replica_context().rank.rank
                 mine = addresses[rank % len(addresses)] if addresses else None
                 if mine != self._drafter.address:
