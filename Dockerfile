@@ -2,9 +2,9 @@
 # and container toolkit.
 FROM python:3.11-slim-bookworm
 
-# Triton compiles a C launcher, `ray up` copies files with rsync, and KubeRay's probes call wget.
+# Triton compiles a C launcher, `ray up` starts workers with ssh and rsync, and KubeRay's probes call wget.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev rsync wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml README.md LICENSE /src/

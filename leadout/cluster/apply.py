@@ -75,6 +75,8 @@ class Apply:
             return
         if outage and not self.agree():
             raise LeadoutError("Nothing was changed. Answer y, or pass --yes, to accept that.")
+        for each in config.application, running.application:
+            running.keep_counts(each)
         application.submit(config, joined=True)
         try:
             self._await(config, live=not running.restarts(config))

@@ -54,7 +54,7 @@ class Fleet:
         router, routers = claims(placed)["Router"], 2 * placed.replicas("Router")[-1]  # while they restart
         self.head_labels = router.node_labels
         asked = {key: math.ceil(amount * routers) for key, amount in router.bundles[0].items() if key != HEAD}
-        self.head_resources = {"CPU": 0} | asked  # which keeps other work off the head
+        self.head_resources = {"CPU": 0, "GPU": 0} | asked  # which keeps other work off the head
         self.pools = _pools(placed)
 
 

@@ -15,7 +15,7 @@ from leadout.config import Config, Tree, router_settings
 from leadout.errors import StartupError
 
 _RESTARTING_KEYS = ("ray_actor_options", "placement_group_", "max_replicas_per_node", "gang_")
-_SURGE = "max_surge_percent"
+_SURGE, _INITIAL = "max_surge_percent", "initial_replicas"
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,12 @@ class Running:
                             deployment.setdefault(_SURGE, before[_SURGE])
                     return kept
         return self.capacity.fit(config)
+
+    def keep_counts(self, application: Tree) -> None:
+        """On any change to a deployment, Serve would go back to its `initial_replicas`."""
+        for name, deployment in _by_name(application).items():
+            if self.replicas.get(name):
+                (deployment.get("autoscaling_config") or {}).pop(_INITIAL, None)
 
     def restarts(self, config: Config) -> list[str]:
         old, new = map(ServeApplicationSchema.model_validate, (self.application, config.application))
@@ -112,7 +118,7 @@ def _by_path(application: Tree) -> dict[str, str]:
         return {
             where: leaf
             for key, item in value.items()
-            if key not in ("deployments", "name", _SURGE)
+            if key not in ("deployments", "name", _SURGE, _INITIAL)
             for where, leaf in leaves(f"{path}.{key}".lstrip("."), item).items()
         }
 

@@ -5,14 +5,15 @@ import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import ExitStack, aclosing, suppress
+from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any, cast
+from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import RunningReplica
 
 from leadout.config import RouterSettings
@@ -27,7 +28,7 @@ from leadout.policy.failover import Losses
 from leadout.policy.routing import Ledger
 
 _RECEIPT_S, _SILENCE_S = HEARTBEAT_S, 2.5 * HEARTBEAT_S
-_SHUNNED_S, _RETRY_PAUSE_S = 60.0, 0.25
+_SHUNNED_S, _RETRY_PAUSE_S, _LAST_CHANCE_S = 60.0, 0.25, 1.0
 _ITEMS_A_SECOND = 300  # that a Router and its proxy relay with time to spare
 _FAILURES = RayError, RayServeException, StopAsyncIteration, TimeoutError
 
@@ -82,12 +83,14 @@ class Dispatcher:
 
     async def _attempt(self, handover: Handover, alone: bool) -> AsyncGenerator[News, None]:
         """Ends early if its target dies, gives up or falls silent."""
+        deadline = time.monotonic() + self._settings.failover_timeout_s
         with suppress(*_FAILURES), ExitStack() as call, ExitStack() as trial:
             if alone:
                 async with self.deadlines.within(None):
                     await self._one_suspect.acquire()
                 trial.callback(self._one_suspect.release)
-            decision, stream = await self._place(handover, call)
+                deadline = max(deadline, time.monotonic() + _LAST_CHANCE_S)
+            decision, stream = await self._place(handover, call, deadline)
             yield decision
             while True:
                 async with self.deadlines.within(_SILENCE_S):
@@ -96,19 +99,20 @@ class Dispatcher:
                     trial.close()
                     yield steps
 
-    async def _place(self, handover: Handover, attempt: ExitStack) -> tuple[Decision, AsyncIterator[Any]]:
-        """Waits a bounded time for a target to take the request. Closing `attempt` takes it back."""
+    async def _place(
+        self, handover: Handover, attempt: ExitStack, deadline: float
+    ) -> tuple[Decision, AsyncIterator[Any]]:
+        """Waits until `deadline` for a target to take the request. Closing `attempt` takes it back."""
         request, limit = handover.request, self._settings.failover_timeout_s
-        deadline, ranking = time.monotonic() + limit, Ranking(partial(self._rank, request.id))
+        ranking = Ranking(partial(self._rank, request.id))
         self.homeless += 1
         try:
             while (left := deadline - time.monotonic()) > 0:
                 # A target that was merely slow may still hold the last offer, so each has its own id.
                 offer = handover._replace(request=replace(request, id=f"{request.id}.{next(self._attempts)}"))
                 with ExitStack() as call, suppress(RayServeException, TimeoutError):
-                    stream = cast(
-                        DeploymentResponseGenerator[Any], self._targets.remote(offer, ranking=ranking)
-                    )
+                    # In the HTTP request's context all its choices would share an id, and Serve routes by that.
+                    stream: Any = Context().run(self._targets.remote, offer, ranking=ranking)
                     call.callback(stream.cancel)
                     async with self.deadlines.within(min(left, _RECEIPT_S)):
                         receipt: Receipt = await anext(stream)

@@ -18,6 +18,7 @@ _CPU_CACHE_BYTES = 3 << 29
 _WORKING_BYTES = 512 << 20  # activations, logits and the copy of a weight that is being packed
 _PROCESS_BYTES = 2 << 30  # Ray's own, and a copy of Python and torch in each actor
 _DRIVER_BYTES = 1 << 30  # on a card but unknown to torch: a process's context, kernels, graphs and NCCL
+_UNMEASURED_BYTES = 3 << 29  # by which a card's largest pass, counted twice, may exceed _WORKING_BYTES
 _TARGETS_PER_DRAFTER = 16  # at most. It only keeps a tiny drafter from listing millions of pages.
 
 
@@ -156,7 +157,11 @@ class CardBudget:
 
     def estimate(self) -> int:
         """The pages, as far as can be told before loading."""
-        return self._grant(self._models, self._share, self._overhead, self.note)
+        try:
+            return self._grant(self._models, self._share, self._overhead, self.note)
+        except StartupError:  # refused again, with advice that leaves room for what is still unmeasured
+            cautious = self._overhead + len(self._models) * _UNMEASURED_BYTES
+            return self._grant(self._models, self._share, cautious, self.note)
 
     def pages(self, rehearse: Callable[[], None]) -> int:
         """Once the weights are loaded. `rehearse` runs the largest pass."""

@@ -31,6 +31,8 @@ class CostCurve:
         times = {size: time_pass(size, 0) for size in _FIRST_SIZES}
         while (size := max(times)) < _LARGEST_SIZE:
             times[2 * size] = time_pass(2 * size, 0)
+            if times[2 * size] > _PROPORTIONAL * times[size]:  # unless it was compiling, or disturbed
+                times[2 * size] = min(times[2 * size], time_pass(2 * size, 0))
             if times[2 * size] > _PROPORTIONAL * times[size]:
                 break
         times = {size: min(first, time_pass(size, 0)) for size, first in times.items()}

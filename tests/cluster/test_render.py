@@ -48,7 +48,7 @@ def sizes(cluster):
     return [
         (each["resources"]["GPU"], each["min_workers"], each["max_workers"])
         for each in types
-        if "GPU" in each["resources"]
+        if each["resources"].get("GPU")
     ]
 
 

@@ -92,3 +92,15 @@ def test_a_full_machine_means_an_outage_but_a_growing_cluster_may_be_waited_for(
     system = running(place(config(), 1), 1, {"ray.io/node-group": "head"})
     patient = config(args={"max_num_seqs": 3}, Target={"max_surge_percent": 10})
     assert system.roll(system.settle(patient), room=True) is None
+
+
+def test_a_pool_that_is_running_keeps_its_count():
+    def scaled(most):
+        return config(Target={"autoscaling_config": {"min_replicas": 0, "max_replicas": most}})
+
+    for count, initial in (5, None), (0, 1):
+        system = running(place(scaled(6), 16), 16)
+        system.replicas["Target"] = count
+        system.keep_counts((settled := system.settle(scaled(8))).application)
+        assert settled.deployments["Target"]["autoscaling_config"].get("initial_replicas") == initial
+        assert system.changes(settled) == ["Target.autoscaling_config.max_replicas: 6 -> 8"]

@@ -92,6 +92,18 @@ def test_a_target_that_dies_mid_reply_changes_no_text(server):
     eventually(lambda: len({target["pid"] for target in server.status()["targets"]} - {busy["pid"]}) == 2)
 
 
+def test_the_choices_of_one_request_all_move(server):
+    whole, stream = (
+        server.complete(0, max_tokens=400, n=6),
+        server.complete(0, max_tokens=400, n=6, stream=True),
+    )
+    os.kill(server.status()["targets"][0]["pid"], signal.SIGKILL)
+    parts = [chunk.choices[0] for chunk in stream]
+    for choice in whole.choices:
+        assert "".join(part.text for part in parts if part.index == choice.index) == choice.text
+    assert server.metric("failovers_total") >= 3
+
+
 def test_sigterm_drains_exits_0_and_leaves_no_process(server):
     stream, family = server.complete(0, max_tokens=4000, stream=True), server.family()
     server.process.terminate()

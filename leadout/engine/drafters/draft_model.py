@@ -1,8 +1,9 @@
 """A small model that guesses one token a pass, with the same noise as the target."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
@@ -37,16 +38,23 @@ class _Guesser:
         rules = [*self.tally.rules(self.context.tokens, self.guesses, draws)] if self.tally else []
         return Run(self.context, chunk, draws, self.ask.sampling, self.ask.offset, rules)
 
-    def stake(self) -> float:
-        """The share of a pass that its next guess is worth."""
-        if len(self.guesses) >= self.ask.block_size:
+    def stake(self, start: int) -> float:
+        """The share of a pass that its next guess is worth, in a block that begins at guess `start`."""
+        if len(self.guesses) >= start + self.ask.block_size:
             return 0.0
-        return self.ask.patience.stake(self.confidences) if self.ask.patience else 1.0
+        return self.ask.patience.stake(self.confidences[start:]) if self.ask.patience else 1.0
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, most_tokens: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._runner, self._most_tokens, self._clock = runner, most_tokens, clock
+    def __init__(
+        self,
+        runner: Runner,
+        most_tokens: int,
+        clock: Callable[[], float] = time.monotonic,
+        most_requests: int | None = None,
+    ) -> None:
+        self._runner, self._clock = runner, clock
+        self._most_tokens, self._most_requests = most_tokens, most_requests  # in one pass
         self.pool, self.costs = runner.pool, runner.measure_costs()
         self._guessers: dict[str, _Guesser] = {}  # least recently asked first
 
@@ -55,14 +63,13 @@ class DraftModel:
         cls, blueprint: Blueprint, load: Callable[[Blueprint, Checkpoint], Runner] = Runner.load
     ) -> "DraftModel":
         assert blueprint.drafter is not None
-        return cls(load(blueprint, blueprint.drafter), blueprint.settings.token_budget)
+        runner = load(blueprint, blueprint.drafter)
+        return cls(runner, blueprint.settings.token_budget, most_requests=runner.capacity.sequences)
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:
         guessers = [self._catch_up(ask) for ask in asks]
-        while True:
-            stakes = {each: stake for each in guessers if (stake := each.stake())}
-            if sum(stakes.values()) < 1 or not self._guess_once([*stakes], guessers):
-                break
+        while self._guess_once(dict.fromkeys(guessers, 0)):
+            pass
         return [
             Draft(each.guesses[: each.ask.block_size], each.confidences[: each.ask.block_size])
             for each in guessers
@@ -71,16 +78,12 @@ class DraftModel:
     def draft_ahead(self, request_ids: Sequence[str]) -> Iterator[None]:
         """While the target verifies, draft what follows if it accepts everything. Yields after each pass.
 
-        That is a guess at the target's own token and then a new block. They are the very guesses that
-        `propose` would make, so it finds them ready, or drops them with the rest at the first miss.
+        That is a guess at the target's own token and then a new block. `propose` finds them ready, or drops
+        them with the rest at the first miss.
         """
         guessers = [self._guessers[each] for each in request_ids if each in self._guessers]
-        ends = {
-            each: min(len(each.guesses), each.ask.block_size) + 1 + each.ask.block_size
-            for each in guessers
-            if each.guesses
-        }
-        while self._guess_once([each for each, end in ends.items() if len(each.guesses) < end], guessers):
+        starts = {each: min(len(each.guesses), each.ask.block_size) + 1 for each in guessers if each.guesses}
+        while self._guess_once(starts):
             yield
 
     def release(self, request_id: str) -> None:
@@ -109,23 +112,34 @@ class DraftModel:
         tally = Tally(steering, ask.sampling.temperature, vocabulary, ask.offset) if steering else None
         return _Guesser(ask, Context([], ask.salt), tally)
 
-    def _guess_once(self, wanting: Sequence[_Guesser], spared: Sequence[_Guesser]) -> bool:
-        """One pass: a guess for each, or a chunk of its catching up. False if none could run."""
-        runs, spare = {}, self._most_tokens
-        for guesser in wanting:
-            if guesser.length <= self._runner.context and self._reserve(guesser, spared):
-                runs[guesser] = guesser.run(max(spare, 1))
-                spare -= len(runs[guesser].tokens)
-        if not runs:
+    def _guess_once(self, starts: Mapping[_Guesser, int]) -> bool:
+        """One pass: a guess for each, or a chunk of its catching up. False if it was not worth running."""
+        stakes = {
+            each: stake
+            for each, start in starts.items()
+            if (stake := each.stake(start))
+            and each.length <= self._runner.context
+            and self._reserve(each, starts)
+        }
+        if sum(stakes.values()) < 1:
             return False
-        results = draw_timed(self._runner, [*runs.values()], self.costs, self._clock)
-        for (guesser, run), drawn in zip(runs.items(), results, strict=True):
+        wanting = iter(stakes)
+        while batch := [*islice(wanting, self._most_requests)]:  # several targets may ask for more than fit
+            self._draw(batch)
+        return True
+
+    def _draw(self, guessers: Sequence[_Guesser]) -> None:
+        runs, spare = [], self._most_tokens
+        for guesser in guessers:
+            runs.append(guesser.run(max(spare, 1)))
+            spare -= len(runs[-1].tokens)
+        results = draw_timed(self._runner, runs, self.costs, self._clock)
+        for guesser, run, drawn in zip(guessers, runs, results, strict=True):
             guesser.guesses += drawn.tokens
             guesser.confidences += drawn.confidences
             self.pool.commit(guesser.context, guesser.context.cached + len(run.tokens))
-        return True
 
-    def _reserve(self, guesser: _Guesser, spared: Sequence[_Guesser]) -> bool:
+    def _reserve(self, guesser: _Guesser, spared: Container[_Guesser]) -> bool:
         """If pages are short, forget the requests that were asked about longest ago."""
         while not self.pool.reserve(guesser.context, guesser.length):
             oldest = next(iter(self._guessers))

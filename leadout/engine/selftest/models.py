@@ -50,7 +50,8 @@ def load(shape: Shape, kernels: Kernels, drafts: bool, **settings: Any) -> tuple
     """The drafter, if it `drafts`, is a blurred copy of the target."""
     gc.collect()  # an old engine's graphs must not be destroyed during a capture
     speculative = SpeculativeSettings(model="a random drafter", copy_first=False) if drafts else None
-    checked = EngineSettings("a random model", max_num_seqs=4, speculative_config=speculative, **settings)
+    settings.setdefault("max_num_seqs", 4)
+    checked = EngineSettings("a random model", speculative_config=speculative, **settings)
     target = _RandomCheckpoint.of(shape, checked)
     drafter = _RandomCheckpoint.of({**shape, "blur": _DRAFTER_BLUR}, checked) if drafts else None
     blueprint = Blueprint(checked, target, drafter, Limits(shape["vocab_size"], target.context, frozenset()))

@@ -53,7 +53,9 @@ def _bandwidth(gpu: Gpu) -> float:
 
 def _leadout(shape: models.Shape, gpu: Gpu) -> tuple[float, float, float]:
     """Seconds for a token through the whole engine, for a pass of one token, and for a pass of a block."""
-    engine, runner = models.load(shape, GpuKernels(gpu, torch.bfloat16), False, dtype="bfloat16")
+    kernels = GpuKernels(gpu, torch.bfloat16)
+    engine, runner = models.load(shape, kernels, False, dtype="bfloat16", max_num_seqs=_BLOCK)
+    assert runner.capacity.draws >= _BLOCK, "a block would not be replayed as a graph"
     token = _per_token(lambda reply: models.generate(engine, [Request([1] * _PROMPT, reply, _GREEDY)]))
     runner.pool.reserve(context := Context([2] * _PROMPT), _PROMPT + _BLOCK)
     runner.draw([Run(context, context.tokens, 0, _GREEDY)])
