@@ -9,14 +9,14 @@ from leadout.deployments.reading import Body, Strict
 from leadout.engine.params import MOST_ALTERNATIVES, SamplingParams, StructuredOutputsParams
 from leadout.engine.request import MOST_PROMPT_LOGPROBS
 from leadout.errors import InvalidRequestError
-from leadout.text.chat import ChatPrompt, chat_prompt
+from leadout.text.chat import MOST_MESSAGES, ChatPrompt, chat_prompt
 from leadout.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # or a long wrong list would cost an error for each item
 Json = dict[str, Any]
 
-_MOST_CHOICES, _MOST_MESSAGES, _MOST_TOOLS = 1024, 16_384, 1024
+_MOST_CHOICES = _MOST_TOOLS = 1024
 _SAMPLING_OPTIONS = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "min_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -113,6 +113,8 @@ class Generation(Body):
 
     def _constraint(self) -> StructuredOutputsParams | None:
         match self.response_format, self.structured_outputs:
+            case ResponseFormat(type="text" | "json_object", json_schema=JsonSchema()), _:
+                raise InvalidRequestError("A json_schema needs the type json_schema.", "response_format")
             case None | ResponseFormat(type="text"), wanted:
                 return StructuredOutputsParams(**wanted.model_dump(by_alias=True)) if wanted else None
             case ResponseFormat(type="json_object"), None:
@@ -127,7 +129,7 @@ class Generation(Body):
 class Conversation(Body):
     """`chat_prompt` checks the messages and the tools."""
 
-    messages: Items[Json] | None = Field(None, max_length=_MOST_MESSAGES)
+    messages: Items[Json] | None = Field(None, max_length=MOST_MESSAGES)
     tools: Items[Json] | None = Field(None, max_length=_MOST_TOOLS)
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None

@@ -1,6 +1,7 @@
 """The Router's work on text before a target is involved. It runs in threads, so that streams keep flowing."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 from leadout.deployments.bodies import DetokenizeBody, Generation, Json, TokenizeBody
 from leadout.deployments.choices import token_name
@@ -9,7 +10,8 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.intake import Intake
 from leadout.engine.params import SamplingParams
 from leadout.engine.reply import Reply
-from leadout.errors import UnknownModelError
+from leadout.engine.request import MOST_PROMPT_LOGPROBS
+from leadout.errors import InvalidRequestError, UnknownModelError
 from leadout.text.chat import ChatPrompt
 
 
@@ -25,6 +27,8 @@ class Desk:
             Intake(self._limits, blueprint.matchers()),
         )
         self._intake.matchers.warm_up()
+        # Many, so that a few slow requests hold up no others. Few, for calls that read any text to its end.
+        self._preparing, self._tokenizing = ThreadPoolExecutor(32), ThreadPoolExecutor(2)
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.model):
@@ -32,7 +36,7 @@ class Desk:
 
     async def prepare(self, body: Generation, params: SamplingParams, name: str) -> Envelope:
         """Its replies are empty, one for each choice of each prompt."""
-        return await asyncio.to_thread(self._prepare, body, params, name)
+        return await asyncio.wrap_future(self._preparing.submit(self._prepare, body, params, name))
 
     async def tokenize(self, body: TokenizeBody) -> Json:
         def answer() -> Json:
@@ -42,7 +46,7 @@ class Desk:
             return counts | {"tokens": tokens, "token_strs": [*names] if body.return_token_strs else None}
 
         self.require_model(body.model)
-        return await asyncio.to_thread(answer)
+        return await asyncio.wrap_future(self._tokenizing.submit(answer))
 
     async def detokenize(self, body: DetokenizeBody) -> Json:
         def answer() -> Json:
@@ -50,7 +54,7 @@ class Desk:
             return {"prompt": self._tokenizer.decode(body.tokens, skip_special_tokens=False)}
 
         self.require_model(body.model)
-        return await asyncio.to_thread(answer)
+        return await asyncio.wrap_future(self._tokenizing.submit(answer))
 
     def _prepare(self, body: Generation, params: SamplingParams, name: str) -> Envelope:
         replies = []
@@ -58,4 +62,11 @@ class Desk:
             for request in self._intake.requests(prompt, params, body.constraint_param):
                 parser = prompt.parser() if isinstance(prompt, ChatPrompt) else None
                 replies.append(Reply(request, params, self._tokenizer, self._method, parser))
+        if params.logprobs is not None and len(replies) > 1 and not body.stream:
+            listed = sum(reply.request.max_tokens for reply in replies) * (1 + params.logprobs)
+            if listed > MOST_PROMPT_LOGPROBS:
+                raise InvalidRequestError(
+                    f"logprobs could list over {MOST_PROMPT_LOGPROBS} tokens. Stream, or lower max_tokens.",
+                    "logprobs",
+                )
         return Envelope(body, name, self.model, replies, self._tokenizer)

@@ -111,7 +111,7 @@ class Dispatcher:
                 # A target that was merely slow may still hold the last offer, so each has its own id.
                 offer = handover._replace(request=replace(request, id=f"{request.id}.{next(self._attempts)}"))
                 with ExitStack() as call, suppress(RayServeException, TimeoutError):
-                    # In the HTTP request's context all its choices would share an id, and Serve routes by that.
+                    # In the HTTP request's context its choices would share the id that Serve routes by.
                     stream: Any = Context().run(self._targets.remote, offer, ranking=ranking)
                     call.callback(stream.cancel)
                     async with self.deadlines.within(min(left, _RECEIPT_S)):

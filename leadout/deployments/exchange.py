@@ -1,7 +1,7 @@
 """One HTTP request in flight. Each of its choices runs as a request of its own, beside the others."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -25,13 +25,18 @@ class Exchange:
     def __init__(self, dispatcher: Dispatcher, account: Account, block_size: int | None) -> None:
         self._dispatcher, self._account, self._block_size = dispatcher, account, block_size
         self._tasks: list[asyncio.Task[None]] = []
-        self._admitted, self._unread = 0, dict[int, Progress]()
+        self._admitted, self._unread = False, dict[int, Progress]()
         self._changed, self._error = asyncio.Event(), cast(Exception | None, None)
 
-    async def begin(self, reply: Reply) -> None:
-        """Returns once a target has the request, so that a refusal can still be the response's status."""
-        self._tasks.append(asyncio.create_task(self._follow(len(self._tasks), reply)))
-        await self._until(lambda: self._admitted == len(self._tasks))
+    async def begin(self, replies: Sequence[Reply], at_once: int) -> None:
+        """Returns once a target has the first, so that a refusal can still be the response's status.
+
+        The others cannot be refused, or a large request would never get through. So they take turns.
+        """
+        turns = asyncio.Semaphore(at_once)
+        for index, reply in enumerate(replies):
+            self._tasks.append(asyncio.create_task(self._follow(index, reply, turns)))
+            await self._until(lambda: self._admitted)
 
     async def progress(self) -> AsyncIterator[dict[int, Progress]]:
         """By the index of the choice, until all have finished or one has failed."""
@@ -54,14 +59,16 @@ class Exchange:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _follow(self, index: int, reply: Reply) -> None:
+    async def _follow(self, index: int, reply: Reply, turns: asyncio.Semaphore) -> None:
         request = replace(reply.request, id=f"{self._account.id}-{index}")
         try:
-            # Only the first choice can be refused, or a large request would never get in.
-            async with aclosing(self._dispatcher.relay(request, self._block_size, not index)) as relayed:
+            async with (
+                turns,
+                aclosing(self._dispatcher.relay(request, self._block_size, not index)) as relayed,
+            ):
                 reply.note(cast(Decision, await anext(relayed)))
                 tally = self._account.open(reply)
-                self._admitted += 1
+                self._admitted = True
                 while not reply.finish_reason:
                     self._changed.set()
                     if isinstance(news := await anext(relayed), Decision):

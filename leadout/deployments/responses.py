@@ -44,32 +44,33 @@ class Envelope:
 
     async def whole(self, progress: AsyncIterator[Mapping[int, Progress]]) -> str:
         def write() -> str:
-            choices = [
-                self._choice(i, choice.write(Piece(r.text, r.reasoning, r.tool_calls, r.logprobs)), True)
+            # One at a time, since no other thread runs while JSON is being encoded.
+            choices = ",".join(
+                _json(
+                    self._choice(i, choice.write(Piece(r.text, r.reasoning, r.tool_calls, r.logprobs)), True)
+                )
                 for i, (choice, r) in enumerate(zip(self._choices, self.replies, strict=True))
-            ]
-            return _json(self._head | {"choices": choices} | self._usage() | self._speculation())
+            )
+            rest = _json(self._head | self._usage() | self._speculation())
+            return f'{rest.removesuffix("}")},"choices":[{choices}]}}'
 
         async for _ in progress:
             pass
-        return await self._written(write)
+        return await _written(write, long=self.replies[0].request.logprobs is not None)
 
     async def events(self, progress: AsyncIterator[Mapping[int, Progress]]) -> AsyncIterator[str]:
         """The last one before `[DONE]` carries the speculation report."""
         unfinished, openings = len(self._choices), enumerate(choice.opening() for choice in self._choices)
         if opening := "".join(_event(self._chunk(index, each)) for index, each in openings if each):
             yield opening
+        echoes_scores = self.replies[0].request.prompt_logprobs is not None
         try:
             async for unread in progress:
                 unfinished -= sum(each.finish_reason is not None for each in unread.values())
-                if text := await self._written(partial(self._events, unread, last=not unfinished)):
+                if text := await _written(partial(self._events, unread, last=not unfinished), echoes_scores):
                     yield text
         except LeadoutError as error:
             yield f"data: {bytes(explain(error).body).decode()}\n\n"
-
-    async def _written(self, write: Callable[[], str]) -> str:
-        """Logprobs can run to millions of entries, which would hold up the other streams."""
-        return write() if self.replies[0].request.logprobs is None else await asyncio.to_thread(write)
 
     def _events(self, unread: Mapping[int, Progress], last: bool) -> str:
         chunks = [*self._chunks(unread)]
@@ -117,6 +118,11 @@ class Envelope:
             for name in "drafted_per_position", "accepted_per_position":
                 total[name] = [*map(sum, zip_longest(total[name], other[name], fillvalue=0))]
         return {"speculation": total}
+
+
+async def _written(write: Callable[[], str], long: bool) -> str:
+    """Logprobs can run to millions of entries, which would hold up the other streams."""
+    return await asyncio.to_thread(write) if long else write()
 
 
 def _json(payload: Json) -> str:

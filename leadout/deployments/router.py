@@ -64,8 +64,7 @@ class Router:
             self._dispatcher.require_room()
             envelope = await self.desk.prepare(body, params, account.id)
             with closing(Exchange(self._dispatcher, account, params.block_size)) as exchange:
-                for reply in envelope.replies:
-                    await exchange.begin(reply)
+                await exchange.begin(envelope.replies, self.blueprint.settings.max_num_seqs)
                 yield envelope
                 async for progress in exchange.progress():
                     yield progress

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing import AuthenticationError
 from typing import Any
 
@@ -25,6 +26,7 @@ from leadout.policy.costs import CostCurve
 from leadout.policy.payoff import Lately
 
 _SEARCH_PERIOD_S, _WATCH_PERIOD_S = 0.5, 3.0
+_LONGEST_PAUSE_S = 1.0
 
 
 class Target:
@@ -46,9 +48,7 @@ class Target:
         request, sender = self._admit(handover), Counter([handover.router])
         self._senders += sender
         try:
-            with self._thread.running(
-                request, lambda: self._senders[handover.router] / handover.rate
-            ) as batches:
+            with self._thread.running(request, partial(self._pause, handover)) as batches:
                 yield Receipt(self._whereabouts["replica"], request.decision)
                 async for steps in batches:
                     yield steps
@@ -108,6 +108,11 @@ class Target:
         arrival = Arrival(self._thread.depth + 1, known, left, handover.block_size, self._outlook)
         policy = replace(handover.policy, largest_block=blueprint.settings.largest_block)
         return replace(request, max_tokens=max_tokens, decision=policy.decide(arrival))
+
+    def _pause(self, handover: Handover) -> float:
+        """Seconds between the items of one stream."""
+        streams = min(self._senders[handover.router], self._blueprint.settings.max_num_seqs)
+        return min(streams / handover.rate, _LONGEST_PAUSE_S)
 
     async def _follow(self, drafters: DeploymentHandle) -> None:
         """Targets spread over the drafters by rank, and hold no lease that would delay a scale-down."""

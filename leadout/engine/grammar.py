@@ -1,5 +1,6 @@
 """Structured output: writes a constraint as a grammar, and vets it in a process of its own."""
 
+import hashlib
 import json
 import pickle
 import socket
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections import deque
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,7 @@ class Matchers:
         self._model = str(folder / "tokenizer.json"), limits.vocabulary, sorted(limits.end_tokens)
         self._lock = threading.Lock()
         self._parent: subprocess.Popen[bytes] | None = None
+        self._vetted: deque[bytes] = deque(maxlen=256)  # digests
 
     def warm_up(self) -> None:
         """Otherwise the first grammar waits while the tokenizer is read."""
@@ -71,9 +74,12 @@ class Matchers:
             raise _refusal(param, "this model has no end token")
         if len(grammar) > 2 * LONGEST_GRAMMAR:  # escapes and the model's own syntax have been added
             raise _refusal(param, _TOO_LONG)
+        if (digest := hashlib.sha256(grammar.encode(errors="surrogatepass")).digest()) in [*self._vetted]:
+            return
         with self.open(grammar, ([], [], 0), _VETTING_S) as line:
             if isinstance(answer := hear(line), str):
                 raise _refusal(param, answer)
+        self._vetted.append(digest)
 
     def open(self, grammar: str, question: Question, limit_s: float) -> Connection:
         """The grammar goes by file, because a socket would make us wait until it was read."""

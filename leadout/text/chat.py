@@ -15,7 +15,7 @@ from leadout.text.tokenizer import Tokenizer
 
 Json = Mapping[str, Any]
 
-_MOST_MESSAGES = 16_384  # a template is slow, and has to run before the tokens can be counted
+MOST_MESSAGES = 4096  # with their calls. Some templates take time in the square of that.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -58,8 +58,11 @@ def chat_prompt(
     limit: int | None = None,
 ) -> ChatPrompt:
     """None is each option's default. `limit` is as in `Tokenizer.encode`."""
-    if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= _MOST_MESSAGES:
-        raise InvalidRequestError(f"messages must be a list of 1 to {_MOST_MESSAGES} messages.", "messages")
+    if not isinstance(messages, list | tuple) or not 1 <= sum(map(_turns, messages)) <= MOST_MESSAGES:
+        raise InvalidRequestError(
+            f"messages must be a list of 1 to {MOST_MESSAGES} messages, counting each tool call as one.",
+            "messages",
+        )
     if add_generation_prompt and continue_final_message:
         raise InvalidRequestError(
             "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
@@ -97,6 +100,13 @@ def chat_prompt(
     return ChatPrompt(tokens, shape, demand, tokenizer.added_tokens)
 
 
+def _turns(message: Any) -> int:
+    match message:
+        case {"tool_calls": list(calls) | tuple(calls)} if calls:
+            return len(calls)
+    return 1
+
+
 def _message(given: Json, where: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
         raise InvalidRequestError(f"{where} needs a role, one of {', '.join(_ROLES)}.", "messages")
@@ -115,6 +125,13 @@ def _message(given: Json, where: str) -> dict[str, Any]:
     if "tool_calls" in message:
         calls = message["tool_calls"] if isinstance(message["tool_calls"], list | tuple) else [None]
         message["tool_calls"] = [_past_call(call, where) for call in calls]
+    if isinstance(reasoning := message.get("reasoning") or message.get("reasoning_content"), str):
+        message |= {
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+        }  # each template has its name for it
+        if not (message.get("content") and "tool_calls" in message):  # gpt-oss's refuses all three at once
+            message.setdefault("thinking", reasoning)
     return message
 
 

@@ -7,21 +7,25 @@ from urllib.parse import unquote
 Schema = Any
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-_MOST_STEPS = 1000  # references can loop, or fan out without end
+_MOST_STEPS, _MOST_KEYS = 1000, 100_000  # references can loop, or fan out without end
 
 
 def branches(schema: Schema, root: Schema) -> Iterator[Schema]:
     """The alternatives of a schema, with references followed. Each has an `enum`, or else one `type`."""
-    pending = [schema]
+    pending, copied = [schema], 0
     for _ in range(_MOST_STEPS):
         if not pending:
             return
+        if (copied := copied + _size(pending[-1])) > _MOST_KEYS:
+            break
         match pending.pop():
             case {"$ref": str(pointer), **rest}:
                 pending.append(_both(rest, _follow(pointer, root)))
             case {"allOf": [*parts, last], **rest}:
                 pending.append(_both(rest | {"allOf": parts} if parts else rest, last))
             case {"anyOf": list(options), **rest} | {"oneOf": list(options), **rest}:
+                if (copied := copied + len(options) * len(rest) + sum(map(_size, options))) > _MOST_KEYS:
+                    break
                 pending += (_both(rest, option) for option in reversed(options))
             case {"const": value}:
                 yield {"enum": [value]}
@@ -44,6 +48,10 @@ def properties(root: Schema) -> dict[str, Schema]:
     except ValueError:  # a call is still a call
         return {}
     return {key: value for each in declared if isinstance(each, dict) for key, value in each.items()}
+
+
+def _size(schema: Schema) -> int:
+    return 1 + len(schema) if isinstance(schema, dict) else 1
 
 
 def _follow(pointer: str, root: Schema) -> Schema:

@@ -87,6 +87,11 @@ def test_prompts_times_n(server, llm):
     assert last.usage == whole.usage
 
 
+def test_more_choices_than_the_queue_holds(server):
+    choices = server.complete(0, ["a", "b", "c"], n=110, max_tokens=1).choices
+    assert [(choice.index, choice.finish_reason) for choice in choices] == [(i, "length") for i in range(330)]
+
+
 @pytest.mark.parametrize("max_tokens", [0, 12])
 def test_echo_scores_the_prompt_as_transformers_does(server, target, max_tokens):
     prompt, options = (

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from leadout.cluster import preflight
+from leadout.cluster.application import warn_if_open
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
 
@@ -25,3 +26,11 @@ def test_a_card_is_weighed_only_if_the_replicas_will_use_it(
     config.deployments["Target"]["ray_actor_options"] = options
     preflight.share_memory(Blueprint.draw_up(config.settings), config, gpus)
     assert devices == [weighed]
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warned"), [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("127.0.0.1", None, False)]
+)
+def test_listening_beyond_loopback_with_no_key_gets_a_warning(capsys, host, key, warned):
+    warn_if_open(Config.load(None, {}, {"host": host}), key)
+    assert ("no API key" in capsys.readouterr().err) == warned

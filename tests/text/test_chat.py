@@ -57,6 +57,19 @@ def test_tools_and_their_history_reach_the_model(name):
     assert text_of(name, [USER, plain | {"tool_calls": []}, USER]) == text_of(name, [USER, plain, USER])
 
 
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss"])
+def test_the_reasoning_behind_a_call_reaches_the_model(name, key):
+    call = calling([("weather", {"city": "Oslo"})]) | {key: "Ask the sky"}
+    assert text_of(name, [USER, call, RESULT], tools=TOOLS).count("Ask the sky") == 1
+
+
+def test_a_schema_that_fans_out_is_refused_before_it_fills_the_memory():
+    schema = {f"k{i}": 0 for i in range(1000)} | {"anyOf": [{"$ref": "#"}] * 1000}
+    with pytest.raises(InvalidRequestError, match="too many alternatives"):
+        prompt("gemma4", tools=[tool("f", schema)], tool_choice="required").grammar()
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_parallel_calls_and_their_results_reach_the_model(name):
     results = [RESULT | {"tool_call_id": "id1", "content": "Sun"}, RESULT]
@@ -129,7 +142,8 @@ def with_arguments(arguments):
     ("name", "param", "value"),
     [
         ("qwen3", "messages", []),
-        ("qwen3", "messages", [USER] * 16_385),
+        ("qwen3", "messages", [USER] * 4097),
+        ("gptoss", "messages", [USER, calling([("f", {})] * 4096)]),
         ("qwen3", "messages", ["Hi"]),
         ("qwen3", "messages", [{"role": "user"}]),
         ("qwen3", "messages", [{"role": "user", "content": "\ud800"}]),
