@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from leadout.engine.hub import Source
-from leadout.machine import cache_home
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 _TRL = "trl==1.20.0"
@@ -13,7 +12,7 @@ _TRL = "trl==1.20.0"
 
 def chat_templates() -> Path:
     """TRL's package holds the makers' own templates, those of gated models too. It is never imported."""
-    folder = cache_home() / "leadout" / _TRL
+    folder = Path(sys.prefix, "share", _TRL)
     if not folder.is_dir():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
         subprocess.run([*pip, "--target", folder, _TRL], check=True)

@@ -65,6 +65,8 @@ class RemoteDrafter:
         line = _Line(address) if address else None
         if line:
             self.costs = line.costs
+        elif (old := self._line) and not old.broken:
+            self._lose(old)
         self._line = line
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:

@@ -15,6 +15,7 @@ from leadout.engine.engine import Engine
 from tests.serving import eventually
 
 
+@pytest.mark.slow
 def test_a_drafter_actor_guesses_while_the_target_verifies():
     command = [sys.executable, "-m", "benchmarks.overlap", "100"]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()

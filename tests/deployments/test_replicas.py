@@ -16,6 +16,8 @@ def server(tmp_path_factory, target, drafter):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "10,11,12"}  # cards that no machine here has
     folder = tmp_path_factory.mktemp("server")
     with serving(folder, args, "--num-gpus", "3", env=environment, Target={"num_replicas": 2}) as server:
+        eventually(lambda: "Ready in" in server.log.read_text())  # one target is enough for /health
+        eventually(lambda: all(each["drafter_connected"] for each in server.status()["targets"]))
         yield server
 
 
@@ -53,6 +55,7 @@ def test_auto_gives_the_same_text_and_a_reason(server, expected):
     assert reply.speculation["reason"].startswith("queue depth 1")
 
 
+@pytest.mark.slow
 def test_a_stalled_drafter_costs_only_speculation_and_a_dead_one_is_replaced(server, expected):
     pid = server.status()["drafters"][0]["pid"]
     stream = server.complete(3, max_tokens=1000, stream=True)
@@ -78,6 +81,7 @@ def test_a_drafter_that_dies_mid_reply_changes_no_text(server, expected):
     assert report["drafted_per_position"][0] < report["steps"] - 1
 
 
+@pytest.mark.slow
 def test_a_target_that_dies_mid_reply_changes_no_text(server):
     whole, counted = server.complete(0, max_tokens=2000), server.metric("generation_tokens_total")
     stream = server.complete(3, max_tokens=2000, stream=True)
@@ -104,6 +108,7 @@ def test_the_choices_of_one_request_all_move(server):
     assert server.metric("failovers_total") >= 3
 
 
+@pytest.mark.slow
 def test_sigterm_drains_exits_0_and_leaves_no_process(server):
     stream, family = server.complete(0, max_tokens=4000, stream=True), server.family()
     server.process.terminate()
