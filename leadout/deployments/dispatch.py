@@ -28,7 +28,7 @@ from leadout.policy.failover import Losses
 from leadout.policy.routing import Ledger
 
 _RECEIPT_S, _SILENCE_S = HEARTBEAT_S, 2.5 * HEARTBEAT_S
-_SHUNNED_S, _RETRY_PAUSE_S, _LAST_CHANCE_S = 60.0, 0.25, 1.0
+_SHUNNED_S, _RETRY_PAUSE_S = 60.0, 0.25
 _ITEMS_A_SECOND = 300  # that a Router and its proxy relay with time to spare
 _FAILURES = RayError, RayServeException, StopAsyncIteration, TimeoutError
 
@@ -42,7 +42,6 @@ class Dispatcher:
         self._targets = targets.options(method_name="generate", stream=True)
         self._ledger, self.deadlines = Ledger(), Deadlines()
         self._shunned: dict[str, float] = {}  # until when
-        self._one_suspect = asyncio.Lock()
         self._attempts, self._targets_seen = count(), 1
         self.homeless = 0  # requests that no target has taken yet
         self.configure(RouterSettings())
@@ -69,8 +68,10 @@ class Dispatcher:
             while not losses.guilty:
                 most_waiting = self._settings.max_waiting_requests if refusable and not losses.total else None
                 resumed, rate = replace(request, resumed=tuple(tokens)), _ITEMS_A_SECOND / self._targets_seen
-                handover = Handover(resumed, self.policy, block_size, most_waiting, model, self._router, rate)
-                async with aclosing(self._attempt(handover, alone=losses.suspect)) as attempt:
+                handover = Handover(
+                    resumed, self.policy, block_size, most_waiting, model, self._router, losses.suspect, rate
+                )
+                async with aclosing(self._attempt(handover)) as attempt:
                     async for news in attempt:
                         yield news
                         for step in [] if isinstance(news, Decision) else news:
@@ -81,41 +82,38 @@ class Dispatcher:
                 losses.note(len(tokens))
         raise UnavailableError(f"{losses.total} target replicas failed while serving this request.")
 
-    async def _attempt(self, handover: Handover, alone: bool) -> AsyncGenerator[News, None]:
+    async def _attempt(self, handover: Handover) -> AsyncGenerator[News, None]:
         """Ends early if its target dies, gives up or falls silent."""
-        deadline = time.monotonic() + self._settings.failover_timeout_s
-        with suppress(*_FAILURES), ExitStack() as call, ExitStack() as trial:
-            if alone:
-                async with self.deadlines.within(None):
-                    await self._one_suspect.acquire()
-                trial.callback(self._one_suspect.release)
-                deadline = max(deadline, time.monotonic() + _LAST_CHANCE_S)
-            decision, stream = await self._place(handover, call, deadline)
+        with suppress(*_FAILURES), ExitStack() as call:
+            decision, stream = await self._place(handover, call)
             yield decision
             while True:
                 async with self.deadlines.within(_SILENCE_S):
                     steps = await anext(stream)
                 if steps:
-                    trial.close()
                     yield steps
 
-    async def _place(
-        self, handover: Handover, attempt: ExitStack, deadline: float
-    ) -> tuple[Decision, AsyncIterator[Any]]:
-        """Waits until `deadline` for a target to take the request. Closing `attempt` takes it back."""
+    async def _place(self, handover: Handover, attempt: ExitStack) -> tuple[Decision, AsyncIterator[Any]]:
+        """Waits a bounded time for a target to take the request. Closing `attempt` takes it back."""
         request, limit = handover.request, self._settings.failover_timeout_s
-        ranking = Ranking(partial(self._rank, request.id))
+        deadline, ranking = time.monotonic() + limit, Ranking(partial(self._rank, request.id))
+        # A suspect has its receipt before it runs, so an earlier death is not its doing.
+        blameless = _FAILURES if handover.suspect else (RayServeException, TimeoutError)
         self.homeless += 1
         try:
             while (left := deadline - time.monotonic()) > 0:
                 # A target that was merely slow may still hold the last offer, so each has its own id.
                 offer = handover._replace(request=replace(request, id=f"{request.id}.{next(self._attempts)}"))
-                with ExitStack() as call, suppress(RayServeException, TimeoutError):
+                with ExitStack() as call, suppress(*blameless):
                     # In the HTTP request's context its choices would share the id that Serve routes by.
                     stream: Any = Context().run(self._targets.remote, offer, ranking=ranking)
                     call.callback(stream.cancel)
                     async with self.deadlines.within(min(left, _RECEIPT_S)):
-                        receipt: Receipt = await anext(stream)
+                        receipt: Receipt | None = await anext(stream)
+                    while receipt is None:
+                        deadline = time.monotonic() + limit
+                        async with self.deadlines.within(_RECEIPT_S):
+                            receipt = await anext(stream)
                     if receipt.outcome == "full":
                         raise _overloaded()
                     self._ledger.settle(request.id, receipt.target)

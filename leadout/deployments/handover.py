@@ -1,6 +1,7 @@
 """What passes between a Router and a Target.
 
-`Target.generate` takes a Handover, and streams a Receipt and then lists of steps.
+`Target.generate` takes a Handover, and streams a Receipt and then lists of steps. While a suspect waits
+for its turn, the Receipt is preceded by None every few seconds.
 """
 
 from typing import Literal, NamedTuple
@@ -23,6 +24,7 @@ class Handover(NamedTuple):
     most_waiting: int | None  # None for a request that was admitted before
     model: Source  # in a rolling restart, a Router may meet a Target of another config
     router: str
+    suspect: bool  # it may be what killed its earlier targets
     rate: float  # the items a second that this Router can take from this Target, over all its requests
 
 

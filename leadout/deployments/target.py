@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing import AuthenticationError
@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from leadout.autoscale.autoscaler import TargetLoad
 from leadout.deployments.draft_client import RemoteDrafter
 from leadout.deployments.engine_thread import EngineThread
-from leadout.deployments.handover import Handover, Receipt, Refusal
+from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt, Refusal
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import ask_all, settle_in, whereabouts
 from leadout.engine.blueprint import Blueprint
@@ -27,6 +27,7 @@ from leadout.policy.payoff import Lately
 
 _SEARCH_PERIOD_S, _WATCH_PERIOD_S = 0.5, 3.0
 _LONGEST_PAUSE_S = 1.0
+_RECEIPT_LEAD_S = 0.25  # for a suspect's receipt to leave before the suspect can kill this process
 
 
 class Target:
@@ -37,21 +38,33 @@ class Target:
         self._engine = Engine.load(blueprint, self._drafter if drafters else None, self._ranks.load)
         self._thread, self._outlook = EngineThread(self._engine), self._engine.outlook()
         self._senders: Counter[str] = Counter()  # requests here, by Router
+        self._one_suspect = asyncio.Lock()
         self._watcher = asyncio.create_task(self._follow(drafters)) if drafters else None
 
     async def generate(
         self, handover: Handover, ranking: object = None
-    ) -> AsyncIterator[Receipt | list[Step]]:
+    ) -> AsyncIterator[Receipt | list[Step] | None]:
         if refusal := self._refusal(handover):
             yield Receipt(self._whereabouts["replica"], refusal)
             return
         request, sender = self._admit(handover), Counter([handover.router])
+        receipt = Receipt(self._whereabouts["replica"], request.decision)
         self._senders += sender
         try:
-            with self._thread.running(request, partial(self._pause, handover)) as batches:
-                yield Receipt(self._whereabouts["replica"], request.decision)
-                async for steps in batches:
-                    yield steps
+            with ExitStack() as trial:
+                if handover.suspect:
+                    while not await _acquired(self._one_suspect):
+                        yield None
+                    trial.callback(self._one_suspect.release)
+                    yield receipt
+                    await asyncio.sleep(_RECEIPT_LEAD_S)
+                with self._thread.running(request, partial(self._pause, handover)) as batches:
+                    if not handover.suspect:
+                        yield receipt
+                    async for steps in batches:
+                        if steps:
+                            trial.close()
+                        yield steps
         finally:
             self._senders -= sender
 
@@ -129,6 +142,13 @@ class Target:
                     if speculator := self._engine.speculator:
                         self._thread.between_steps(speculator.forget_what_was_read)
             await asyncio.sleep(_WATCH_PERIOD_S if self._drafter.address else _SEARCH_PERIOD_S)
+
+
+async def _acquired(lock: asyncio.Lock) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(HEARTBEAT_S / 4):
+            return await lock.acquire()
+    return False
 
 
 def _costs(engine: Engine) -> dict[str, Any]:

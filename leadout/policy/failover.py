@@ -19,8 +19,8 @@ class Losses:
 
     @property
     def suspect(self) -> bool:
-        """It is on its last try. Suspects go one at a time, or a culprit would take its batch with it."""
-        return self._strikes == _MOST_STRIKES - 1
+        """Suspects start one at a time, or a culprit would take the others with it at each try."""
+        return self.total >= _MOST_STRIKES - 1
 
     @property
     def guilty(self) -> bool:

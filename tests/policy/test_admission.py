@@ -73,7 +73,8 @@ def test_a_request_is_blamed_after_three_losses_at_one_point_or_five_in_all(lost
     for tokens in lost_at:
         assert not losses.guilty
         losses.note(tokens)
-    assert (losses.guilty, losses.suspect) == (guilty, not guilty)
+        assert losses.suspect == (losses.total > 1)
+    assert losses.guilty == guilty
 
 
 def test_min_block_size_binds_the_table_but_not_a_request():
