@@ -9,7 +9,8 @@ import torch
 
 from leadout.engine import fp8
 from leadout.engine.hub import Source, read_json
-from leadout.engine.models import ARCHITECTURES, Model
+from leadout.engine.models import ARCHITECTURES
+from leadout.engine.models.interface import Model
 from leadout.engine.parallel import Group
 from leadout.engine.settings import EngineSettings
 from leadout.engine.weights import Inventory, Loader, Shape, TensorFiles
@@ -95,12 +96,12 @@ class Checkpoint:
         return model
 
     def allocate_cache(self, model: Model, kernels: Kernels, pages: int) -> list[KVPages]:
-        return [kernels.allocate_pages(pages, *shape, self.cache_dtype) for shape in model.cache_shapes]
+        return [kernels.allocate_pages(pages, *shape[:2], self.cache_dtype) for shape in model.cache_shapes]
 
 
 def _weigh(architecture: str, config: Any, inventory: Inventory, cache_dtype: torch.dtype) -> Footprint:
     outline = ARCHITECTURES[architecture](config, inventory, 1)
-    per_token = sum(2 * heads * head_size for heads, head_size in outline.cache_shapes)
+    per_token = sum(2 * heads * head_size for heads, head_size, _ in outline.cache_shapes)
     return Footprint(inventory.bytes, PAGE_SIZE * per_token * cache_dtype.itemsize)
 
 

@@ -13,7 +13,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from leadout.engine.models import Model
+from leadout.engine.models.interface import Inputs, LayerCache, Model
 from leadout.engine.passes import DRAW_DTYPES, Capacity, Feed, Passes
 from leadout.kernels.interface import Batch, Draws, Kernels, KVPages
 
@@ -135,7 +135,8 @@ class GraphedPasses(Passes):
             starts[: sequences + 1],
             tables[:sequences],
         )
-        self._hidden[:tokens] = self._model.forward(batch, self._cache)
+        inputs = Inputs(batch.token_ids, batch.positions, [LayerCache(batch, each) for each in self._cache])
+        self._hidden[:tokens] = self._model.forward(inputs)[0]
 
     def _run_head(self, rows: int) -> None:
         logits = self._head(self._hidden[self._inputs.wanted[:rows]])

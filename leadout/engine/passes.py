@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leadout.engine.models import Model
+from leadout.engine.models.interface import Inputs, LayerCache, Model
 from leadout.engine.settings import EngineSettings
 from leadout.engine.steering import Rule, score, steer
 from leadout.kernels.constants import PAGE_SIZE
@@ -74,7 +74,8 @@ class Passes:
         widest = max(map(len, feed.page_tables))
         tables = [table + [0] * (widest - len(table)) for table in feed.page_tables]
         batch = Batch(*map(self._tensor, (feed.token_ids, feed.positions, feed.slots, feed.starts, tables)))
-        return self._model.forward(batch, self._cache)[self._tensor(feed.wanted)]
+        inputs = Inputs(batch.token_ids, batch.positions, [LayerCache(batch, each) for each in self._cache])
+        return self._model.forward(inputs)[0][self._tensor(feed.wanted)]
 
     def _launch(self, feed: Feed) -> Sequence[Tensor]:
         hidden = self._forward(feed)

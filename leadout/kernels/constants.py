@@ -4,6 +4,10 @@ PAGE_SIZE = 16  # tokens
 FLOAT16_MAX = 65504.0  # a float16 cache saturates here, rather than hold an infinity
 FLOAT8_MAX = 448.0  # and a float8 cache here
 SCALE_BLOCK = 128  # inputs that share a scale, in a float8 weight with several scales a row
+MXFP4_BLOCK = 32  # and in an MXFP4 weight
+
+# Clamped gating is (up + 1) * gate * sigmoid(CLAMP_SLOPE * gate), for gate <= limit and |up| <= limit.
+CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
 
 # The noise for a token is SplitMix64, used as a counter-based generator:
 #     stream = mix(mix(seed) + position * STRIDE)

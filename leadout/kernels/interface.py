@@ -5,19 +5,23 @@ nor on whether it came by prefill, decode or verification. "Same text" rests on 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "tanh"]
+# What `gated` does to its gate. "clamped" is gpt-oss's: see CLAMP_LIMIT.
+Gating = Literal["silu", "gelu_tanh", "clamped"]
+
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of shape [outputs, inputs], in the layout of the back end that packed it."""
+    """A weight of shape [outputs, inputs], or one for each expert, in the layout of its back end."""
 
     data: Tensor
     outputs: int
-    scales: Tensor | None = None  # of a float8 weight
+    scales: Tensor | None = None  # of a float8 or MXFP4 weight
 
 
 class KVPages(NamedTuple):
@@ -25,6 +29,68 @@ class KVPages(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+
+class Sight(NamedTuple):
+    """Which keys a query sees, and how it weighs them."""
+
+    scale: float
+    window: int = 0  # if set, only keys fewer positions away than this
+    causal: bool = True  # otherwise also the later keys of its own run
+    softcap: float = 0.0  # if set, a scaled score s becomes softcap * tanh(s / softcap)
+    sinks: Tensor | None = None  # [heads] one more logit in each softmax, which has no value
+
+
+class Routes(NamedTuple):
+    """The experts that each token goes to."""
+
+    experts: Tensor  # [tokens, chosen] likeliest first, and the lower id on a tie
+    weights: Tensor  # [tokens, chosen]
+    grouping: tuple[Tensor, ...] = ()  # whatever the back end has worked out for its `linear_experts`
+
+
+class DeltaShape(NamedTuple):
+    """A Gated DeltaNet layer. Its channels are all the queries, then the keys, then the values."""
+
+    key_heads: int
+    value_heads: int  # a multiple of key_heads; neighbours share a key head
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+class DeltaWeights(NamedTuple):
+    convolution: Tensor  # [channels, taps] oldest first
+    decay_rates: Tensor  # [value heads] exp(A_log)
+    decay_biases: Tensor  # [value heads] dt_bias
+
+
+class DeltaStates(NamedTuple):
+    """One layer's recurrent states, in float32. The first slots are seats, and the rest are snapshots."""
+
+    matrices: Tensor  # [slots, value heads, key size, value size]
+    recent: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
+    logs: Tensor  # [seats, most guesses, channels + 2 * value heads] inputs that the state has yet to take in
+
+
+class Seat(NamedTuple):
+    """What stands in a recurrent layer's page table for each sequence.
+
+    A state cannot be truncated, so it is stored only as far as the tokens are certain. The inputs of the
+    rest are logged, and the next pass replays those that proved right. A sequence's rows are therefore
+    the `replayed` ones from its log, and then its run.
+    """
+
+    source: int  # the slot to start from, or -1 for zeros
+    slot: int  # its own, which has its log
+    replayed: int
+    certain: int  # the state after so many rows goes to `slot`, and the later rows become the log
+    snapshot: int = -1  # another slot, or -1
+    snapshot_after: int = 0  # which takes the state after so many rows, from 1 to `certain`
 
 
 class Batch(NamedTuple):
@@ -39,7 +105,7 @@ class Batch(NamedTuple):
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens] page * page size + offset: where each token's key and value go
     starts: Tensor  # [sequences + 1] where each sequence's run begins
-    page_tables: Tensor  # [sequences, most pages]
+    page_tables: Tensor  # [sequences, most pages]; a page that no query's window reaches is never read
 
 
 class Draws(NamedTuple):
@@ -56,7 +122,7 @@ class Kernels(Protocol):
     """Activations are float32, with a row for each token. Integers are int64.
 
     A back end may narrow what its own products will round anyway: the queries, and the results of
-    `add_norm`, `gated_silu` and `attend`. Its `linear` takes those as well as float32.
+    `add_norm`, `gated` and `attend`. Its products take those as well as float32.
     """
 
     device: torch.device
@@ -69,8 +135,17 @@ class Kernels(Protocol):
         [outputs, 1], or [outputs, ceil(inputs / SCALE_BLOCK)].
         """
 
+    def pack_experts(self, weights: Tensor, scales: Tensor | None = None) -> Matrix:
+        """As `pack`, with a first dimension for the experts.
+
+        They may also be MXFP4, which stays packed: uint8 [experts, outputs, inputs / 2], low nibble first,
+        with uint8 `scales` [experts, outputs, inputs / MXFP4_BLOCK] that stand for 2 ** (scale - 127).
+        """
+
     def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         """Room for one layer's cache, in float32, or in float16 or float8_e4m3fn, which saturate."""
+
+    def allocate_states(self, shape: DeltaShape, seats: int, snapshots: int, guesses: int) -> DeltaStates: ...
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """The given rows of `table`."""
@@ -81,18 +156,45 @@ class Kernels(Protocol):
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the RMS norm of the sum."""
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        """silu(first half) * second half"""
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMS norm of each head of `x`, [tokens, heads, size], which may be a slice of wider rows.
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
-        """Apply RoPE, write keys and values to their slots, and return the queries.
-
-        `qkv` is [tokens, query heads + 2 * KV heads, head size], and `rotation` is
-        [tokens, head size]: cosines, then sines. Element i pairs with i + head size / 2.
+        `weight` has a row for each of the first heads. Any further heads are only copied.
         """
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, scale: float) -> Tensor:
-        """Causal attention over the cached keys and values, as [tokens, heads * head size]."""
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """`x` is [tokens, width], and may be a slice of wider rows. torch's own depend on the batch."""
+
+    def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
+        """activation(first half) * second half"""
+
+    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> Routes:
+        """The largest shares of softmax(logits), scaled to add up to 1 if `renormalise`."""
+
+    def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
+        """[tokens * chosen, outputs]: a product for each route. `x` has a row for each token, or route."""
+
+    def combine(self, products: Tensor, routes: Routes) -> Tensor:
+        """[tokens, outputs]: the weighted sum of each token's routes, in their order."""
+
+    def gated_delta(self, x: Tensor, weights: DeltaWeights, batch: Batch, states: DeltaStates) -> Tensor:
+        """Gated DeltaNet, from its convolution to its outputs, [tokens, value heads, value size].
+
+        `x` may be a slice of wider rows. Its columns are the channels, then each value head's input to
+        beta, then each one's input to the decay. The page tables hold a `Seat` for each sequence, and an
+        empty sequence touches no state.
+        """
+
+    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+        """Apply RoPE, write keys and values to their slots, and return the queries.
+
+        `qkv` is [tokens, query heads + 2 * KV heads, head size], perhaps with no query heads. With no
+        `pages`, all are query heads. `rotation` is [tokens, rotated]: cosines, then sines. Element i pairs
+        with i + rotated / 2, and those from `rotated` on, which may be all, are left as they are.
+        """
+
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
+        """Attention over the cached keys and values, as [tokens, heads * head size]."""
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         """argmax(logits / T + noise) among the tokens that top-k and then top-p keep, ties included.

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from leadout.kernels.constants import MIX_FIRST, MIX_SECOND, PAGE_SIZE, SCALE_BLOCK, STRIDE
-from leadout.kernels.interface import Batch, Draws, KVPages, Matrix
+from leadout.kernels.interface import Batch, Draws, Gating, KVPages, Matrix, Sight
 
 
 class ReferenceKernels:
@@ -38,7 +38,7 @@ class ReferenceKernels:
         residual += x
         return _row_by_row(lambda row: row * (row.square().mean() + eps).rsqrt() * weight, residual)
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return _row_by_row(silu, gate) * up
 
@@ -53,7 +53,7 @@ class ReferenceKernels:
             cache[batch.slots[real]] = new[real].clamp(-limit, limit).to(cache.dtype)
         return rotated[:, :-kv_heads].contiguous()
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, scale: float) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
         positions, offsets = batch.positions.tolist(), torch.arange(PAGE_SIZE, device=self.device)
         out = torch.zeros_like(queries).flatten(1)
         for page_table, (start, end) in zip(batch.page_tables, pairwise(batch.starts.tolist()), strict=True):
@@ -61,7 +61,7 @@ class ReferenceKernels:
             for row in range(start, end):
                 keys, values = (cache[slots[: positions[row] + 1]].float() for cache in pages)
                 groups = queries[row].clone().unflatten(0, (keys.shape[1], -1))
-                weights = (torch.einsum("hgd,thd->hgt", groups, keys) * scale).softmax(-1)
+                weights = (torch.einsum("hgd,thd->hgt", groups, keys) * sight.scale).softmax(-1)
                 out[row] = torch.einsum("hgt,thd->hgd", weights, values).flatten()
         return out
 

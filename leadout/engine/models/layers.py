@@ -11,7 +11,7 @@ from leadout.engine.parallel import Group, Share
 from leadout.engine.weights import Weights
 from leadout.errors import StartupError
 from leadout.kernels.constants import SCALE_BLOCK
-from leadout.kernels.interface import Batch, KVPages
+from leadout.kernels.interface import Batch, KVPages, Sight
 
 # The other kinds change their frequencies as a sequence grows, which a shared cache cannot follow.
 _STATIC_ROPE_SCALINGS = ("linear", "llama3", "yarn")
@@ -85,7 +85,7 @@ class Attention:
     def __call__(self, x: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
         qkv = self.qkv(x).view(-1, self.heads + 2 * self.kv_heads, self.head_size)
         queries = self.kernels.rotate_and_cache(qkv, rotation, batch, pages)
-        return self.out(self.kernels.attend(queries, batch, pages, self.head_size**-0.5))
+        return self.out(self.kernels.attend(queries, batch, pages, Sight(self.head_size**-0.5)))
 
 
 def _share_heads(group: Group, heads: int, kv_heads: int) -> tuple[Share, Share]:
@@ -111,7 +111,7 @@ class GatedMlp:
         self.down = Linear(weights, {f"{name}.down_proj": hidden}, inner, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.kernels.gated_silu(self.gate_up(x)))
+        return self.down(self.kernels.gated(self.gate_up(x), "silu"))
 
 
 def rotation_table(config: Any, context: int) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.engine.models.interface import Inputs, KVShape
 from leadout.engine.models.layers import AddNorm, Attention, GatedMlp, TokenTable, rotation_table
 from leadout.engine.weights import Weights
-from leadout.kernels.interface import Batch, KVPages
 
 
 class LlamaLayer:
@@ -29,15 +29,18 @@ class Llama:
         self.norm = AddNorm(weights, "model.norm", config)
         self.head = self.embedding if config.tie_word_embeddings else TokenTable(weights, "lm_head", config)
         self.rotations = rotation_table(config, context).to(weights.kernels.device)
-        self.cache_shapes = [(layer.attention.kv_heads, config.head_dim) for layer in self.layers]
+        self.cache_shapes = [KVShape(layer.attention.kv_heads, config.head_dim) for layer in self.layers]
 
-    def forward(self, batch: Batch, cache: Sequence[KVPages]) -> Tensor:
-        x = self.embedding.embed(batch.token_ids)
-        residual, rotation = torch.zeros_like(x), self.rotations[batch.positions]
-        for layer, pages in zip(self.layers, cache, strict=True):
-            x = layer.attention(layer.attention_norm(x, residual), rotation, batch, pages)
+    def forward(self, inputs: Inputs, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
+        x, tapped = self.embedding.embed(inputs.token_ids), {}
+        residual, rotation = torch.zeros_like(x), self.rotations[inputs.positions]
+        for index, (layer, cache) in enumerate(zip(self.layers, inputs.cache, strict=True)):
+            if index in taps:
+                tapped[index] = x + residual
+            x = layer.attention(layer.attention_norm(x, residual), rotation, *cache)
             x = layer.mlp(layer.mlp_norm(x, residual))
-        return self.norm(x, residual)
+        tapped[len(self.layers)] = hidden = self.norm(x, residual)
+        return hidden, [tapped[tap] for tap in taps]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.logits(hidden)

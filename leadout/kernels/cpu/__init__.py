@@ -13,7 +13,7 @@ from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu import attention, matmul, rows, sampling
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
-from leadout.kernels.interface import Batch, Draws, KVPages, Matrix
+from leadout.kernels.interface import Batch, Draws, Gating, KVPages, Matrix, Sight
 from leadout.machine import usable_cores
 
 _STORED_AS = {
@@ -51,15 +51,15 @@ class CpuKernels:
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return from_numpy(rows.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
         return from_numpy(rows.gated_silu(gate_up.numpy()))
 
     def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
         return from_numpy(attention.rotate_and_cache(*_arrays(qkv, rotation, batch.slots, *pages)))
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, scale: float) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
         arrays = _arrays(queries, batch.positions, batch.starts, batch.page_tables, *pages)
-        return from_numpy(attention.attend(*arrays, scale, self._threads))
+        return from_numpy(attention.attend(*arrays, sight.scale, self._threads))
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         tokens, shares = sampling.sample(*_arrays(logits.contiguous(), *draws))
