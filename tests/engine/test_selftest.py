@@ -58,8 +58,8 @@ def test_a_checkpoint_gives_the_reference_logits_through_triton(target):
     ],
 )
 def test_a_wrong_kernel_fails_its_check(monkeypatch, fault, finding):
-    right = GpuKernels.gated_silu
-    monkeypatch.setattr(GpuKernels, "gated_silu", lambda *args: fault(right(*args)))
+    right = GpuKernels.gated
+    monkeypatch.setattr(GpuKernels, "gated", lambda *args, **named: fault(right(*args, **named)))
     passed, found = stages._attempt(INTERPRETED["interpreter activation"])
     assert not passed and finding in found
 
@@ -114,7 +114,7 @@ from dataclasses import replace
 import torch
 from leadout.engine.selftest import compiling
 from leadout.kernels.gpu import GpuKernels
-from leadout.kernels.interface import Batch, Draws
+from leadout.kernels.interface import Batch, Draws, Sight
 
 def launches(gpu):
     ours, ids = GpuKernels(gpu, torch.float32), gpu.empty(1, dtype=torch.int64)
@@ -128,7 +128,7 @@ def launches(gpu):
         ours.linear(gpu.empty(1, 2100), matrix), ours.linear(gpu.empty(700, 2100), matrix)
     for kv_heads, group, size, dtype in (1, 2, 10, torch.float32), (4, 1, 96, float8):
         pages, qkv = ours.allocate_pages(1, kv_heads, size, dtype), gpu.empty(1, (group + 2) * kv_heads, size)
-        ours.attend(ours.rotate_and_cache(qkv, gpu.empty(1, size), batch, pages), batch, pages, 0.1)
+        ours.attend(ours.rotate_and_cache(qkv, gpu.empty(1, size), batch, pages), batch, pages, Sight(0.1))
 
 print(compiling.build(90, launches))
 """

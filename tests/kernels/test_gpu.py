@@ -21,7 +21,7 @@ from leadout.kernels.backends import kernels_for
 from leadout.kernels.gpu import GpuKernels, matmul
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.sampling import _gumbel_noise
-from leadout.kernels.interface import Batch, Draws
+from leadout.kernels.interface import Batch, Draws, Sight
 from leadout.kernels.reference import gumbel_noise
 
 GPU = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else INTERPRETER
@@ -164,7 +164,7 @@ def test_launches_depend_only_on_shapes_and_a_block_of_16_makes_the_products_of_
         x = kernels.embed(ids, matrix)
         x = kernels.linear(kernels.add_norm(x, x, x[0], 1e-6), matrix)
         queries = kernels.rotate_and_cache(x.view(tokens, 32, 128), x[:, :128], batch, pages)
-        kernels.attend(queries, batch, pages, 0.1), kernels.gated_silu(x)
+        kernels.attend(queries, batch, pages, Sight(0.1)), kernels.gated(x, "silu")
         kernels.sample(x, Draws(floats, ids, floats, ids, ids))
 
     launches = []

@@ -13,7 +13,7 @@ from triton.runtime import driver
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Batch, Draws
+from leadout.kernels.interface import Batch, Draws, Sight
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
 _TENSOR_MEMORY_COLUMNS = 512
@@ -86,7 +86,7 @@ def _norm(gpu: Gpu) -> None:
 
 def _activation(gpu: Gpu) -> None:
     for dtype in bfloat16, float16, float32:
-        GpuKernels(gpu, dtype).gated_silu(gpu.empty(1, 2 * 12288))
+        GpuKernels(gpu, dtype).gated(gpu.empty(1, 2 * 12288), "silu")
 
 
 def _attention(gpu: Gpu) -> None:
@@ -100,7 +100,7 @@ def _attention(gpu: Gpu) -> None:
                 gpu.empty(64, heads + 2 * kv_heads, size),
             )
             kernels.attend(
-                kernels.rotate_and_cache(qkv, gpu.empty(64, size), batch, pages), batch, pages, 0.1
+                kernels.rotate_and_cache(qkv, gpu.empty(64, size), batch, pages), batch, pages, Sight(0.1)
             )
 
 

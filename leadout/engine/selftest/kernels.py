@@ -6,6 +6,7 @@ A card gets real sizes. The interpreter gets small ones, and no bfloat16, whose 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -15,7 +16,7 @@ from leadout.kernels.constants import FLOAT8_MAX, PAGE_SIZE, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.attention import LANES, SPLIT
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Batch, Draws, Kernels, KVPages
+from leadout.kernels.interface import Batch, Draws, Kernels, KVPages, Sight
 from leadout.kernels.reference import ReferenceKernels
 
 FLOAT8, REFERENCE = torch.float8_e4m3fn, ReferenceKernels(torch.device("cpu"))
@@ -83,8 +84,8 @@ def activation(gpu: Gpu) -> str:
     for dtype in _dtypes(gpu):
         for width in 75, 3072:
             kernels, gate_up = GpuKernels(gpu, dtype), 30 * torch.randn(3, 2 * width)
-            together = _in_any_batch(kernels.gated_silu, gate_up.to(gpu.device))
-            errors.append(_error(together, REFERENCE.gated_silu(gate_up), _TOLERANCE[dtype]))
+            together = _in_any_batch(partial(kernels.gated, gating="silu"), gate_up.to(gpu.device))
+            errors.append(_error(together, REFERENCE.gated(gate_up, "silu"), _TOLERANCE[dtype]))
     return _agrees(errors)
 
 
@@ -178,7 +179,7 @@ class Cached:
         spans = [self.queries[i][self._lengths[i] - back - count :][:count] for i, count in runs.items()]
         queries = torch.cat([*spans, *[self.queries[-1]] * padding])
         return self._kernels.attend(
-            queries, self._batch(runs, back, padding), self._pages, queries.shape[2] ** -0.5
+            queries, self._batch(runs, back, padding), self._pages, Sight(queries.shape[2] ** -0.5)
         )
 
     def _batch(self, runs: dict[int, int], back: int, padding: int) -> Batch:

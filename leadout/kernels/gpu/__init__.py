@@ -6,7 +6,7 @@ from torch import Tensor
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.gpu import attention, matmul, rows, sampling
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Batch, Draws, KVPages, Matrix
+from leadout.kernels.interface import Batch, Draws, Gating, KVPages, Matrix, Sight
 
 
 class GpuKernels:
@@ -38,7 +38,7 @@ class GpuKernels:
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.add_norm(self._gpu, x.contiguous(), residual, weight, eps, self._dtype)
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
         return rows.gated_silu(self._gpu, gate_up.contiguous(), self._dtype)
 
     def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
@@ -46,8 +46,8 @@ class GpuKernels:
             self._gpu, qkv.contiguous(), rotation.contiguous(), batch.slots, pages
         )
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, scale: float) -> Tensor:
-        return attention.attend(self._gpu, queries, batch, pages, scale, self._dtype)
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
+        return attention.attend(self._gpu, queries, batch, pages, sight.scale, self._dtype)
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         return sampling.sample(self._gpu, logits if logits.stride(1) == 1 else logits.contiguous(), draws)
