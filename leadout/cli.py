@@ -31,7 +31,7 @@ def serve(
     model: Annotated[
         str | None, typer.Option(help="A hub name or a folder. Alone, it means no drafter.")
     ] = None,
-    draft_model: Annotated[str | None, typer.Option(help="A smaller model with the same tokenizer.")] = None,
+    draft_model: Annotated[str | None, typer.Option(help="A drafter, of any method.")] = None,
     speculative_config: Annotated[str | None, typer.Option(metavar="JSON", help="Drafter settings.")] = None,
     max_model_len: Annotated[
         int | None, typer.Option(help="The most tokens in a prompt and its reply.")
@@ -51,8 +51,6 @@ def serve(
         raise LeadoutError("--num-gpus applies only to an embedded Ray, and --address joins another.")
     api_key = _sendable(api_key)
     speculative = _json_object(speculative_config) | _given(model=draft_model)
-    if draft_model:
-        speculative.setdefault("method", "draft_model")
     args = _given(model=model, max_model_len=max_model_len, speculative_config=speculative or None)
 
     if num_gpus == 0:

@@ -13,6 +13,7 @@ class Costs(BaseModel):
 
     verify: Curve = []
     draft: Curve = []
+    draft_block_rows: int = 0  # where a whole block is one pass, the tokens in it
 
 
 def pass_time(curve: Curve, tokens: float) -> float:
@@ -39,7 +40,8 @@ def expected_tokens(acceptance: float, block_size: int) -> float:
 
 
 def predicted_speedup(costs: Costs, acceptance: float, block_size: int, streams: int) -> float | None:
-    drafting = block_size * pass_time(costs.draft, streams)
+    passes, rows = (min(block_size, 1), costs.draft_block_rows) if costs.draft_block_rows else (block_size, 1)
+    drafting = passes * pass_time(costs.draft, streams * rows)
     verifying = pass_time(costs.verify, streams * (block_size + 1))
     if not verifying:
         return None

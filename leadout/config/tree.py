@@ -15,7 +15,8 @@ from leadout.autoscale import Autoscaler
 from leadout.config.reading import read
 from leadout.config.settings import ARGS, Device, RouterSettings, engine_settings, router_settings
 from leadout.config.validation import Tree, conform, keys_of, refuse_unknown, validate
-from leadout.engine.settings import EngineSettings
+from leadout.engine.drafters.layouts import completed
+from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import StartupError
 
 IMPORT_PATH, AUTOSCALER = "leadout:build_app", "leadout.autoscale:Autoscaler"
@@ -71,6 +72,8 @@ class Config:
             raise StartupError("http_options.port must be from 1 to 65535.")
         application = our_application(tree)
         application["args"] = _override(application.get("args", {}), args)
+        if isinstance(speculative := application["args"].get("speculative_config"), dict):
+            application["args"]["speculative_config"] = completed(speculative)
         settings = engine_settings(application["args"])
         _complete(application, settings)
         validate(ServeDeploySchema, copy.deepcopy(tree), "")
@@ -158,7 +161,8 @@ def _override(args: Mapping[str, Any], overrides: Mapping[str, Any]) -> Tree:
         return (
             kept | dict(overrides) | ({"speculative_config": old} if old and "model" not in overrides else {})
         )
-    method = old.get("method", "draft_model")
+    new = completed(new) if "method" not in new else new
+    method = completed(old).get("method", SpeculativeSettings.method)
     if new.get("method", method) != method:
         old = {}
     elif "model" in overrides or "model" in new:

@@ -28,12 +28,12 @@ class _Line:
         if self._overdue and (time.monotonic() < self._resting_until or self._receive(0) is None):
             return None
         news = [ask._replace(tokens=ask.tokens[self._sent.get(ask.request_id, 0) :]) for ask in asks]
-        self._connection.send(Propose(news))
+        self._connection.send(Propose.of(news))
         self._sent.update((ask.request_id, len(ask.tokens)) for ask in asks)
         tokens = sum(len(new.tokens) for new in news)
         attended = sum(len(new.tokens) * len(ask.tokens) for new, ask in zip(news, asks, strict=True))
         self._resting_until = time.monotonic() + _REST_S
-        guessing = max(ask.block_size for ask in asks) * self.costs.seconds(len(asks))
+        guessing = sum(self.costs.guessing(at, len(asks)) for at in range(max(ask.block_size for ask in asks)))
         return self._receive(_GRACE_S + _SLOWDOWN_ALLOWED * (self.costs.seconds(tokens, attended) + guessing))
 
     def release(self, request_id: str) -> None:

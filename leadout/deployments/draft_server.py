@@ -94,8 +94,8 @@ class DraftServer:
             connection.close()
             return []
         match message:
-            case Propose(asks):
-                for ask in asks:
+            case Propose():
+                for ask in (asks := message.unpacked()):
                     requests.setdefault(ask.request_id, []).extend(ask.tokens)
                 return [
                     ask._replace(request_id=_key(connection, ask.request_id), tokens=requests[ask.request_id])

@@ -159,6 +159,7 @@ def _costs(engine: Engine) -> dict[str, Any]:
         "draft": draft.points(),
         "verify_per_attended": verify.per_attended * verify.level,
         "draft_per_attended": draft.per_attended * draft.level,
+        "draft_block_rows": draft.block_rows,
         "draft_delay": speculator.delay.seconds if speculator else 0.0,
         "acceptance": speculator.odds() if speculator else [],
     }

@@ -1,4 +1,4 @@
-"""The per-step hop between a Target and a Drafter: an authenticated socket that carries token ids.
+"""The per-step hop between a Target and a Drafter: an authenticated socket for token ids and features.
 
 A round trip costs a tenth of an actor call, and a Target's death closes it, which frees its requests.
 The address and the key travel through Ray.
@@ -9,7 +9,10 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from struct import pack
 from typing import NamedTuple
 
-from leadout.engine.drafters.interface import Ask
+import numpy as np
+import torch
+
+from leadout.engine.drafters.interface import Ask, Features
 
 _STALL_LIMIT_S = 10
 
@@ -24,6 +27,18 @@ class Propose(NamedTuple):
     """Each ask holds only the tokens that are new since the last. The answer is (drafts, costs)."""
 
     asks: list[Ask]
+    features: list[tuple[int, np.ndarray] | None]  # as arrays: a pickled tensor would point to shared memory
+
+    @classmethod
+    def of(cls, asks: list[Ask]) -> "Propose":
+        arrays = [ask.features and (ask.features.start, ask.features.rows.cpu().numpy()) for ask in asks]
+        return cls([ask._replace(features=None) for ask in asks], arrays)
+
+    def unpacked(self) -> list[Ask]:
+        return [
+            ask._replace(features=sent and Features(sent[0], torch.from_numpy(sent[1])))
+            for ask, sent in zip(self.asks, self.features, strict=True)
+        ]
 
 
 class Release(NamedTuple):

@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.completion import Completion, complete
+from leadout.engine.drafters.layouts import completed
 from leadout.engine.engine import Engine
 from leadout.engine.intake import Intake
 from leadout.engine.params import SamplingParams
@@ -37,9 +38,7 @@ class LLM:
         **settings: Any,
     ) -> None:
         try:
-            speculative = (
-                SpeculativeSettings(**_paths_as_text(speculative_config)) if speculative_config else None
-            )
+            speculative = SpeculativeSettings(**completed(speculative_config)) if speculative_config else None
             checked = EngineSettings(fspath(model), speculative_config=speculative, **settings)
         except TypeError as error:
             raise StartupError(f"A setting has an unknown name or the wrong type: {error}") from error
@@ -139,7 +138,3 @@ class LLM:
             for request_id in replies:
                 self._engine.remove(request_id)
         return errors
-
-
-def _paths_as_text(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: fspath(value) if isinstance(value, PathLike) else value for key, value in config.items()}

@@ -13,10 +13,11 @@ logger = logging.getLogger(__name__)
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 CacheDtype = Literal["auto", "fp8"]
-Method = Literal["draft_model", "ngram"]
+Method = Literal["draft_model", "dflash", "eagle3", "mtp", "medusa", "ngram"]
 Placement = Literal["auto", "dedicated", "shared", "inline"]
 
 LARGEST_BLOCK = 64
+_ALWAYS_INLINE = ("mtp", "medusa", "ngram")
 _DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))  # six tokens, which a CPU verifies for the price of one
 
 
@@ -49,16 +50,19 @@ class SpeculativeSettings:
             f"speculative_config.num_speculative_tokens must be from 0 to {LARGEST_BLOCK}.",
         )
         _require(
-            self.draft_tensor_parallel_size == 1 or (self.model is not None and self.placement != "inline"),
-            "speculative_config.draft_tensor_parallel_size above 1 needs a draft model that is not inline.",
+            self.draft_tensor_parallel_size == 1 or (self.method == "draft_model" and self.placement != "inline"),
+            "speculative_config.draft_tensor_parallel_size above 1 needs a draft_model that is not inline.",
         )
         _require(
             bool(self.lookup_lengths), "speculative_config.prompt_lookup_min is above prompt_lookup_max."
         )
+        _require(
+            self.method not in _ALWAYS_INLINE or self.placement in ("auto", "inline"),
+            f"speculative_config.placement: {self.method} runs inline.",
+        )
         if self.method == "ngram":
             _require(self.model is None, "speculative_config.model has no use with method ngram.")
-            _require(self.placement in ("auto", "inline"), "speculative_config.placement: ngram runs inline.")
-        else:
+        elif self.method != "mtp":  # which may be part of the target
             _require(bool(self.model), f"speculative_config.model is needed with method {self.method}.")
 
     @property
@@ -86,7 +90,7 @@ class SpeculativeSettings:
 
     @property
     def in_own_actor(self) -> bool:
-        return self.model is not None and self.placement != "inline" and self.num_speculative_tokens > 0
+        return self.method not in _ALWAYS_INLINE and self.placement != "inline" and self.num_speculative_tokens > 0
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from leadout.engine.drafters.interface import Ask, Draft, Drafter
+from torch import Tensor
+
+from leadout.engine.drafters.interface import Ask, Draft, Drafter, Features
 from leadout.engine.drafters.ngram import NgramDrafter
+from leadout.engine.features import Backlogs
 from leadout.engine.pages import PagePool
 from leadout.engine.scheduler import Job
 from leadout.engine.settings import SpeculativeSettings
@@ -44,12 +47,15 @@ class Speculator:
         pool: PagePool,
         verify: CostCurve,
         clock: Callable[[], float],
+        backlogs: Backlogs | None = None,
     ) -> None:
+        """`backlogs` is for a drafter that reads the target's features."""
+        self._backlogs = backlogs
         self.drafter, self._pool, self._verify, self._clock = drafter, pool, verify, clock
-        self._largest_block, self._has_model = settings.num_speculative_tokens, settings.model is not None
+        self._largest_block, self._has_model = settings.num_speculative_tokens, settings.method != "ngram"
         # To the planner, n-gram lookup is copying, whether or not it is the configured drafter.
         self._copier = (
-            NgramDrafter(settings.lookup_lengths) if settings.copy_first or not settings.model else None
+            NgramDrafter(settings.lookup_lengths) if settings.copy_first or not self._has_model else None
         )
         self._planner = Planner(self._largest_block, settings.min_block_size, clock)
         self.delay, self.lately, self._payoff = Delay(), Lately(), Payoff()
@@ -83,6 +89,23 @@ class Speculator:
             for job, size in (fixed | sizes).items()
         }
 
+    def wants_features(self, job: Job) -> bool:
+        decision = job.request.decision
+        return self._backlogs is not None and (decision.revisable or decision.block_size > 0)
+
+    def note_features(self, features: Mapping[Job, Tensor]) -> None:
+        """Of the tokens just committed. A long prompt that was admitted to speculate is read as it goes."""
+        if not (backlogs := self._backlogs):
+            return
+        for job, rows in features.items():
+            backlogs.add(job, rows)
+        reading = [job for job in features if job.request.decision.block_size and job not in self._tracks]
+        if full := [job for job in reading if backlogs.size(job) > backlogs.window > 1 and not job.decoding]:
+            self.drafter.propose(self._asks(dict.fromkeys(full, Order())))
+        for job in features:
+            if job not in reading or backlogs.window == 1:
+                backlogs.trim(job)
+
     def learn(self, blocks: Mapping[Job, Block], emitted: Mapping[Job, Sequence[int]]) -> None:
         """The true tokens also grade guesses that were never verified, for free."""
         drafted = {job: block for job, block in blocks.items() if self._tracks[job].draft.tokens}
@@ -106,10 +129,12 @@ class Speculator:
             track.read = 0
 
     def release(self, job: Job) -> None:
+        self.drafter.release(job.request.id)
+        if self._backlogs:
+            self._backlogs.release(job)
         if (track := self._tracks.pop(job, None)) is None:
             return
         self._planner.note_reply(job.generated)
-        self.drafter.release(job.request.id)
         if self._copier:
             self._copier.release(job.request.id)
         for page in reversed(range(track.read // PAGE_SIZE)):
@@ -142,6 +167,8 @@ class Speculator:
             ]
             self._tracks[job] = _Track(read=[*known, False].index(False) * PAGE_SIZE)
         decision, length = job.request.decision, len(job.context.tokens)
+        if self._backlogs:  # there is no more to read than has been kept
+            self._tracks[job].read = max(self._tracks[job].read, length - 1 - self._backlogs.size(job))
         wanted = self._largest_block if decision.revisable and job.generated > 1 else decision.block_size
         size = min(wanted, job.left - 1, self._pool.room(job.context) - length)
         self._pool.reserve(job.context, length + size)
@@ -164,15 +191,15 @@ class Speculator:
 
     def _draft(self, orders: Mapping[Job, Order]) -> None:
         """One call to the drafter for all that want it, or none if all bypass."""
-        asks = {job: _ask(job, order) for job, order in orders.items() if order.size}
-        self.demand, self._drafting_s = sum(not orders[job].probe for job in asks), 0.0
-        if not asks:
+        orders = {job: order for job, order in orders.items() if order.size}
+        self.demand, self._drafting_s = sum(not order.probe for order in orders.values()), 0.0
+        if not orders:
             return
         began = self._clock()
-        drafts = self.drafter.propose([*asks.values()])
+        drafts = self.drafter.propose(asks := self._asks(orders))
         self._drafting_s = self._clock() - began
         unread = []  # the stretch of each request that the drafter had to read
-        for (job, ask), draft in zip(asks.items(), drafts, strict=True):
+        for job, ask, draft in zip(orders, asks, drafts, strict=True):
             track = self._tracks[job]
             track.draft = draft
             if ask.offset:
@@ -185,6 +212,11 @@ class Speculator:
         if self.demand < len(asks):
             self._planner.note_probe(self._drafting_s)
 
+    def _asks(self, orders: Mapping[Job, Order]) -> list[Ask]:
+        offsets = {job: order.offset for job, order in orders.items()}
+        features = self._backlogs.take(offsets) if self._backlogs else {}
+        return [_ask(job, order, features.get(job)) for job, order in orders.items()]
+
     def _block(self, job: Job, size: int, room: int, certain: Sequence[int] | None) -> Block:
         track = self._tracks[job]
         if track.draft.tokens:
@@ -196,9 +228,10 @@ class Speculator:
         return Pass(self._verify, self.drafter.costs, self.delay.seconds, sum(sizes.values()), attended)
 
 
-def _ask(job: Job, order: Order) -> Ask:
+def _ask(job: Job, order: Order, features: Features | None = None) -> Ask:
     """A probe of the context's tail is a request of its own to the drafter."""
     request, tokens = job.request, job.context.tokens
+    tokens = tokens if job.decoding else tokens[: job.context.cached + 1]
     name, tokens = (f"{request.id}/probe", tokens[order.offset :]) if order.offset else (request.id, tokens)
     return Ask(
         name,
@@ -209,15 +242,17 @@ def _ask(job: Job, order: Order) -> Ask:
         order.patience,
         order.offset,
         request.steering,
+        features,
     )
 
 
 def _drafting_seconds(costs: CostCurve, unread: Sequence[range], drafts: Sequence[Draft]) -> float:
-    """One pass to catch up and make the first guesses, and one for each later position."""
+    """Catching up, and then guessing. A drafter that goes token by token makes its first as it catches up."""
     attended = sum(each.stop**2 - each.start**2 for each in unread) // 2
     lengths = [len(draft.tokens) for draft in drafts]
-    later = (sum(length > position for length in lengths) for position in range(1, max(lengths)))
-    return costs.seconds(sum(map(len, unread)), attended) + sum(map(costs.seconds, later))
+    positions = range(0 if costs.block_rows else 1, max(lengths))
+    guessing = sum(costs.guessing(at, sum(length > at for length in lengths)) for at in positions)
+    return costs.seconds(sum(map(len, unread)), attended) + guessing
 
 
 def _grade(draft: Draft, truth: Sequence[int]) -> tuple[Sequence[float], list[bool]]:

@@ -91,10 +91,11 @@ class Pass:
 
     def _times(self, offer: Offer, peers: int) -> list[float]:
         """Of the whole step, for each block size from 0."""
-        guessing = self.draft.seconds(peers, peers * offer.context)
+        passes = (self.draft.guessing(at, peers, peers * offer.context) for at in range(len(offer.odds)))
+        drafting = [*accumulate(passes, initial=self.delay)]
         return [
             self.verify.seconds(self.tokens + peers * size, self.attended + peers * size * offer.context)
-            + (self.delay + size * guessing if size and offer.needs_drafting else 0.0)
+            + (drafting[size] if size and offer.needs_drafting else 0.0)
             for size in range(len(offer.odds) + 1)
         ]
 
@@ -112,8 +113,8 @@ class Pass:
             gained += holding
             attended += offers[index].context
             if offers[index].needs_drafting:
-                drafting += self.draft.seconds(rows[position] + 1, offers[index].context)
-                drafting += (0.0 if rows else self.delay) - self.draft.seconds(rows[position])
+                drafting += self.draft.guessing(position, rows[position] + 1, offers[index].context)
+                drafting += (0.0 if rows else self.delay) - self.draft.guessing(position, rows[position])
                 rows[position] += 1
             outcomes.append((gained, self.verify.seconds(self.tokens + count, attended) + drafting))
         scores = [tokens / time if price is None else tokens - price * time for tokens, time in outcomes]

@@ -20,6 +20,7 @@ class CostCurve:
     times: list[float]
     per_attended: float = 0.0  # more seconds for each (token, earlier token) pair
     level: float = 1.0
+    block_rows: int = 0  # for a drafter that guesses a whole block at once, the tokens that this takes
 
     @classmethod
     def free(cls) -> "CostCurve":
@@ -49,6 +50,12 @@ class CostCurve:
         else:
             alone = sum(self.times[index] * weight for index, weight in self._neighbours(tokens))
         return self.level * (alone + self.per_attended * attended)
+
+    def guessing(self, position: int, requests: int, attended: int = 0) -> float:
+        """A drafter's seconds for the guess at this position of each request's block."""
+        if not self.block_rows:
+            return self.seconds(requests, attended)
+        return 0.0 if position else self.seconds(requests * self.block_rows, attended * self.block_rows)
 
     def observe(self, tokens: int, attended: int, seconds: float) -> None:
         """One stall moves the curve only so far. Good news may move it further, as noise never brings any."""

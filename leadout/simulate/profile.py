@@ -32,6 +32,7 @@ class Profile(BaseModel, extra="forbid"):
     draft: Points = []
     verify_per_attended: Seconds = 0.0
     draft_per_attended: Seconds = 0.0
+    draft_block_rows: Annotated[int, Field(ge=0, le=1024)] = 0
     draft_delay: Seconds = 0.0
     acceptance: list[Annotated[float, Field(ge=0, le=1)]] = []  # of each guess, given those before it
     kv_tokens: PositiveInt

@@ -3,9 +3,20 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
+from leadout.engine.pages import Context
 from leadout.engine.request import Sampling, Steering
 from leadout.policy.allocation import Patience
 from leadout.policy.costs import CostCurve
+
+
+class Features(NamedTuple):
+    """What the target made of a stretch of tokens. It ends before the last of an ask's, and is sent once."""
+
+    start: int  # among the ask's tokens
+    rows: Tensor
+    context: Context | None = None  # the target's own, for a drafter in its process
 
 
 class Ask(NamedTuple):
@@ -13,10 +24,11 @@ class Ask(NamedTuple):
     tokens: list[int]  # all of them so far; between asks they only grow
     sampling: Sampling
     salt: str
-    block_size: int
+    block_size: int  # with 0, it only reads
     patience: Patience | None = None  # without it, the drafter never stops early
     offset: int = 0  # the target's position for the first of `tokens`, which decides the noise
     steering: Steering | None = None  # a drafter that applies it too is right more often
+    features: Features | None = None  # for a drafter that reads them
 
 
 class Draft(NamedTuple):
@@ -25,7 +37,7 @@ class Draft(NamedTuple):
 
 
 class Drafter(Protocol):
-    """Its state is only a cache: it may forget any request, and rebuild it from the next ask."""
+    """Its state is only a cache: it may forget any request, and go on from the next ask."""
 
     @property
     def costs(self) -> CostCurve:

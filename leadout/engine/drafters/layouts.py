@@ -1,0 +1,78 @@
+"""Tells from a checkpoint's config.json which method drafts with it. It needs no torch."""
+
+from collections.abc import Mapping
+from os import PathLike, fspath
+from typing import Any
+
+from leadout.engine.hub import Source, read_json
+from leadout.engine.settings import LARGEST_BLOCK, Method, SpeculativeSettings
+from leadout.errors import StartupError
+
+Raw = Mapping[str, Any]
+
+_MEDUSAS_USUAL_HEADS, _DFLASHS_USUAL_BLOCK = 2, 16
+
+
+def read_config(source: Source) -> dict[str, Any]:
+    """With DFlash's own keys, which may be nested, at the top."""
+    raw = read_json(source.folder() / "config.json")
+    nested = raw.get("dflash_config")
+    return raw | nested if isinstance(nested, dict) else raw
+
+
+def method_of(name: str, raw: Raw) -> Method:
+    kind = f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
+    # These would load as plain DFlash, near enough, and then guess badly.
+    if "dflash2" in kind or "selector_rank" in raw:
+        raise _refusal(name, "a DFlash 2 drafter")
+    if "dspark" in kind or "markov_head_type" in raw or raw.get("sample_from_anchor"):
+        raise _refusal(name, "a DSpark drafter")
+    if raw.get("speculators_model_type") not in (None, "eagle3"):
+        raise _refusal(name, f"in the speculators layout for {raw['speculators_model_type']}")
+    if "dflash" in kind:
+        return "dflash"
+    if "eagle3" in kind or "draft_vocab_size" in raw:
+        return "eagle3"
+    if "eagle" in kind:
+        raise _refusal(name, "an EAGLE drafter older than EAGLE-3")
+    if "medusa_num_heads" in raw:
+        return "medusa"
+    return "mtp" if raw.get("model_type") == "gemma4_assistant" else "draft_model"
+
+
+def trained_guesses(method: Method, raw: Raw) -> int | None:
+    """How many guesses a checkpoint says that it makes at once."""
+    if method not in ("dflash", "medusa"):
+        return None
+    key, usual, anchors = (
+        ("block_size", _DFLASHS_USUAL_BLOCK, 1)
+        if method == "dflash"
+        else ("medusa_num_heads", _MEDUSAS_USUAL_HEADS, 0)
+    )
+    if type(size := raw.get(key, usual)) is not int or size <= anchors:
+        raise StartupError(f"The drafter's config.json has the {key} {size!r}.")
+    return size - anchors
+
+
+def completed(speculative: Raw) -> dict[str, Any]:
+    """A `speculative_config`, with the method and the block size that its checkpoint implies filled in."""
+    given = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in speculative.items()}
+    model, revision, method = given.get("model"), given.get("revision"), given.get("method")
+    open_ended = method in ("dflash", "medusa") and "num_speculative_tokens" not in given
+    if not (model and isinstance(model, str) and (method is None or open_ended)):
+        return given
+    try:
+        raw = read_config(Source.resolve(model, revision and str(revision)))
+    except StartupError:  # it may be on the cluster alone. If not, start-up says what is wrong with it.
+        return given | {"method": method or SpeculativeSettings.method}
+    given["method"] = method = method or method_of(model, raw)
+    if guesses := trained_guesses(method, raw):
+        given.setdefault("num_speculative_tokens", min(guesses, LARGEST_BLOCK))
+    return given
+
+
+def _refusal(name: str, what: str) -> StartupError:
+    return StartupError(
+        f"{name} is {what}, which leadout does not support. Choose a DFlash (version 1), EAGLE-3, Medusa or "
+        "Gemma 4 assistant checkpoint, or a small model with the target's tokenizer."
+    )
