@@ -5,6 +5,10 @@ FLOAT16_MAX = 65504.0  # a float16 cache saturates here, rather than hold an inf
 FLOAT8_MAX = 448.0  # and a float8 cache here
 SCALE_BLOCK = 128  # inputs that share a scale, in a float8 weight with several scales a row
 MXFP4_BLOCK = 32  # and in an MXFP4 weight
+MXFP4_VALUES = tuple(
+    sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+)  # by code
+DELTA_EPS = 1e-6  # added to the sum of squares that normalises the delta rule's queries and keys
 
 # Clamped gating is (up + 1) * gate * sigmoid(CLAMP_SLOPE * gate), for gate <= limit and |up| <= limit.
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702

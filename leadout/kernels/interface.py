@@ -5,7 +5,7 @@ nor on whether it came by prefill, decode or verification. "Same text" rests on 
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -75,6 +75,15 @@ class DeltaStates(NamedTuple):
     matrices: Tensor  # [slots, value heads, key size, value size]
     recent: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
     logs: Tensor  # [seats, most guesses, channels + 2 * value heads] inputs that the state has yet to take in
+
+    @classmethod
+    def zeros(cls, shape: DeltaShape, seats: int, snapshots: int, guesses: int, device: torch.device) -> Self:
+        sizes = (
+            (seats + snapshots, shape.value_heads, shape.key_size, shape.value_size),
+            (seats + snapshots, shape.taps - 1, shape.channels),
+            (seats, guesses, shape.channels + 2 * shape.value_heads),
+        )
+        return cls(*(torch.zeros(size, dtype=torch.float32, device=device) for size in sizes))
 
 
 class Seat(NamedTuple):

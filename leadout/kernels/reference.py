@@ -4,15 +4,37 @@ torch picks its algorithms by shape, so each row is computed alone to keep it ba
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu, softplus
 
-from leadout.kernels.constants import MIX_FIRST, MIX_SECOND, PAGE_SIZE, SCALE_BLOCK, STRIDE
-from leadout.kernels.interface import Batch, Draws, Gating, KVPages, Matrix, Sight
+from leadout.kernels import constants
+from leadout.kernels.constants import MIX_FIRST, MIX_SECOND, PAGE_SIZE, STRIDE
+from leadout.kernels.interface import (
+    Activation,
+    Batch,
+    DeltaShape,
+    DeltaStates,
+    DeltaWeights,
+    Draws,
+    Gating,
+    KVPages,
+    Matrix,
+    Routes,
+    Seat,
+    Sight,
+)
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 
 class ReferenceKernels:
@@ -25,8 +47,15 @@ class ReferenceKernels:
         scales = None if scales is None else scales.to(self.device, copy=True)
         return Matrix(weight.to(self.device, copy=True), len(weight), scales)
 
+    def pack_experts(self, weights: Tensor, scales: Tensor | None = None) -> Matrix:
+        packed = self.pack(weights, scales)
+        return Matrix(packed.data, weights.shape[1], packed.scales)
+
     def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         return KVPages(*torch.empty(2, pages * PAGE_SIZE, heads, head_size, dtype=dtype, device=self.device))
+
+    def allocate_states(self, shape: DeltaShape, seats: int, snapshots: int, guesses: int) -> DeltaStates:
+        return DeltaStates.zeros(shape, seats, snapshots, guesses, self.device)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return _widen(table, token_ids)
@@ -36,22 +65,80 @@ class ReferenceKernels:
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         residual += x
-        return _row_by_row(lambda row: row * (row.square().mean() + eps).rsqrt() * weight, residual)
+        return self.norm(residual[:, None], weight[None], eps)[:, 0]
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        normed = _row_by_row(
+            lambda heads: heads * (heads.square().mean(-1, keepdim=True) + eps).rsqrt() * weight,
+            x[:, : len(weight)],
+        )
+        return torch.cat([normed, x[:, len(weight) :]], dim=1)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return _row_by_row(_ACTIVATIONS[activation], x)
 
     def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
-        return _row_by_row(silu, gate) * up
+        if gating != "clamped":
+            return self.activate(gate, gating) * up
+        limit = constants.CLAMP_LIMIT
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return (up + 1) * gate * self.activate(constants.CLAMP_SLOPE * gate, "sigmoid")
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
-        kv_heads = pages.keys.shape[1]
-        cos, sin = rotation[:, None].chunk(2, dim=-1)
-        first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        real = batch.slots >= 0
-        for cache, new in zip(pages, (rotated[:, -kv_heads:], qkv[:, -kv_heads:]), strict=True):
+    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> Routes:
+        ranked, experts = logits.sort(descending=True, stable=True)
+        shares = _row_by_row(lambda row: row.softmax(0), ranked[:, :chosen] if renormalise else ranked)
+        return Routes(experts[:, :chosen].contiguous(), shares[:, :chosen].contiguous())
+
+    def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
+        experts = routes.experts.flatten()
+        x, out = x.repeat_interleave(len(experts) // len(x), 0), x.new_empty(len(experts), weights.outputs)
+        for expert in experts.unique().tolist():
+            out[experts == expert] = _row_by_row(_widen(weights, expert).mv, x[experts == expert])
+        return out
+
+    def combine(self, products: Tensor, routes: Routes) -> Tensor:
+        first, *others = (products.unflatten(0, routes.weights.shape) * routes.weights[..., None]).unbind(1)
+        return sum(others, first).contiguous()
+
+    def gated_delta(self, x: Tensor, weights: DeltaWeights, batch: Batch, states: DeltaStates) -> Tensor:
+        _, heads, _, value_size = states.matrices.shape
+        out = x.new_zeros(len(x), heads, value_size)
+        for table, (start, end) in zip(batch.page_tables, pairwise(batch.starts.tolist()), strict=True):
+            if start == end:
+                continue
+            seat = Seat(*table[: len(Seat._fields)].tolist())
+            rows = torch.cat([states.logs[seat.slot, : seat.replayed], x[start:end]])
+            matrix, recent = (
+                part[seat.source].clone() if seat.source >= 0 else torch.zeros_like(part[0])
+                for part in (states.matrices, states.recent)
+            )
+            outputs = []
+            for done in range(len(rows) + 1):
+                for slot, after in (seat.slot, seat.certain), (seat.snapshot, seat.snapshot_after):
+                    if slot >= 0 and after == done:
+                        states.matrices[slot], states.recent[slot] = matrix, recent
+                if done < len(rows):
+                    output, matrix, recent = _delta_step(rows[done].clone(), weights, matrix, recent)
+                    outputs.append(output)
+            states.logs[seat.slot, : len(rows) - seat.certain] = rows[seat.certain :]
+            out[start:end] = torch.stack(outputs[seat.replayed :])
+        return out
+
+    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+        half = rotation.shape[1] // 2
+        cos, sin = rotation[:, None, :half], rotation[:, None, half:]
+        first, second, rest = qkv.tensor_split([half, 2 * half], dim=-1)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        if pages is None:
+            return rotated
+        kv_heads, real = pages.keys.shape[1], batch.slots >= 0
+        for cache, new in zip(
+            pages, (rotated[:, -2 * kv_heads : -kv_heads], qkv[:, -kv_heads:]), strict=True
+        ):
             limit = torch.finfo(cache.dtype).max
             cache[batch.slots[real]] = new[real].clamp(-limit, limit).to(cache.dtype)
-        return rotated[:, :-kv_heads].contiguous()
+        return rotated[:, : -2 * kv_heads].contiguous()
 
     def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
         positions, offsets = batch.positions.tolist(), torch.arange(PAGE_SIZE, device=self.device)
@@ -59,10 +146,12 @@ class ReferenceKernels:
         for page_table, (start, end) in zip(batch.page_tables, pairwise(batch.starts.tolist()), strict=True):
             slots = (page_table[:, None] * PAGE_SIZE + offsets).flatten()
             for row in range(start, end):
-                keys, values = (cache[slots[: positions[row] + 1]].float() for cache in pages)
-                groups = queries[row].clone().unflatten(0, (keys.shape[1], -1))
-                weights = (torch.einsum("hgd,thd->hgt", groups, keys) * sight.scale).softmax(-1)
-                out[row] = torch.einsum("hgt,thd->hgd", weights, values).flatten()
+                first, last = 0, positions[row if sight.causal else end - 1]
+                if sight.window:
+                    first = max(first, positions[row] - sight.window + 1)
+                    last = min(last, positions[row] + sight.window - 1)
+                keys, values = (cache[slots[first : last + 1]].float() for cache in pages)
+                out[row] = _attend_once(queries[row].clone(), keys, values, sight)
         return out
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
@@ -100,12 +189,44 @@ def _scores(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: 
     return (logits + noise).masked_fill(logits < ranked[-1], -torch.inf)
 
 
-def _widen(matrix: Matrix, rows: Tensor | slice) -> Tensor:
-    values = matrix.data[rows].float()
+def _attend_once(query: Tensor, keys: Tensor, values: Tensor, sight: Sight) -> Tensor:
+    scores = torch.einsum("hgd,thd->hgt", query.unflatten(0, (keys.shape[1], -1)), keys) * sight.scale
+    if sight.softcap:
+        scores = sight.softcap * (scores / sight.softcap).tanh()
+    if sight.sinks is not None:
+        scores = torch.cat([scores, sight.sinks.view(len(scores), -1, 1)], dim=-1)
+    return torch.einsum("hgt,thd->hgd", scores.softmax(-1)[..., : len(keys)], values).flatten()
+
+
+def _delta_step(
+    row: Tensor, weights: DeltaWeights, matrix: Tensor, recent: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One token's output, and the state after it."""
+    heads, key_size, value_size = matrix.shape
+    inputs, beta, decay = row.split([recent.shape[1], heads, heads])
+    taps = torch.cat([recent, inputs[None]])
+    mixed = silu((taps * weights.convolution.T).sum(0))
+    pairs, value = mixed[: -heads * value_size].view(2, -1, key_size), mixed[-heads * value_size :]
+    pairs = pairs * (pairs.square().sum(-1, keepdim=True) + constants.DELTA_EPS).rsqrt()
+    query, key = pairs.repeat_interleave(heads // pairs.shape[1], 1)[..., None]
+    matrix = matrix * (-weights.decay_rates * softplus(decay + weights.decay_biases)).exp()[:, None, None]
+    change = beta.sigmoid()[:, None] * (value.view(heads, value_size) - (key * matrix).sum(1))
+    matrix = matrix + key * change[:, None]
+    return (query * key_size**-0.5 * matrix).sum(1), matrix, taps[1:]
+
+
+def _widen(matrix: Matrix, rows: Tensor | slice | int) -> Tensor:
+    """Some rows of a weight, or one expert, in float32."""
+    data = matrix.data[rows]
     if matrix.scales is None:
-        return values
-    blocks = torch.arange(values.shape[1], device=values.device) // SCALE_BLOCK
-    return values * matrix.scales[rows][:, blocks.clamp(max=matrix.scales.shape[1] - 1)]
+        return data.float()
+    scales = matrix.scales[rows]
+    if data.dtype == torch.uint8:
+        codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(1).long()
+        values = torch.tensor(constants.MXFP4_VALUES, device=data.device)[codes]
+        return values * torch.exp2(scales.float() - 127).repeat_interleave(constants.MXFP4_BLOCK, 1)
+    blocks = torch.arange(data.shape[1], device=data.device) // constants.SCALE_BLOCK
+    return data.float() * scales[:, blocks.clamp(max=scales.shape[1] - 1)]
 
 
 def _row_by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
