@@ -14,6 +14,21 @@ Device = Literal["auto", "gpu", "cpu"]
 ARGS = keys_of(EngineSettings) | {"device": Device}
 
 
+class Recording(BaseModel):
+    """Where a sample of requests and replies goes, for `leadout train` and `leadout bench`."""
+
+    path: str
+    fraction: float = Field(default=1, gt=0, le=1)
+    max_megabytes: float = Field(default=100, gt=0, allow_inf_nan=False)
+
+    @field_validator("path")
+    @classmethod
+    def _require_absolute(cls, path: str) -> str:
+        if not path.startswith("/") or "\0" in path:
+            raise ValueError("it must be an absolute path, as a Router has a working folder of its own")
+        return path
+
+
 class RouterSettings(BaseModel):
     """These apply live."""
 
@@ -22,6 +37,7 @@ class RouterSettings(BaseModel):
     max_waiting_requests: int = Field(default=256, ge=0)  # for a place in each target's batch
     failover_timeout_s: float = Field(default=120, gt=0, allow_inf_nan=False)
     cors_origins: list[str] = Field(default_factory=list)
+    record: Recording | None = None
 
     @field_validator("policy", mode="before")
     @classmethod

@@ -19,6 +19,7 @@ from leadout.deployments.dispatch import Dispatcher
 from leadout.deployments.exchange import Exchange, Progress
 from leadout.deployments.metrics import Metrics
 from leadout.deployments.overview import Overview
+from leadout.deployments.recorder import Recorder
 from leadout.deployments.replicas import drain_notice, settle_in
 from leadout.deployments.responses import Envelope
 from leadout.deployments.routes import build_routes
@@ -35,7 +36,7 @@ class Router:
         self.desk, self.access = Desk(blueprint), Access(os.environ.get("LEADOUT_API_KEY"))
         self._dispatcher = Dispatcher(blueprint, targets, serve.get_replica_context().replica_id.unique_id)
         self._metrics = Metrics(blueprint.settings.model_name, blueprint.settings.largest_block)
-        self._counted = asyncio.Event()
+        self._counted, self._recorder = asyncio.Event(), Recorder(blueprint.settings.model)
         self._chores = [asyncio.create_task(chore) for chore in (self._share_counts(), self._end_in_time())]
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -46,7 +47,7 @@ class Router:
 
     async def reconfigure(self, user_config: Any) -> None:
         self._dispatcher.configure(settings := router_settings(user_config))
-        self.access.origins = settings.cors_origins
+        self.access.origins, self._recorder.settings = settings.cors_origins, settings.record
 
     async def check_health(self) -> None:
         for chore in self._chores:
@@ -68,6 +69,7 @@ class Router:
                 yield envelope
                 async for progress in exchange.progress():
                     yield progress
+            self._recorder.offer(body, envelope.replies[0])
 
     async def status(self) -> dict[str, Any]:
         method, largest = self.blueprint.method, self.blueprint.settings.largest_block
