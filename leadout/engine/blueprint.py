@@ -50,6 +50,16 @@ class Blueprint:
         return [self.target, self.drafter] if self.drafter else [self.target]
 
     @property
+    def taps(self) -> tuple[int, ...]:
+        """Where the drafter reads the target's features."""
+        return ()
+
+    @property
+    def reuse_margin(self) -> int:
+        """How many pages beyond a prefix must match too, for the target to reuse it."""
+        return 0
+
+    @property
     def method(self) -> str | None:
         speculative = self.settings.speculative_config
         return speculative.method if speculative and speculative.num_speculative_tokens else None

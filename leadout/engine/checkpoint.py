@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from leadout.engine import fp8
+from leadout.engine.footprint import Footprint
 from leadout.engine.hub import Source, read_json
 from leadout.engine.models import ARCHITECTURES
 from leadout.engine.models.interface import Model
@@ -15,15 +16,9 @@ from leadout.engine.parallel import Group
 from leadout.engine.settings import EngineSettings
 from leadout.engine.weights import Inventory, Loader, Shape, TensorFiles
 from leadout.errors import StartupError
-from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.interface import Kernels, KVPages
+from leadout.kernels.interface import Kernels
 from leadout.machine import return_freed_memory
 from leadout.text.tokenizer import Tokenizer
-
-
-class Footprint(NamedTuple):
-    weight_bytes: int
-    page_bytes: int
 
 
 @dataclass(frozen=True)
@@ -95,14 +90,10 @@ class Checkpoint:
         return_freed_memory()
         return model
 
-    def allocate_cache(self, model: Model, kernels: Kernels, pages: int) -> list[KVPages]:
-        return [kernels.allocate_pages(pages, *shape[:2], self.cache_dtype) for shape in model.cache_shapes]
-
 
 def _weigh(architecture: str, config: Any, inventory: Inventory, cache_dtype: torch.dtype) -> Footprint:
     outline = ARCHITECTURES[architecture](config, inventory, 1)
-    per_token = sum(2 * heads * head_size for heads, head_size, _ in outline.cache_shapes)
-    return Footprint(inventory.bytes, PAGE_SIZE * per_token * cache_dtype.itemsize)
+    return Footprint(inventory.bytes, tuple(outline.cache_shapes), cache_dtype)
 
 
 def _read_config(name: str, folder: Path) -> tuple[str, Any, fp8.Layout | None]:

@@ -100,7 +100,7 @@ class Engine:
         verified = self._clock()
 
         steps = {}
-        for (job, size), (truth, _, scores) in zip(chunks.items(), drawn, strict=True):
+        for (job, size), (truth, _, scores, _) in zip(chunks.items(), drawn, strict=True):
             (guesses, copied, _), given = blocks.get(job, Block()), len(_prompt_to_score(job, size))
             job.prompt_scores += scores[:given]
             tokens, finish_reason = _extend(job, accept(guesses, truth[given:]))

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from leadout.engine.models.interface import Inputs, LayerCache, Model
-from leadout.engine.passes import DRAW_DTYPES, Capacity, Feed, Passes
-from leadout.kernels.interface import Batch, Draws, Kernels, KVPages
+from leadout.engine.passes import DRAW_DTYPES, Capacity, Feed, Passes, Store
+from leadout.kernels.interface import Batch, Draws, Kernels
 
 Work = Callable[[], None]
 Capture = Callable[[Work], Work]  # given work on fixed buffers, returns a way to do it again
@@ -70,18 +70,22 @@ class GraphedPasses(Passes):
         self,
         model: Model,
         kernels: Kernels,
-        cache: Sequence[KVPages],
+        stores: Sequence[Store],
         vocabulary: int,
         capacity: Capacity,
         capture: Capture,
+        taps: Sequence[int] = (),
     ) -> None:
-        super().__init__(model, kernels, cache, vocabulary)
+        super().__init__(model, kernels, stores, vocabulary, taps)
         self._token_buckets, self._draw_buckets = _buckets(capacity.tokens), _buckets(capacity.draws)
         self._most = most = capacity._replace(tokens=self._token_buckets[-1], draws=self._draw_buckets[-1])
         self._staged = _Inputs(partial(torch.zeros, dtype=torch.int64, pin_memory=self._on_gpu), most)
         self._inputs = _Inputs(partial(torch.zeros, dtype=torch.int64, device=kernels.device), most)
         self._tables_in_use = 0, 0  # rows and columns
         self._hidden = torch.zeros(most.tokens, model.hidden_size, device=kernels.device)
+        width = getattr(model, "feature_size", 0)
+        self._given = torch.zeros(most.tokens, width, device=kernels.device) if width else None
+        self._tapped: Tensor | None = None  # as wide as the first pass shows that it must be
         self._tokens = torch.zeros(most.draws, dtype=torch.int64, device=kernels.device)
         self._confidences = torch.zeros(most.draws, device=kernels.device)
         # Captured on nothing but padding, which leaves the cache alone. The largest go first, so that
@@ -96,7 +100,10 @@ class GraphedPasses(Passes):
         if any(need > room for need, room in zip(needed, self._most, strict=True)):
             return super()._launch(feed)
         self._stage(feed)
+        if self._given is not None and feed.features is not None:
+            self._given[:tokens] = feed.features
         self._layers[self._token_buckets[bisect_left(self._token_buckets, tokens)]]()
+        self.features = self._hidden[:, :0] if self._tapped is None else self._tapped
         if feed.rules:  # their shapes vary, so only the layers are replayed
             return self._draw_by_rules(self._hidden[self._inputs.wanted[:draws]], feed)
         if draws:
@@ -135,13 +142,21 @@ class GraphedPasses(Passes):
             starts[: sequences + 1],
             tables[:sequences],
         )
-        inputs = Inputs(batch.token_ids, batch.positions, [LayerCache(batch, each) for each in self._cache])
-        self._hidden[:tokens] = self._model.forward(inputs)[0]
+        cache = [LayerCache(batch, each.tensors) for each in self.stores]
+        given = None if self._given is None else self._given[:tokens]
+        inputs = Inputs(batch.token_ids, batch.positions, cache, given)
+        self._hidden[:tokens], features = self.model.forward(inputs, self._taps)
+        if features:
+            if self._tapped is None:
+                self._tapped = self._hidden.new_zeros(
+                    self._most.tokens, sum(each.shape[1] for each in features)
+                )
+            torch.cat(features, 1, out=self._tapped[:tokens])
 
     def _run_head(self, rows: int) -> None:
         logits = self._head(self._hidden[self._inputs.wanted[:rows]])
         draws = Draws(*(field[:rows] for field in self._inputs.draws))
-        self._tokens[:rows], self._confidences[:rows] = self._kernels.sample(logits, draws)
+        self._tokens[:rows], self._confidences[:rows] = self.kernels.sample(logits, draws)
 
 
 def _buckets(most: int) -> list[int]:

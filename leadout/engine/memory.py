@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoint import Checkpoint, Footprint
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.footprint import Footprint
 from leadout.engine.settings import EngineSettings
 from leadout.errors import StartupError
 from leadout.kernels.constants import PAGE_SIZE
@@ -46,7 +47,7 @@ def pages_granted(
     note: str = "",
 ) -> int:
     """Pages for each of `models`, side by side in `free` bytes. A size that was asked for must fit."""
-    weights, page_bytes = map(sum, zip(*models, strict=True))
+    weights, page_bytes = sum(each.weight_bytes for each in models), sum(each.page_bytes for each in models)
     fitting = (free - weights - working) // page_bytes
     needed = wanted if settings.kv_cache_memory_bytes else math.ceil(context / PAGE_SIZE)
     if fitting >= needed:
@@ -166,7 +167,10 @@ class CardBudget:
     def pages(self, rehearse: Callable[[], None]) -> int:
         """Once the weights are loaded. `rehearse` runs the largest pass."""
         mine = self._checkpoint.rank_footprint
-        weights, page_bytes = map(sum, zip(*self._models, strict=True))
+        weights, page_bytes = (
+            sum(each.weight_bytes for each in self._models),
+            sum(each.page_bytes for each in self._models),
+        )
         caches = self._share - weights - self._overhead
         part = (
             mine.weight_bytes + self._overhead // len(self._models) + caches * mine.page_bytes // page_bytes

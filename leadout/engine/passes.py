@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leadout.engine.models.interface import Inputs, LayerCache, Model
+from leadout.engine.models.interface import CacheShape, Inputs, LayerCache, Model
 from leadout.engine.settings import EngineSettings
 from leadout.engine.steering import Rule, score, steer
 from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.interface import Batch, Draws, Kernels, KVPages
+from leadout.kernels.interface import Batch, DeltaStates, Draws, Kernels, KVPages
 
 DRAW_DTYPES = torch.float32, torch.int64, torch.float32, torch.int64, torch.int64
 _LOGITS_AT_ONCE = 1 << 24  # where there are rules, which may ask for those of a whole prompt
@@ -28,6 +28,15 @@ class Feed(NamedTuple):
     wanted: list[int]  # the tokens after which one is drawn
     draws: list[tuple[float, int, float, int, int]]  # for each of those, the fields of `Draws`
     rules: Sequence[Rule] = ()  # for each of those too, or none if all are plain
+    features: Tensor | None = None  # a row for each token, if the model reads them
+    tapped: bool = False  # whether the tokens' own features are wanted
+
+
+class Store(NamedTuple):
+    """What one layer keeps."""
+
+    shape: CacheShape
+    tensors: KVPages | DeltaStates
 
 
 class Capacity(NamedTuple):
@@ -50,8 +59,17 @@ class Capacity(NamedTuple):
 class Passes:
     """Launches each kernel from Python."""
 
-    def __init__(self, model: Model, kernels: Kernels, cache: Sequence[KVPages], vocabulary: int) -> None:
-        self._model, self._kernels, self._cache, self._vocabulary = model, kernels, cache, vocabulary
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        stores: Sequence[Store],
+        vocabulary: int,
+        taps: Sequence[int] = (),
+    ) -> None:
+        self.model, self.kernels, self.stores = model, kernels, stores
+        self._vocabulary, self._taps = vocabulary, taps
+        self.features = torch.empty(0)  # of the last pass's tokens if it was tapped, until the next pass
         self._on_gpu = kernels.device.type == "cuda"
 
     @torch.inference_mode()
@@ -74,8 +92,13 @@ class Passes:
         widest = max(map(len, feed.page_tables))
         tables = [table + [0] * (widest - len(table)) for table in feed.page_tables]
         batch = Batch(*map(self._tensor, (feed.token_ids, feed.positions, feed.slots, feed.starts, tables)))
-        inputs = Inputs(batch.token_ids, batch.positions, [LayerCache(batch, each) for each in self._cache])
-        return self._model.forward(inputs)[0][self._tensor(feed.wanted)]
+        given = None if feed.features is None else feed.features.to(self.kernels.device)
+        inputs = Inputs(
+            batch.token_ids, batch.positions, [LayerCache(batch, each.tensors) for each in self.stores], given
+        )
+        hidden, features = self.model.forward(inputs, self._taps if feed.tapped else ())
+        self.features = torch.cat(features, 1) if features else hidden.new_empty(len(hidden), 0)
+        return hidden[self._tensor(feed.wanted)]
 
     def _launch(self, feed: Feed) -> Sequence[Tensor]:
         hidden = self._forward(feed)
@@ -92,12 +115,12 @@ class Passes:
         return [torch.cat(column) for column in zip(*results, strict=True)]
 
     def _sample(self, logits: Tensor, draws: Sequence[Sequence[float]]) -> tuple[Tensor, Tensor]:
-        return self._kernels.sample(logits, Draws(*map(self._tensor, zip(*draws, strict=True), DRAW_DTYPES)))
+        return self.kernels.sample(logits, Draws(*map(self._tensor, zip(*draws, strict=True), DRAW_DTYPES)))
 
     def _head(self, hidden: Tensor) -> Tensor:
-        return self._model.logits(hidden)[:, : self._vocabulary]
+        return self.model.logits(hidden)[:, : self._vocabulary]
 
     def _tensor(self, values: object, dtype: torch.dtype = torch.int64) -> Tensor:
         tensor = torch.tensor(values, dtype=dtype)
         # A copy from memory that is not pinned would wait for the device.
-        return tensor.pin_memory().to(self._kernels.device, non_blocking=True) if self._on_gpu else tensor
+        return tensor.pin_memory().to(self.kernels.device, non_blocking=True) if self._on_gpu else tensor

@@ -4,19 +4,21 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.graphs import CudaCapture, GraphedPasses
 from leadout.engine.memory import budget_for
+from leadout.engine.models.interface import Model
 from leadout.engine.pages import Context, PagePool
 from leadout.engine.parallel import Group
-from leadout.engine.passes import Capacity, Feed, Passes
+from leadout.engine.passes import Capacity, Feed, Passes, Store
 from leadout.engine.request import Sampling, Score
 from leadout.engine.steering import Rule, read_score
 from leadout.errors import StartupError
@@ -39,6 +41,8 @@ class Run(NamedTuple):
     sampling: Sampling
     offset: int = 0  # added to positions for the noise, where `context` is the tail of a longer one
     rules: Sequence[Rule] = ()  # for each draw, or none if all are plain
+    features: Tensor | None = None  # a row for each token, for a model that reads them
+    tapped: bool = False  # whether the features of its tokens are wanted
 
     @property
     def attended(self) -> int:
@@ -49,6 +53,7 @@ class Drawn(NamedTuple):
     tokens: list[int]
     confidences: list[float]
     scores: Sequence[Score] = ()  # of the draws whose rules want one
+    features: Tensor | None = None  # if the run was tapped: [tokens, taps * width], the caller's to keep
 
 
 @dataclass
@@ -62,6 +67,16 @@ class Runner:
     device: torch.device
     context: int  # the most tokens in a sequence
     vocabulary: int  # logits beyond it are cut off
+    eager: bool = False  # launches each kernel from Python even where graphs could serve
+    borrowed: bool = False  # see `lend`
+
+    @property
+    def model(self) -> Model:
+        return self.passes.model
+
+    @property
+    def stores(self) -> Sequence[Store]:
+        return self.passes.stores
 
     @classmethod
     def load(
@@ -70,7 +85,9 @@ class Runner:
         checkpoint: Checkpoint,
         kernels: Kernels | None = None,
         group: Group | None = None,
+        build: Callable[[Kernels, Group], Model] | None = None,
     ) -> "Runner":
+        """`build` makes the model, where that takes more than `checkpoint.load`."""
         settings, group = blueprint.settings, group or Group()
         if checkpoint.ranks != group.size:
             raise StartupError(
@@ -81,10 +98,16 @@ class Runner:
         vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
         capacity = Capacity.of(settings, checkpoint.context, verifies=checkpoint is blueprint.target)
 
+        def allocate(pages: int) -> list[Store]:
+            return [
+                Store(shape, kernels.allocate_pages(pages, *shape[:2], checkpoint.cache_dtype))
+                for shape in model.cache_shapes
+            ]
+
         def rehearse() -> None:
             group.meet()  # however much later another rank's weights arrive
-            passes = Passes(model, kernels, checkpoint.allocate_cache(model, kernels, 1), vocabulary)
-            feed = _flatten(_made_up_runs(capacity, capacity.tokens))
+            passes = Passes(model, kernels, allocate(1), vocabulary, taps)
+            feed = _flatten(_made_up_runs(passes, capacity, capacity.tokens))._replace(tapped=True)
             passes.draw(feed := feed._replace(page_tables=[[0] * capacity.pages] * capacity.sequences))
             scored = [Rule(depth=1.0, mask=b"\xff" * math.ceil(vocabulary / 8), alternatives=0)] * len(
                 feed.token_ids
@@ -93,18 +116,29 @@ class Runner:
             passes.draw(feed._replace(wanted=wanted, draws=draws, rules=scored))
 
         with budget_for(blueprint, checkpoint, kernels.device) as budget:
-            model = checkpoint.load(kernels, group)
-            pages = group.least(budget.pages(rehearse))
-            parts = model, kernels, checkpoint.allocate_cache(model, kernels, pages), vocabulary
-            graphed = kernels.device.type == "cuda" and kernels.capturable and not settings.enforce_eager
-            passes = GraphedPasses(*parts, capacity, CudaCapture()) if graphed else Passes(*parts)
+            model = (build or checkpoint.load)(kernels, group)
+            taps = blueprint.taps if checkpoint is blueprint.target else getattr(model, "taps", ())
+            pages, eager = group.least(budget.pages(rehearse)), settings.enforce_eager
+            passes = _passes(model, kernels, allocate(pages), vocabulary, taps, capacity, eager)
         group.meet()
         pool = PagePool(pages, settings.enable_prefix_caching, budget.usual)
-        return cls(passes, group, pool, capacity, kernels.device, checkpoint.context, vocabulary)
+        return cls(passes, group, pool, capacity, kernels.device, checkpoint.context, vocabulary, eager)
+
+    def lend(self, model: Model, layers: Sequence[int] = ()) -> "Runner":
+        """A runner for a `model` that keeps nothing, and reads these of this one's stores, if any.
+
+        It takes this runner's contexts as they stand: a run is one token, at the last cached position.
+        """
+        most, stores = self.capacity.sequences, [self.stores[layer] for layer in layers]
+        capacity, taps = self.capacity._replace(tokens=most, draws=most), getattr(model, "taps", ())
+        passes = _passes(model, self.passes.kernels, stores, self.vocabulary, taps, capacity, self.eager)
+        return replace(self, passes=passes, group=Group(), capacity=capacity, borrowed=True)
 
     def draw(self, runs: Sequence[Run]) -> list[Drawn]:
         """One pass. The caller has reserved the pages, and commits whatever turns out to be right."""
-        self.group.tell((Passes.draw, feed := _flatten(runs)))
+        self.group.tell((Passes.draw, feed := _flatten(runs, bool(self.stores), self.borrowed)))
+        if any(run.tapped for run in runs):
+            feed = feed._replace(tapped=True)
         tokens, confidences, *scores = map(iter, self.passes.draw(feed))
         return [
             Drawn(
@@ -115,13 +149,14 @@ class Runner:
                     for each in run.rules
                     if each.alternatives is not None
                 ],
+                self.passes.features[start : start + len(run.tokens)].clone() if run.tapped else None,
             )
-            for run in runs
+            for run, start in zip(runs, feed.starts, strict=False)
         ]
 
-    def logits(self, runs: Sequence[Run]) -> torch.Tensor:
+    def logits(self, runs: Sequence[Run]) -> Tensor:
         """A row for each draw."""
-        self.group.tell((Passes.logits, feed := _flatten(runs)))
+        self.group.tell((Passes.logits, feed := _flatten(runs, bool(self.stores), self.borrowed)))
         return self.passes.logits(feed)
 
     def follow(self) -> NoReturn:
@@ -135,7 +170,7 @@ class Runner:
 
         def time_pass(tokens: int, cached: int) -> float:
             possible = min(tokens, self.capacity.tokens)  # no memory was set aside for more
-            runs, began = _made_up_runs(self.capacity, possible, cached), time.perf_counter()
+            runs, began = _made_up_runs(self.passes, self.capacity, possible, cached), time.perf_counter()
             self.draw(runs)
             return (time.perf_counter() - began) * tokens / possible
 
@@ -144,28 +179,55 @@ class Runner:
             return CostCurve.measure(time_pass, min(self.context, _LONG_CONTEXT))
 
 
-def _flatten(runs: Sequence[Run]) -> Feed:
+def _flatten(runs: Sequence[Run], paged: bool = True, borrowed: bool = False) -> Feed:
     feed = Feed([], [], [], [0], [], [], [])
-    for context, tokens, draws, sampling, offset, _ in runs:
-        positions = range(context.cached, end := context.cached + len(tokens))
+    for context, tokens, draws, sampling, offset, *_ in runs:
+        start = max(context.cached - len(tokens), 0) if borrowed else context.cached
+        positions = range(start, end := start + len(tokens))
         feed.token_ids.extend(tokens)
         feed.positions.extend(positions)
-        feed.slots.extend(context.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in positions)
+        feed.slots.extend(
+            context.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE if paged else 0 for at in positions
+        )
         feed.starts.append(len(feed.token_ids))
-        feed.page_tables.append(context.pages)
+        feed.page_tables.append(context.pages if paged else [0])
         feed.wanted.extend(range(len(feed.token_ids) - draws, len(feed.token_ids)))
         feed.draws.extend((*sampling, offset + end - back) for back in reversed(range(draws)))
+    if given := [run.features for run in runs if run.features is not None]:
+        feed = feed._replace(features=torch.cat(given))
     if any(run.rules for run in runs):
         return feed._replace(rules=[rule for run in runs for rule in run.rules or [Rule()] * run.draws])
     return feed
 
 
-def _made_up_runs(capacity: Capacity, tokens: int, cached: int = 0) -> list[Run]:
+def _made_up_runs(passes: Passes, capacity: Capacity, tokens: int, cached: int = 0) -> list[Run]:
     """One long sequence, or as many new ones as there is room for, with all the draws that they may have."""
     count = 1 if cached else min(tokens, capacity.sequences)
     lengths = [len(range(index, tokens, count)) for index in range(count)]
     context = Context([], cached=cached, pages=[0] * math.ceil((cached + lengths[0]) / PAGE_SIZE))
-    return [Run(context, [0] * length, min(length, capacity.draws // count), _GREEDY) for length in lengths]
+    runs = [Run(context, [0] * length, min(length, capacity.draws // count), _GREEDY) for length in lengths]
+    if width := getattr(passes.model, "feature_size", 0):
+        zeros = torch.zeros(lengths[0], width, device=passes.kernels.device)
+        return [run._replace(features=zeros[: len(run.tokens)]) for run in runs]
+    return runs
+
+
+def _passes(
+    model: Model,
+    kernels: Kernels,
+    stores: Sequence[Store],
+    vocabulary: int,
+    taps: Sequence[int],
+    capacity: Capacity,
+    eager: bool,
+) -> Passes:
+    if (
+        eager
+        or kernels.device.type != "cuda"
+        or not (kernels.capturable and getattr(model, "capturable", True))
+    ):
+        return Passes(model, kernels, stores, vocabulary, taps)
+    return GraphedPasses(model, kernels, stores, vocabulary, capacity, CudaCapture(), taps)
 
 
 def draw_timed(

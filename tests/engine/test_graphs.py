@@ -14,7 +14,6 @@ from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.engine import Engine
 from leadout.engine.graphs import GraphedPasses
 from leadout.engine.pages import Context
-from leadout.engine.parallel import Group
 from leadout.engine.request import Request, Sampling
 from leadout.engine.runner import Run, Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
@@ -79,10 +78,10 @@ class Recorder(CpuKernels):
 
 
 def graphed(blueprint, checkpoint, kernels):
-    runner, model = Runner.load(blueprint, checkpoint, kernels), checkpoint.load(kernels, Group())
-    cache = checkpoint.allocate_cache(model, kernels, runner.pool.size)
-    passes = GraphedPasses(model, kernels, cache, runner.vocabulary, runner.capacity, kernels.capture)
-    assert not any(tensor.view(torch.uint8).any() for layer in cache for tensor in layer)
+    runner = Runner.load(blueprint, checkpoint, kernels)
+    parts = runner.model, kernels, runner.stores, runner.vocabulary, runner.capacity
+    passes = GraphedPasses(*parts, kernels.capture, blueprint.taps)
+    assert not any(tensor.view(torch.uint8).any() for store in runner.stores for tensor in store.tensors)
     return replace(runner, passes=passes)
 
 
@@ -124,6 +123,50 @@ def test_any_passes_draw_the_same_bits_as_eager_ones(runners, passes):
             runner.pool.free(context)
         results.append(drawn)
     assert results[0] == results[1]
+
+
+class Echo:
+    """Keeps nothing, and gives back the features that it reads, beside their positions."""
+
+    hidden_size = feature_size = 3
+    cache_shapes, taps = (), (0, 1)
+
+    def forward(self, inputs, taps=()):
+        return inputs.features, [inputs.features, inputs.positions[:, None].float()][: len(taps)]
+
+    def logits(self, hidden):
+        return hidden
+
+
+def test_features_come_out_for_the_runs_that_ask_and_outlive_the_next_pass(blueprint, monkeypatch):
+    monkeypatch.setattr(Blueprint, "taps", (2, 0))
+    tokens, greedy, results = [5, 6, 7], Sampling(0, 0, 1, 0), []
+    for runner in Runner.load(blueprint, blueprint.target), graphed(blueprint, blueprint.target, Recorder()):
+        runs = [Run(Context([]), [9, 9], 1, greedy), Run(Context([]), tokens, 1, greedy, tapped=True)]
+        assert all(runner.pool.reserve(run.context, 3) for run in runs)
+        plain, tapped = runner.draw(runs)
+        runner.draw([runs[0]._replace(tokens=[1, 2, 3], tapped=True)])
+        final, embedded = tapped.features.chunk(2, 1)
+        assert plain.features is None
+        assert torch.equal(embedded, runner.model.embedding.embed(torch.tensor(tokens)))
+        assert [runner.model.logits(final)[-1].argmax()] == tapped.tokens
+        results.append(tapped.features)
+    assert torch.equal(*results)
+
+
+def test_features_go_into_a_model_that_keeps_nothing(runners):
+    lent, given = runners[0].lend(Echo()), torch.eye(3)
+    parts = lent.model, lent.passes.kernels, [], lent.vocabulary, lent.capacity
+    for runner in lent, replace(lent, passes=GraphedPasses(*parts, lambda work: work, Echo.taps)):
+        assert runner.measure_costs().seconds(1) > 0
+        runs = [
+            Run(
+                Context([], cached=40 + row), [0], 1, Sampling(0, 0, 1, 0), features=given[[row]], tapped=True
+            )
+            for row in (2, 0)
+        ]
+        drawn = [(each.tokens, each.features.tolist()) for each in runner.draw(runs)]
+        assert drawn == [([2], [[0, 0, 1, 41]]), ([0], [[1, 0, 0, 39]])]
 
 
 def generate(engine, block_sizes):

@@ -66,9 +66,16 @@ def draw_up(target, tmp_path_factory):
     return draw_up
 
 
+def sizes(footprint):
+    return footprint.weight_bytes, footprint.page_bytes
+
+
 def fill(blueprint, checkpoint, card, peak=GB // 4):
     """Loads a model and its cache, and returns the pages."""
-    budget, (weight_bytes, page_bytes) = CardBudget(blueprint, checkpoint, card), checkpoint.rank_footprint
+    budget, (weight_bytes, page_bytes) = (
+        CardBudget(blueprint, checkpoint, card),
+        sizes(checkpoint.rank_footprint),
+    )
     budget.estimate()
     card.tensors += weight_bytes
     pages = budget.pages(lambda: peak)
@@ -77,8 +84,8 @@ def fill(blueprint, checkpoint, card, peak=GB // 4):
 
 
 def test_footprints_match_the_published_sizes(draw_up):
-    assert draw_up("8B").target.footprint == (pytest.approx(2 * 8.03e9, rel=1e-3), 16 * 131072)
-    assert draw_up("70B", tensor_parallel_size=2).target.rank_footprint == (
+    assert sizes(draw_up("8B").target.footprint) == (pytest.approx(2 * 8.03e9, rel=1e-3), 16 * 131072)
+    assert sizes(draw_up("70B", tensor_parallel_size=2).target.rank_footprint) == (
         pytest.approx(70.55e9, rel=1e-3),
         16 * 327680 / 2,
     )
@@ -132,7 +139,7 @@ def test_a_drafter_actor_has_room_for_several_targets(draw_up, monkeypatch, plac
         assert (budget.usual, budget.pages(None)) == (200, 200 * targets)
     monkeypatch.setattr(memory, "available_memory", lambda: 4 * GB)
     with budget_for(blueprint, blueprint.drafter, CPU) as budget:
-        weight_bytes, page_bytes = blueprint.drafter.footprint
+        weight_bytes, page_bytes = sizes(blueprint.drafter.footprint)
         assert budget.usual == 200 <= budget.pages(None) < (4 * GB - weight_bytes) / page_bytes
 
 

@@ -71,7 +71,8 @@ def test_each_rank_loads_only_its_share(target):
         checkpoint.load(Weighing(CPU), Group(rank, 2))
     norms = 5 * 54 * 4
     assert sum(held) + norms == whole.weight_bytes
-    assert checkpoint.rank_footprint == (max(held) + norms, whole.page_bytes / 2)
+    assert checkpoint.rank_footprint.weight_bytes == max(held) + norms
+    assert checkpoint.rank_footprint.page_bytes == whole.page_bytes / 2
 
 
 def test_the_text_is_the_same_with_speculation_on_and_off(target, drafter):

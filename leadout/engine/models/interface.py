@@ -32,6 +32,10 @@ class Inputs(NamedTuple):
 
 
 class Model(Protocol):
+    """It may also have `feature_size`, if it reads `Inputs.features`, and `capturable = False`, if no graph
+    can replay it. A drafter may have `taps`, at which its own features are wanted.
+    """
+
     hidden_size: int
     cache_shapes: Sequence[CacheShape]  # this rank's, for each layer that keeps anything
 
