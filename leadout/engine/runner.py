@@ -86,8 +86,9 @@ class Runner:
         kernels: Kernels | None = None,
         group: Group | None = None,
         build: Callable[[Kernels, Group], Model] | None = None,
+        taps: Sequence[int] = (),
     ) -> "Runner":
-        """`build` makes the model, where that takes more than `checkpoint.load`."""
+        """`build` makes the model, where that takes more than `checkpoint.load`. `taps` are for training."""
         settings, group = blueprint.settings, group or Group()
         if checkpoint.ranks != group.size:
             raise StartupError(
@@ -117,7 +118,7 @@ class Runner:
 
         with budget_for(blueprint, checkpoint, kernels.device) as budget:
             model = (build or checkpoint.load)(kernels, group)
-            taps = blueprint.taps if checkpoint is blueprint.target else getattr(model, "taps", ())
+            taps = taps or (blueprint.taps if checkpoint is blueprint.target else getattr(model, "taps", ()))
             pages, eager = group.least(budget.pages(rehearse)), settings.enforce_eager
             passes = _passes(model, kernels, allocate(pages), vocabulary, taps, capacity, eager)
         group.meet()
