@@ -1,24 +1,33 @@
 """A model before it is loaded: what it is, which tensors it needs, and how much memory it will take."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from leadout.engine import fp8
+from leadout.engine.configs import choose_build, read_config
 from leadout.engine.footprint import Footprint
 from leadout.engine.hub import Source, read_json
-from leadout.engine.models import ARCHITECTURES
+from leadout.engine.models import Build
+from leadout.engine.models.experts import count_experts
 from leadout.engine.models.interface import Model
+from leadout.engine.models.rotation import longest_context
 from leadout.engine.parallel import Group
 from leadout.engine.settings import EngineSettings
-from leadout.engine.weights import Inventory, Loader, Shape, TensorFiles
+from leadout.engine.tensor_files import Naming, TensorFiles
+from leadout.engine.weights import Inventory, Loader
 from leadout.errors import StartupError
 from leadout.kernels.interface import Kernels
 from leadout.machine import return_freed_memory
 from leadout.text.tokenizer import Tokenizer
+
+
+class ExpertCounts(NamedTuple):
+    per_layer: int
+    per_token: int
+    share: float  # of the weights' bytes
 
 
 @dataclass(frozen=True)
@@ -26,41 +35,65 @@ class Checkpoint:
     """Plain data, so that a replica can load it without the seconds that importing transformers takes."""
 
     source: Source
-    architecture: str
+    build: Build
     config: SimpleNamespace
     dtype: torch.dtype  # of the weights that are not FP8
     fp8_layout: fp8.Layout | None
     cache_dtype: torch.dtype
     context: int  # the most tokens in a sequence
-    tensor_shapes: dict[str, Shape]
+    naming: Naming
     footprint: Footprint  # of the whole model
     rank_footprint: Footprint  # of its largest rank
     settings: EngineSettings
+    experts: ExpertCounts | None = None
     ranks: int = 1
 
     @classmethod
     def inspect(cls, source: Source, settings: EngineSettings, most_context: int | None) -> "Checkpoint":
-        architecture, config, layout = _read_config(source.name, source.folder())
+        return cls.of(source, choose_build(source), read_config(source), settings, most_context)
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        build: Build,
+        config: SimpleNamespace,
+        settings: EngineSettings,
+        most_context: int | None,
+        naming: Naming = Naming(),  # noqa: B008
+    ) -> "Checkpoint":
+        """Beside what `build` reads, the config needs `dtype` and `max_position_embeddings`."""
+        layout = fp8.read_layout(source.name, getattr(config, "quantization_config", None))
         name = config.dtype if settings.dtype == "auto" else settings.dtype
         dtype = getattr(torch, name) if name in ("bfloat16", "float16") else torch.float32
         # float16 is eight times as precise as bfloat16, in the same room.
         usual = torch.float32 if dtype == torch.float32 else torch.float16
         cache_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else usual
-        context = min(config.max_position_embeddings, most_context or config.max_position_embeddings)
+        context = min(longest := longest_context(config), most_context or longest)
         inventory = Inventory(dtype, layout, Group())
-        whole = _weigh(architecture, config, inventory, cache_dtype)
-        shapes = inventory.shapes
+        whole = _weigh(build, config, inventory, cache_dtype)
+        share = inventory.expert_bytes / max(inventory.bytes, 1)
+        experts = ExpertCounts(*count_experts(config), share) if share else None
         return cls(
-            source, architecture, config, dtype, layout, cache_dtype, context, shapes, whole, whole, settings
+            source,
+            build,
+            config,
+            dtype,
+            layout,
+            cache_dtype,
+            context,
+            naming,
+            whole,
+            whole,
+            settings,
+            experts,
         )
 
     def divided(self, ranks: int, setting: str) -> "Checkpoint":
         """Among `ranks`, which is the value of `setting`."""
         inventories = (Inventory(self.dtype, self.fp8_layout, Group(rank, ranks)) for rank in range(ranks))
         try:
-            largest = max(
-                _weigh(self.architecture, self.config, each, self.cache_dtype) for each in inventories
-            )
+            largest = max(_weigh(self.build, self.config, each, self.cache_dtype) for each in inventories)
         except StartupError as error:
             raise StartupError(f"{setting} {ranks} does not suit {self.source.name}: {error}") from error
         return replace(self, ranks=ranks, rank_footprint=largest)
@@ -82,32 +115,19 @@ class Checkpoint:
         return frozenset().union(*listed)
 
     def fetch_weights(self) -> TensorFiles:
-        return TensorFiles(self.source.weight_files(), self.tensor_shapes)
+        """Downloads them, and checks that they are what the model needs."""
+        self.build(self.config, needs := Inventory(self.dtype, self.fp8_layout, Group()), 1)
+        files = TensorFiles(self.source.weight_files(), self.naming)
+        files.check(needs.shapes, needs.integers, needs.ignored)
+        return files
 
     def load(self, kernels: Kernels, group: Group) -> Model:
         weights = Loader(self.fetch_weights(), self.dtype, kernels, group)
-        model = ARCHITECTURES[self.architecture](self.config, weights, self.context)
+        model = self.build(self.config, weights, self.context)
         return_freed_memory()
         return model
 
 
-def _weigh(architecture: str, config: Any, inventory: Inventory, cache_dtype: torch.dtype) -> Footprint:
-    outline = ARCHITECTURES[architecture](config, inventory, 1)
+def _weigh(build: Build, config: Any, inventory: Inventory, cache_dtype: torch.dtype) -> Footprint:
+    outline = build(config, inventory, 1)
     return Footprint(inventory.bytes, tuple(outline.cache_shapes), cache_dtype)
-
-
-def _read_config(name: str, folder: Path) -> tuple[str, Any, fp8.Layout | None]:
-    """transformers fills in the defaults, and brings older spellings up to date."""
-    from transformers import AutoConfig
-
-    raw = read_json(folder / "config.json")
-    architecture = next(iter(raw.get("architectures") or []), raw.get("model_type"))
-    if architecture not in ARCHITECTURES:
-        supported = ", ".join(ARCHITECTURES)
-        raise StartupError(f"{name} has the architecture {architecture}. leadout supports {supported}.")
-    layout = fp8.read_layout(name, raw.get("quantization_config"))
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise types of their own
-        raise StartupError(f"The config.json of {name} is invalid: {' '.join(str(error).split())}") from error
-    return architecture, SimpleNamespace(**config.to_dict()), layout

@@ -11,7 +11,8 @@ from leadout.engine.parallel import Share
 from leadout.errors import StartupError
 from leadout.kernels.constants import SCALE_BLOCK
 
-Layout = Literal["block", "channel", "tensor"]  # what has a scale of its own
+# What has an FP8 scale of its own, or else that the experts are MXFP4.
+Layout = Literal["block", "channel", "tensor", "mxfp4"]
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")  # added to a weight's name. Both kinds multiply it.
 _BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
@@ -27,6 +28,8 @@ def read_layout(name: str, quantization: Mapping[str, Any] | None) -> Layout | N
             if block in (None, _BLOCK):
                 return "block" if block else "tensor"
             raise _unsupported(name, f"fp8 in blocks of {block}")
+        case {"quant_method": "mxfp4"}:
+            return "mxfp4"
         case {"quant_method": "compressed-tensors", "config_groups": {**groups}} if groups:
             return min(_group_layout(name, group) for group in groups.values())
         case {"quant_method": method}:
@@ -49,8 +52,9 @@ def _group_layout(name: str, group: Any) -> Layout:
 
 def _unsupported(name: str, method: str) -> StartupError:
     return StartupError(
-        f"{name} is quantized with {method}. leadout reads bfloat16, float16 and float32 weights, and FP8 "
-        f"ones with a scale for each tensor, channel or block of {_BLOCK}: set model to such a checkpoint."
+        f"{name} is quantized with {method}. leadout reads bfloat16, float16 and float32 weights, FP8 "
+        f"ones with a scale for each tensor, channel or block of {_BLOCK}, and gpt-oss's MXFP4: set model to "
+        "such a checkpoint."
     )
 
 

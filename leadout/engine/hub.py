@@ -12,7 +12,7 @@ from huggingface_hub.utils import tqdm
 from leadout.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.py", "merges.txt", "tokenizer.model"]
-_SINGLE_FILE, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")  # the first found is used
 _NEEDS_SAFETENSORS = "leadout reads safetensors checkpoints: name the model that this one was converted from."
 
 
@@ -44,16 +44,19 @@ class Source:
         return folder
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, once downloaded."""
-        folder, names = self.folder(), [_SINGLE_FILE]
-        if (folder / _SHARD_INDEX).is_file():
-            names = sorted(set(read_json(folder / _SHARD_INDEX).get("weight_map", {}).values()))
-        if self.commit:
-            _download(self.name, self.commit, names)
-        for name in names:
-            if not (folder / name).is_file():
-                raise self._missing(name, folder)
-        return [folder / name for name in names]
+        """The safetensors files, or failing those the pickles, once downloaded."""
+        folder = self.folder()
+        for whole in _WEIGHT_FILES:
+            index, names = folder / f"{whole}.index.json", [whole]
+            if index.is_file():
+                names = sorted(set(read_json(index).get("weight_map", {}).values()))
+            if self.commit:
+                _download(self.name, self.commit, names)
+            if not (absent := [name for name in names if not (folder / name).is_file()]):
+                return [folder / name for name in names]
+            if index.is_file():
+                raise self._missing(absent[0], folder)
+        raise self._missing(_WEIGHT_FILES[0], folder)
 
     def _missing(self, file: str, folder: Path) -> StartupError:
         if any(folder.glob("*.gguf")) or self.name.lower().endswith("gguf"):

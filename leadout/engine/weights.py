@@ -1,35 +1,51 @@
 """Hands a model its tensors by name: one rank's share of each, packed for the back end that will use it."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import NamedTuple, Protocol
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from leadout.engine import fp8
 from leadout.engine.parallel import Group, Share
+from leadout.engine.tensor_files import Shape, TensorFiles
 from leadout.errors import StartupError
+from leadout.kernels.constants import MXFP4_BLOCK
 from leadout.kernels.interface import Kernels, Matrix
 from leadout.kernels.reference import ReferenceKernels
 
-Shape = tuple[int, ...]
+Rows = Mapping[str, Share | list[Share]]  # for each tensor's name, the run or runs of its rows to take
 
-_FLOAT_FORMATS, _FP8_FORMAT = ("BF16", "F16", "F32"), "F8_E4M3"
-_DERIVED_TENSORS = ("rotary_emb.inv_freq", "lm_head.weight")  # saved by some tools, although implied
-_CALIBRATION_TENSORS = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")  # the kernels need none
+# Only the files know which weights are FP8, but by custom those of the layers' large projections are.
+CUSTOMARY_FP8 = re.compile(r"_proj(_qkv|_z)?\.weight$")
+
+
+def runs(rows: Rows) -> list[tuple[str, Share]]:
+    return [
+        (name, run) for name, each in rows.items() for run in (each if isinstance(each, list) else [each])
+    ]
 
 
 class Weights(Protocol):
-    """Several tensors, given as {name: rows}, come stacked into one, so that one product serves them all."""
+    """Several tensors' rows come stacked into one, so that one product serves them all."""
 
     kernels: Kernels
     group: Group
+    dtype: torch.dtype  # of the weights that are not quantised
 
-    def matrix(self, rows: Mapping[str, Share], inputs: Share) -> Matrix: ...
+    def matrix(self, rows: Rows, inputs: Share) -> Matrix: ...
 
-    def vector(self, rows: Mapping[str, Share]) -> Tensor: ...
+    def experts(self, each: Sequence[Rows], inputs: Share) -> Matrix: ...
+
+    def vector(self, rows: Rows) -> Tensor: ...
+
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
+        """All of a small one, with no rounding. It may hold integers, if `dtype` does."""
+
+    def ignore(self, prefix: str) -> None:
+        """Tensors whose names start so are of no use, and it is no error if the files hold them."""
 
 
 class Inventory:
@@ -37,26 +53,45 @@ class Inventory:
 
     def __init__(self, dtype: torch.dtype, layout: fp8.Layout | None, group: Group) -> None:
         self.kernels: Kernels = ReferenceKernels(torch.device("cpu"))
-        self._dtype, self._layout, self.group = dtype, layout, group
+        self.dtype, self._layout, self.group = dtype, layout, group
         self.shapes: dict[str, Shape] = {}
-        self.bytes = 0
+        self.integers: set[str] = set()
+        self.ignored: tuple[str, ...] = ()
+        self.bytes = self.expert_bytes = 0
 
-    def matrix(self, rows: Mapping[str, Share], inputs: Share) -> Matrix:
-        for name, share in rows.items():
+    def matrix(self, rows: Rows, inputs: Share) -> Matrix:
+        for name, share in runs(rows):
             self.shapes[name] = share.total, inputs.total
             self.bytes += share.size * self._row_bytes(name, inputs)
         return Matrix(torch.empty(0), 0)
 
-    def vector(self, rows: Mapping[str, Share]) -> Tensor:
-        for name, share in rows.items():
-            self.shapes[name] = (share.total,)
-            self.bytes += share.size * torch.float32.itemsize
-        return torch.empty(0)
+    def experts(self, each: Sequence[Rows], inputs: Share) -> Matrix:
+        before = self.bytes
+        matrices = [self.matrix(rows, inputs) for rows in each]
+        self.expert_bytes += self.bytes - before
+        return matrices[0]
+
+    def vector(self, rows: Rows) -> Tensor:
+        self.shapes |= {name: (share.total,) for name, share in runs(rows)}
+        size = sum(share.size for _, share in runs(rows))
+        self.bytes += size * torch.float32.itemsize
+        return torch.zeros(size)
+
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
+        self.shapes[name] = shape
+        self.bytes += math.prod(shape) * dtype.itemsize
+        if not dtype.is_floating_point:
+            self.integers.add(name)
+        return torch.zeros(shape, dtype=dtype)
+
+    def ignore(self, prefix: str) -> None:
+        self.ignored += (prefix,)
 
     def _row_bytes(self, name: str, inputs: Share) -> int:
-        """Only the files know which weights are FP8, but by custom those of the layers' projections are."""
-        if self._layout is None or "_proj." not in name:
-            return inputs.size * self._dtype.itemsize
+        if self._layout == "mxfp4" and ".experts." in name:
+            return inputs.size // 2 + _mxfp4_blocks(inputs).size
+        if self._layout in (None, "mxfp4") or not CUSTOMARY_FP8.search(name):
+            return inputs.size * self.dtype.itemsize
         scales = fp8.block_columns(inputs).size if self._layout == "block" else 1
         return inputs.size + scales * torch.float32.itemsize
 
@@ -64,88 +99,59 @@ class Inventory:
 class Loader:
     """Reads one matrix at a time, so that a model goes from the disk to a card through little RAM."""
 
-    def __init__(self, files: "TensorFiles", dtype: torch.dtype, kernels: Kernels, group: Group) -> None:
-        self._files, self._dtype, self.kernels, self.group = files, dtype, kernels, group
+    def __init__(self, files: TensorFiles, dtype: torch.dtype, kernels: Kernels, group: Group) -> None:
+        self._files, self.dtype, self.kernels, self.group = files, dtype, kernels, group
 
-    def matrix(self, rows: Mapping[str, Share], inputs: Share) -> Matrix:
-        parts = {name: self._files.read(name, share, inputs) for name, share in rows.items()}
-        scales = {
-            name: fp8.scales_by_row(self._files.read(self._files.scales[name]), share, inputs)
-            for name, share in rows.items()
-            if name in self._files.scales
-        }
-        if len(scales) == len(parts):
-            columns = max(each.shape[1] for each in scales.values())
-            stacked = torch.cat([each.expand(-1, columns) for each in scales.values()])
-            return self.kernels.pack(_stack([*parts.values()]), stacked)
-        # A stack has one dtype, so FP8 parts beside wider ones are widened.
-        parts |= {name: fp8.widen(parts[name], each) for name, each in scales.items()}
-        return self.kernels.pack(_stack([part.to(self._dtype) for part in parts.values()]))
+    def matrix(self, rows: Rows, inputs: Share) -> Matrix:
+        return self.kernels.pack(*self._stacked(runs(rows), inputs))
 
-    def vector(self, rows: Mapping[str, Share]) -> Tensor:
-        parts = [self._files.read(name, share).to(self._dtype) for name, share in rows.items()]
+    def experts(self, each: Sequence[Rows], inputs: Share) -> Matrix:
+        values, scales = self._stacked([run for rows in each for run in runs(rows)], inputs)
+        scales = None if scales is None else scales.unflatten(0, (len(each), -1))
+        return self.kernels.pack_experts(values.unflatten(0, (len(each), -1)), scales)
+
+    def vector(self, rows: Rows) -> Tensor:
+        parts = [self._files.read(name)[share.cut].to(self.dtype) for name, share in runs(rows)]
         return _stack(parts).to(self.kernels.device, torch.float32, copy=True)
+
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._files.read(name).to(self.kernels.device, dtype, copy=True)
+
+    def ignore(self, prefix: str) -> None:
+        pass
+
+    def _stacked(self, rows: list[tuple[str, Share]], inputs: Share) -> tuple[Tensor, Tensor | None]:
+        parts = [self._part(name, share, inputs) for name, share in rows]
+        self._files.release()
+        scales = [each for _, each in parts if each is not None]
+        if len(scales) == len(parts):
+            columns = max(each.shape[1] for each in scales)
+            return _stack([part for part, _ in parts]), torch.cat(
+                [each.expand(-1, columns) for each in scales]
+            )
+        # A stack has one dtype, so FP8 parts beside wider ones are widened.
+        widened = (part if each is None else fp8.widen(part, each) for part, each in parts)
+        return _stack([part.to(self.dtype) for part in widened]), None
+
+    def _part(self, name: str, rows: Share, inputs: Share) -> tuple[Tensor, Tensor | None]:
+        values = self._files.read(name)[rows.cut]
+        if name not in self._files.scales:
+            return values[:, inputs.cut], None
+        scales = self._files.read(self._files.scales[name])
+        if values.dtype != torch.uint8:
+            return values[:, inputs.cut], fp8.scales_by_row(scales, rows, inputs)
+        blocks = _mxfp4_blocks(inputs)
+        return values[:, blocks.times(MXFP4_BLOCK // 2).cut], scales[rows.cut, blocks.cut]
+
+
+def _mxfp4_blocks(inputs: Share) -> Share:
+    if any(edge % MXFP4_BLOCK for edge in inputs):
+        raise StartupError(
+            f"its MXFP4 scales cover {MXFP4_BLOCK} inputs each, and a rank would hold {inputs.size} of "
+            f"{inputs.total}."
+        )
+    return Share(*(edge // MXFP4_BLOCK for edge in inputs))
 
 
 def _stack(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
-
-
-class _Entry(NamedTuple):
-    path: Path
-    shape: Shape
-    format: str
-
-
-class TensorFiles:
-    """Safetensors files that are known to hold exactly the tensors that a model needs."""
-
-    def __init__(self, paths: list[Path], needed: Mapping[str, Shape]) -> None:
-        self._entries = {name: entry for path in paths for name, entry in _read_header(path).items()}
-        self.scales: dict[str, str] = {}  # for each FP8 weight, the name of its scales
-        for name, (path, shape, stored_as) in self._entries.items():
-            if name not in needed:
-                continue
-            if shape != needed[name]:
-                raise StartupError(f"{path}: {name} is {shape}, but config.json implies {needed[name]}.")
-            if stored_as == _FP8_FORMAT and len(shape) == 2:
-                self.scales[name] = self._find_scales(name)
-            elif stored_as not in _FLOAT_FORMATS:
-                raise StartupError(f"{path} stores {name} as {stored_as}, which is not supported.")
-        for name in sorted(self._entries.keys() - needed.keys() - {*self.scales.values()}):
-            if not name.endswith(_DERIVED_TENSORS + _CALIBRATION_TENSORS):
-                path = self._entries[name].path
-                raise StartupError(f"{path} holds {name}, for which its config.json has no place.")
-        if missing := sorted(needed.keys() - self._entries.keys()):
-            raise StartupError(f"The checkpoint lacks {len(missing)} of its tensors, such as {missing[0]}.")
-
-    def read(self, name: str, *shares: Share) -> Tensor:
-        """With a share for each dimension, only that part."""
-        # Opened anew each time: pages of a file that stays mapped would count as a second copy.
-        with safe_open(self._entries[name].path, "pt") as file:
-            return (
-                file.get_slice(name)[tuple(each.cut for each in shares)] if shares else file.get_tensor(name)
-            )
-
-    def _find_scales(self, weight: str) -> str:
-        for name in (weight + suffix for suffix in fp8.SCALE_SUFFIXES):
-            if name in self._entries:
-                path, shape, stored_as = self._entries[name]
-                if stored_as in _FLOAT_FORMATS and shape in fp8.scale_shapes(*self._entries[weight].shape):
-                    return name
-                raise StartupError(
-                    f"{path}: {name} is {shape} of {stored_as}, which is not a float for each tensor, "
-                    f"channel or block of a weight that is {self._entries[weight].shape}."
-                )
-        raise StartupError(f"{self._entries[weight].path} stores {weight} as FP8, but it has no scales.")
-
-
-def _read_header(path: Path) -> dict[str, _Entry]:
-    try:
-        with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {
-                name: _Entry(path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()
-            }
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"{path} is truncated or is not a safetensors file: {error}") from error

@@ -17,7 +17,7 @@ from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.engine import Engine
 from leadout.engine.hub import Source
-from leadout.engine.models import ARCHITECTURES, Model
+from leadout.engine.models import Model
 from leadout.engine.parallel import Group, Share
 from leadout.engine.request import Limits, Request, Step
 from leadout.engine.runner import Runner
@@ -52,8 +52,8 @@ def load(shape: Shape, kernels: Kernels, drafts: bool, **settings: Any) -> tuple
     speculative = SpeculativeSettings(model="a random drafter", copy_first=False) if drafts else None
     settings.setdefault("max_num_seqs", 4)
     checked = EngineSettings("a random model", speculative_config=speculative, **settings)
-    target = _RandomCheckpoint.of(shape, checked)
-    drafter = _RandomCheckpoint.of({**shape, "blur": _DRAFTER_BLUR}, checked) if drafts else None
+    target = _RandomCheckpoint.shaped(shape, checked)
+    drafter = _RandomCheckpoint.shaped({**shape, "blur": _DRAFTER_BLUR}, checked) if drafts else None
     blueprint = Blueprint(checked, target, drafter, Limits(shape["vocab_size"], target.context, frozenset()))
     load_runner = partial(_UntimedRunner.load, kernels=kernels)
     runner = load_runner(blueprint, target)
@@ -78,15 +78,13 @@ class _UntimedRunner(Runner):
 
 class _RandomCheckpoint(Checkpoint):
     @classmethod
-    def of(cls, shape: Shape, settings: EngineSettings) -> Checkpoint:
+    def shaped(cls, shape: Shape, settings: EngineSettings) -> Checkpoint:
         with TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(shape))
             return cls.inspect(Source(folder), settings, None)
 
     def load(self, kernels: Kernels, group: Group) -> Model:
-        return ARCHITECTURES[self.architecture](
-            self.config, _RandomWeights(self, kernels, group), self.context
-        )
+        return self.build(self.config, _RandomWeights(self, kernels, group), self.context)
 
 
 class _RandomWeights:

@@ -1,0 +1,40 @@
+"""Reads a model's config.json: which family builds it, and from what."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from leadout.engine.hub import Source, read_json
+from leadout.engine.models import ARCHITECTURES, Build
+from leadout.errors import StartupError
+
+# Where a multimodal config sets these, they stand for its text model too.
+_OUTER_KEYS = ("tie_word_embeddings", "eos_token_id", "quantization_config")
+
+
+def choose_build(source: Source) -> Build:
+    raw = read_json(source.folder() / "config.json")
+    architecture = next(iter(raw.get("architectures") or []), raw.get("model_type"))
+    if architecture not in ARCHITECTURES:
+        supported = ", ".join(ARCHITECTURES)
+        raise StartupError(
+            f"{source.name} has the architecture {architecture}. leadout supports {supported}."
+        )
+    return ARCHITECTURES[architecture]
+
+
+def read_config(source: Source) -> SimpleNamespace:
+    """That of its text model. transformers fills in the defaults, and brings older spellings up to date."""
+    from transformers import AutoConfig
+
+    raw = read_json(source.folder() / "config.json")
+    try:
+        config = AutoConfig.from_pretrained(source.folder(), trust_remote_code=False)
+    except Exception as error:  # its validators raise types of their own
+        reason = " ".join(str(error).split())
+        raise StartupError(f"The config.json of {source.name} is invalid: {reason}") from error
+    keys: Mapping[str, Any] = config.to_dict()
+    if text := keys.get("text_config"):
+        outer = {key: raw[key] for key in _OUTER_KEYS if raw.get(key) is not None}
+        keys = text | outer | {"dtype": keys.get("dtype") or text.get("dtype")}
+    return SimpleNamespace(**keys)
