@@ -5,7 +5,7 @@ nor on whether it came by prefill, decode or verification. "Same text" rests on 
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -62,6 +62,14 @@ class DeltaShape(NamedTuple):
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
+    def state_sizes(self, seats: int, snapshots: int, guesses: int) -> tuple[tuple[int, ...], ...]:
+        """The shape of each field of `DeltaStates`."""
+        return (
+            (seats + snapshots, self.value_heads, self.key_size, self.value_size),
+            (seats + snapshots, self.taps - 1, self.channels),
+            (seats, guesses, self.channels + 2 * self.value_heads),
+        )
+
 
 class DeltaWeights(NamedTuple):
     convolution: Tensor  # [channels, taps] oldest first
@@ -75,15 +83,6 @@ class DeltaStates(NamedTuple):
     matrices: Tensor  # [slots, value heads, key size, value size]
     recent: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
     logs: Tensor  # [seats, most guesses, channels + 2 * value heads] inputs that the state has yet to take in
-
-    @classmethod
-    def zeros(cls, shape: DeltaShape, seats: int, snapshots: int, guesses: int, device: torch.device) -> Self:
-        sizes = (
-            (seats + snapshots, shape.value_heads, shape.key_size, shape.value_size),
-            (seats + snapshots, shape.taps - 1, shape.channels),
-            (seats, guesses, shape.channels + 2 * shape.value_heads),
-        )
-        return cls(*(torch.zeros(size, dtype=torch.float32, device=device) for size in sizes))
 
 
 class Seat(NamedTuple):

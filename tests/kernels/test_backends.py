@@ -1,17 +1,21 @@
 """Each back end against plain formulas or the reference, and bit for bit against itself in other batches."""
 
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 from torch.testing import assert_close
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.gpt_oss import modeling_gpt_oss
 
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu import CpuKernels
-from leadout.kernels.interface import Batch
+from leadout.kernels.interface import Batch, Sight
 from leadout.kernels.reference import ReferenceKernels
 
 backends = pytest.mark.parametrize(
@@ -19,6 +23,13 @@ backends = pytest.mark.parametrize(
 )
 seeds = st.integers(0, 2**31)
 FLOAT8_VALUES = torch.arange(256).byte().view(torch.float8_e4m3fn).float().nan_to_num()
+ACTIVATIONS = {
+    "silu": silu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+PLAIN_SIGHT = Sight(0.3)
 
 
 def assert_batch_invariant(function, *inputs):
@@ -79,15 +90,44 @@ def test_add_norm(kernels, rows, width, seed):
 
 
 @backends
-@given(rows=st.integers(1, 9), width=st.integers(1, 100), spread=st.sampled_from([1, 10, 300]), seed=seeds)
-def test_gated_silu(kernels, rows, width, spread, seed):
+@given(
+    rows=st.integers(1, 9),
+    normed=st.integers(1, 3),
+    copied=st.integers(0, 2),
+    size=st.integers(1, 70),
+    seed=seeds,
+)
+def test_norm_of_heads(kernels, rows, normed, copied, size, seed):
+    torch.manual_seed(seed)
+    wide, weight = torch.randn(rows, normed + copied, 2 * size), torch.randn(normed, size)
+    x = wide.clone()[..., :size]
+    expected = torch.cat([rms_norm(x[:, :normed], [size], eps=1e-5) * weight, x[:, normed:]], 1)
+    assert_close(kernels.norm(x, weight, 1e-5), expected)
+    assert torch.equal(x, wide[..., :size])
+    assert_batch_invariant(lambda x: kernels.norm(x, weight, 1e-5), x)
+
+
+@backends
+@given(
+    rows=st.integers(1, 9), width=st.integers(1, 100), spread=st.sampled_from([1e-4, 1, 10, 300]), seed=seeds
+)
+def test_activations_and_gatings(kernels, rows, width, spread, seed):
     torch.manual_seed(seed)
     gate_up = spread * torch.randn(rows, 2 * width)
-    assert_close(kernels.gated_silu(gate_up), silu(gate_up[:, :width]) * gate_up[:, width:])
-    assert_batch_invariant(kernels.gated_silu, gate_up)
+    gate, up = gate_up.chunk(2, -1)
+    for name, function in ACTIVATIONS.items():
+        tolerance = 0 if name == "tanh" else 1e-6  # a softcap magnifies the errors of tanh near 0
+        assert_close(kernels.activate(gate, name), function(gate.double()).float(), atol=tolerance, rtol=1e-6)
+        assert_batch_invariant(partial(kernels.activate, activation=name), gate)
+    gpt_oss, interleaved = SimpleNamespace(alpha=1.702, limit=7.0), torch.stack([gate, up], -1).flatten(1)
+    expected = {name: ACTIVATIONS[name](gate.double()).float() * up for name in ("silu", "gelu_tanh")}
+    expected["clamped"] = modeling_gpt_oss.GptOssExperts._apply_gate(gpt_oss, interleaved)
+    for name, result in expected.items():
+        assert_close(kernels.gated(gate_up, name), result, atol=1e-5 * max(1, spread / 10), rtol=2e-6)
+        assert_batch_invariant(partial(kernels.gated, gating=name), gate_up)
 
 
-def attend_in_passes(kernels, sequences, kv_heads, dtype, chunk):
+def attend_in_passes(kernels, sequences, kv_heads, dtype, chunk, sight=PLAIN_SIGHT):
     """Feeds the sequences of (qkv, rotation) side by side, `chunk` tokens at a time, on scattered pages."""
     width = max(math.ceil(len(qkv) / PAGE_SIZE) for qkv, _ in sequences)
     tables = torch.randperm(len(sequences) * width).view(-1, width)
@@ -105,7 +145,10 @@ def attend_in_passes(kernels, sequences, kv_heads, dtype, chunk):
         qkv, rotation = (
             torch.cat([sequences[i][part][span] for i, span in spans.items()]) for part in (0, 1)
         )
-        attended = kernels.attend(kernels.rotate_and_cache(qkv, rotation, batch, pages), batch, pages, 0.3)
+        queries = kernels.rotate_and_cache(qkv, rotation, batch, pages)
+        if sight.window:  # were a page before the window read, the process would crash
+            batch.page_tables[:, : max(0, start - sight.window + 1) // PAGE_SIZE] = 1 << 40
+        attended = kernels.attend(queries, batch, pages, sight)
         for i, rows in zip(spans, attended.split(sizes), strict=True):
             outputs[i].append(rows)
     return [torch.cat(rows) for rows in outputs]
@@ -152,6 +195,57 @@ def test_attention(kernels, lengths, kv_heads, group, head_size, dtype, chunk, s
 
 
 @backends
+@given(
+    lengths=st.lists(st.integers(1, 70), min_size=1, max_size=2),
+    group=st.sampled_from([1, 4]),
+    window=st.sampled_from([0, 1, 5, 16, 17, 33]),
+    causal=st.booleans(),
+    extra=st.sampled_from(["sinks", "softcap"]),
+    chunk=st.integers(2, 40),
+    seed=seeds,
+)
+def test_each_sight_matches_transformers(kernels, lengths, group, window, causal, extra, chunk, seed):
+    torch.manual_seed(seed)
+    sequences = [(torch.randn(length, (group + 2) * 2, 24), torch.empty(length, 0)) for length in lengths]
+    layer = SimpleNamespace(num_key_value_groups=group, sinks=3 * torch.randn(2 * group), training=False)
+    extras = {"softcap": 1.5} if extra == "softcap" else {"sinks": layer.sinks}
+    oracle = (modeling_gemma2 if extra == "softcap" else modeling_gpt_oss).eager_attention_forward
+    sight = Sight(0.3, window, causal, **extras)
+    in_a_crowd = attend_in_passes(kernels, sequences, 2, torch.float32, chunk, sight)
+    for (qkv, _), result in zip(sequences, in_a_crowd, strict=True):
+        query, key = torch.arange(len(qkv))[:, None], torch.arange(len(qkv))
+        seen = (key <= query if causal else key // chunk <= query // chunk) & (
+            (query - key).abs() < (window or 99)
+        )
+        mask = torch.where(seen, 0, -torch.inf)[None, None]
+        expected, _ = oracle(
+            layer, *qkv.transpose(0, 1)[None].split([2 * group, 2, 2], 1), mask, scaling=0.3, **extras
+        )
+        assert_close(result, expected[0].flatten(1), atol=2e-5, rtol=0)
+    for other_chunk in (1, 100) if causal else (chunk,):
+        (alone,) = attend_in_passes(kernels, sequences[:1], 2, torch.float32, other_chunk, sight)
+        assert torch.equal(alone, in_a_crowd[0])
+
+
+@backends
+@pytest.mark.parametrize("rotated", [0, 6, 20])
+def test_partial_rotation_with_queries_and_cache_together_or_apart(kernels, rotated):
+    qkv, rotation, positions = torch.randn(5, 8, 20), torch.randn(5, rotated), torch.arange(5)
+    batch = Batch(positions, positions, positions, torch.tensor([0, 5]), torch.tensor([[0]]))
+    half, expected = rotated // 2, qkv.clone()
+    turn = torch.complex(rotation[:, None, :half], rotation[:, None, half:])
+    turned = torch.complex(qkv[:, :6, :half], qkv[:, :6, half:rotated]) * turn
+    expected[:, :6, :rotated] = torch.cat([turned.real, turned.imag], -1)
+    together, apart = (kernels.allocate_pages(1, 2, 20, torch.float32) for _ in range(2))
+    queries = kernels.rotate_and_cache(qkv, rotation, batch, together)
+    assert torch.equal(kernels.rotate_and_cache(qkv[:, :4], rotation, batch, None), queries)
+    assert kernels.rotate_and_cache(qkv[:, 4:], rotation, batch, apart).shape == (5, 0, 20)
+    attended = plain_attention(expected, torch.tensor([[1.0] * 10 + [0.0] * 10]), 2, torch.float32)
+    for pages in together, apart:
+        assert_close(kernels.attend(queries, batch, pages, PLAIN_SIGHT), attended)
+
+
+@backends
 def test_a_float16_cache_rounds_to_nearest_and_saturates(kernels):
     values = torch.tensor([1e9, -1e9, 65519.0, 1 + 2**-11, 1 + 3 * 2**-11, 3e-6, -3e-8, 0.1])
     qkv = torch.stack([torch.zeros(8), torch.zeros(8), values])[None]
@@ -181,7 +275,7 @@ def test_padding_changes_neither_the_real_rows_nor_the_cache(kernels):
         tables = torch.nn.functional.pad(torch.tensor([[0], [2]]), [0, padding, 0, padding])
         batch = Batch(0 * positions, positions, slots, torch.tensor([0, 3, 5] + [5] * padding), tables)
         queries = kernels.rotate_and_cache(qkv[: len(slots)], rotation[: len(slots)], batch, pages)
-        return kernels.attend(queries, batch, pages, 0.3), pages
+        return kernels.attend(queries, batch, pages, PLAIN_SIGHT), pages
 
     qkv, rotation = torch.randn(8, 8, 16), torch.randn(8, 16)
     (plain, plain_pages), (padded, padded_pages) = run(0), run(3)

@@ -28,9 +28,10 @@ COMPILE_PRODUCT = """
 from numba import types
 from leadout.kernels.cpu import attention, matmul
 floats, halves, ints = types.float32[:, ::1], types.int16[:, :, :, ::1], types.int64[::1]
-matmul.multiply.compile((floats, types.uint16[:, :, ::1], types.none, types.int64))
 queries, tables = types.float32[:, :, ::1], types.int64[:, ::1]
-attention.attend.compile((queries, ints, ints, tables, halves, halves, types.float64, types.int64))
+matmul.multiply.compile((floats, tables, types.uint16[:, :, ::1], types.none, types.int64, types.int64))
+sinks, sight = types.float32[::1], types.Tuple([types.float64, types.int64, types.boolean, types.float64])
+attention.attend.compile((queries, ints, ints, tables, halves, halves, sinks, sight, types.int64))
 for function in matmul._multiply_panel, attention._score:
     lines = function.inspect_asm(function.signatures[0]).splitlines()
     print(sum("vfmadd" in line and "zmm" in line for line in lines))
@@ -45,12 +46,13 @@ def python(tmp_path, *arguments, **variables):
 
 
 def test_a_cpu_with_only_sse2(tmp_path):
-    tests = HERE / "test_backends.py", HERE / "test_sampling.py"
+    tests = [HERE / f"test_{name}.py" for name in ("backends", "delta", "experts", "sampling")]
     assert " passed" in python(tmp_path, "-m", "pytest", *tests, "-k", "cpu", NUMBA_CPU_NAME="generic")
 
 
 def test_the_tile_shape_of_avx512(tmp_path):
-    assert " passed" in python(tmp_path, "-c", WITH_WIDE_TILES, HERE / "test_backends.py", "-k", "cpu")
+    tests = HERE / "test_backends.py", HERE / "test_experts.py"
+    assert " passed" in python(tmp_path, "-c", WITH_WIDE_TILES, *tests, "-k", "cpu")
 
 
 def test_avx512_code_uses_its_wide_registers(tmp_path):

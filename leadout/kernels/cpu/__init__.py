@@ -3,6 +3,7 @@
 import math
 import mmap
 from contextlib import suppress
+from functools import cache
 
 import numba
 import numpy as np
@@ -10,19 +11,35 @@ import torch
 from torch import Tensor, from_numpy
 
 from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.cpu import attention, matmul, rows, sampling
+from leadout.kernels.cpu import attention, delta, experts, matmul, rows, sampling
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
-from leadout.kernels.interface import Batch, Draws, Gating, KVPages, Matrix, Sight
+from leadout.kernels.interface import (
+    Activation,
+    Batch,
+    DeltaShape,
+    DeltaStates,
+    DeltaWeights,
+    Draws,
+    Gating,
+    KVPages,
+    Matrix,
+    Routes,
+    Sight,
+)
 from leadout.machine import usable_cores
 
 _STORED_AS = {
+    torch.int8: torch.int8,  # MXFP4
+    torch.uint8: torch.uint8,  # and its scales
     torch.float8_e4m3fn: torch.uint8,
     torch.bfloat16: torch.uint16,
     torch.float16: torch.int16,
     torch.float32: torch.float32,
 }
 _SLAB_BYTES, _CACHE_LINE = 256 << 20, 64
+_NO_PAGES = KVPages(*torch.empty(2, 0, 0, 0, 0, dtype=_STORED_AS[torch.float16]))
+_NO_SINKS = torch.empty(0, dtype=torch.float32)
 
 
 class CpuKernels:
@@ -34,42 +51,86 @@ class CpuKernels:
         self._slab = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
-        return Matrix(self._panels(weight), len(weight), None if scales is None else self._panels(scales))
+        return self.pack_experts(weight[None], None if scales is None else scales[None])
+
+    def pack_experts(self, weights: Tensor, scales: Tensor | None = None) -> Matrix:
+        if weights.dtype == torch.uint8:
+            data = self._panels(_pair_outputs(weights), PANEL_COLUMNS // 2)
+        else:
+            data = self._panels(weights)
+        return Matrix(data, weights.shape[1], None if scales is None else self._panels(scales))
 
     def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         keys = self._zeros((pages, heads, head_size, PAGE_SIZE), dtype)
         values = self._zeros((pages, heads, PAGE_SIZE, math.ceil(head_size / LANES) * LANES), dtype)
         return KVPages(keys, values)
 
+    def allocate_states(self, shape: DeltaShape, seats: int, snapshots: int, guesses: int) -> DeltaStates:
+        return DeltaStates(
+            *(self._zeros(size, torch.float32) for size in shape.state_sizes(seats, snapshots, guesses))
+        )
+
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return from_numpy(matmul.gather(token_ids.numpy(), *_operands(table)))
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        padded = matmul.multiply(x.numpy(), *_operands(weight), self._threads)
+        padded = matmul.multiply(
+            x.numpy(), _one_group(len(x)), *_operands(weight), weight.outputs, self._threads
+        )
         return from_numpy(np.ascontiguousarray(padded[:, : weight.outputs]))
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return from_numpy(rows.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))
 
-    def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
-        return from_numpy(rows.gated_silu(gate_up.numpy()))
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = x.numpy().copy()
+        rows.norm_in_place(out, weight.contiguous().numpy(), eps)
+        return from_numpy(out)
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
-        return from_numpy(attention.rotate_and_cache(*_arrays(qkv, rotation, batch.slots, *pages)))
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return from_numpy(rows.activate(*_arrays(x), rows.KINDS[activation], False))
+
+    def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
+        return from_numpy(rows.activate(*_arrays(gate_up), rows.KINDS[gating], True))
+
+    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> Routes:
+        ids, weights = experts.route(*_arrays(logits), chosen, renormalise)
+        return Routes(from_numpy(ids), from_numpy(weights), tuple(map(from_numpy, experts.group(ids))))
+
+    def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
+        order, places, groups = _arrays(*routes.grouping)
+        by_expert = x.numpy()[order // (len(order) // len(x))]
+        padded = matmul.multiply(by_expert, groups, *_operands(weights), weights.outputs, self._threads)
+        return from_numpy(padded[places, : weights.outputs])
+
+    def combine(self, products: Tensor, routes: Routes) -> Tensor:
+        return from_numpy(experts.combine(*_arrays(products, routes.weights)))
+
+    def gated_delta(self, x: Tensor, weights: DeltaWeights, batch: Batch, states: DeltaStates) -> Tensor:
+        by_tap = weights._replace(convolution=weights.convolution.T)
+        arrays = _arrays(x, *by_tap, batch.starts, batch.page_tables, *states)
+        return from_numpy(delta.gated_delta(*arrays, self._threads))
+
+    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+        arrays = _arrays(qkv, rotation, batch.slots, *(pages or _NO_PAGES))
+        return from_numpy(attention.rotate_and_cache(*arrays))
 
     def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
-        arrays = _arrays(queries, batch.positions, batch.starts, batch.page_tables, *pages)
-        return from_numpy(attention.attend(*arrays, sight.scale, self._threads))
+        sinks = _NO_SINKS if sight.sinks is None else sight.sinks
+        arrays = _arrays(queries, batch.positions, batch.starts, batch.page_tables, *pages, sinks)
+        numbers = float(sight.scale), sight.window, sight.causal, float(sight.softcap)
+        return from_numpy(attention.attend(*arrays, numbers, self._threads))
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        tokens, shares = sampling.sample(*_arrays(logits.contiguous(), *draws))
+        tokens, shares = sampling.sample(*_arrays(logits, *draws))
         return from_numpy(tokens), from_numpy(shares)
 
-    def _panels(self, matrix: Tensor) -> Tensor:
-        outputs, inputs = matrix.shape
-        panels = self._zeros((math.ceil(outputs / PANEL_COLUMNS), inputs, PANEL_COLUMNS), matrix.dtype)
-        matmul.pack(matrix.contiguous().view(panels.dtype).numpy(), panels.numpy())
-        return panels
+    def _panels(self, matrices: Tensor, columns: int = PANEL_COLUMNS) -> Tensor:
+        count, outputs, inputs = matrices.shape
+        panels = self._zeros((count, math.ceil(outputs / columns), inputs, columns), matrices.dtype)
+        for matrix, its_panels in zip(matrices.view(panels.dtype), panels.numpy(), strict=True):
+            matmul.pack(matrix.contiguous().numpy(), its_panels)
+        return panels.flatten(0, 1)
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Cut from large slabs, so that even small weights get huge pages. It takes no RAM until used."""
@@ -83,9 +144,21 @@ class CpuKernels:
         return piece.view(_STORED_AS[dtype]).view(shape)
 
 
+def _pair_outputs(codes: Tensor) -> Tensor:
+    """MXFP4 in which a byte holds two inputs of one output, to the reverse."""
+    padded = torch.nn.functional.pad(codes, (0, 0, 0, codes.shape[1] % 2))
+    even, odd = padded[:, 0::2], padded[:, 1::2]
+    return torch.stack([even & 0x0F | odd << 4, even >> 4 | odd & 0xF0], dim=-1).flatten(2).view(torch.int8)
+
+
+@cache
+def _one_group(count: int) -> np.ndarray:
+    return np.array([[0, 0, count]])
+
+
 def _operands(matrix: Matrix) -> tuple[np.ndarray, np.ndarray | None]:
     return matrix.data.numpy(), None if matrix.scales is None else matrix.scales.numpy()
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
-    return [tensor.numpy() for tensor in tensors]
+    return [tensor.contiguous().numpy() for tensor in tensors]

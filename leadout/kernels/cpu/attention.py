@@ -13,10 +13,11 @@ from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu.compiler import helper, kernel
 from leadout.kernels.cpu.memory import at, claim, write
 from leadout.kernels.cpu.tile import TILE_ROWS, tile_of
-from leadout.kernels.cpu.vector import LANES, exponentiate
+from leadout.kernels.cpu.vector import LANES, exponentiate, load, splat, store, tanh
 
 Array = np.ndarray
 _score_tile, _value_tile = tile_of(PAGE_SIZE), tile_of(LANES)
+_ANY_DISTANCE = 1 << 40
 
 
 @kernel
@@ -26,24 +27,26 @@ def rotate_and_cache(qkv: Array, rotation: Array, slots: Array, keys: Array, val
     heads = all_heads - 2 * kv_heads
     queries = np.empty((tokens, heads, head_size), np.float32)
     for token in prange(tokens):
-        page, offset = divmod(slots[token], PAGE_SIZE)
-        angles = at(rotation, token)
+        angles, half = at(rotation, token), rotation.shape[1] // 2
         for head in range(heads):
-            _rotate(at(qkv, (token, head)), angles, head_size // 2, at(queries, (token, head)), 1)
-        for head in range(kv_heads if page >= 0 else 0):  # padding has no slot
+            _rotate(at(qkv, (token, head)), head_size, angles, half, at(queries, (token, head)), 1)
+        for head in range(kv_heads if kv_heads and slots[token] >= 0 else 0):  # padding has no slot
+            page, offset = divmod(slots[token], PAGE_SIZE)
             key, value = at(qkv, (token, heads + head)), at(qkv, (token, heads + kv_heads + head))
-            _rotate(key, angles, head_size // 2, at(keys, (page, head, 0, offset)), PAGE_SIZE)
+            _rotate(key, head_size, angles, half, at(keys, (page, head, 0, offset)), PAGE_SIZE)
             for i in range(head_size):
                 write(at(values, (page, head, offset, i)), value[i])
     return queries
 
 
 @helper
-def _rotate(x: Any, angles: Any, half: int, out: Any, stride: int) -> None:
+def _rotate(x: Any, size: int, angles: Any, half: int, out: Any, stride: int) -> None:
     for i in range(half):
         cos, sin = angles[i], angles[half + i]
         write(at(out, i * stride), x[i] * cos - x[half + i] * sin)
         write(at(out, (half + i) * stride), x[half + i] * cos + x[i] * sin)
+    for i in range(2 * half, size):
+        write(at(out, i * stride), x[i])
 
 
 @kernel
@@ -54,16 +57,17 @@ def attend(
     page_tables: Array,
     keys: Array,
     values: Array,
-    scale: float,
+    sinks: Array,
+    sight: tuple[float, int, bool, float],
     threads: int,
 ) -> Array:
     """A row is one token's query for one head. Rows of a sequence that share a KV head share a tile."""
     tokens, heads, head_size = queries.shape
-    tiles = _cut_into_tiles(starts, heads // keys.shape[1])
+    tiles = _cut_into_tiles(starts, positions, heads // keys.shape[1])
     out, jobs = np.empty_like(queries), np.zeros(1, np.int64)
     out[starts[-1] :] = 0
     for _ in prange(threads):
-        _take_jobs(jobs, tiles, queries, positions, page_tables, keys, values, scale, out)
+        _take_jobs(jobs, tiles, queries, positions, page_tables, keys, values, sinks, sight, out)
     return out.reshape(tokens, heads * head_size)
 
 
@@ -76,29 +80,45 @@ def _take_jobs(
     page_tables: Array,
     keys: Array,
     values: Array,
-    scale: float,
+    sinks: Array,
+    sight: tuple[float, int, bool, float],
     out: Array,
 ) -> None:
     """A job is one tile under one KV head."""
     _, heads, head_size = queries.shape
-    group = heads // keys.shape[1]
+    scale, window, causal, softcap = sight
+    group, reach = heads // keys.shape[1], window - 1 if window else _ANY_DISTANCE
     rows = np.empty((TILE_ROWS, values.shape[3]), np.float32)
-    scores = np.empty((TILE_ROWS, page_tables.shape[1] * PAGE_SIZE), np.float32)
+    scores = np.empty((TILE_ROWS, (page_tables.shape[1] + 1) * PAGE_SIZE), np.float32)
     sums = np.empty(TILE_ROWS, np.float32)
     job = claim(jobs)
     while job < keys.shape[1] * len(tiles):
         kv_head, tile = divmod(job, len(tiles))
         sequence, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-        page_table, longest = at(page_tables, sequence), positions[(first + count - 1) // group] + 1
+        last, ahead = tiles[tile, 3], 0 if causal else reach
+        # Keys are counted from the first page that the tile sees, so earlier ones cost nothing.
+        first_page = max(0, positions[first // group] - reach) // PAGE_SIZE
+        page_table, origin = at(page_tables, (sequence, first_page)), first_page * PAGE_SIZE
+        longest = min(positions[(first + count - 1) // group] + ahead, last) + 1 - origin
         for row in range(count):
             token, member = divmod(first + row, group)
             _scale_into(at(rows, row), at(queries, (token, kv_head * group + member)), head_size, 1.0)
         _score(rows, count, keys, kv_head, page_table, longest, scores)
         for row in range(count):
-            visible, weights = positions[(first + row) // group] + 1, at(scores, row)
-            sums[row] = exponentiate(weights, visible, scale, weights)
-            for future in range(visible, longest):
-                weights[future] = 0  # adds exactly nothing, so later rows cannot affect this one
+            position, weights = positions[(first + row) // group], at(scores, row)
+            start, end = max(0, position - reach) - origin, min(position + ahead, last) + 1 - origin
+            seen, terms = at(weights, start), end - start
+            if softcap:
+                _cap(seen, terms, softcap / scale)
+            if len(sinks):
+                seen[terms] = sinks[kv_head * group + (first + row) % group] / scale
+                terms += 1
+            sums[row] = exponentiate(seen, terms, scale, seen)
+            # A weight of 0 adds exactly nothing, so the other rows' keys cannot affect this one.
+            for unseen in range(start):
+                weights[unseen] = 0
+            for unseen in range(end, longest):
+                weights[unseen] = 0
         _mix_values(scores, count, values, kv_head, page_table, longest, rows)
         for row in range(count):
             token, member = divmod(first + row, group)
@@ -107,15 +127,22 @@ def _take_jobs(
 
 
 @helper
-def _cut_into_tiles(starts: Array, group: int) -> Array:
-    """(sequence, first row, rows) for each tile."""
-    tiles, count = np.empty((starts[-1] * group, 3), np.int64), 0
+def _cut_into_tiles(starts: Array, positions: Array, group: int) -> Array:
+    """(sequence, first row, rows, the sequence's last position) for each tile."""
+    tiles, count = np.empty((starts[-1] * group, 4), np.int64), 0
     for sequence in range(len(starts) - 1):
         end = starts[sequence + 1] * group
         for first in range(starts[sequence] * group, end, TILE_ROWS):
             tiles[count, 0], tiles[count, 1], tiles[count, 2] = sequence, first, min(TILE_ROWS, end - first)
+            tiles[count, 3] = positions[starts[sequence + 1] - 1]
             count += 1
     return tiles[:count]
+
+
+@helper
+def _cap(scores: Any, count: int, limit: float) -> None:
+    for i in range(0, count, LANES):
+        store(at(scores, i), count - i, splat(limit) * tanh(load(at(scores, i), count - i, 0) / splat(limit)))
 
 
 @helper

@@ -3,7 +3,8 @@
 A weight is stored as panels, [outputs / PANEL_COLUMNS, inputs, PANEL_COLUMNS], and read in that order.
 Each stretch of it serves every row while it is in the cache, and meanwhile the next one is fetched,
 so a pass takes the longer of its memory time and its arithmetic time rather than their sum.
-A float8 weight's scales are panels too, with a block of inputs in place of each input.
+Scales are panels too, with a block of inputs in place of each input. A byte of MXFP4 holds two columns.
+Experts' panels lie one expert after another, and a plain weight is a single expert.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from leadout.kernels.constants import SCALE_BLOCK
+from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.cpu.compiler import helper, kernel
 from leadout.kernels.cpu.memory import at, claim, read
 from leadout.kernels.cpu.tile import PANEL_COLUMNS, TILE_ROWS, tile_of
@@ -28,12 +29,12 @@ _LEAST_JOBS_PER_THREAD = 4
 
 @kernel
 def pack(weight: Array, panels: Array) -> None:
-    outputs, inputs = weight.shape
+    (outputs, inputs), columns = weight.shape, panels.shape[2]
     for panel in prange(len(panels)):
-        for column in range(min(PANEL_COLUMNS, outputs - panel * PANEL_COLUMNS)):
-            source, out = at(weight, panel * PANEL_COLUMNS + column), at(panels, (panel, 0, column))
+        for column in range(min(columns, outputs - panel * columns)):
+            source, out = at(weight, panel * columns + column), at(panels, (panel, 0, column))
             for k in range(inputs):
-                out[k * PANEL_COLUMNS] = source[k]
+                out[k * columns] = source[k]
 
 
 @kernel
@@ -50,65 +51,81 @@ def gather(token_ids: Array, panels: Array, scales: Array | None) -> Array:
 
 
 @kernel
-def multiply(x: Array, panels: Array, scales: Array | None, threads: int) -> Array:
-    """x @ weight.T, with its columns padded to whole panels."""
-    tiles = _transpose_into_tiles(x)
-    out = np.empty((len(x), len(panels) * PANEL_COLUMNS), np.float32)
+def multiply(
+    x: Array, groups: Array, panels: Array, scales: Array | None, outputs: int, threads: int
+) -> Array:
+    """x @ weight.T, with its columns padded to whole panels. A group is (expert, first row, end row)."""
+    tiles = _transpose_into_tiles(x, groups)
+    out = np.empty((len(x), -(-outputs // PANEL_COLUMNS) * PANEL_COLUMNS), np.float32)
     jobs = np.zeros(1, np.int64)
     for _ in prange(threads):
-        _take_jobs(jobs, threads, tiles, panels, scales, out)
+        _take_jobs(jobs, threads, groups, tiles, panels, scales, out)
     return out
 
 
 @helper
 def _take_jobs(
-    jobs: Array, threads: int, tiles: Array, panels: Array, scales: Array | None, out: Array
+    jobs: Array, threads: int, groups: Array, tiles: Array, panels: Array, scales: Array | None, out: Array
 ) -> None:
-    """A job is a band of rows by a run of panels."""
-    most_panels = len(panels) // (threads * _LEAST_JOBS_PER_THREAD)
-    panels_per_job = max(1, min(most_panels, _WEIGHTS_PER_JOB // (panels.shape[1] * PANEL_COLUMNS)))
-    across, down = -(-len(panels) // panels_per_job), -(-len(tiles) // _TILES_PER_JOB)
-    job = claim(jobs)
-    while job < across * down:
-        band, first_panel = job // across, job % across * panels_per_job
-        first_tile, end_tile = band * len(tiles) // down, (band + 1) * len(tiles) // down
-        for panel in range(first_panel, min(first_panel + panels_per_job, len(panels))):
-            _multiply_panel(tiles, first_tile, end_tile - first_tile, panels, scales, panel, out)
-        job = claim(jobs)
+    """A job is a band of one group's rows by a run of its expert's panels."""
+    _, inputs, height = tiles.shape
+    each = out.shape[1] // PANEL_COLUMNS
+    most_panels = each * len(groups) // (threads * _LEAST_JOBS_PER_THREAD)
+    panels_per_job = max(1, min(most_panels, _WEIGHTS_PER_JOB // (inputs * PANEL_COLUMNS)))
+    across, job, first_job, first_tile = -(-each // panels_per_job), claim(jobs), 0, 0
+    for group in range(len(groups)):
+        expert, first_row, rows = groups[group, 0], groups[group, 1], groups[group, 2] - groups[group, 1]
+        count = -(-rows // height)
+        down = -(-count // _TILES_PER_JOB)
+        while job < first_job + across * down:
+            band, first_panel = (job - first_job) // across, job % across * panels_per_job
+            top, bottom = band * count // down, (band + 1) * count // down
+            for panel in range(first_panel, min(first_panel + panels_per_job, each)):
+                corner = at(out, (first_row + top * height, panel * PANEL_COLUMNS)), out.shape[1]
+                band_rows = min(rows, bottom * height) - top * height
+                _multiply_panel(
+                    tiles, first_tile + top, band_rows, panels, scales, expert * each + panel, corner
+                )
+            job = claim(jobs)
+        first_job, first_tile = first_job + across * down, first_tile + count
 
 
 @helper
-def _transpose_into_tiles(x: Array) -> Array:
+def _transpose_into_tiles(x: Array, groups: Array) -> Array:
     """[tile, input, row]: rows that lie a power of two apart would evict each other from the L1 cache."""
-    rows, inputs = x.shape
-    count = -(-rows // TILE_ROWS)
-    height = -(-rows // count)
-    tiles = np.empty((count, inputs, height), np.float32)
-    for row in range(rows):
-        source, out = at(x, row), at(tiles, (row // height, 0, row % height))
-        for k in range(inputs):
-            out[k * height] = source[k]
+    inputs, most = x.shape[1], 1
+    for group in range(len(groups)):
+        most = max(most, groups[group, 2] - groups[group, 1])
+    height = -(-most // -(-most // TILE_ROWS))
+    tiles, tile = np.empty((len(x) // height + len(groups), inputs, height), np.float32), 0
+    for group in range(len(groups)):
+        for top in range(groups[group, 1], groups[group, 2], height):
+            for row in range(min(height, groups[group, 2] - top)):
+                source, out = at(x, top + row), at(tiles, (tile, 0, row))
+                for k in range(inputs):
+                    out[k * height] = source[k]
+            tile += 1
     return tiles
 
 
 @helper
 def _multiply_panel(
-    tiles: Array, first: int, count: int, panels: Array, scales: Array | None, panel: int, out: Array
+    tiles: Array, first: int, rows: int, panels: Array, scales: Array | None, panel: int, out: tuple[Any, int]
 ) -> None:
-    _, inputs, height = tiles.shape
-    share = -(-PANEL_COLUMNS // count)  # of the next stretch, which each tile prefetches for each input
+    (_, inputs, height), (corner, stride), width = tiles.shape, out, panels.shape[2]
+    count = -(-rows // height)
+    share = -(-width // count)  # of the next stretch, which each tile prefetches for each input
     for start in range(0, inputs, _STRETCH):
         depth, weights = min(_STRETCH, inputs - start), at(panels, (panel, start))
         for turn in range(count):
-            row = (first + turn) * height
-            lead = _LONE_TILE_LEAD if count == 1 else depth * (PANEL_COLUMNS + turn * share)
+            lead = _LONE_TILE_LEAD if count == 1 else depth * (width + turn * share)
             _tile(
-                min(height, len(out) - row),
+                min(height, rows - turn * height),
                 depth,
                 (at(tiles, (first + turn, start)), 1, height),
                 (weights, PANEL_COLUMNS),
                 None if scales is None else _scales_from(scales, panel, start),
-                (at(out, (row, panel * PANEL_COLUMNS)), out.shape[1]),
+                (at(corner, turn * height * stride), stride),
                 start > 0,
                 (at(weights, lead), share),
             )
@@ -117,5 +134,6 @@ def _multiply_panel(
 @helper
 def _scales_from(scales: Array, panel: int, start: int) -> tuple[Any, int]:
     """A pointer and its stride by block, which is 0 where one scale serves a whole output."""
+    block = MXFP4_BLOCK if scales.itemsize == 1 else SCALE_BLOCK
     stride = PANEL_COLUMNS if scales.shape[1] > 1 else 0
-    return at(at(scales, panel), start // SCALE_BLOCK * stride), stride
+    return at(at(scales, panel), start // block * stride), stride

@@ -1,7 +1,7 @@
 """Pointers, and the number formats that weights and caches are stored in.
 
-Numba has no narrow floats, so they travel as their bits: bfloat16 as uint16, float16 as int16, and
-float8 (e4m3) as uint8.
+Numba has no narrow floats, so they travel as their bits: bfloat16 as uint16, float16 as int16, float8
+(e4m3) as uint8, and a pair of MXFP4 codes as int8.
 """
 
 from typing import Any
@@ -14,12 +14,12 @@ from numba.extending import intrinsic
 from leadout.kernels.constants import FLOAT8_MAX, FLOAT16_MAX
 from leadout.kernels.cpu.compiler import ARCHITECTURE, FEATURES
 
-BFLOAT16, FLOAT16, FLOAT8 = types.uint16, types.int16, types.uint8
+BFLOAT16, FLOAT16, FLOAT8, MXFP4 = types.uint16, types.int16, types.uint8, types.int8
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 # Elsewhere LLVM would call a conversion routine that Numba does not link.
 _NATIVE_FLOAT16 = "f16c" in FEATURES or ARCHITECTURE in ("aarch64", "arm64")
-_FLOAT16_BIAS, _FLOAT8_BIAS = 15, 7
+_FLOAT16_BIAS, _FLOAT8_BIAS, _MXFP4_BIAS = 15, 7, 1
 
 
 @intrinsic
@@ -77,6 +77,10 @@ def emit_call(b: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> i
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
 
 
+def emit_multiply_add(b: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
+    return emit_call(b, f"llvm.fmuladd.v{vectors[0].type.count}f32", vectors[0].type, *vectors)
+
+
 def emit_splat(b: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     first = b.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, I32(0))
     return b.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
@@ -105,6 +109,25 @@ def emit_read(b: ir.IRBuilder, pointer: ir.Value, stored: Any, lanes: int) -> ir
     if stored == BFLOAT16:
         return b.bitcast(b.shl(b.zext(bits, words), words([16] * lanes)), floats)
     return _emit_widen_float16(b, bits)
+
+
+def emit_read_mxfp4(b: ir.IRBuilder, pointer: ir.Value, lanes: int) -> ir.Value:
+    """The low codes of `lanes / 2` bytes and then the high ones, each with its bits moved into a float16."""
+    pairs, halves = ir.VectorType(I16, lanes // 2), ir.VectorType(I16, lanes)
+    codes = b.zext(emit_load(b, pointer, ir.VectorType(I8, pairs.count)), pairs)
+    low, high = (b.shl(codes, pairs([shift] * pairs.count)) for shift in (12, 8))
+    moved = b.ashr(
+        b.shuffle_vector(low, high, ir.VectorType(I32, lanes)([*range(lanes)])), halves([3] * lanes)
+    )
+    return _emit_widen_float16(b, b.and_(moved, halves([0x8E00] * lanes)))
+
+
+def emit_read_mxfp4_scales(b: ir.IRBuilder, pointer: ir.Value, lanes: int) -> ir.Value:
+    """Their powers of two, which also make up for float16's bias. No real scale nears the limit, 2^113."""
+    words = ir.VectorType(I32, lanes)
+    exponents = b.zext(emit_load(b, pointer, ir.VectorType(I8, lanes)), words)
+    rebiased = b.add(exponents, words([_FLOAT16_BIAS - _MXFP4_BIAS] * lanes))
+    return b.bitcast(b.shl(rebiased, words([23] * lanes)), ir.VectorType(F32, lanes))
 
 
 def _emit_widen_float16(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:

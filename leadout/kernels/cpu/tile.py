@@ -11,16 +11,20 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from leadout.kernels.constants import SCALE_BLOCK
+from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.cpu.compiler import ARCHITECTURE, FEATURES
 from leadout.kernels.cpu.memory import (
     BFLOAT16,
     F32,
     I32,
     I64,
+    MXFP4,
     emit_call,
     emit_load,
+    emit_multiply_add,
     emit_read,
+    emit_read_mxfp4,
+    emit_read_mxfp4_scales,
     emit_splat,
     emit_store,
 )
@@ -40,7 +44,8 @@ def tile_of(columns: int) -> Any:
         out[row, :columns] = sum over k of x[row, k] * panel[k, :columns]
 
     Operands are a pointer and its strides: `x` by row and by k, `panel` by k, and `out` by row.
-    `scales`, unless None, multiply the panel, and their stride is by SCALE_BLOCK steps of k.
+    `scales`, unless None, multiply the panel, and their stride is by block of k. The panel's stride
+    counts weights, of which MXFP4 has two to an element.
     `resume` continues the sums already in `out`. `ahead`, with its stride by k, is prefetched.
     """
 
@@ -68,6 +73,8 @@ def _emit_tile(
 ) -> None:
     x, panel, out, ahead, scales = operands
     floats, order = ir.VectorType(F32, columns), _lane_order(stored, columns)
+    if stored == MXFP4:
+        panel = [panel[0], b.udiv(panel[1], I64(2))]
 
     def element(operand: list[ir.Value], *indices: ir.Value) -> ir.Value:
         pointer, *strides = operand
@@ -79,18 +86,33 @@ def _emit_tile(
     with b.if_then(resume):
         for row, total in enumerate(sums):
             b.store(_pick(b, emit_load(b, element(out, I64(row)), floats), order), total)
-    with cgutils.for_range(b, depth) as k:
-        line = b.bitcast(element(ahead, k.index), cgutils.voidptr_t)
-        emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # data, into L2
-        weights = _emit_weights(b, element(panel, k.index), stored, columns)
-        if scales:
-            block = b.udiv(k.index, I64(SCALE_BLOCK))
-            weights = b.fmul(weights, emit_load(b, element(scales, block), floats))
-        for row, total in enumerate(sums):
-            factor = emit_splat(b, b.load(element(x, I64(row), k.index)), columns)
-            b.store(
-                emit_call(b, f"llvm.fmuladd.v{columns}f32", floats, factor, weights, b.load(total)), total
+
+    def accumulate(start: ir.Value, end: ir.Value, factors: ir.Value | None) -> None:
+        with cgutils.for_range(b, end, start) as k:
+            line = b.bitcast(element(ahead, k.index), cgutils.voidptr_t)
+            emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # data, into L2
+            weights = _emit_weights(b, element(panel, k.index), stored, columns)
+            if factors is not None:
+                weights = b.fmul(weights, factors)
+            for row, total in enumerate(sums):
+                factor = emit_splat(b, b.load(element(x, I64(row), k.index)), columns)
+                b.store(emit_multiply_add(b, factor, weights, b.load(total)), total)
+
+    if scales is None:
+        accumulate(I64(0), depth, None)
+    else:
+        block = I64(MXFP4_BLOCK if stored == MXFP4 else SCALE_BLOCK)
+        with cgutils.for_range_slice(b, I64(0), depth, block) as (start, index):
+            source, end = (
+                element(scales, index),
+                emit_call(b, "llvm.smin.i64", I64, b.add(start, block), depth),
             )
+            wide = (
+                emit_read_mxfp4_scales(b, source, columns)
+                if stored == MXFP4
+                else emit_load(b, source, floats)
+            )
+            accumulate(start, end, _pick(b, wide, order))
     by_column = [order.index(column) for column in range(columns)]
     for row, total in enumerate(sums):
         emit_store(b, element(out, I64(row)), _pick(b, b.load(total), by_column))
@@ -98,10 +120,13 @@ def _emit_tile(
 
 def _lane_order(stored: Any, columns: int) -> list[int]:
     """The column that `_emit_weights` puts in each lane."""
-    return [*range(0, columns, 2), *range(1, columns, 2)] if stored == BFLOAT16 else [*range(columns)]
+    paired = stored in (BFLOAT16, MXFP4)
+    return [*range(0, columns, 2), *range(1, columns, 2)] if paired else [*range(columns)]
 
 
 def _emit_weights(b: ir.IRBuilder, pointer: ir.Value, stored: Any, columns: int) -> ir.Value:
+    if stored == MXFP4:
+        return emit_read_mxfp4(b, pointer, columns)
     if stored != BFLOAT16:
         return emit_read(b, pointer, stored, columns)
     # A word holds two columns: a shift widens the even one, and a mask the odd one.

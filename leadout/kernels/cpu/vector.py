@@ -6,6 +6,7 @@ Written out like this, the order of every sum is ours rather than the optimiser'
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from leadout.kernels.cpu.compiler import helper
-from leadout.kernels.cpu.memory import F32, I32, at, emit_call, emit_load, emit_splat, emit_store
+from leadout.kernels.cpu.memory import F32, I32, at, emit_load, emit_multiply_add, emit_splat, emit_store
 
 LANES = 16
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -92,6 +93,10 @@ def _emit_maximum(b: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
     return b.select(b.fcmp_ordered(">", left, right), left, right)
 
 
+def _emit_minimum(b: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    return b.select(b.fcmp_ordered("<", left, right), left, right)
+
+
 def _define_operator(symbol: Any, emit: Callable[..., ir.Value]) -> None:
     operation = _lanewise(emit)
 
@@ -104,35 +109,56 @@ _define_operator(operator.add, ir.IRBuilder.fadd)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
-maximum = _lanewise(_emit_maximum)
+maximum, minimum = _lanewise(_emit_maximum), _lanewise(_emit_minimum)
 total = _across_lanes(ir.IRBuilder.fadd)
 _largest_lane = _across_lanes(_emit_maximum)
 
 
 @intrinsic
+def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), lambda context, b, signature, args: emit_multiply_add(b, *args)
+
+
+def _constant(value: float) -> ir.Value:
+    return _FLOATS([value] * LANES)
+
+
+def _emit_exponential(b: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """2^n and e^r - 1, where x = n ln(2) + r and |r| <= ln(2) / 2. It saturates at -87 and 88."""
+    fused = partial(emit_multiply_add, b)
+    x = _emit_minimum(b, _emit_maximum(b, x, _constant(-87.0)), _constant(88.0))
+    # Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+    shifted = fused(x, _constant(1 / math.log(2)), _constant(1.5 * 2**23))
+    n = b.fsub(shifted, _constant(1.5 * 2**23))
+    ln2_high = 355 / 512  # few bits, so that its product with n is exact
+    r = fused(n, _constant(ln2_high - math.log(2)), fused(n, _constant(-ln2_high), x))
+    series = _constant(1 / math.factorial(7))
+    for power in range(6, 0, -1):
+        series = fused(series, r, _constant(1 / math.factorial(power)))
+    exponent = b.add(b.bitcast(shifted, _WORDS), _WORDS([127] * LANES))
+    return b.bitcast(b.shl(exponent, _WORDS([23] * LANES)), _FLOATS), b.fmul(series, r)
+
+
+@intrinsic
 def exp(_: Any, vector: Any) -> Any:
-    """e^x, as 2^n * e^r with |r| <= ln(2) / 2. It is 0 below -87 and saturates at 88."""
+    """It is 0 below -87."""
 
     def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        def constant(value: float) -> ir.Value:
-            return _FLOATS([value] * LANES)
+        power, rest = _emit_exponential(b, args[0])
+        result = emit_multiply_add(b, power, rest, power)
+        return b.select(b.fcmp_ordered(">", args[0], _constant(-87.0)), result, _constant(0.0))
 
-        def multiply_add(*operands: ir.Value) -> ir.Value:
-            return emit_call(b, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *operands)
+    return _VECTOR(_VECTOR), generate
 
-        x = _emit_maximum(b, args[0], constant(-87.0))
-        x = b.select(b.fcmp_ordered("<", x, constant(88.0)), x, constant(88.0))
-        # Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
-        shifted = multiply_add(x, constant(1 / math.log(2)), constant(1.5 * 2**23))
-        n = b.fsub(shifted, constant(1.5 * 2**23))
-        ln2_high = 355 / 512  # few bits, so that its product with n is exact
-        r = multiply_add(n, constant(ln2_high - math.log(2)), multiply_add(n, constant(-ln2_high), x))
-        series = constant(1 / math.factorial(7))
-        for power in range(6, -1, -1):
-            series = multiply_add(series, r, constant(1 / math.factorial(power)))
-        exponent = b.shl(b.bitcast(shifted, _WORDS), _WORDS([23] * LANES))
-        result = b.bitcast(b.add(b.bitcast(series, _WORDS), exponent), _FLOATS)
-        return b.select(b.fcmp_ordered(">", x, constant(-87.0)), result, constant(0.0))
+
+@intrinsic
+def tanh(_: Any, vector: Any) -> Any:
+    """From e^2x - 1, which is never formed by subtraction where x is small."""
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        power, rest = _emit_exponential(b, b.fadd(args[0], args[0]))
+        less_one = emit_multiply_add(b, power, rest, b.fsub(power, _constant(1.0)))
+        return b.fdiv(less_one, b.fadd(less_one, _constant(2.0)))
 
     return _VECTOR(_VECTOR), generate
 
