@@ -5,7 +5,7 @@ nor on whether it came by prefill, decode or verification. "Same text" rests on 
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -83,6 +83,12 @@ class DeltaStates(NamedTuple):
     matrices: Tensor  # [slots, value heads, key size, value size]
     recent: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
     logs: Tensor  # [seats, most guesses, channels + 2 * value heads] inputs that the state has yet to take in
+
+    @classmethod
+    def zeros(cls, shape: DeltaShape, seats: int, snapshots: int, guesses: int, device: torch.device) -> Self:
+        return cls(
+            *(torch.zeros(size, device=device) for size in shape.state_sizes(seats, snapshots, guesses))
+        )
 
 
 class Seat(NamedTuple):

@@ -55,8 +55,7 @@ class ReferenceKernels:
         return KVPages(*torch.empty(2, pages * PAGE_SIZE, heads, head_size, dtype=dtype, device=self.device))
 
     def allocate_states(self, shape: DeltaShape, seats: int, snapshots: int, guesses: int) -> DeltaStates:
-        sizes = shape.state_sizes(seats, snapshots, guesses)
-        return DeltaStates(*(torch.zeros(size, device=self.device) for size in sizes))
+        return DeltaStates.zeros(shape, seats, snapshots, guesses, self.device)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return _widen(table, token_ids)
