@@ -9,7 +9,9 @@ from leadout.cluster.placement import claims
 from leadout.cluster.preflight import share_memory
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.memory import Card, CardBudget, pages_wanted
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.footprint import FULL, RECURRENT, Room, kind_of
+from leadout.engine.memory import Card, CardBudget, room_wanted
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.machine import gigabytes
 
@@ -22,19 +24,27 @@ class _EmptyCard(Card):
         return 0
 
 
+def _holds(checkpoint: Checkpoint, room: Room) -> str:
+    kinds, tokens = {*map(kind_of, checkpoint.footprint.shapes)}, f"{room.pages * PAGE_SIZE:,} tokens"
+    if kinds <= {FULL}:
+        return tokens
+    seats = f"{room.seats:,} {'request' if RECURRENT in kinds else 'whole window'}{'s' * (room.seats > 1)}"
+    return f"{tokens} and {seats}" if FULL in kinds else seats
+
+
 def estimate(placed: Config, given_gib: float | None, local_gib: float | None) -> Iterator[str]:
     blueprint, taken = Blueprint.draw_up(placed.settings), claims(placed)
     target = blueprint.target
     settings = share_memory(blueprint, placed).settings if placed.device == "cpu" else placed.settings
-    pages = pages_wanted(settings, target.rank_footprint, target.context, torch.device("cpu"))
+    room = room_wanted(settings, target.rank_footprint, target.context, torch.device("cpu"))
     for role, checkpoint in zip(("Target", "Drafter"), blueprint.checkpoints, strict=False):
         card = taken.get(role, taken["Target"]).card
         line = f"{checkpoint.source.name}: {gigabytes(checkpoint.rank_footprint.weight_bytes)} of weights"
         line += " for each rank" * (checkpoint.ranks > 1)
         if placed.device == "cpu":
-            yield f"{line}, and a cache of {pages * PAGE_SIZE:,} tokens in this machine's RAM"
+            yield f"{line}, and a cache of {_holds(checkpoint, room)} in this machine's RAM"
         elif gib := given_gib or (CARD_GIB.get(card) if card else local_gib):
-            tokens = CardBudget(blueprint, checkpoint, _EmptyCard(gib)).estimate() * PAGE_SIZE
-            yield f"{line}, and a cache of about {tokens:,} tokens on a card of {gib:.0f} GiB"
+            room = CardBudget(blueprint, checkpoint, _EmptyCard(gib)).estimate()
+            yield f"{line}, and a cache of about {_holds(checkpoint, room)} on a card of {gib:.0f} GiB"
         else:
             yield f"{line}. To see whether that fits, give --gpu-memory."

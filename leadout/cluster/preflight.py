@@ -9,7 +9,8 @@ from leadout.cluster.notes import leave_blueprint
 from leadout.cluster.placement import asked_device
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.memory import pages_on_one_machine, pages_wanted
+from leadout.engine.footprint import CachePlan
+from leadout.engine.memory import room_on_one_machine, room_wanted
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
 
@@ -29,16 +30,18 @@ def share_memory(blueprint: Blueprint, config: Config, gpus: int | None = None) 
     holder = "Drafter" if blueprint.settings.has_drafter_actor else "Target"
     targets, drafters = config.replicas("Target").start, config.replicas(holder).start
     device = torch.device("cpu") if gpus == 0 or asked_device(config) == "cpu" else default_device()
-    if not (pages := pages_on_one_machine(blueprint, targets, drafters, device)):
+    if not (room := room_on_one_machine(blueprint, targets, drafters, device)):
         return blueprint
-    cache = pages * blueprint.target.rank_footprint.page_bytes
+    cache = CachePlan(blueprint.settings, blueprint.target.context).bytes(
+        [blueprint.target.rank_footprint], room
+    )
     return replace(blueprint, settings=replace(blueprint.settings, kv_cache_memory_bytes=cache))
 
 
 def prepare(config: Config, only_machine: bool, fetch: bool) -> bool:
     """On a running cluster. Returns whether this machine's RAM has room beside what it already holds."""
     blueprint, room = Blueprint.draw_up(config.settings), True
-    pages_wanted(
+    room_wanted(
         config.settings, blueprint.target.rank_footprint, blueprint.target.context, torch.device("cpu")
     )
     try:

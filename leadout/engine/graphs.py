@@ -6,16 +6,17 @@ verification at any block size, drafting and prefill.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from leadout.engine.models.interface import Inputs, LayerCache, Model
-from leadout.engine.passes import DRAW_DTYPES, Capacity, Feed, Passes, Store
-from leadout.kernels.interface import Batch, Draws, Kernels
+from leadout.engine.footprint import RECURRENT, Store
+from leadout.engine.models.interface import Inputs, Model
+from leadout.engine.passes import DRAW_DTYPES, Capacity, Feed, Passes
+from leadout.kernels.interface import Batch, Draws, Kernels, Seat
 
 Work = Callable[[], None]
 Capture = Callable[[Work], Work]  # given work on fixed buffers, returns a way to do it again
@@ -46,20 +47,29 @@ class CudaCapture:
 class _Inputs:
     """Every input of a pass, as views of one run of words. The page tables come last, being mostly unused."""
 
-    def __init__(self, words: Callable[[int], Tensor], most: Capacity) -> None:
-        sizes = [*[most.tokens] * 3, most.sequences + 1, *[most.draws] * (1 + len(DRAW_DTYPES))]
-        offsets = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
-        self._tables_offset, self._table_size = offsets[-1], most.pages
-        self._words = words(self._tables_offset + most.sequences * most.pages)
-        token_ids, positions, slots, starts, self.wanted, *draws = (
-            self._words[start:end] for start, end in pairwise(offsets)
+    def __init__(self, words: Callable[[int], Tensor], most: Capacity, widths: Mapping[int, int]) -> None:
+        """`widths` are those of each kind's page table."""
+        sizes = [
+            *[most.tokens] * (2 + len(widths)),
+            most.sequences + 1,
+            *[most.draws] * (1 + len(DRAW_DTYPES)),
+        ]
+        tables = [most.sequences * width for width in widths.values()]
+        offsets = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes + tables)]
+        self._words, self._tables_offset = words(offsets[-1]), offsets[len(sizes)]
+        fields = (
+            self._words[start : start + size] for start, size in zip(offsets, sizes + tables, strict=False)
         )
-        tables = self._words[self._tables_offset :].view(most.sequences, most.pages)
-        self.batch = Batch(token_ids, positions, slots, starts, tables)
-        self.draws = Draws(*(field.view(dtype) for field, dtype in zip(draws, DRAW_DTYPES, strict=True)))
+        self.token_ids, self.positions = next(fields), next(fields)
+        self.slots = {kind: next(fields) for kind in widths}
+        self.starts, self.wanted = next(fields), next(fields)
+        self.draws = Draws(*(next(fields).view(dtype) for dtype in DRAW_DTYPES))
+        self.page_tables = {kind: next(fields).view(most.sequences, -1) for kind in widths}
 
-    def up_to_table(self, sequence: int) -> Tensor:
-        return self._words[: self._tables_offset + sequence * self._table_size]
+    def parts(self, sequences: int) -> list[Tensor]:
+        """All that a pass of so many sequences reads, in few pieces."""
+        tables = [table[:sequences] for table in self.page_tables.values()]
+        return [self._words[: self._tables_offset + sum(map(Tensor.numel, tables[:1]))], *tables[1:]]
 
 
 class GraphedPasses(Passes):
@@ -79,9 +89,10 @@ class GraphedPasses(Passes):
         super().__init__(model, kernels, stores, vocabulary, taps)
         self._token_buckets, self._draw_buckets = _buckets(capacity.tokens), _buckets(capacity.draws)
         self._most = most = capacity._replace(tokens=self._token_buckets[-1], draws=self._draw_buckets[-1])
-        self._staged = _Inputs(partial(torch.zeros, dtype=torch.int64, pin_memory=self._on_gpu), most)
-        self._inputs = _Inputs(partial(torch.zeros, dtype=torch.int64, device=kernels.device), most)
-        self._tables_in_use = 0, 0  # rows and columns
+        widths = {kind: len(Seat._fields) if kind == RECURRENT else most.pages for kind in self.kinds}
+        self._staged = _Inputs(partial(torch.zeros, dtype=torch.int64, pin_memory=self._on_gpu), most, widths)
+        self._inputs = _Inputs(partial(torch.zeros, dtype=torch.int64, device=kernels.device), most, widths)
+        self._rows_in_use, self._columns_in_use = 0, dict.fromkeys(widths, 0)  # of the page tables
         self._hidden = torch.zeros(most.tokens, model.hidden_size, device=kernels.device)
         width = getattr(model, "feature_size", 0)
         self._given = torch.zeros(most.tokens, width, device=kernels.device) if width else None
@@ -90,13 +101,14 @@ class GraphedPasses(Passes):
         self._confidences = torch.zeros(most.draws, device=kernels.device)
         # Captured on nothing but padding, which leaves the cache alone. The largest go first, so that
         # the rest fit in the memory that they took.
-        self._stage(Feed([], [], [], [0], [], [], []))
+        self._stage(Feed.empty(self.kinds))
         self._layers = {size: capture(partial(self._run_layers, size)) for size in self._token_buckets[::-1]}
         self._heads = {size: capture(partial(self._run_head, size)) for size in self._draw_buckets[::-1]}
 
     def _launch(self, feed: Feed) -> Sequence[Tensor]:
         tokens, draws = len(feed.token_ids), len(feed.draws)
-        needed = tokens, len(feed.page_tables), draws, max(map(len, feed.page_tables))
+        widest = (max(map(len, tables)) for kind, tables in feed.page_tables.items() if kind != RECURRENT)
+        needed = tokens, len(feed.starts) - 1, draws, max(widest, default=0)
         if any(need > room for need, room in zip(needed, self._most, strict=True)):
             return super()._launch(feed)
         self._stage(feed)
@@ -112,39 +124,41 @@ class GraphedPasses(Passes):
 
     def _stage(self, feed: Feed) -> None:
         """The last pass ended by waiting for the device, so its copy is no longer reading these."""
-        staged, batch = self._staged, self._staged.batch
+        staged, sequences = self._staged, len(feed.starts) - 1
         columns = [*zip(*feed.draws, strict=True)] or [()] * len(_IDLE_DRAW)
         for field, values, padding in (
-            (batch.token_ids, feed.token_ids, 0),
-            (batch.positions, feed.positions, 0),
-            (batch.slots, feed.slots, -1),
-            (batch.starts, feed.starts, feed.starts[-1]),
+            (staged.token_ids, feed.token_ids, 0),
+            (staged.positions, feed.positions, 0),
+            *((field, feed.slots[kind], -1) for kind, field in staged.slots.items()),
+            (staged.starts, feed.starts, feed.starts[-1]),
             (staged.wanted, feed.wanted, 0),
             *zip(staged.draws, columns, _IDLE_DRAW, strict=True),
         ):
             array = field.numpy()
             array[: len(values)], array[len(values) :] = values, padding
-        tables, (stale_rows, stale_columns) = batch.page_tables.numpy(), self._tables_in_use
-        tables[:stale_rows, :stale_columns] = 0
-        for row, table in zip(tables, feed.page_tables, strict=False):
-            row[: len(table)] = table
-        self._tables_in_use = len(feed.page_tables), max(map(len, feed.page_tables), default=0)
-        changed = max(stale_rows, len(feed.page_tables))
-        self._inputs.up_to_table(changed).copy_(staged.up_to_table(changed), non_blocking=True)
+        for kind, tables in feed.page_tables.items():
+            array = staged.page_tables[kind].numpy()
+            array[: self._rows_in_use, : self._columns_in_use[kind]] = 0
+            for row, table in zip(array, tables, strict=False):
+                row[: len(table)] = table
+            self._columns_in_use[kind] = max(map(len, tables), default=0)
+        changed, self._rows_in_use = max(self._rows_in_use, sequences), sequences
+        for part, source in zip(self._inputs.parts(changed), staged.parts(changed), strict=True):
+            part.copy_(source, non_blocking=True)
 
     def _run_layers(self, tokens: int) -> None:
-        token_ids, positions, slots, starts, tables = self._inputs.batch
-        sequences = min(tokens, self._most.sequences)
-        batch = Batch(
-            token_ids[:tokens],
-            positions[:tokens],
-            slots[:tokens],
-            starts[: sequences + 1],
-            tables[:sequences],
+        fixed, sequences = self._inputs, min(tokens, self._most.sequences)
+        token_ids, positions, starts = (
+            fixed.token_ids[:tokens],
+            fixed.positions[:tokens],
+            fixed.starts[: sequences + 1],
         )
-        cache = [LayerCache(batch, each.tensors) for each in self.stores]
+        batches = {
+            kind: Batch(token_ids, positions, fixed.slots[kind][:tokens], starts, tables[:sequences])
+            for kind, tables in fixed.page_tables.items()
+        }
         given = None if self._given is None else self._given[:tokens]
-        inputs = Inputs(batch.token_ids, batch.positions, cache, given)
+        inputs = Inputs(token_ids, positions, self._cache(batches), given)
         self._hidden[:tokens], features = self.model.forward(inputs, self._taps)
         if features:
             if self._tapped is None:

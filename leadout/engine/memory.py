@@ -1,6 +1,7 @@
-"""Decides how many pages the KV cache gets, and refuses a model that cannot fit."""
+"""Decides how much room the cache gets, and refuses a model that cannot fit."""
 
-import math
+import sys
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +10,7 @@ import torch
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.footprint import Footprint
+from leadout.engine.footprint import CachePlan, Footprint, Room
 from leadout.engine.settings import EngineSettings
 from leadout.errors import StartupError
 from leadout.kernels.constants import PAGE_SIZE
@@ -23,52 +24,63 @@ _UNMEASURED_BYTES = 3 << 29  # by which a card's largest pass, counted twice, ma
 _TARGETS_PER_DRAFTER = 16  # at most. It only keeps a tiny drafter from listing millions of pages.
 
 
-def pages_wanted(settings: EngineSettings, target: Footprint, context: int, device: torch.device) -> int:
-    """The size of the target's cache where memory is plentiful. A drafter needs as many for each target."""
-    one_request = math.ceil(context / PAGE_SIZE)
-    if settings.kv_cache_memory_bytes is None:
-        usual = max(_CPU_CACHE_BYTES // target.page_bytes, one_request) if device.type == "cpu" else math.inf
-        return int(min(usual, settings.max_num_seqs * one_request))
-    if (pages := settings.kv_cache_memory_bytes // target.page_bytes) < one_request:
+def room_wanted(settings: EngineSettings, target: Footprint, context: int, device: torch.device) -> Room:
+    """The size of the target's cache where memory is plentiful. A drafter needs as much for each target."""
+    plan = CachePlan(settings, context)
+    least = plan.bytes([target], plan.least)
+    if (asked := settings.kv_cache_memory_bytes) is None:
+        usual = plan.divide([target], max(_CPU_CACHE_BYTES, least), plan.most)
+        return usual if device.type == "cpu" else plan.most
+    if asked < least:
         raise StartupError(
-            f"kv_cache_memory_bytes holds {pages * PAGE_SIZE} tokens, but one request may need {context}. "
-            f"Raise it to {one_request * target.page_bytes}, or lower max_model_len."
+            f"kv_cache_memory_bytes holds {_longest(plan, [target], asked)} tokens, but one request may need "
+            f"{context}. Raise it to {least}, or lower max_model_len."
         )
-    return pages
+    return plan.divide([target], asked, plan.most._replace(pages=sys.maxsize))
 
 
-def pages_granted(
+def room_granted(
     settings: EngineSettings,
-    wanted: int,
+    wanted: Room,
     models: Sequence[Footprint],
     context: int,
     free: int,
     working: int = _WORKING_BYTES,
     note: str = "",
-) -> int:
-    """Pages for each of `models`, side by side in `free` bytes. A size that was asked for must fit."""
-    weights, page_bytes = sum(each.weight_bytes for each in models), sum(each.page_bytes for each in models)
-    fitting = (free - weights - working) // page_bytes
-    needed = wanted if settings.kv_cache_memory_bytes else math.ceil(context / PAGE_SIZE)
-    if fitting >= needed:
-        return min(fitting, wanted)
-    if fitting < 1:
+) -> Room:
+    """Room for each of `models`, side by side in `free` bytes. A size that was asked for must fit."""
+    plan, weights = CachePlan(settings, context), sum(each.weight_bytes for each in models)
+    budget, needed = free - weights - working, wanted if settings.kv_cache_memory_bytes else plan.least
+    if plan.bytes(models, wanted) <= budget:
+        return wanted
+    if plan.bytes(models, needed) <= budget:
+        return plan.divide(models, budget, wanted)
+    if not (longest := _longest(plan, models, budget)):
         advice = "Choose a smaller model."
     elif settings.kv_cache_memory_bytes:
         advice = "Lower kv_cache_memory_bytes."
     else:
-        advice = f"Set max_model_len to {fitting * PAGE_SIZE} or less."
+        advice = f"Set max_model_len to {longest} or less."
     raise StartupError(
         f"{settings.model} does not fit in memory: it needs {gigabytes(weights)} for weights, "
-        f"{gigabytes(needed * page_bytes)} to cache {needed * PAGE_SIZE} tokens and "
+        f"{gigabytes(plan.bytes(models, needed))} to cache {needed.pages * PAGE_SIZE} tokens and "
         f"{gigabytes(working)} to work in, and {gigabytes(max(free, 0))} is free. {advice}{note}"
     )
 
 
-def pages_on_one_machine(
+def _longest(plan: CachePlan, models: Sequence[Footprint], budget: int) -> int:
+    """The longest context at which one request's cache fits in `budget` bytes."""
+
+    def needs(pages: int) -> int:
+        return replace(plan, context=pages * PAGE_SIZE).bytes(models, Room(pages, 1))
+
+    return bisect_right(range(1, plan.least.pages + 1), budget, key=needs) * PAGE_SIZE
+
+
+def room_on_one_machine(
     blueprint: Blueprint, targets: int, drafters: int, device: torch.device
-) -> int | None:
-    """Checks that so many replicas fit. Returns the pages to hold each to, if fewer than it would take."""
+) -> Room | None:
+    """Checks that so many replicas fit. Returns the room to hold each to, if less than it would take."""
     settings, target = blueprint.settings, blueprint.target
     if device.type != "cpu":
         if (speculative := settings.speculative_config) and speculative.placement == "auto":
@@ -81,9 +93,9 @@ def pages_on_one_machine(
     models = [each.rank_footprint for each, replicas in copies for _ in range(replicas * each.ranks)]
     if drafter := blueprint.drafter:  # its replicas cache for every target, however few they are
         models += [drafter.rank_footprint._replace(weight_bytes=0)] * (targets - drafters) * drafter.ranks
-    wanted = pages_wanted(settings, target.rank_footprint, target.context, device)
-    pages = pages_granted(settings, wanted, models, target.context, available_memory() - _PROCESS_BYTES)
-    return pages if pages < wanted else None
+    wanted = room_wanted(settings, target.rank_footprint, target.context, device)
+    room = room_granted(settings, wanted, models, target.context, available_memory() - _PROCESS_BYTES)
+    return None if room == wanted else room
 
 
 def _housemates(blueprint: Blueprint, checkpoint: Checkpoint) -> list[Checkpoint]:
@@ -127,21 +139,21 @@ class CardBudget:
     """One model's part of `gpu_memory_utilization`.
 
     Models on one card load at the same time, perhaps in different processes, so they split its share by
-    arithmetic alone, for equal numbers of pages. Each then measures itself, and caches in what is left.
+    arithmetic alone, for equal room. Each then measures itself, and caches in what is left.
     """
 
     usual = None  # a card's memory is taken whether or not it is used
 
     def __init__(self, blueprint: Blueprint, checkpoint: Checkpoint, card: Card) -> None:
         settings, target, models = blueprint.settings, blueprint.target, _housemates(blueprint, checkpoint)
-        self._card, self._checkpoint = card, checkpoint
+        self._card, self._checkpoint, self._plan = card, checkpoint, CachePlan(settings, target.context)
         self._models = [each.rank_footprint for each in models]
         self._settings = replace(settings, model=" with ".join(each.source.name for each in models))
         if not any(each is target for each in models):  # the target's size does not bind another card
             self._settings = replace(self._settings, kv_cache_memory_bytes=None)
-        self._wanted = pages_wanted(self._settings, target.rank_footprint, target.context, card.device)
+        self._wanted = room_wanted(self._settings, target.rank_footprint, target.context, card.device)
         if _serves_several(blueprint, checkpoint) and not self._settings.kv_cache_memory_bytes:
-            self._wanted *= _TARGETS_PER_DRAFTER
+            self._wanted = Room(*(_TARGETS_PER_DRAFTER * each for each in self._wanted))
         self._share = int(card.total * settings.gpu_memory_utilization)
         self._overhead = len(models) * (_DRIVER_BYTES + _WORKING_BYTES)
         self._held_before = card.held()
@@ -156,25 +168,21 @@ class CardBudget:
             "smaller max_num_seqs or max_num_batched_tokens."
         )
 
-    def estimate(self) -> int:
-        """The pages, as far as can be told before loading."""
+    def estimate(self) -> Room:
+        """As far as can be told before loading."""
         try:
             return self._grant(self._models, self._share, self._overhead, self.note)
         except StartupError:  # refused again, with advice that leaves room for what is still unmeasured
             cautious = self._overhead + len(self._models) * _UNMEASURED_BYTES
             return self._grant(self._models, self._share, cautious, self.note)
 
-    def pages(self, rehearse: Callable[[], None]) -> int:
+    def room(self, rehearse: Callable[[], None]) -> Room:
         """Once the weights are loaded. `rehearse` runs the largest pass."""
-        mine = self._checkpoint.rank_footprint
-        weights, page_bytes = (
-            sum(each.weight_bytes for each in self._models),
-            sum(each.page_bytes for each in self._models),
-        )
-        caches = self._share - weights - self._overhead
-        part = (
-            mine.weight_bytes + self._overhead // len(self._models) + caches * mine.page_bytes // page_bytes
-        )
+        mine, plan = self._checkpoint.rank_footprint, self._plan
+        caches = self._share - sum(each.weight_bytes for each in self._models) - self._overhead
+        room = plan.divide(self._models, caches, plan.most)
+        cache = caches * plan.bytes([mine], room) // max(plan.bytes(self._models, room), 1)
+        part = mine.weight_bytes + self._overhead // len(self._models) + cache
         loaded = mine._replace(weight_bytes=self._card.held() - self._held_before)
         # Graphs keep working memory of their own, beside that of the passes that are too large for them.
         working = self._card.peak(rehearse) * (1 if self._settings.enforce_eager else 2) + _DRIVER_BYTES
@@ -182,8 +190,8 @@ class CardBudget:
             return self._grant([loaded], there, working, " Something else is using the rest of the card.")
         return self._grant([loaded], part, working, self.note)
 
-    def _grant(self, models: Sequence[Footprint], free: int, working: int, note: str) -> int:
-        return pages_granted(
+    def _grant(self, models: Sequence[Footprint], free: int, working: int, note: str) -> Room:
+        return room_granted(
             self._settings, self._wanted, models, self._checkpoint.context, free, working, note
         )
 
@@ -195,15 +203,17 @@ class RamBudget:
         settings, target = blueprint.settings, blueprint.target
         # The target has counted its drafter, and is in memory already.
         models = _housemates(blueprint, checkpoint) if checkpoint is target else [checkpoint]
-        wanted = pages_wanted(settings, target.rank_footprint, target.context, device)
+        wanted = room_wanted(settings, target.rank_footprint, target.context, device)
         footprints, free = [each.rank_footprint for each in models], available_memory()
-        self._pages = self.usual = pages_granted(settings, wanted, footprints, checkpoint.context, free)
+        self._room = room_granted(settings, wanted, footprints, checkpoint.context, free)
+        self.usual = self._room.pages
         if _serves_several(blueprint, checkpoint):  # the rest is touched only if several do need it
-            most = replace(settings, kv_cache_memory_bytes=None), _TARGETS_PER_DRAFTER * wanted
-            self._pages = pages_granted(*most, footprints, checkpoint.context, free)
+            most = self._room._replace(pages=_TARGETS_PER_DRAFTER * wanted.pages)
+            unbound = replace(settings, kv_cache_memory_bytes=None)
+            self._room = room_granted(unbound, most, footprints, checkpoint.context, free)
 
-    def pages(self, rehearse: Callable[[], None]) -> int:
-        return self._pages
+    def room(self, rehearse: Callable[[], None]) -> Room:
+        return self._room
 
 
 @contextmanager

@@ -1,17 +1,18 @@
 """Runs a pass on the device: from flat lists to drawn tokens, with one wait for the device at the end."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leadout.engine.models.interface import CacheShape, Inputs, LayerCache, Model
+from leadout.engine.footprint import Store, kind_of
+from leadout.engine.models.interface import Inputs, LayerCache, Model
 from leadout.engine.settings import EngineSettings
 from leadout.engine.steering import Rule, score, steer
 from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.interface import Batch, DeltaStates, Draws, Kernels, KVPages
+from leadout.kernels.interface import Batch, Draws, Kernels
 
 DRAW_DTYPES = torch.float32, torch.int64, torch.float32, torch.int64, torch.int64
 _LOGITS_AT_ONCE = 1 << 24  # where there are rules, which may ask for those of a whole prompt
@@ -22,21 +23,18 @@ class Feed(NamedTuple):
 
     token_ids: list[int]
     positions: list[int]
-    slots: list[int]
+    slots: dict[int, list[int]]  # for each kind of layer
     starts: list[int]
-    page_tables: list[list[int]]
+    page_tables: dict[int, list[list[int]]]  # likewise
     wanted: list[int]  # the tokens after which one is drawn
     draws: list[tuple[float, int, float, int, int]]  # for each of those, the fields of `Draws`
     rules: Sequence[Rule] = ()  # for each of those too, or none if all are plain
     features: Tensor | None = None  # a row for each token, if the model reads them
     tapped: bool = False  # whether the tokens' own features are wanted
 
-
-class Store(NamedTuple):
-    """What one layer keeps."""
-
-    shape: CacheShape
-    tensors: KVPages | DeltaStates
+    @classmethod
+    def empty(cls, kinds: Iterable[int]) -> "Feed":
+        return cls([], [], {kind: [] for kind in kinds}, [0], {kind: [] for kind in kinds}, [], [])
 
 
 class Capacity(NamedTuple):
@@ -68,6 +66,8 @@ class Passes:
         taps: Sequence[int] = (),
     ) -> None:
         self.model, self.kernels, self.stores = model, kernels, stores
+        self._layer_kinds = [kind_of(each.shape) for each in stores]
+        self.kinds = sorted({*self._layer_kinds})
         self._vocabulary, self._taps = vocabulary, taps
         self.features = torch.empty(0)  # of the last pass's tokens if it was tapped, until the next pass
         self._on_gpu = kernels.device.type == "cuda"
@@ -89,16 +89,21 @@ class Passes:
 
     def _forward(self, feed: Feed) -> Tensor:
         """The hidden states that the draws start from."""
-        widest = max(map(len, feed.page_tables))
-        tables = [table + [0] * (widest - len(table)) for table in feed.page_tables]
-        batch = Batch(*map(self._tensor, (feed.token_ids, feed.positions, feed.slots, feed.starts, tables)))
+        token_ids, positions, starts = map(self._tensor, (feed.token_ids, feed.positions, feed.starts))
+        batches = {}
+        for kind, tables in feed.page_tables.items():
+            widest = max(map(len, tables))
+            padded = self._tensor([table + [0] * (widest - len(table)) for table in tables])
+            batches[kind] = Batch(token_ids, positions, self._tensor(feed.slots[kind]), starts, padded)
         given = None if feed.features is None else feed.features.to(self.kernels.device)
-        inputs = Inputs(
-            batch.token_ids, batch.positions, [LayerCache(batch, each.tensors) for each in self.stores], given
-        )
+        inputs = Inputs(token_ids, positions, self._cache(batches), given)
         hidden, features = self.model.forward(inputs, self._taps if feed.tapped else ())
         self.features = torch.cat(features, 1) if features else hidden.new_empty(len(hidden), 0)
         return hidden[self._tensor(feed.wanted)]
+
+    def _cache(self, batches: Mapping[int, Batch]) -> list[LayerCache]:
+        layers = zip(self._layer_kinds, self.stores, strict=True)
+        return [LayerCache(batches[kind], store.tensors) for kind, store in layers]
 
     def _launch(self, feed: Feed) -> Sequence[Tensor]:
         hidden = self._forward(feed)

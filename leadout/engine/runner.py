@@ -1,11 +1,12 @@
 """A loaded model with its KV cache. It flattens runs of tokens into a batch, and draws what follows."""
 
 import math
+import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import cycle, islice
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -13,20 +14,23 @@ from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.footprint import RECURRENT, CachePlan, Room, Store, kind_of
 from leadout.engine.graphs import CudaCapture, GraphedPasses
 from leadout.engine.memory import budget_for
 from leadout.engine.models.interface import Model
-from leadout.engine.pages import Context, PagePool
+from leadout.engine.pages import Context, PagePool, Placement, paged
 from leadout.engine.parallel import Group
-from leadout.engine.passes import Capacity, Feed, Passes, Store
+from leadout.engine.passes import Capacity, Feed, Passes
 from leadout.engine.request import Sampling, Score
 from leadout.engine.steering import Rule, read_score
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device, kernels_for
 from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.interface import Kernels
+from leadout.kernels.interface import Kernels, Seat
 from leadout.machine import quiet_cpu
 from leadout.policy.costs import CostCurve
+
+LayOut = Callable[[Context, range], Placement]
 
 _LONG_CONTEXT = 2048  # at which attention is timed
 _GREEDY = Sampling(0.0, 0, 1.0, 0)
@@ -99,30 +103,29 @@ class Runner:
         vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
         capacity = Capacity.of(settings, checkpoint.context, verifies=checkpoint is blueprint.target)
 
-        def allocate(pages: int) -> list[Store]:
-            return [
-                Store(shape, kernels.allocate_pages(pages, *shape[:2], checkpoint.cache_dtype))
-                for shape in model.cache_shapes
-            ]
+        plan, is_target = CachePlan(settings, checkpoint.context), checkpoint is blueprint.target
+
+        def allocate(room: Room | None) -> list[Store]:
+            return [plan.allocate(each, checkpoint.cache_dtype, room, kernels) for each in model.cache_shapes]
 
         def rehearse() -> None:
             group.meet()  # however much later another rank's weights arrive
-            passes = Passes(model, kernels, allocate(1), vocabulary, taps)
-            feed = _flatten(_made_up_runs(passes, capacity, capacity.tokens))._replace(tapped=True)
-            passes.draw(feed := feed._replace(page_tables=[[0] * capacity.pages] * capacity.sequences))
-            scored = [Rule(depth=1.0, mask=b"\xff" * math.ceil(vocabulary / 8), alternatives=0)] * len(
-                feed.token_ids
+            passes = Passes(model, kernels, stores := allocate(None), vocabulary, taps)
+            runs = _made_up_runs(passes, capacity, vocabulary, capacity.tokens)
+            passes.draw(feed := _flatten(runs, _scratch(stores, 1, capacity.pages))._replace(tapped=True))
+            rule = Rule(depth=1.0, mask=b"\xff" * math.ceil(vocabulary / 8), alternatives=0)
+            wanted = [*range(len(feed.token_ids))]
+            passes.draw(
+                feed._replace(wanted=wanted, draws=feed.draws[:1] * len(wanted), rules=[rule] * len(wanted))
             )
-            wanted, draws = [*range(len(scored))], feed.draws[:1] * len(scored)
-            passes.draw(feed._replace(wanted=wanted, draws=draws, rules=scored))
 
         with budget_for(blueprint, checkpoint, kernels.device) as budget:
             model = (build or checkpoint.load)(kernels, group)
-            taps = taps or (blueprint.taps if checkpoint is blueprint.target else getattr(model, "taps", ()))
-            pages, eager = group.least(budget.pages(rehearse)), settings.enforce_eager
-            passes = _passes(model, kernels, allocate(pages), vocabulary, taps, capacity, eager)
+            taps = blueprint.taps if is_target else getattr(model, "taps", ())
+            room, eager = Room(*map(group.least, budget.room(rehearse))), settings.enforce_eager
+            passes = _passes(model, kernels, allocate(room), vocabulary, taps, capacity, eager)
         group.meet()
-        pool = PagePool(pages, settings.enable_prefix_caching, budget.usual)
+        pool = plan.pool(model.cache_shapes, room, budget.usual, blueprint.reuse_margin if is_target else 0)
         return cls(passes, group, pool, capacity, kernels.device, checkpoint.context, vocabulary, eager)
 
     def lend(self, model: Model, layers: Sequence[int] = ()) -> "Runner":
@@ -137,7 +140,7 @@ class Runner:
 
     def draw(self, runs: Sequence[Run]) -> list[Drawn]:
         """One pass. The caller has reserved the pages, and commits whatever turns out to be right."""
-        self.group.tell((Passes.draw, feed := _flatten(runs, bool(self.stores), self.borrowed)))
+        self.group.tell((Passes.draw, feed := self._feed(runs)))
         if any(run.tapped for run in runs):
             feed = feed._replace(tapped=True)
         tokens, confidences, *scores = map(iter, self.passes.draw(feed))
@@ -157,7 +160,7 @@ class Runner:
 
     def logits(self, runs: Sequence[Run]) -> Tensor:
         """A row for each draw."""
-        self.group.tell((Passes.logits, feed := _flatten(runs, bool(self.stores), self.borrowed)))
+        self.group.tell((Passes.logits, feed := self._feed(runs)))
         return self.passes.logits(feed)
 
     def follow(self) -> NoReturn:
@@ -169,29 +172,44 @@ class Runner:
     def measure_costs(self) -> CostCurve:
         """Times passes on a cache that nobody is using yet. This also compiles the kernels."""
 
+        seats = (
+            self.pool.of_kind(RECURRENT).size if RECURRENT in self.passes.kinds else self.capacity.sequences
+        )
+        most = self.capacity._replace(sequences=min(seats, self.capacity.sequences))
+
         def time_pass(tokens: int, cached: int) -> float:
-            possible = min(tokens, self.capacity.tokens)  # no memory was set aside for more
-            runs, began = _made_up_runs(self.passes, self.capacity, possible, cached), time.perf_counter()
-            self.draw(runs)
+            possible = min(tokens, most.tokens)  # no memory was set aside for more
+            runs, began = (
+                _made_up_runs(self.passes, most, self.vocabulary, possible, cached),
+                time.perf_counter(),
+            )
+            self.group.tell((Passes.draw, feed := _flatten(runs, _scratch(self.stores, seats))))
+            self.passes.draw(feed)
             return (time.perf_counter() - began) * tokens / possible
 
         time_pass(1, 0)
         with quiet_cpu() if self.device.type == "cpu" else nullcontext():
             return CostCurve.measure(time_pass, min(self.context, _LONG_CONTEXT))
 
+    def _feed(self, runs: Sequence[Run]) -> Feed:
+        return _flatten(
+            runs, {kind: self.pool.of_kind(kind).lay_out for kind in self.passes.kinds}, self.borrowed
+        )
 
-def _flatten(runs: Sequence[Run], paged: bool = True, borrowed: bool = False) -> Feed:
-    feed = Feed([], [], [], [0], [], [], [])
-    for context, tokens, draws, sampling, offset, *_ in runs:
+
+def _flatten(runs: Sequence[Run], layouts: Mapping[int, LayOut], borrowed: bool = False) -> Feed:
+    feed = Feed.empty(layouts)
+    kinds = [(lay_out, feed.slots[kind], feed.page_tables[kind]) for kind, lay_out in layouts.items()]
+    for context, tokens, draws, sampling, offset, _, _, _ in runs:
         start = max(context.cached - len(tokens), 0) if borrowed else context.cached
         positions = range(start, end := start + len(tokens))
         feed.token_ids.extend(tokens)
         feed.positions.extend(positions)
-        feed.slots.extend(
-            context.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE if paged else 0 for at in positions
-        )
         feed.starts.append(len(feed.token_ids))
-        feed.page_tables.append(context.pages if paged else [0])
+        for lay_out, all_slots, tables in kinds:
+            slots, table = lay_out(context, positions)
+            all_slots += slots
+            tables.append(table)
         feed.wanted.extend(range(len(feed.token_ids) - draws, len(feed.token_ids)))
         feed.draws.extend((*sampling, offset + end - back) for back in reversed(range(draws)))
     if given := [run.features for run in runs if run.features is not None]:
@@ -201,14 +219,32 @@ def _flatten(runs: Sequence[Run], paged: bool = True, borrowed: bool = False) ->
     return feed
 
 
-def _made_up_runs(passes: Passes, capacity: Capacity, tokens: int, cached: int = 0) -> list[Run]:
-    """One long sequence, or as many new ones as there is room for, with all the draws that they may have."""
+def _scratch(stores: Sequence[Store], seats: int, pages: int = 0) -> dict[int, LayOut]:
+    """For made-up runs, which reserve nothing. They share the first page, in tables at least `pages` wide."""
+    slots = cycle(range(seats))
+
+    def page(context: Context, positions: range) -> Placement:
+        return paged([0] * max(math.ceil(positions.stop / PAGE_SIZE), pages), positions)
+
+    def seat(context: Context, positions: range) -> Placement:
+        return [0] * len(positions), [*Seat(-1, next(slots), 0, len(positions))]
+
+    return {kind_of(each.shape): seat if kind_of(each.shape) == RECURRENT else page for each in stores}
+
+
+def _made_up_runs(
+    passes: Passes, capacity: Capacity, vocabulary: int, tokens: int, cached: int = 0
+) -> list[Run]:
+    """One long sequence, or as many new ones as there is room for, with all the draws that they may have.
+
+    The tokens vary, or they would all go to the same experts, and a wide pass would seem cheaper than it is.
+    """
     count = 1 if cached else min(tokens, capacity.sequences)
-    lengths = [len(range(index, tokens, count)) for index in range(count)]
-    context = Context([], cached=cached, pages=[0] * math.ceil((cached + lengths[0]) / PAGE_SIZE))
-    runs = [Run(context, [0] * length, min(length, capacity.draws // count), _GREEDY) for length in lengths]
+    ids, context = random.Random(0).choices(range(vocabulary), k=tokens), Context([], cached=cached)
+    shares = [ids[index::count] for index in range(count)]
+    runs = [Run(context, each, min(len(each), capacity.draws // count), _GREEDY) for each in shares]
     if width := getattr(passes.model, "feature_size", 0):
-        zeros = torch.zeros(lengths[0], width, device=passes.kernels.device)
+        zeros = torch.zeros(len(shares[0]), width, device=passes.kernels.device)
         return [run._replace(features=zeros[: len(run.tokens)]) for run in runs]
     return runs
 

@@ -8,6 +8,9 @@ from itertools import accumulate
 _FIRST_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16)
 _LARGEST_SIZE = 2048
 _PROPORTIONAL = 1.7  # when twice the tokens take this much longer, arithmetic is the limit
+# Unless each token adds less than this share of what it did at half the size. Then the time goes on reading
+# experts that no other token has touched, and the curve will flatten as those run out.
+_STRAIGHT = 0.85
 # A surprise is far more often the machine's load, which slows every size, than the curve's shape.
 _LEVEL_GAIN, _SHAPE_GAIN = 0.2, 0.05
 
@@ -34,7 +37,8 @@ class CostCurve:
             times[2 * size] = time_pass(2 * size, 0)
             if times[2 * size] > _PROPORTIONAL * times[size]:  # unless it was compiling, or disturbed
                 times[2 * size] = min(times[2 * size], time_pass(2 * size, 0))
-            if times[2 * size] > _PROPORTIONAL * times[size]:
+            added, added_before = times[2 * size] - times[size], 2 * (times[size] - times[size // 2])
+            if times[2 * size] > _PROPORTIONAL * times[size] and added >= _STRAIGHT * added_before:
                 break
         times = {size: min(first, time_pass(size, 0)) for size, first in times.items()}
         rising = [*accumulate(reversed(times.values()), min)][::-1]

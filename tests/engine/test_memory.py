@@ -15,7 +15,7 @@ from leadout.engine import memory
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.engine import Engine
-from leadout.engine.memory import CardBudget, budget_for, pages_on_one_machine
+from leadout.engine.memory import CardBudget, budget_for, room_on_one_machine
 from leadout.engine.parallel import Group
 from leadout.engine.request import Request, Sampling
 from leadout.engine.runner import Runner
@@ -78,7 +78,7 @@ def fill(blueprint, checkpoint, card, peak=GB // 4):
     )
     budget.estimate()
     card.tensors += weight_bytes
-    pages = budget.pages(lambda: peak)
+    pages = budget.room(lambda: peak).pages
     card.tensors += pages * page_bytes
     return pages
 
@@ -136,11 +136,11 @@ def test_a_drafter_actor_has_room_for_several_targets(draw_up, monkeypatch, plac
     blueprint = draw_up("8B", placement, max_model_len=1600, max_num_seqs=2)
     assert [fill(blueprint, each, Card()) for each in blueprint.checkpoints] == [200, 200 * targets]
     with budget_for(blueprint, blueprint.drafter, CPU) as budget:
-        assert (budget.usual, budget.pages(None)) == (200, 200 * targets)
+        assert (budget.usual, budget.room(None).pages) == (200, 200 * targets)
     monkeypatch.setattr(memory, "available_memory", lambda: 4 * GB)
     with budget_for(blueprint, blueprint.drafter, CPU) as budget:
         weight_bytes, page_bytes = sizes(blueprint.drafter.footprint)
-        assert budget.usual == 200 <= budget.pages(None) < (4 * GB - weight_bytes) / page_bytes
+        assert budget.usual == 200 <= budget.room(None).pages < (4 * GB - weight_bytes) / page_bytes
 
 
 def test_the_rehearsal_is_as_large_as_any_pass_that_the_engine_runs(target, drafter, monkeypatch):
@@ -202,10 +202,10 @@ def test_too_small_a_card_is_refused_with_the_numbers_before_loading(draw_up, mo
         r"141.11 GB for weights.*72.00 GB is free.*80.00 GB.*gpu_memory_utilization is 0.9.*tensor_parallel"
     )
     with pytest.raises(StartupError, match=refusal):
-        pages_on_one_machine(blueprint, 1, 0, CUDA)
+        room_on_one_machine(blueprint, 1, 0, CUDA)
     with pytest.raises(StartupError, match=refusal), budget_for(blueprint, blueprint.target, CUDA):
         pytest.fail("It began to load.")
-    assert pages_on_one_machine(draw_up("70B", "auto", tensor_parallel_size=4), 1, 1, CUDA) is None
+    assert room_on_one_machine(draw_up("70B", "auto", tensor_parallel_size=4), 1, 1, CUDA) is None
 
 
 def test_running_out_while_loading_names_the_numbers(draw_up, monkeypatch):
@@ -221,10 +221,10 @@ def test_running_out_while_loading_names_the_numbers(draw_up, monkeypatch):
 def test_replicas_and_ranks_on_one_machine_share_its_ram(draw_up, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 44 * GB)
     blueprint = draw_up("8B", "shared", max_model_len=2048, tensor_parallel_size=2)
-    assert pages_on_one_machine(blueprint, 1, 1, CPU) is None
-    pages = pages_on_one_machine(blueprint, 2, 1, CPU)
+    assert room_on_one_machine(blueprint, 1, 1, CPU) is None
+    pages = room_on_one_machine(blueprint, 2, 1, CPU).pages
     target, drafter = blueprint.target.footprint, blueprint.drafter.footprint
     caches = 2 * pages * (target.page_bytes + drafter.page_bytes)  # the one drafter caches for both
     assert 2 * target.weight_bytes + drafter.weight_bytes + caches == pytest.approx(41.3 * GB, abs=0.05 * GB)
     with pytest.raises(StartupError, match="does not fit in memory"):
-        pages_on_one_machine(blueprint, 3, 1, CPU)
+        room_on_one_machine(blueprint, 3, 1, CPU)
