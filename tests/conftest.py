@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,6 +19,13 @@ settings.register_profile(
     suppress_health_check=[*HealthCheck],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_wait_for_a_quiet_cpu():
+    """On a busy machine each engine would wait before it timed itself, and no test relies on the times."""
+    with patch("leadout.machine._QUIET_WAIT_S", 0.0):
+        yield
 
 
 @pytest.fixture(scope="session")
