@@ -60,6 +60,8 @@ def _check_and_download(config: Config, gpus: int | None, progress: Progress) ->
     for checkpoint in blueprint.checkpoints:
         progress.say(f"Fetching {checkpoint.source.name}")
         checkpoint.fetch_weights()
+    if advice := blueprint.advice():
+        progress.say(advice)
     expand_home(config)
     return blueprint
 

@@ -33,7 +33,9 @@ class _Line:
         tokens = sum(len(new.tokens) for new in news)
         attended = sum(len(new.tokens) * len(ask.tokens) for new, ask in zip(news, asks, strict=True))
         self._resting_until = time.monotonic() + _REST_S
-        guessing = sum(self.costs.guessing(at, len(asks)) for at in range(max(ask.block_size for ask in asks)))
+        guessing = sum(
+            self.costs.guessing(at, len(asks)) for at in range(max(ask.block_size for ask in asks))
+        )
         return self._receive(_GRACE_S + _SLOWDOWN_ALLOWED * (self.costs.seconds(tokens, attended) + guessing))
 
     def release(self, request_id: str) -> None:

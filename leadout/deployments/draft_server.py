@@ -1,4 +1,4 @@
-"""Serves one draft model to several Targets, batching those that ask at the same time."""
+"""Serves one drafter to several Targets, batching those that ask at the same time."""
 
 import secrets
 import socket
@@ -11,12 +11,12 @@ from queue import SimpleQueue
 
 from leadout.deployments.watchdog import Watchdog
 from leadout.deployments.wire import Address, Propose, Release, pick_up
-from leadout.engine.drafters.draft_model import DraftModel
+from leadout.engine.drafters.guessing import ModelDrafter
 from leadout.engine.drafters.interface import Ask
 
 
 class DraftServer:
-    def __init__(self, model: DraftModel, host: str, overlap: bool) -> None:
+    def __init__(self, model: ModelDrafter, host: str, overlap: bool) -> None:
         """With `overlap`, it drafts ahead while the targets verify. That pays only on a device of its own."""
         self._model, self._overlap = model, overlap
         self._listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])

@@ -1,4 +1,4 @@
-"""The Drafter deployment: a pool of draft models that the Targets share."""
+"""The Drafter deployment: a pool of drafters that the Targets share."""
 
 from typing import Any
 
@@ -9,20 +9,18 @@ from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import settle_in, whereabouts
 from leadout.deployments.wire import Address
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.draft_model import DraftModel
-from leadout.engine.hub import Source
+from leadout.engine.drafters.methods import load_with_cache
 
 
 class Drafter:
     def __init__(self, blueprint: Blueprint, has_own_device: bool) -> None:
         settle_in()
-        self._whereabouts, self._ranks, self._target = whereabouts(), Ranks(), blueprint.target.source
-        self._model = DraftModel.load(blueprint, self._ranks.load)
+        self._whereabouts, self._ranks, self._pair = whereabouts(), Ranks(), blueprint.pair
+        self._model = load_with_cache(blueprint, self._ranks.load)
         self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
 
-    async def address(self) -> tuple[Source, Address]:
-        """With the model that it drafts for: in a rolling restart, a Target of another may be asking."""
-        return self._target, self._server.address
+    async def address(self) -> tuple[object, Address]:
+        return self._pair, self._server.address
 
     async def status(self) -> dict[str, Any]:
         return self._whereabouts | {

@@ -132,9 +132,7 @@ class Target:
         while True:
             with suppress(OSError, EOFError, AuthenticationError):  # it has just gone, or stalled: look again
                 offers = await ask_all(drafters, "address")
-                addresses = sorted(
-                    address for model, address in offers if model == self._blueprint.target.source
-                )
+                addresses = sorted(address for pair, address in offers if pair == self._blueprint.pair)
                 rank = serve.get_replica_context().rank.rank
                 mine = addresses[rank % len(addresses)] if addresses else None
                 if mine != self._drafter.address:

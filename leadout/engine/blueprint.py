@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.drafters import mtp
+from leadout.engine.drafters.network import Network
+from leadout.engine.drafters.pairing import drafter_for
 from leadout.engine.grammar import Matchers
 from leadout.engine.hub import Source, read_json
 from leadout.engine.params import SamplingParams
 from leadout.engine.request import NEUTRAL, Limits
 from leadout.engine.settings import EngineSettings
 from leadout.errors import InvalidRequestError, StartupError
-from leadout.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,8 @@ class Blueprint:
             raise StartupError(f"max_model_len is {longest}, but {settings.model} allows {target.context}.")
         target = target.divided(settings.tensor_parallel_size, "tensor_parallel_size")
         tokenizer, drafter = target.tokenizer(), None
-        if (speculative := settings.speculative_config) and speculative.model and settings.largest_block:
-            source = Source.resolve(speculative.model, speculative.revision)
-            drafter = Checkpoint.inspect(source, settings, target.context)
-            drafter = drafter.divided(speculative.draft_tensor_parallel_size, "draft_tensor_parallel_size")
-            if difference := _first_difference(drafter.tokenizer(), tokenizer):
-                raise StartupError(
-                    f"{speculative.model} has another tokenizer than {settings.model}: {difference}."
-                )
+        if (speculative := settings.speculative_config) and speculative.method != "ngram":
+            drafter = drafter_for(target, speculative, tokenizer) if settings.largest_block else None
         limits = Limits(
             target.config.vocab_size, target.context, target.end_tokens(tokenizer), _defaults(target)
         )
@@ -50,14 +46,36 @@ class Blueprint:
         return [self.target, self.drafter] if self.drafter else [self.target]
 
     @property
+    def network(self) -> type[Network] | None:
+        """That of a drafter that reads the target's features."""
+        build = self.drafter.build if self.drafter else None
+        return build if isinstance(build, type) and issubclass(build, Network) else None
+
+    @property
+    def pair(self) -> tuple[object, ...]:
+        """What a Target and a Drafter must agree on. In a rolling restart, either may be the older."""
+        return self.target.source, self.drafter and self.drafter.source, self.method, self.taps
+
+    def advice(self) -> str | None:
+        """For start-up, once the weights are fetched."""
+        if self.method or not mtp.is_declared(self.target.config):
+            return None
+        if "mtp.fc.weight" not in self.target.fetch_weights().shapes:
+            return None
+        return (
+            f"{self.settings.model} has a drafter built in. To use it, set speculative_config to "
+            '{"method": "mtp"}.'
+        )
+
+    @property
     def taps(self) -> tuple[int, ...]:
         """Where the drafter reads the target's features."""
-        return ()
+        return self.drafter.config.target_taps if self.drafter and self.network else ()
 
     @property
     def reuse_margin(self) -> int:
         """How many pages beyond a prefix must match too, for the target to reuse it."""
-        return 0
+        return self.network.reuse_margin if self.network else 0
 
     @property
     def method(self) -> str | None:
@@ -76,12 +94,3 @@ def _defaults(target: Checkpoint) -> dict[str, Any]:
     except InvalidRequestError as error:
         raise StartupError(f"In the generation_config.json of {target.source.name}, {error}") from error
     return {name: value for name, value in named.items() if value is not None}
-
-
-def _first_difference(*tokenizers: Tokenizer) -> str | None:
-    """Compares the tokens, not `vocab_size`, which counts padding. Either may add tokens at the end."""
-    first, second = ({token: text for text, token in each.vocabulary.items()} for each in tokenizers)
-    for token in sorted(first.keys() & second.keys()):
-        if first[token] != second[token]:
-            return f"token {token} is {first[token]!r} rather than {second[token]!r}"
-    return None

@@ -121,9 +121,11 @@ class Checkpoint:
         files.check(needs.shapes, needs.integers, needs.ignored)
         return files
 
+    def weights(self, kernels: Kernels, group: Group) -> Loader:
+        return Loader(self.fetch_weights(), self.dtype, kernels, group)
+
     def load(self, kernels: Kernels, group: Group) -> Model:
-        weights = Loader(self.fetch_weights(), self.dtype, kernels, group)
-        model = self.build(self.config, weights, self.context)
+        model = self.build(self.config, self.weights(kernels, group), self.context)
         return_freed_memory()
         return model
 

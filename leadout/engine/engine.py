@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.drafters.interface import Drafter
-from leadout.engine.drafters.methods import METHODS
+from leadout.engine.drafters.methods import load_backlogs, load_inline
+from leadout.engine.features import Backlogs
 from leadout.engine.grammar import Matchers
 from leadout.engine.guides import Guides
 from leadout.engine.request import Effort, FinishReason, Request, Step
@@ -27,13 +28,16 @@ class Engine:
         drafter: Drafter | None,
         clock: Callable[[], float] = time.monotonic,
         matchers: Matchers | None = None,
+        backlogs: Backlogs | None = None,
     ) -> None:
         self._settings, self._runner, self._clock = settings, runner, clock
         self.pool, self.costs = runner.pool, runner.measure_costs()
         self.scheduler = Scheduler(self.pool, settings.max_num_seqs, settings.token_budget)
         self.speculator = None
         if drafter and settings.speculative_config and settings.largest_block:
-            self.speculator = Speculator(settings.speculative_config, drafter, self.pool, self.costs, clock)
+            self.speculator = Speculator(
+                settings.speculative_config, drafter, self.pool, self.costs, clock, backlogs
+            )
         self._guides = Guides(matchers, settings.largest_block if self.speculator else 0)
         self._jobs: dict[str, Job] = {}
 
@@ -48,8 +52,10 @@ class Engine:
         """Loads the target, and any configured drafter that it is not given."""
         runner = load(blueprint, blueprint.target)
         if drafter is None and blueprint.method:
-            drafter = METHODS[blueprint.method](blueprint)
-        return cls(blueprint.settings, runner, drafter, matchers=matchers or blueprint.matchers())
+            drafter = load_inline(blueprint, runner)
+        backlogs = load_backlogs(blueprint, runner.passes.kernels) if blueprint.network else None
+        matchers = matchers or blueprint.matchers()
+        return cls(blueprint.settings, runner, drafter, matchers=matchers, backlogs=backlogs)
 
     def add(self, request: Request) -> None:
         job = self._jobs[request.id] = Job(request, self._clock())
@@ -99,12 +105,14 @@ class Engine:
         drawn = draw_timed(self._runner, runs, self.costs, self._clock)
         verified = self._clock()
 
-        steps = {}
-        for (job, size), (truth, _, scores, _) in zip(chunks.items(), drawn, strict=True):
+        steps, features = {}, {}
+        for (job, size), (truth, _, scores, rows) in zip(chunks.items(), drawn, strict=True):
             (guesses, copied, _), given = blocks.get(job, Block()), len(_prompt_to_score(job, size))
             job.prompt_scores += scores[:given]
             tokens, finish_reason = _extend(job, accept(guesses, truth[given:]))
-            self.pool.commit(job.context, job.context.cached + size + max(len(tokens) - 1, 0))
+            self.pool.commit(job.context, job.context.cached + (kept := size + max(len(tokens) - 1, 0)))
+            if rows is not None:
+                features[job] = rows[:kept]
             job.started = began if job.started is None else job.started
             if tokens or finish_reason:
                 effort = Effort(
@@ -117,6 +125,7 @@ class Engine:
                 self._guides.advance(job, tokens)
         if self.speculator:
             self.speculator.learn(blocks, {job: step.tokens for job, step in steps.items()})
+            self.speculator.note_features(features)
         return steps
 
     def _lay_out(self, job: Job, size: int, guesses: Sequence[int]) -> Run:
@@ -124,17 +133,18 @@ class Engine:
         request, context = job.request, job.context
         tokens = [*context.tokens[context.cached : context.cached + size], *guesses]
         draws = 1 + len(guesses) if size == job.uncached else 0
+        tapped = self.speculator is not None and self.speculator.wants_features(job)
         given = [
             Rule(alternatives=request.prompt_logprobs, given=token) for token in _prompt_to_score(job, size)
         ]
         if not (given or job.tally or request.grammar or request.logprobs is not None):
-            return Run(context, tokens, draws, request.sampling)
+            return Run(context, tokens, draws, request.sampling, tapped=tapped)
         steered = job.tally.rules(context.tokens, guesses, draws) if job.tally else [Rule()] * draws
         rules = given + [
             rule._replace(mask=mask, alternatives=request.logprobs)
             for rule, mask in zip(steered, self._guides.masks(job), strict=False)
         ]
-        return Run(context, tokens, len(rules), request.sampling, rules=rules)
+        return Run(context, tokens, len(rules), request.sampling, rules=rules, tapped=tapped)
 
 
 def accept(guesses: Sequence[int], truth: list[int]) -> list[int]:

@@ -35,7 +35,7 @@ class Backlogs:
             backlog.start = backlog.end = end - len(rows)
             backlog.chunks.clear()
         if end > backlog.end:  # or else it is recomputing them after a preemption
-            backlog.chunks.append(rows[backlog.end - end :].clone())
+            backlog.chunks.append(rows[backlog.end - end :])
             backlog.end = end
 
     def size(self, job: Job) -> int:

@@ -101,7 +101,11 @@ class Runner:
             )
         kernels = kernels or kernels_for(default_device(), checkpoint.dtype, settings.batch_invariant)
         vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
-        capacity = Capacity.of(settings, checkpoint.context, verifies=checkpoint is blueprint.target)
+        capacity = Capacity.of(
+            settings,
+            checkpoint.context,
+            checkpoint is blueprint.target or hasattr(checkpoint.config, "block_rows"),
+        )
 
         plan, is_target = CachePlan(settings, checkpoint.context), checkpoint is blueprint.target
 

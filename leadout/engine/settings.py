@@ -50,7 +50,8 @@ class SpeculativeSettings:
             f"speculative_config.num_speculative_tokens must be from 0 to {LARGEST_BLOCK}.",
         )
         _require(
-            self.draft_tensor_parallel_size == 1 or (self.method == "draft_model" and self.placement != "inline"),
+            self.draft_tensor_parallel_size == 1
+            or (self.method == "draft_model" and self.placement != "inline"),
             "speculative_config.draft_tensor_parallel_size above 1 needs a draft_model that is not inline.",
         )
         _require(
@@ -90,7 +91,11 @@ class SpeculativeSettings:
 
     @property
     def in_own_actor(self) -> bool:
-        return self.method not in _ALWAYS_INLINE and self.placement != "inline" and self.num_speculative_tokens > 0
+        return (
+            self.method not in _ALWAYS_INLINE
+            and self.placement != "inline"
+            and self.num_speculative_tokens > 0
+        )
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class System:
         settings, deployments = config.settings, config.deployments
         router = router_settings(deployments.pop("Router")["user_config"])
         speculative = settings.speculative_config
-        if not (profile.draft and profile.acceptance and speculative and speculative.model):
+        if not (profile.draft and profile.acceptance and speculative and speculative.method != "ngram"):
             settings = replace(settings, speculative_config=None)
             deployments.pop("Drafter", None)
         scaling = {

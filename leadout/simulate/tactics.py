@@ -22,6 +22,7 @@ class Tactics:
         self._profile, self._policy, self._typical_reply = system.profile, system.policy, typical_reply
         self.verify = _curve(self._profile.verify, self._profile.verify_per_attended)
         self.draft = _shared(_curve(self._profile.draft, self._profile.draft_per_attended), sharers)
+        self.draft.block_rows = self._profile.draft_block_rows
         known, largest = self._profile.acceptance, self._policy.largest_block
         self._odds = [max(odds, 0.001) for odds in (known + known[-1:] * largest)[:largest]]
         self.gains = [*accumulate(accumulate(self._odds, mul), initial=1.0)]  # tokens a step, by block size
@@ -30,7 +31,7 @@ class Tactics:
 
     def _drafting_seconds(self, sizes: tuple[int, ...], context: int) -> float:
         rows = [sum(size > position for size in sizes) for position in range(max(sizes))]
-        passes = sum(self.draft.seconds(each, each * context) for each in rows)
+        passes = sum(self.draft.guessing(at, each, each * context) for at, each in enumerate(rows))
         return self._profile.draft_delay + passes if rows else 0.0
 
     def _drafts(self, crowd: int, context: int, lag: int, left: int) -> bool:

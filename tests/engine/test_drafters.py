@@ -1,8 +1,8 @@
 import pytest
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.drafters.interface import Ask
+from leadout.engine.drafters.methods import load_with_cache
 from leadout.engine.drafters.ngram import NgramDrafter
 from leadout.engine.request import Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
@@ -44,7 +44,7 @@ def model(target, drafter):
     settings = EngineSettings(
         target, max_model_len=128, max_num_seqs=1, max_num_batched_tokens=16, speculative_config=speculative
     )
-    return DraftModel.load(Blueprint.draw_up(settings))
+    return load_with_cache(Blueprint.draw_up(settings))
 
 
 def afresh(model, tokens):

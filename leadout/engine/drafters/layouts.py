@@ -56,7 +56,9 @@ def trained_guesses(method: Method, raw: Raw) -> int | None:
 
 def completed(speculative: Raw) -> dict[str, Any]:
     """A `speculative_config`, with the method and the block size that its checkpoint implies filled in."""
-    given = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in speculative.items()}
+    given = {
+        key: fspath(value) if isinstance(value, PathLike) else value for key, value in speculative.items()
+    }
     model, revision, method = given.get("model"), given.get("revision"), given.get("method")
     open_ended = method in ("dflash", "medusa") and "num_speculative_tokens" not in given
     if not (model and isinstance(model, str) and (method is None or open_ended)):

@@ -1,0 +1,87 @@
+"""Each drafter's logits, as the engine drives it, are its own package's. Equal text would prove nothing."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from leadout import LLM, SamplingParams
+from leadout.engine.drafters.interface import Draft
+from leadout.kernels.reference import gumbel_noise
+from tests.drafters import GUESSES, make_pair
+
+rng = random.Random(0)
+PROMPT = rng.choices(range(1, 257), k=150)  # longer than a window, a pass, and the features that are kept
+PARAMS = SamplingParams(temperature=2, seed=5, max_tokens=17, ignore_eos=True, block_size=GUESSES)
+ACCEPTED = [2, 0, GUESSES, 1]
+
+CASES = {
+    "dflash": ("dflash", "qwen3_5", {}),
+    "dflash, never causal and capped": (
+        "dflash",
+        "llama",
+        {
+            "is_causal": False,
+            "scale": 3.0,
+            "nested": {"input_embedding_scale": 3.0, "output_multiplier": 2, "final_logit_softcapping": 5},
+        },
+    ),
+    "dflash for gemma": ("dflash", "gemma4", {"scale": 54**0.5, "is_causal": True}),
+    "eagle3, original": ("eagle3", "llama", {"original": True}),
+    "eagle3, speculators": ("eagle3", "qwen3_5", {"model_type": "qwen3", "norm_before_residual": True}),
+    "eagle3, one norm": ("eagle3", "gpt_oss", {"norm_before_fc": True, "rows": 257}),
+    "eagle3, a norm a tap": ("eagle3", "llama", {"fc_norm": True, "norm_output": True, "layers": 2}),
+    "medusa": ("medusa", "llama", {}),
+    "medusa, two blocks": ("medusa", "mistral", {"blocks": 2}),
+    "mtp": ("mtp", "qwen3_5", {}),
+    "mtp with experts": ("mtp", "qwen3_5_moe_text", {}),
+    "assistant": ("assistant", "gemma4", {}),
+    "assistant with clusters": (
+        "assistant",
+        "gemma4_small",
+        {"use_ordered_embeddings": True, "num_centroids": 257, "centroid_intermediate_top_k": 30},
+    ),
+}
+
+
+def rounds(llm, prompt, monkeypatch):
+    """The reply, and the drafter's (tokens, guesses, logits) in rounds that accept as many as ACCEPTED."""
+    truth = prompt + llm.generate([prompt], replace(PARAMS, block_size=0, cache_salt="truth"))[0].token_ids
+    drafter, kernels = llm._engine.speculator.drafter, llm._engine._runner.passes.kernels
+    propose, sample, seen, logits = drafter.propose, kernels.sample, [], []
+
+    def watched(asks):
+        logits.clear()
+        (ask,), (draft,) = asks, propose(asks)
+        if ask.block_size < GUESSES or len(seen) == len(ACCEPTED):
+            return [draft]
+        right, known = ACCEPTED[len(seen)], len(ask.tokens)
+        seen.append(([*ask.tokens], draft.tokens, torch.cat(logits)))
+        told = [token if at < right else token + 1 for at, token in enumerate(truth[known:][:GUESSES])]
+        return [Draft([token % 257 for token in told], draft.confidences)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(drafter, "propose", watched)
+        patch.setattr(kernels, "sample", lambda rows, draws: (logits.append(rows), sample(rows, draws))[1])
+        (reply,) = llm.generate([prompt], PARAMS)
+    assert prompt + reply.token_ids == truth
+    assert [len(tokens) - len(prompt) for tokens, _, _ in seen] == [1, 4, 5, 10]
+    return reply, seen
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_at_first_after_rejections_and_after_a_prefix_hit(case, tmp_path, monkeypatch):
+    kind, family, options = CASES[case]
+    pair = make_pair(kind, family, tmp_path, **options)
+    llm = LLM(pair.target, speculative_config=pair.speculative, max_model_len=256, max_num_batched_tokens=40)
+    # The second parts from the first just where a page ends, so that a row that looks ahead would be stale.
+    for prompt, hit in (PROMPT, False), ([*PROMPT[:144], 7, 8, 9], True), ([*PROMPT, 1, 2], True):
+        reply, seen = rounds(llm, prompt, monkeypatch)
+        assert bool(reply.cached_tokens) == hit
+        for tokens, guesses, logits in seen:
+            expected = pair.oracle(tokens, guesses)
+            assert_close(logits, expected, atol=2e-3, rtol=0)
+            noise = torch.stack([gumbel_noise(PARAMS.seed, len(tokens) + at, 257) for at in range(GUESSES)])
+            assert guesses == (logits / PARAMS.temperature + noise).argmax(1).tolist()
