@@ -67,21 +67,23 @@ GPT_OSS = {
     "sliding_window": WINDOW,
     "rope_parameters": YARN | {"truncate": False},
 }
-QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 8}
-QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
-GEMMA_VISION = {
-    "num_hidden_layers": 1,
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "head_dim": 8,
-    "patch_size": 2,
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+_TOWER = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+_QWEN_TOWER = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 8, "num_position_embeddings": 4}
+# What a multimodal config has beside its text model's.
+MULTIMODAL = {
+    "mistral3": {"vision_config": _TOWER | {"model_type": "pixtral"}, "tie_word_embeddings": False},
+    "qwen3_5": {"vision_config": _QWEN_TOWER},
+    "qwen3_5_moe": {"vision_config": _QWEN_TOWER},
+    "gemma4": {"vision_config": _TOWER | {"position_embedding_size": 4}},
+    "gemma4_unified": {"vision_config": {"patch_size": 2, "mm_embed_dim": 8, "output_proj_dims": 8}},
 }
-GEMMA_VISION |= {"num_attention_heads": 1, "num_key_value_heads": 1, "position_embedding_size": 4}
 
 # For each: transformers' class, and how its text model's config differs from SHAPE.
 FAMILIES = {
     "llama": ("LlamaForCausalLM", {}),
     "mistral": ("MistralForCausalLM", {"sliding_window": WINDOW}),
+    "mistral3": ("Mistral3ForConditionalGeneration", {"model_type": "mistral", "sliding_window": None}),
     "qwen2": (
         "Qwen2ForCausalLM",
         {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
@@ -98,6 +100,7 @@ FAMILIES = {
     "gemma4": ("Gemma4ForConditionalGeneration", GEMMA4),
     "gemma4_small": ("Gemma4ForCausalLM", GEMMA4_SMALL),
     "gemma4_moe": ("Gemma4ForCausalLM", GEMMA4_MOE),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", GEMMA4),
     "gpt_oss": ("GptOssForCausalLM", GPT_OSS),
     "gpt_oss_mxfp4": ("GptOssForCausalLM", GPT_OSS),
 }
@@ -107,8 +110,8 @@ def random_model(family, seed=0, blur=0.0, **shape):
     """transformers' own. Models of one seed and a little `blur` agree on some tokens."""
     architecture, differences = FAMILIES[family]
     keys = SHAPE | {"eos_token_id": END, "bos_token_id": None} | differences | shape
-    if architecture.endswith("ConditionalGeneration"):
-        keys = {"text_config": keys, "vision_config": GEMMA_VISION if "gemma" in family else QWEN_VISION}
+    if family in MULTIMODAL:
+        keys = {"text_config": keys} | MULTIMODAL[family]
     kind = getattr(transformers, architecture)
     config = kind.config_class.from_dict(deepcopy(keys))
     model = kind._from_config(config, experts_implementation="eager").eval()  # the others refuse odd sizes

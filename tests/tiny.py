@@ -72,6 +72,7 @@ FP8_LAYOUTS = {
     "channel": (compressed_tensors("channel"), "_scale", (1, 512)),
     "tensor": (compressed_tensors("tensor"), "_scale", (512, 512)),
 }
+_PROJECTIONS = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")
 
 
 def quantize(folder, layout, spared=()):
@@ -79,7 +80,7 @@ def quantize(folder, layout, spared=()):
     (quantization, suffix, tile), folder = FP8_LAYOUTS[layout], Path(folder)
     tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
     for name, weight in [*tensors.items()]:
-        if name.endswith("_proj.weight") and not any(word in name for word in spared):
+        if name.endswith(_PROJECTIONS) and not any(word in name for word in spared):
             peaks = max_pool2d(weight.float().abs()[None], tile, ceil_mode=True)[0]
             # Far apart, so that using a neighbour's scale would show.
             scales = peaks / 448 * (1 + 3 * torch.rand(peaks.shape, generator=generator))

@@ -50,7 +50,14 @@ class Checkpoint:
 
     @classmethod
     def inspect(cls, source: Source, settings: EngineSettings, most_context: int | None) -> "Checkpoint":
-        return cls.of(source, choose_build(source), read_config(source), settings, most_context)
+        build, config = choose_build(source), read_config(source)
+        try:
+            checkpoint = cls.of(source, build, config, settings, most_context)
+        except (AttributeError, LookupError) as error:  # its architecture and model_type may disagree
+            raise StartupError(f"The config.json of {source.name} is invalid: {error!r}") from error
+        if not checkpoint.footprint.shapes:
+            raise StartupError(f"{source.name} keeps no keys or values of its own, so it cannot run alone.")
+        return checkpoint
 
     @classmethod
     def of(

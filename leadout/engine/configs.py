@@ -10,11 +10,15 @@ from leadout.errors import StartupError
 
 # Where a multimodal config sets these, they stand for its text model too.
 _OUTER_KEYS = ("tie_word_embeddings", "eos_token_id", "quantization_config")
+_COUNTS = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings", "decoder_sparse_step")
 
 
 def choose_build(source: Source) -> Build:
     raw = read_json(source.folder() / "config.json")
     architecture = next(iter(raw.get("architectures") or []), raw.get("model_type"))
+    match raw:
+        case {"model_type": "mistral3", "text_config": {"model_type": "mistral"}}:  # it may wrap others too
+            architecture = "MistralForCausalLM"
     if architecture not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES)
         raise StartupError(
@@ -37,4 +41,7 @@ def read_config(source: Source) -> SimpleNamespace:
     if text := keys.get("text_config"):
         outer = {key: raw[key] for key in _OUTER_KEYS if raw.get(key) is not None}
         keys = text | outer | {"dtype": keys.get("dtype") or text.get("dtype")}
+    for key, least in (dict.fromkeys(_COUNTS, 1) | {"sliding_window": 0}).items():
+        if isinstance(value := keys.get(key), int) and value < least:
+            raise StartupError(f"The config.json of {source.name} is invalid: {key} is {value}.")
     return SimpleNamespace(**keys)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from leadout.engine import fp8
 from leadout.errors import StartupError
-from leadout.kernels.constants import MXFP4_BLOCK
+from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 
 Shape = tuple[int, ...]
 
@@ -28,11 +28,19 @@ _FORMATS = {
     "int32": "I32",
     "bool": "BOOL",
 }
-_PREFIXES = {"model.language_model.": "model."}
+_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
+_NOT_TEXT = ("visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_projector.")
 _DERIVED_TENSORS = ("rotary_emb.inv_freq", "lm_head.weight")  # saved by some tools, although implied
 _CALIBRATION_TENSORS = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")  # the kernels need none
-_FUSED_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)")
-_EXPERT_SUFFIXES = {"": "weight", "_bias": "bias", "_blocks": "weight", "_scales": "weight_scale"}
+# For each ending of a tensor that holds all of a layer's experts: that of one expert's, and its dimensions.
+_FUSED_ENDINGS = {
+    "": ("weight", 3),
+    "_bias": ("bias", 2),
+    "_blocks": ("weight", 4),
+    "_scales": ("weight_scale", 3),
+    **{suffix: (f"weight{suffix}", 3) for suffix in fp8.SCALE_SUFFIXES},
+}
+_FUSED_EXPERTS = re.compile(rf"(.*\bexperts)\.(gate_up|down)_proj({'|'.join(_FUSED_ENDINGS)})")
 
 
 class Naming(NamedTuple):
@@ -40,13 +48,7 @@ class Naming(NamedTuple):
 
     prefixes: Mapping[str, str] = {}  # as stored: as the model has it
     # The starts of names, once changed, that are somebody else's unless the model asks for them.
-    foreign: tuple[str, ...] = (
-        "mtp.",
-        *(
-            f"model.{part}."
-            for part in ("visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio")
-        ),
-    )
+    foreign: tuple[str, ...] = ("mtp.", *_NOT_TEXT, *(f"model.{part}" for part in _NOT_TEXT))
 
     def rename(self, name: str) -> str:
         for stored, ours in (*self.prefixes.items(), *_PREFIXES.items()):
@@ -70,7 +72,10 @@ class TensorFiles:
         self._foreign = naming.foreign
         self._pickles = {path: _read_pickle(path) for path in paths if path.suffix != ".safetensors"}
         self._open: dict[Path, Any] = {}
-        stored = {naming.rename(entry.key): entry for path in paths for entry in self._list(path)}
+        stored: dict[str, _Entry] = {}
+        for entry in (entry for path in paths for entry in self._list(path)):
+            if (first := stored.setdefault(naming.rename(entry.key), entry)).key != entry.key:
+                raise StartupError(f"{entry.path}: {first.key} and {entry.key} are the same tensor.")
         self._entries = {new: part for name in stored for new, part in _split_experts(name, stored)}
         self.shapes = {name: entry.shape for name, entry in self._entries.items()}
         self.scales: dict[str, str] = {}  # for each quantised weight that was checked, the name of its scales
@@ -129,36 +134,35 @@ class TensorFiles:
 
     def _find_scales(self, weight: str) -> str:
         path, key, (outputs, inputs), stored_as, _ = self._entries[weight]
-        if stored_as == _FP8:
-            formats, shapes, wanted = (
-                [*_FLOATS],
-                fp8.scale_shapes(outputs, inputs),
-                "a float for each tensor, channel or",
-            )
-        else:
-            formats, shapes, wanted = ["U8"], [(outputs, inputs // MXFP4_BLOCK)], "a byte for each"
+        kind, formats, shapes = "FP8", [*_FLOATS], fp8.scale_shapes(outputs, inputs)
+        wanted = "a float for each tensor, channel or block"
+        if stored_as == _MXFP4:
+            kind, formats, shapes = _MXFP4, ["U8"], [(outputs, inputs // MXFP4_BLOCK)]
+            wanted = "a byte for each block"
         for name in (weight + suffix for suffix in fp8.SCALE_SUFFIXES):
             if scales := self._entries.get(name):
                 if scales.format in formats and scales.shape in shapes:
                     return name
                 raise StartupError(
                     f"{scales.path}: {scales.key} is {scales.shape} of {scales.format}, which is not "
-                    f"{wanted} block of a weight that is {outputs, inputs}."
+                    f"{wanted} of a weight that is {outputs, inputs}."
                 )
-        raise StartupError(
-            f"{path} stores {key} as {'FP8' if stored_as == _FP8 else _MXFP4}, but it has no scales."
-        )
+        raise StartupError(f"{path} stores {key} as {kind}, but it has no scales.")
 
 
 def _split_experts(name: str, stored: Mapping[str, _Entry]) -> Iterator[tuple[str, _Entry]]:
     """Some checkpoints hold all of a layer's experts in one tensor, with their gate and up halves fused."""
     entry, fused = stored[name], _FUSED_EXPERTS.fullmatch(name)
-    if not fused or len(entry.shape) != {"_bias": 2, "_blocks": 4}.get(fused[3], 3):
+    if not fused or len(entry.shape) != _FUSED_ENDINGS[fused[3]][1]:
         yield name, entry
         return
     stem, projection, suffix = fused.groups()
     # gpt-oss, which alone has biases, interleaves the halves and stores plain weights transposed.
     interleaved, parts = f"{stem}.{projection}_proj_bias" in stored, projection.split("_")
+    if suffix in fp8.SCALE_SUFFIXES and (weight := stored.get(name.removesuffix(suffix))):
+        outputs, rows = weight.shape[-2], entry.shape[1]
+        if interleaved or (len(parts) > 1 and outputs not in (rows, rows * SCALE_BLOCK)):
+            raise StartupError(f"{entry.path}: the scales in {entry.key} do not divide between gate and up.")
 
     def view(expert: int, half: int, whole: Tensor) -> Tensor:
         part = whole[expert].flatten(1) if suffix == "_blocks" else whole[expert]
@@ -171,7 +175,7 @@ def _split_experts(name: str, stored: Mapping[str, _Entry]) -> Iterator[tuple[st
             shape, stored_as = (shape[0], 2 * shape[1]), _MXFP4
         for expert in range(entry.shape[0]):
             one = entry._replace(shape=shape, format=stored_as, view=partial(view, expert, half))
-            yield f"{stem}.{expert}.{part}_proj.{_EXPERT_SUFFIXES[suffix]}", one
+            yield f"{stem}.{expert}.{part}_proj.{_FUSED_ENDINGS[suffix][0]}", one
 
 
 def _read_pickle(path: Path) -> dict[str, Tensor]:

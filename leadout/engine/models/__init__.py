@@ -27,5 +27,7 @@ ARCHITECTURES: dict[str, Build] = {
     "Qwen3_5MoeForConditionalGeneration": qwen3_5,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4ForConditionalGeneration": Gemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4,
+    "Gemma4UnifiedForConditionalGeneration": Gemma4,
     "GptOssForCausalLM": partial(Decoder, layer=gpt_oss_layer),
 }

@@ -19,17 +19,14 @@ from leadout.errors import StartupError
 
 def layer_config(config: Any, index: int) -> Any:
     """As one layer sees it."""
-    kind = config.layer_types[index]
-    own = {int(at): keys for at, keys in (getattr(config, "per_layer_config", None) or {}).items()}.get(
-        index, {}
-    )
+    kind, listed = config.layer_types[index], getattr(config, "per_layer_config", None) or {}
+    own: dict[str, Any] = next((keys for at, keys in listed.items() if int(at) == index), {})
     if kind == "full_attention" and not hasattr(config, "per_layer_config"):  # an older transformers
         own = {"head_dim": getattr(config, "global_head_dim", config.head_dim)}
         if config.attention_k_eq_v and getattr(config, "num_global_key_value_heads", None):
             own["num_key_value_heads"] = config.num_global_key_value_heads
-    return amended(
-        config, **own, rope_parameters=config.rope_parameters[kind], hidden_act=config.hidden_activation
-    )
+    own = own | {"rope_parameters": config.rope_parameters[kind], "hidden_act": config.hidden_activation}
+    return amended(config, **own)
 
 
 class GemmaAttention(Attention):
@@ -81,10 +78,12 @@ class GemmaLayer:
         self.mlp_norm = AddNorm(weights, f"{name}.pre_feedforward_layernorm", config)
         width = config.intermediate_size * (2 if shares and config.use_double_wide_mlp else 1)
         self.mlp = GatedMlp(weights, f"{name}.mlp", config, width)
-        self.experts = SideExperts(weights, name, config) if config.enable_moe_block else None
+        self.experts = (
+            SideExperts(weights, name, config) if getattr(config, "enable_moe_block", False) else None
+        )
         self.after_mlp = Norm(weights, f"{name}.post_feedforward_layernorm", config)
         self.kernels, self.scalar = weights.kernels, weights.vector({f"{name}.layer_scalar": Share.whole(1)})
-        if size := config.hidden_size_per_layer_input:
+        if size := _own_size(config):
             self.own_gate = Linear.whole(weights, f"{name}.per_layer_input_gate", size, config.hidden_size)
             self.own_out = Linear.whole(weights, f"{name}.per_layer_projection", config.hidden_size, size)
             self.after_own = Norm(weights, f"{name}.post_per_layer_input_norm", config)
@@ -106,11 +105,7 @@ class LayerEmbeddings:
     """A small embedding for each layer, from a table of its own and from the main embedding."""
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        size, self.layers, hidden = (
-            config.hidden_size_per_layer_input,
-            config.num_hidden_layers,
-            config.hidden_size,
-        )
+        size, self.layers, hidden = _own_size(config), config.num_hidden_layers, config.hidden_size
         if config.vocab_size_per_layer_input < config.vocab_size:
             raise StartupError("vocab_size_per_layer_input is less than vocab_size.")
         table = amended(config, vocab_size=config.vocab_size_per_layer_input, hidden_size=self.layers * size)
@@ -131,9 +126,7 @@ class Gemma4(Decoder):
             raise StartupError("use_bidirectional_attention is all, so this model does not generate text.")
         super().__init__(config, weights, context, GemmaLayer)
         self.embedding.scale, self.cap = _root(config.hidden_size, weights), config.final_logit_softcapping
-        self.layer_embeddings = (
-            LayerEmbeddings(weights, config) if config.hidden_size_per_layer_input else None
-        )
+        self.layer_embeddings = LayerEmbeddings(weights, config) if _own_size(config) else None
         kinds = config.layer_types[: len(self.cache_shapes)]
         # The cache that later layers of each kind read. An assistant keeps none, and is handed the target's.
         self.last_cache = {kind: index for index, kind in enumerate(kinds)}
@@ -160,6 +153,10 @@ class Gemma4(Decoder):
         for index, layer in enumerate(self.layers):
             cache = inputs.cache[index if layer.attention.cache_shape else self.last_cache[layer.kind]]
             yield rotations[layer.kind], cache, own[index]
+
+
+def _own_size(config: Any) -> int:
+    return getattr(config, "hidden_size_per_layer_input", None) or 0
 
 
 def _root(size: int, weights: Weights) -> float:

@@ -12,6 +12,7 @@ from leadout.engine.models.interface import LayerCache
 from leadout.engine.models.layers import GatedMlp, Linear, amended
 from leadout.engine.parallel import Share
 from leadout.engine.weights import Weights
+from leadout.errors import StartupError
 
 
 class GatedAttention(Attention):
@@ -59,6 +60,8 @@ def qwen3_5_layer(weights: Weights, name: str, config: Any, recurrent: bool = Fa
 
 def qwen3_5(config: Any, weights: Weights, context: int) -> Decoder:
     def layer(weights: Weights, name: str, config: Any, index: int) -> Layer:
-        return qwen3_5_layer(weights, name, config, config.layer_types[index] == "linear_attention")
+        if (kind := config.layer_types[index]) not in ("linear_attention", "full_attention"):
+            raise StartupError(f"layer_types has {kind}, which Qwen3.5 does not.")
+        return qwen3_5_layer(weights, name, config, kind == "linear_attention")
 
     return Decoder(zero_centred(config), weights, context, layer)

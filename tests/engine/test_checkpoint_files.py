@@ -1,0 +1,126 @@
+"""The files of a checkpoint: what may be in them, and what is refused."""
+
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.settings import EngineSettings
+from leadout.engine.tensor_files import Naming, TensorFiles
+from leadout.errors import StartupError
+from tests.families import FULL, SLIDING, edit_config, edit_tensors, save_family
+from tests.passes import load, logits_of
+
+EXPERTS = "model.layers.0.mlp.experts"
+
+
+def check(folder, **settings):
+    Blueprint.draw_up(EngineSettings(str(folder), **settings)).target.fetch_weights()
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("qwen3_moe", {"num_experts_per_tok": 6}, "cannot go to 6 of 5 experts"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "config.json .* is invalid"),
+        ("qwen3", {"num_key_value_heads": 0}, "not a valid shape"),
+        ("qwen3", {"vocab_size": -1}, "vocab_size"),
+        ("qwen2", {"sliding_window": -3}, "sliding_window"),
+        ("qwen2", {"architectures": ["Qwen3ForCausalLM"]}, "holds .*k_proj.bias.*no place"),
+        ("qwen2", {"architectures": ["Gemma4ForCausalLM"]}, "config.json .* is invalid"),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}, "key heads that divide the value heads"),
+        ("qwen3_5_text", {"linear_conv_kernel_dim": 3}, r"conv1d.weight is \(68, 1, 4\)"),
+        ("qwen3_5_text", {"layer_types": [FULL, SLIDING, FULL]}, "layer_types"),
+        ("gemma4_moe", {"moe_intermediate_size": 20}, r"expert's part of .*down_proj is \(54, 22\)"),
+        ("gemma4_moe", {"use_bidirectional_attention": "all"}, "does not generate text"),
+        ("gemma4_small", {"num_kv_shared_layers": 4}, "no keys and values to share"),
+        ("gemma4_small", {"num_kv_shared_layers": 5, "use_double_wide_mlp": False}, "keeps no keys"),
+        ("gemma4_small", {"vocab_size_per_layer_input": 9}, "less than vocab_size"),
+        ("gpt_oss", {"swiglu_limit": 6.0}, "swiglu_limit is 6.0"),
+    ],
+)
+def test_a_config_that_does_not_suit(tmp_path, family, change, message):
+    edit_config(save_family(family, tmp_path), **change)
+    with pytest.raises(StartupError, match=message):
+        check(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "change", "message"),
+    [
+        ("gemma4_moe", "model.layers.1.layer_scalar", None, "lacks 1 .*layers.1.layer_scalar"),
+        ("gemma4_moe", "model.layers.0.experts.down_proj", lambda t: t[:4], "lacks 1 .*experts.4.down_proj"),
+        ("gemma4_moe", "model.layers.0.experts.down_proj", lambda t: t.repeat(2, 1, 1), "holds .*no place"),
+        ("gemma4_moe", "model.layers.0.experts.down_proj", lambda t: t[0], "holds .*no place"),
+        ("qwen3_moe", f"{EXPERTS}.3.up_proj.weight", None, "lacks 1 .*experts.3.up_proj"),
+        ("gpt_oss", "model.layers.0.self_attn.sinks", torch.Tensor.long, "stores .*sinks as I64"),
+        ("gpt_oss_mxfp4", f"{EXPERTS}.down_proj_scales", None, "as MXFP4, but it has no scales"),
+        ("gpt_oss_mxfp4", f"{EXPERTS}.down_proj_scales", torch.Tensor.float, "not a byte for each block"),
+        ("gpt_oss_mxfp4", f"{EXPERTS}.down_proj_blocks", lambda t: t[:, :, :2], r"_blocks is \(64, 64\)"),
+    ],
+)
+def test_a_tensor_that_is_missing_or_misshapen(tmp_path, family, name, change, message):
+    def edit(tensors):
+        old = tensors.pop(name)
+        return tensors | ({name: change(old)} if change else {})
+
+    edit_tensors(save_family(family, tmp_path), edit)
+    with pytest.raises(StartupError, match=message):
+        check(tmp_path)
+
+
+def test_scales_that_straddle_gate_and_up_are_refused(tmp_path):
+    weight = torch.zeros(2, 400, 8).to(torch.float8_e4m3fn)
+    tensors = {"experts.gate_up_proj": weight, "experts.gate_up_proj_scale_inv": torch.ones(2, 4, 1)}
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match="do not divide between gate and up"):
+        TensorFiles([path])
+
+
+def test_ranks_that_would_cut_an_mxfp4_block_are_refused(tmp_path):
+    with pytest.raises(StartupError, match=r"tensor_parallel_size 6 .*MXFP4 scales cover 32"):
+        check(save_family("gpt_oss_mxfp4", tmp_path), tensor_parallel_size=6)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_serves_where_there_is_no_safetensors_file(tmp_path, zipped):
+    wanted, path = logits_of(load(save_family("qwen2", tmp_path))), tmp_path / "pytorch_model.bin"
+    torch.save(load_file(tmp_path / "model.safetensors"), path, _use_new_zipfile_serialization=zipped)
+    (tmp_path / "model.safetensors").unlink()
+    assert torch.equal(logits_of(load(str(tmp_path))), wanted)
+    whole = path.read_bytes()
+    for kept in 0, 50, len(whole) // 2, len(whole) - 30:
+        path.write_bytes(whole[:kept])
+        with pytest.raises(StartupError, match=r"pytorch_model\.bin is truncated"):
+            check(tmp_path)
+
+
+def test_a_pickle_never_runs_code(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    for content, message in ({"a": Maker()}, "could run its code"), ([torch.ones(1)], "named tensors"):
+        torch.save(content, path := tmp_path / "medusa_lm_head.pt")
+        with pytest.raises(StartupError, match=message):
+            TensorFiles([path])
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_caller_renames_and_takes_only_its_own(tmp_path):
+    tensors = {
+        "midlayer.weight": torch.ones(2, 3),
+        "d2t": torch.arange(4),
+        "model.language_model.a": torch.ones(1),
+    }
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    files = TensorFiles([path], Naming({"midlayer.": "layers.0."}, foreign=("model.",)))
+    assert files.shapes == {"layers.0.weight": (2, 3), "d2t": (4,), "model.a": (1,)}
+    files.check({"layers.0.weight": (2, 3), "d2t": (4,)}, integers={"d2t"})
+    assert files.read("d2t").tolist() == [0, 1, 2, 3]
+    with pytest.raises(StartupError, match="holds d2t"):
+        files.check({"layers.0.weight": (2, 3)})
+    with pytest.raises(StartupError, match="are the same tensor"):
+        TensorFiles([path], Naming({"midlayer.weight": "d2t"}))

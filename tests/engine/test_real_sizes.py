@@ -1,0 +1,45 @@
+import math
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from leadout.engine.models.gemma4 import layer_config
+from leadout.engine.models.rotation import rotation_table
+from leadout.engine.parallel import Group
+from leadout.engine.weights import Inventory
+from tests.real_sizes import CONFIGS, PARAMETERS, inspect
+from tests.tiny import FP8_LAYOUTS
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_parameters_and_rotations(tmp_path, name):
+    checkpoint = pickle.loads(pickle.dumps(inspect(name, tmp_path).divided(4, "tensor_parallel_size")))
+    checkpoint.build(checkpoint.config, inventory := Inventory(checkpoint.dtype, None, Group()), 1)
+    counted = sum(math.prod(shape) for key, shape in inventory.shapes.items() if "layer_scalar" not in key)
+    config = AutoConfig.from_pretrained(tmp_path).get_text_config()
+    with torch.device("meta"):
+        oracle = AutoModelForCausalLM.from_config(config)
+    assert counted == sum(each.numel() for each in oracle.parameters()) == PARAMETERS[name]
+
+    positions, ours, kind = torch.arange(0, 9000, 499), checkpoint.config, ()
+    if "gemma" in name:
+        ours, kind = layer_config(ours, 5), ("full_attention",)
+    given = positions.expand(3, 1, -1) if "Qwen" in name else positions[None]
+    cos, sin = type(oracle.model.rotary_emb)(config)(torch.zeros(1), given, *kind)
+    table = rotation_table(ours, 9000)[positions]
+    half = table.shape[1] // 2
+    assert_close(table, torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1), atol=1e-5, rtol=0)
+
+
+def test_quantised_weights_are_counted_as_they_are_held(tmp_path):
+    packed = inspect("gpt-oss-20b", tmp_path)
+    assert packed.footprint.weight_bytes == pytest.approx(13.76e9, rel=0.002)  # the size of its files
+    assert packed.experts == (32, 4, pytest.approx(0.737, abs=0.001))
+    for name in ("Qwen3.6-27B", "Qwen3.6-35B-A3B"):
+        narrow = inspect(name, tmp_path, quantization_config=FP8_LAYOUTS["block"][0])
+        assert 1 < narrow.footprint.weight_bytes / PARAMETERS[name] < 1.15
+        assert narrow.divided(4, "ranks").rank_footprint.weight_bytes < 0.26 * narrow.footprint.weight_bytes
+        assert narrow.dtype == torch.bfloat16 and (narrow.experts is None) == (name == "Qwen3.6-27B")
