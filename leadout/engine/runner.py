@@ -125,7 +125,7 @@ class Runner:
 
         with budget_for(blueprint, checkpoint, kernels.device) as budget:
             model = (build or checkpoint.load)(kernels, group)
-            taps = blueprint.taps if is_target else getattr(model, "taps", ())
+            taps = taps or (blueprint.taps if is_target else getattr(model, "taps", ()))
             room, eager = Room(*map(group.least, budget.room(rehearse))), settings.enforce_eager
             passes = _passes(model, kernels, allocate(room), vocabulary, taps, capacity, eager)
         group.meet()

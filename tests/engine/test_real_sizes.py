@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from leadout.engine.models.gemma4 import layer_config
+from leadout.engine.models.layers import amended
 from leadout.engine.models.rotation import rotation_table
 from leadout.engine.parallel import Group
 from leadout.engine.weights import Inventory
@@ -43,3 +44,12 @@ def test_quantised_weights_are_counted_as_they_are_held(tmp_path):
         assert 1 < narrow.footprint.weight_bytes / PARAMETERS[name] < 1.15
         assert narrow.divided(4, "ranks").rank_footprint.weight_bytes < 0.26 * narrow.footprint.weight_bytes
         assert narrow.dtype == torch.bfloat16 and (narrow.experts is None) == (name == "Qwen3.6-27B")
+
+
+def test_gemma_reads_its_global_heads_where_older_transformers_leave_them(tmp_path):
+    config = inspect("gemma-4-31B", tmp_path).config
+    older = amended(config, global_head_dim=512, num_global_key_value_heads=4)
+    vars(older).pop("per_layer_config", None)
+    for each in config, older:
+        layers = [layer_config(each, index) for index in (4, 5)]
+        assert [(layer.num_key_value_heads, layer.head_dim) for layer in layers] == [(16, 256), (4, 512)]
