@@ -17,7 +17,7 @@ import transformers
 from safetensors.torch import save_file
 
 from tests import families
-from tests.families import FULL, SLIDING, WINDOW, edit_config, edit_tensors, randomise
+from tests.families import FULL, LINEAR, SLIDING, WINDOW, edit_config, edit_tensors, randomise
 
 GUESSES = 4
 
@@ -30,9 +30,10 @@ class Pair(NamedTuple):
 
 def make_pair(kind, family, folder, **options):
     folder = Path(folder)
-    target = families.save_family(family, folder / "target")
+    shape = {"layer_types": [LINEAR, LINEAR, FULL]} if "qwen3_5" in family else {}  # as MTP's oracle expects
+    target = families.save_family(family, folder / "target", **shape)
     (folder / "drafter").mkdir()
-    oracle = KINDS[kind](families.random_model(family), folder / "drafter", **options)
+    oracle = KINDS[kind](families.random_model(family, **shape), folder / "drafter", **options)
     named = {"method": "mtp"} if kind == "mtp" else {"model": str(folder / "drafter")}
     return Pair(target, named | {"num_speculative_tokens": GUESSES}, torch.no_grad()(oracle))
 

@@ -1,0 +1,111 @@
+"""A drafter's method and block size are inferred, and one that does not suit its target is refused."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from leadout import LLM
+from leadout.config import Config
+from leadout.errors import StartupError
+from tests.drafters import make_pair
+from tests.families import edit_config, edit_tensors, save_family
+
+TARGETS = {"dflash": "llama", "eagle3": "llama", "medusa": "llama", "mtp": "qwen3_5", "assistant": "gemma4"}
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    return {kind: make_pair(kind, family, tmp_path_factory.mktemp(kind)) for kind, family in TARGETS.items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "guesses", "actor"),
+    [("dflash", "dflash", 7, True), ("eagle3", "eagle3", 8, True), ("medusa", "medusa", 2, False)]
+    + [("assistant", "mtp", 8, False)],
+)
+def test_a_config_need_only_name_the_drafter(pairs, kind, method, guesses, actor):
+    target, speculative, _ = pairs[kind]
+    named = {"model": target, "speculative_config": {"model": speculative["model"]}}
+    for config in Config.parse(named), Config.load(None, named):  # a file, and flags over the default pair
+        found = config.settings.speculative_config
+        assert (found.method, found.num_speculative_tokens) == (method, guesses)
+        assert ("Drafter" in config.deployments) == actor
+
+
+@pytest.mark.parametrize("kind", ["dflash", "eagle3", "medusa", "assistant"])
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [({"hidden_size": 48}, "hidden size is 54, and this one's is 48"), ({"vocab_size": 300}, "vocabulary is 257")],
+)
+def test_a_drafter_made_for_another_target(pairs, tmp_path, kind, shape, cause):
+    with pytest.raises(StartupError, match=f"cannot draft for .*{cause}"):
+        LLM(save_family(TARGETS[kind], tmp_path, **shape), speculative_config=pairs[kind].speculative)
+
+
+def truncate(folder):
+    (path,) = [each for each in Path(folder).iterdir() if each.suffix in (".safetensors", ".pt")]
+    path.write_bytes(path.read_bytes()[:-40])
+
+
+def configured(**changes):
+    return lambda folder: edit_config(folder, **changes)
+
+
+def with_tensors(**changes):
+    return lambda folder: edit_tensors(
+        folder, lambda old: {name: each for name, each in (old | changes).items() if each is not None}
+    )
+
+
+def another_window(folder):
+    text = json.loads(Path(folder, "config.json").read_text())["text_config"]
+    edit_config(folder, text_config=text | {"sliding_window": 9})
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage", "settings", "cause"),
+    [
+        ("dflash", configured(num_target_layers=36), {}, "number of layers is 36, and this one's is 2"),
+        ("dflash", configured(), {"num_speculative_tokens": 8}, "trained for 7 guesses"),
+        ("dflash", configured(), {"method": "eagle3"}, "method is eagle3, but .* is for dflash"),
+        ("dflash", configured(), {"method": "draft_model"}, "is for dflash"),
+        ("dflash", configured(), {"draft_tensor_parallel_size": 2}, "needs a draft_model"),
+        ("dflash", configured(block_size="16"), {}, "block_size '16'"),
+        ("dflash", configured(dflash_config={"mask_token_id": 257}), {}, "mask_token_id is 257"),
+        ("dflash", configured(dflash_config={"mask_token_id": 1, "target_layer_ids": [2]}), {}, "reads layers"),
+        ("dflash", configured(architectures=["DFlash2DraftModel"]), {}, "is a DFlash 2 drafter"),
+        ("dflash", configured(architectures=["Qwen3DSparkModel"]), {"method": "dflash"}, "is a DSpark drafter"),
+        ("dflash", configured(sample_from_anchor=True), {}, "is a DSpark drafter"),
+        ("dflash", with_tensors(**{"fc.weight": None}), {}, "lacks 1 of its tensors, such as fc.weight"),
+        ("dflash", with_tensors(**{"embed_tokens.weight": torch.ones(2)}), {}, "holds embed_tokens.weight"),
+        ("dflash", truncate, {}, "truncated"),
+        ("eagle3", configured(eagle_aux_hidden_state_layer_ids=[2, 18, 33]), {}, "the target has 2"),
+        ("eagle3", configured(eagle_aux_hidden_state_layer_ids="all"), {}, "should be a list of integers"),
+        ("eagle3", configured(transformer_layer_config=[1]), {}, "config.json is invalid"),
+        ("eagle3", configured(speculators_model_type="eagle"), {}, "speculators layout for eagle"),
+        ("eagle3", with_tensors(d2t=None), {}, "such as d2t"),
+        ("eagle3", with_tensors(d2t=torch.full([100], 200)), {}, "d2t leads outside"),
+        ("medusa", configured(), {"num_speculative_tokens": 6}, "it has 5 heads"),
+        ("medusa", configured(), {"placement": "shared"}, "medusa runs inline"),
+        ("medusa", truncate, {}, "truncated"),
+        ("assistant", another_window, {}, r"sliding_attention .* is \(2, 10, 9\), and this one's is \(2, 10, 20\)"),
+    ],
+)
+def test_the_mismatch_is_named(pairs, tmp_path, kind, damage, settings, cause):
+    target, speculative, _ = pairs[kind]
+    damage(copy := shutil.copytree(speculative["model"], tmp_path / "drafter"))
+    with pytest.raises(StartupError, match=cause):
+        LLM(target, speculative_config=speculative | {"model": copy} | settings)
+
+
+def test_mtp_needs_a_target_that_has_it(pairs, tmp_path):
+    with pytest.raises(StartupError, match="has no MTP head"):
+        LLM(pairs["dflash"].target, speculative_config={"method": "mtp"})
+    with pytest.raises(StartupError, match="it assists Gemma 4, and the target is llama"):
+        LLM(pairs["dflash"].target, speculative_config=pairs["assistant"].speculative)
+    with_tensors(**{"mtp.norm.weight": None})(copy := shutil.copytree(pairs["mtp"].target, tmp_path / "copy"))
+    with pytest.raises(StartupError, match=r"such as mtp\.norm\.weight"):
+        LLM(copy, speculative_config={"method": "mtp"})
