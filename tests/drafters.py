@@ -105,6 +105,8 @@ def eagle3(target, folder, original=False, model_type="llama", layers=1, rows=10
         **variants,
     )
     model = randomise(package.Eagle3DraftModel(config).eval(), seed=1)
+    for each in model.layers:  # sharp attention would magnify rounding at each guess of a chain
+        each.self_attn.q_proj.weight.mul_(0.2)
     ids = torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0))[:rows].sort().values
     tensors = {name: each for name, each in model.state_dict().items() if not name.startswith("verifier")}
     if rows < vocabulary:

@@ -82,7 +82,6 @@ def test_logits_at_first_after_rejections_and_after_a_prefix_hit(case, tmp_path,
         assert bool(reply.cached_tokens) == hit
         for tokens, guesses, logits in seen:
             expected = pair.oracle(tokens, guesses)
-            print((logits-expected).nan_to_num().abs().amax(1))
-            assert_close(logits, expected, atol=2e-3, rtol=0)
+            assert_close(logits, expected, atol=1e-3, rtol=0)
             noise = torch.stack([gumbel_noise(PARAMS.seed, len(tokens) + at, 257) for at in range(GUESSES)])
             assert guesses == (logits / PARAMS.temperature + noise).argmax(1).tolist()

@@ -19,7 +19,7 @@ from tests.serving import eventually
 
 rng = random.Random(0)
 SHARED = rng.choices(range(1, 257), k=70)
-PROMPTS = [[9], SHARED[:50], SHARED + rng.choices(range(1, 257), k=90), SHARED + [3, 4]]
+PROMPTS = [[9], SHARED[:50], SHARED + rng.choices(range(1, 257), k=90), [*SHARED, 3, 4]]
 # So hot that the shared noise decides many tokens, and a drafter with random weights is often right.
 HOT = SamplingParams(temperature=5, seed=3, max_tokens=30, ignore_eos=True)
 SMALL = {"max_model_len": 192, "max_num_batched_tokens": 48}

@@ -23,8 +23,7 @@ def pairs(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("kind", "method", "guesses", "actor"),
-    [("dflash", "dflash", 7, True), ("eagle3", "eagle3", 8, True), ("medusa", "medusa", 2, False)]
-    + [("assistant", "mtp", 8, False)],
+    [("dflash", "dflash", 7, True), ("eagle3", "eagle3", 8, True), ("medusa", "medusa", 2, False), ("assistant", "mtp", 8, False)],
 )
 def test_a_config_need_only_name_the_drafter(pairs, kind, method, guesses, actor):
     target, speculative, _ = pairs[kind]

@@ -60,10 +60,7 @@ def filled_in(keys: Mapping[str, Any], **extra: Any) -> SimpleNamespace:
     """transformers supplies the defaults, and brings older spellings up to date."""
     from transformers import AutoConfig
 
-    try:
-        return SimpleNamespace(**AutoConfig.for_model(**keys).to_dict() | extra)
-    except Exception as error:  # its validators raise types of their own
-        raise StartupError(f"its config.json is invalid: {' '.join(str(error).split())}") from error
+    return SimpleNamespace(**AutoConfig.for_model(**keys).to_dict() | extra)
 
 
 def require_same(what: str, ours: object, targets: object) -> None:

@@ -43,9 +43,10 @@ def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer:
         # It shares the target's tables, and its positions are relative, whatever length it was trained on.
         config = amended(config, dtype=target.config.dtype, max_position_embeddings=target.context)
         drafter = Checkpoint.of(source, network, config, target.settings, target.context, naming)
-    except StartupError as error:
+    except Exception as error:  # any key may hold any type, and transformers' validators raise their own
+        reason = error if isinstance(error, StartupError) else f"its config.json is invalid: {error}"
         pair = f"{source.name} cannot draft for {'itself' if built_in else target.source.name}"
-        raise StartupError(f"{pair}: {error}") from error
+        raise StartupError(f"{pair}: {' '.join(str(reason).split())}") from error
     own_tables = kind != "medusa" and (speculative.in_own_actor or target.ranks > 1)
     return _with_tables(drafter, target) if own_tables else drafter
 
