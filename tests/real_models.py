@@ -7,6 +7,7 @@ from pathlib import Path
 from leadout.engine.hub import Source
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 _TRL = "trl==1.20.0"
 
 
@@ -21,5 +22,5 @@ def chat_templates() -> Path:
 
 if __name__ == "__main__":
     chat_templates()
-    for name in [SMALL, MEDIUM, LARGE] if "--all" in sys.argv else [SMALL, MEDIUM]:
+    for name in [SMALL, MEDIUM, LARGE, GPT2, DISTILGPT2] if "--all" in sys.argv else [SMALL, MEDIUM]:
         Source.resolve(name, None).weight_files()

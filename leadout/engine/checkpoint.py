@@ -50,9 +50,9 @@ class Checkpoint:
 
     @classmethod
     def inspect(cls, source: Source, settings: EngineSettings, most_context: int | None) -> "Checkpoint":
-        build, config = choose_build(source), read_config(source)
+        (build, naming), config = choose_build(source), read_config(source)
         try:
-            checkpoint = cls.of(source, build, config, settings, most_context)
+            checkpoint = cls.of(source, build, config, settings, most_context, naming)
         except (AttributeError, LookupError) as error:  # its architecture and model_type may disagree
             raise StartupError(f"The config.json of {source.name} is invalid: {error!r}") from error
         if not checkpoint.footprint.shapes:

@@ -49,8 +49,12 @@ class Naming(NamedTuple):
     prefixes: Mapping[str, str] = {}  # as stored: as the model has it
     # The starts of names, once changed, that are somebody else's unless the model asks for them.
     foreign: tuple[str, ...] = ("mtp.", *_NOT_TEXT, *(f"model.{part}" for part in _NOT_TEXT))
+    patterns: Mapping[str, str] = {}  # regular expressions and their replacements, applied first
+    transposed: frozenset[str] = frozenset()  # weights stored as [inputs, outputs], by their changed names
 
     def rename(self, name: str) -> str:
+        for pattern, replacement in self.patterns.items():
+            name = re.sub(pattern, replacement, name)
         for stored, ours in (*self.prefixes.items(), *_PREFIXES.items()):
             if name.startswith(stored):
                 return ours + name.removeprefix(stored)
@@ -62,7 +66,7 @@ class _Entry(NamedTuple):
     key: str  # its name in the file
     shape: Shape
     format: str
-    view: Callable[[Tensor], Tensor] | None = None  # where it is only a part of what is stored
+    view: Callable[[Tensor], Tensor] | None = None  # where it is only a part of what is stored, or transposed
 
 
 class TensorFiles:
@@ -76,6 +80,8 @@ class TensorFiles:
         for entry in (entry for path in paths for entry in self._list(path)):
             if (first := stored.setdefault(naming.rename(entry.key), entry)).key != entry.key:
                 raise StartupError(f"{entry.path}: {first.key} and {entry.key} are the same tensor.")
+        for name in naming.transposed & stored.keys():
+            stored[name] = stored[name]._replace(shape=stored[name].shape[::-1], view=torch.t)
         self._entries = {new: part for name in stored for new, part in _split_experts(name, stored)}
         self.shapes = {name: entry.shape for name, entry in self._entries.items()}
         self.scales: dict[str, str] = {}  # for each quantised weight that was checked, the name of its scales
@@ -88,7 +94,7 @@ class TensorFiles:
             if name not in needed:
                 continue
             if shape != needed[name]:
-                what = f"an expert's part of {key}" if view else key
+                what = f"an expert's part of {key}" if view not in (None, torch.t) else key
                 raise StartupError(f"{path}: {what} is {shape}, but config.json implies {needed[name]}.")
             if stored_as in (_FP8, _MXFP4) and len(shape) == 2:
                 self.scales[name] = self._find_scales(name)

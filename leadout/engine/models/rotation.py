@@ -21,6 +21,8 @@ def longest_context(config: Any) -> int:
     match getattr(config, "rope_parameters", None):
         case {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": trained} if factor:
             return max(config.max_position_embeddings, int(factor * trained))
+        case {"rope_type": "longrope", "original_max_position_embeddings": trained}:
+            return trained  # beyond it, the keys already cached would have to turn differently
     return config.max_position_embeddings
 
 
