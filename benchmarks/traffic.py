@@ -22,11 +22,12 @@ PHRASES = {
     "name": "{first} {last}|{first} {last}|{first}",
     "digit": "1|2|3|4|5|6|7|8|9",
     "order": "{digit}{digit}{digit}{digit}",
-    "product": "blender|laptop|desk lamp|backpack|coffee maker|phone case|monitor|keyboard|office chair|kettle|"
+    "product": "blender|laptop|desk lamp|backpack|coffee maker|phone case|monitor|keyboard|office chair|"
     "winter jacket|printer|tent|vacuum cleaner|toaster|camera|smart watch|router|bookshelf|speaker|tablet|"
-    "mattress|bike helmet|hair dryer|microwave|suitcase|fan|drill",
+    "kettle|mattress|bike helmet|hair dryer|microwave|suitcase|fan|drill",
     "day": "on Monday|on Friday|yesterday|last week|two weeks ago|this morning|last month|three days ago",
-    "problem": "The {product} in order {order} arrived broken.|I was charged twice for my {product}, order {order}.|"
+    "problem": "The {product} in order {order} arrived broken.|"
+    "I was charged twice for my {product}, order {order}.|"
     "Order {order} still has not arrived. I ordered the {product} {day}.|"
     "You sent me a {product} instead of a {product} (order {order}).|"
     "My {product} stopped working {day}. The order number is {order}.|"
@@ -73,7 +74,7 @@ KINDS = {
     "sql": (
         "Write one SQL query for these tables.\ncustomers(id, name, city)\n"
         "products(id, name, category, price)\norders(id, customer_id, product_id, quantity, status, date)",
-        "{question} Reply with SQL only.",
+        "{question}\nJoin the tables as needed. Reply with only a ```sql code block.",
     ),
 }
 

@@ -16,6 +16,7 @@ from leadout.cluster.render import File, render
 from leadout.errors import LeadoutError
 from leadout.simulate.command import simulate
 from leadout.status import status
+from leadout.train.command import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -120,6 +121,7 @@ app.command()(status)
 app.add_typer(render, name="render")
 app.command()(bench)
 app.command()(simulate)
+app.command()(train)
 
 
 def main() -> None:

@@ -20,7 +20,9 @@ HOT = {"temperature": 2, "prompt": PROMPT}  # so that the shared noise makes som
 
 def inline(pair, max_tokens=40):
     params = SamplingParams(temperature=2, seed=1, max_tokens=max_tokens, ignore_eos=True, block_size=GUESSES)
-    return LLM(pair.target, speculative_config=pair.speculative, max_model_len=512).generate(PROMPT, params)[0]
+    return LLM(pair.target, speculative_config=pair.speculative, max_model_len=512).generate(PROMPT, params)[
+        0
+    ]
 
 
 def assert_guesses_as_inline(server, pair):
@@ -50,7 +52,9 @@ def test_a_new_drafter_fails_no_request_and_changes_no_text(tmp_path):
                 file.write_text(yaml.safe_dump(tree))
                 subprocess.run([BIN / "leadout", "apply", file], check=True)
                 connected = [kind != "medusa"]
-                eventually(lambda c=connected: [t["drafter_connected"] for t in server.status()["targets"]] == c)
+                eventually(
+                    lambda c=connected: [t["drafter_connected"] for t in server.status()["targets"]] == c
+                )
                 assert_guesses_as_inline(server, pair)
         finally:
             done.set()

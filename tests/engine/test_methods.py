@@ -25,7 +25,11 @@ HOT = SamplingParams(temperature=5, seed=3, max_tokens=30, ignore_eos=True)
 SMALL = {"max_model_len": 192, "max_num_batched_tokens": 48}
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3_moe", "qwen3_5_moe", "gemma4_small", "gpt_oss_mxfp4"]
 MATRIX = [
-    *((kind, family) for kind in ("dflash", "eagle3", "medusa", "draft_model", "ngram") for family in FAMILIES),
+    *(
+        (kind, family)
+        for kind in ("dflash", "eagle3", "medusa", "draft_model", "ngram")
+        for family in FAMILIES
+    ),
     ("mtp", "qwen3_5_text"),
     ("mtp", "qwen3_5_moe"),
     ("assistant", "gemma4_moe"),
@@ -103,10 +107,15 @@ def test_after_a_long_bypass_it_resumes_from_a_window_and_the_target_reads_nothi
 
     def plan(streams, *_):
         paused, probe = Order(), Order(1, probe=True, offset=60)
-        return [probe if s.generated == 100 else paused if 9 < s.generated < 160 else Order(3) for s in streams], 0
+        return [
+            probe if s.generated == 100 else paused if 9 < s.generated < 160 else Order(3) for s in streams
+        ], 0
 
     monkeypatch.setattr(speculator._planner, "plan", plan)
-    passes, asked = spy(monkeypatch, reader._engine._runner, "draw"), spy(monkeypatch, speculator.drafter, "propose")
+    passes, asked = (
+        spy(monkeypatch, reader._engine._runner, "draw"),
+        spy(monkeypatch, speculator.drafter, "propose"),
+    )
     (reply,) = reader.generate([[1, 2]], params)
     assert reply.token_ids == plain.token_ids
     assert max(len(run.tokens) for (run,) in passes) == 4

@@ -23,7 +23,12 @@ def pairs(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("kind", "method", "guesses", "actor"),
-    [("dflash", "dflash", 7, True), ("eagle3", "eagle3", 8, True), ("medusa", "medusa", 2, False), ("assistant", "mtp", 8, False)],
+    [
+        ("dflash", "dflash", 7, True),
+        ("eagle3", "eagle3", 8, True),
+        ("medusa", "medusa", 2, False),
+        ("assistant", "mtp", 8, False),
+    ],
 )
 def test_a_config_need_only_name_the_drafter(pairs, kind, method, guesses, actor):
     target, speculative, _ = pairs[kind]
@@ -37,7 +42,10 @@ def test_a_config_need_only_name_the_drafter(pairs, kind, method, guesses, actor
 @pytest.mark.parametrize("kind", ["dflash", "eagle3", "medusa", "assistant"])
 @pytest.mark.parametrize(
     ("shape", "cause"),
-    [({"hidden_size": 48}, "hidden size is 54, and this one's is 48"), ({"vocab_size": 300}, "vocabulary is 257")],
+    [
+        ({"hidden_size": 48}, "hidden size is 54, and this one's is 48"),
+        ({"vocab_size": 300}, "vocabulary is 257"),
+    ],
 )
 def test_a_drafter_made_for_another_target(pairs, tmp_path, kind, shape, cause):
     with pytest.raises(StartupError, match=f"cannot draft for .*{cause}"):
@@ -74,9 +82,19 @@ def another_window(folder):
         ("dflash", configured(), {"draft_tensor_parallel_size": 2}, "needs a draft_model"),
         ("dflash", configured(block_size="16"), {}, "block_size '16'"),
         ("dflash", configured(dflash_config={"mask_token_id": 257}), {}, "mask_token_id is 257"),
-        ("dflash", configured(dflash_config={"mask_token_id": 1, "target_layer_ids": [2]}), {}, "reads layers"),
+        (
+            "dflash",
+            configured(dflash_config={"mask_token_id": 1, "target_layer_ids": [2]}),
+            {},
+            "reads layers",
+        ),
         ("dflash", configured(architectures=["DFlash2DraftModel"]), {}, "is a DFlash 2 drafter"),
-        ("dflash", configured(architectures=["Qwen3DSparkModel"]), {"method": "dflash"}, "is a DSpark drafter"),
+        (
+            "dflash",
+            configured(architectures=["Qwen3DSparkModel"]),
+            {"method": "dflash"},
+            "is a DSpark drafter",
+        ),
         ("dflash", configured(sample_from_anchor=True), {}, "is a DSpark drafter"),
         ("dflash", with_tensors(**{"fc.weight": None}), {}, "lacks 1 of its tensors, such as fc.weight"),
         ("dflash", with_tensors(**{"embed_tokens.weight": torch.ones(2)}), {}, "holds embed_tokens.weight"),
@@ -90,7 +108,12 @@ def another_window(folder):
         ("medusa", configured(), {"num_speculative_tokens": 6}, "it has 5 heads"),
         ("medusa", configured(), {"placement": "shared"}, "medusa runs inline"),
         ("medusa", truncate, {}, "truncated"),
-        ("assistant", another_window, {}, r"sliding_attention .* is \(2, 10, 9\), and this one's is \(2, 10, 20\)"),
+        (
+            "assistant",
+            another_window,
+            {},
+            r"sliding_attention .* is \(2, 10, 9\), and this one's is \(2, 10, 20\)",
+        ),
     ],
 )
 def test_the_mismatch_is_named(pairs, tmp_path, kind, damage, settings, cause):

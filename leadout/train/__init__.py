@@ -1,0 +1,1 @@
+"""`leadout train`: a drafter fitted to the operator's own traffic."""

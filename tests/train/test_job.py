@@ -1,0 +1,194 @@
+"""`leadout train` as a job: its data, its folder, bad input and interruptions."""
+
+import json
+import shutil
+import subprocess
+from collections import namedtuple
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from leadout import LLM, SamplingParams
+from leadout.cli import app
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.runner import Runner
+from leadout.engine.settings import EngineSettings
+from leadout.errors import LeadoutError
+from leadout.train import job
+from leadout.train.fitting import Fitting
+from leadout.train.folder import Folder
+from leadout.train.traffic import Traffic
+from tests.serving import BIN, eventually
+from tests.train.conftest import bodies, write_lines
+
+
+@pytest.fixture
+def gathered(monkeypatch):
+    """Stops a run before it fits, and gives its examples and the tokens that the target ran."""
+    found, draw = {"ran": 0}, Runner.draw
+
+    def counted(runner, runs):
+        found["ran"] += sum(len(run.tokens) for run in runs)
+        return draw(runner, runs)
+
+    def keep(_, cache):
+        found["examples"] = [cache[n] for n in sorted([*cache.numbers(False), *cache.numbers(True)])]
+
+    monkeypatch.setattr(Runner, "draw", counted)
+    monkeypatch.setattr(job.Job, "_fit", keep)
+    monkeypatch.setattr(job.Job, "_report", lambda *_: None)
+    return found
+
+
+def test_broken_lines_and_duplicates_are_reported_and_left_out(train, gathered, tmp_path, capsys):
+    good = bodies(40, 4)
+    broken = ['{"prompt": ', {"prompt": "a", "temperature": "hot"}, {"prompt": "long" * 99}, {"reply": 1}]
+    later = {"prompt": "b", "reply": {"version": 2}}
+    file = write_lines(tmp_path / "p.jsonl", [good[0], *broken, *good, later, good[-1] | {"seed": 5}])
+    train(tmp_path / "out", prompts=file, longest=100)
+    said = capsys.readouterr().out
+    for fault in (
+        "2: not valid JSON",
+        "3: temperature",
+        "4: The prompt has 396",
+        "5: expected",
+        "46: recorded",
+    ):
+        assert f"Skipped line {fault}" in said
+    assert "Dropped 2 duplicates" in said and len(gathered["examples"]) == 40
+
+
+def test_each_token_is_run_once_and_a_recording_spares_the_generation(
+    train, gathered, pupil_target, tmp_path
+):
+    train(tmp_path / "first", prompts=write_lines(tmp_path / "p.jsonl", asked := bodies(40, 20)))
+    written, ran = gathered["examples"], gathered["ran"]
+    # Only the few that start together cannot reuse the two shared pages.
+    assert 0 <= ran - sum(len(each.tokens) - 1 - 32 for each in written) <= 4 * 32
+    lines = [
+        body | {"seed": 99, "reply": {"model": pupil_target, "seed": body["seed"], "tokens": tokens[start:]}}
+        for body, (tokens, start, *_) in zip(asked, written, strict=True)
+    ]
+    lines[0]["reply"] |= {"model": "another", "tokens": [7] * 20}
+    lines[3]["reply"]["tokens"] = [7] * 9
+    train(tmp_path / "second", prompts=write_lines(tmp_path / "recorded.jsonl", lines))
+    read = gathered["examples"]
+    assert read[3].tokens[read[3].prompt_length :] == [7] * 9
+    for index in {*range(40)} - {3}:
+        assert read[index][:3] == written[index][:3]
+        assert torch.equal(read[index].features, written[index].features)
+
+
+def test_chats_are_rendered_as_the_server_renders_them(pupil_target, tmp_path):
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
+    file = write_lines(tmp_path / "p.jsonl", [chat])
+    (question,) = Traffic(file, Blueprint.draw_up(EngineSettings(pupil_target)), 2048).questions(pytest.fail)
+    (served,) = LLM(pupil_target).chat(chat["messages"], SamplingParams(max_tokens=1), tools=tools)
+    assert question.reply.request.prompt == served.prompt_token_ids
+
+
+@pytest.mark.slow
+def test_the_cache_keeps_to_its_budget_and_is_computed_once(train, gathered, tmp_path, capsys):
+    file, cache = write_lines(tmp_path / "p.jsonl", bodies(400, 6)), tmp_path / "cache"
+    train(tmp_path / "first", prompts=file, cache=cache, cache_bytes=2e6)
+    assert "for lack of disk" in capsys.readouterr().out and 32 < len(gathered["examples"]) < 400
+    assert cache.stat().st_size <= 2e6 and cache.stat().st_mode & 0o777 == 0o600
+    train(tmp_path / "second", prompts=file, cache=cache)
+    gathered["ran"] = 0
+    train(tmp_path / "third", prompts=file, cache=cache, method="medusa")
+    assert (len(gathered["examples"]), gathered["ran"]) == (400, 0)
+    with pytest.raises(LeadoutError, match="features of other prompts"):
+        train(tmp_path / "fourth", cache=cache)
+
+
+@pytest.mark.parametrize(("records", "count"), [([], 0), (bodies(31), 31), (bodies(1) * 50, 1)])
+def test_too_few_prompts_are_refused_with_the_number_needed(train, tmp_path, records, count):
+    with pytest.raises(LeadoutError, match=f"holds {count} usable.* at least 32"):
+        train(tmp_path / "out", prompts=write_lines(tmp_path / "p.jsonl", records))
+    assert not [*(tmp_path / "out").iterdir()]
+
+
+def test_too_little_disk_is_found_before_any_work(train, gathered, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1e6))
+    with pytest.raises(LeadoutError, match=r"free\. The features may take"):
+        train(tmp_path / "out")
+    assert not gathered["ran"]
+
+
+def test_nothing_is_overwritten_unasked(train, gathered, pupil_target, tmp_path):
+    for name in "config.json", "notes.txt":
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(LeadoutError, match="not empty"):
+        train(tmp_path)
+    with pytest.raises(LeadoutError, match="at least 32"):
+        train(tmp_path, overwrite=True, prompts=tmp_path / "notes.txt")
+    with pytest.raises(LeadoutError, match="has to read"):
+        train(type(tmp_path)(pupil_target), overwrite=True)
+    with Folder(tmp_path, {}, 0).claimed(True), pytest.raises(LeadoutError, match="Another"):
+        train(tmp_path, overwrite=True)
+    assert (tmp_path / "config.json").read_text() == "mine"
+    train(tmp_path, overwrite=True)
+    assert [each.name for each in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_an_interrupted_run_resumes_with_the_time_that_is_left(train, tmp_path, monkeypatch, capsys):
+    def interrupt(fitting, *given):
+        check(fitting, *given)
+        raise KeyboardInterrupt
+
+    check, out = Fitting._check, tmp_path / "out"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Fitting, "_check", interrupt)
+        train(out, 25, block_size=2)
+    with pytest.raises(LeadoutError, match="differs in its method"):
+        train(out, 25, block_size=2, method="medusa")
+    train(out, 25, block_size=2)
+    said = capsys.readouterr().out
+    assert "Resuming at step 11." in said and "Step 20, loss" in said and len(train.steps) == 9
+    assert f"method: dflash\n  model: {out}\n  num_speculative_tokens: 2\n" in said
+    assert sorted(each.name for each in out.iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "m", "--max-minutes", "nan"], "--max-minutes must be"),
+        (["--model", "m", "--cache-gb", "0"], "--cache-gb must be"),
+        ([], "Name the target"),
+        (["--model", "m", "--prompts", "absent"], "There is no file"),
+    ],
+)
+def test_bad_options_are_named(prompts, tmp_path, flags, message):
+    result = CliRunner().invoke(app, ["train", "--prompts", str(prompts), "--out", str(tmp_path), *flags])
+    assert message in str(result.exception)
+
+
+def command(model, prompts, out, *flags):
+    return [BIN / "leadout", "train", "--model", model, "--prompts", prompts, "--out", out, *flags]
+
+
+@pytest.mark.slow
+def test_a_killed_run_leaves_a_drafter_that_loads_and_then_resumes(pupil_target, prompts, tmp_path):
+    words = command(pupil_target, prompts, out := tmp_path / "out", "--max-minutes", "0.8")
+    with subprocess.Popen(words) as process:
+        try:
+            eventually(lambda: (out / "unfinished" / "state.pt").exists() or process.poll() is not None)
+        finally:
+            process.kill()
+    llm = LLM(pupil_target, speculative_config={"model": out})
+    assert llm.generate("a", SamplingParams(max_tokens=9, ignore_eos=True, block_size=7))[
+        0
+    ].speculation.drafted
+    said = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    assert "Resuming at step" in said and "speculative_config:" in said and "has answered" not in said
+
+
+@pytest.mark.slow
+def test_two_ray_train_workers_finish_a_job(pupil_target, prompts, tmp_path):
+    words = command(pupil_target, prompts, tmp_path / "out", "--max-minutes", "1.3", "--workers", "2")
+    result = subprocess.run(words, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "(kept)" in result.stdout and "speculative_config:" in result.stdout
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["block_size"] == 8
