@@ -1,6 +1,7 @@
 """The sizing of caches, on a card that is only numbers."""
 
 import json
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -15,16 +16,21 @@ from leadout.engine import memory
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.methods import load_with_cache
 from leadout.engine.engine import Engine
-from leadout.engine.memory import CardBudget, budget_for, room_on_one_machine
+from leadout.engine.footprint import CachePlan, Footprint, Room
+from leadout.engine.memory import CardBudget, budget_for, room_granted, room_on_one_machine
+from leadout.engine.models.interface import KVShape
 from leadout.engine.parallel import Group
 from leadout.engine.request import Request, Sampling
 from leadout.engine.runner import Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import StartupError
 from leadout.kernels.cpu import CpuKernels
+from leadout.kernels.interface import DeltaShape
 from leadout.kernels.reference import ReferenceKernels
 from leadout.policy.admission import Decision
 from tests.passes import CPU
+from tests.real_sizes import CONFIGS
+from tests.tiny import FP8_LAYOUTS
 
 GB, CUDA = 10**9, torch.device("cuda")
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
@@ -228,3 +234,61 @@ def test_replicas_and_ranks_on_one_machine_share_its_ram(draw_up, monkeypatch):
     assert 2 * target.weight_bytes + drafter.weight_bytes + caches == pytest.approx(41.3 * GB, abs=0.05 * GB)
     with pytest.raises(StartupError, match="does not fit in memory"):
         room_on_one_machine(blueprint, 3, 1, CPU)
+
+
+@pytest.fixture(scope="module")
+def published(target, tmp_path_factory):
+    def draw_up(name, fp8=False, **settings):
+        folder = shutil.copytree(target, tmp_path_factory.mktemp("published") / name)
+        config = CONFIGS[name] | ({"quantization_config": FP8_LAYOUTS["block"][0]} if fp8 else {})
+        (folder / "config.json").write_text(json.dumps(config))
+        blueprint = Blueprint.draw_up(EngineSettings(str(folder), **settings).for_device("cuda"))
+        return (
+            blueprint,
+            CachePlan(blueprint.settings, blueprint.target.context),
+            [blueprint.target.footprint],
+        )
+
+    return draw_up
+
+
+def test_recurrent_states_get_fewer_seats_than_requests_rather_than_most_of_the_cache(published):
+    blueprint, plan, models = published("Qwen3.6-27B", fp8=True, max_num_seqs=256)
+    seat = plan.bytes(models, Room(0, 2)) - plan.bytes(models, Room(0, 1))
+    assert 3 * 144 * 2**20 < seat < 3.2 * 144 * 2**20  # with two snapshots
+    room = CardBudget(blueprint, blueprint.target, Card()).estimate()
+    assert 32 < room.seats < 64 and room.pages * 16 >= 262_144
+    assert 70 * GB < models[0].weight_bytes + plan.bytes(models, room) < 72 * GB
+
+
+def test_sliding_layers_let_a_long_context_fit(published):
+    blueprint, plan, models = published("gemma-4-31B", fp8=True)
+    assert plan.bytes(models, plan.least) == pytest.approx(23.3 * GB, rel=0.01)  # 236 if all were full
+    room = CardBudget(blueprint, blueprint.target, Card()).estimate()
+    assert room.pages * 16 >= 262_144 and room.seats > 8
+
+    blueprint, *_ = published("gemma-4-31B")
+    with pytest.raises(StartupError, match=r"Set max_model_len to \d+") as refusal:
+        CardBudget(blueprint, blueprint.target, Card()).estimate()
+    blueprint, *_ = published(
+        "gemma-4-31B", max_model_len=int(re.findall(r"to (\d+) or", str(refusal.value))[0])
+    )
+    assert CardBudget(blueprint, blueprint.target, Card()).estimate().seats >= 1
+
+
+layers = st.lists(
+    st.sampled_from([KVShape(2, 64), KVShape(4, 64, 128), DeltaShape(2, 4, 64, 64, 4)]), max_size=4
+)
+
+
+@given(st.lists(layers, min_size=1, max_size=2), st.integers(1, 9000), st.integers(0, 10**8), st.booleans())
+def test_any_layers_get_room_for_one_request_within_the_budget_or_are_refused(shapes, context, free, reuse):
+    plan = CachePlan(settings := EngineSettings("any", enable_prefix_caching=reuse), context)
+    models = [Footprint(0, tuple(each), torch.float16) for each in shapes]
+    if plan.bytes(models, plan.least) > free:
+        with pytest.raises(StartupError, match="does not fit"):
+            room_granted(settings, plan.most, models, context, free, working=0)
+        return
+    room = room_granted(settings, plan.most, models, context, free, working=0)
+    assert all(least <= size <= most for least, size, most in zip(plan.least, room, plan.most, strict=True))
+    assert plan.bytes(models, room) <= free

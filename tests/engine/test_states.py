@@ -1,182 +1,175 @@
-"""Pools of sliding and recurrent layers, against a model of what every page, state and log holds."""
+"""Models with sliding or recurrent layers give the same bits, however their state came to be."""
 
-import random
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import torch
+from torch.testing import assert_close
 
-from leadout.engine.drafters.draft_model import DraftModel
+from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.interface import Ask
-from leadout.engine.footprint import FULL, RECURRENT, CachePlan, Room, kind_of
-from leadout.engine.models.interface import KVShape
+from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.engine import Engine
+from leadout.engine.footprint import CachePlan, Room
+from leadout.engine.graphs import GraphedPasses
 from leadout.engine.pages import Context
 from leadout.engine.request import Request, Sampling
-from leadout.engine.runner import Drawn, Run
-from leadout.engine.scheduler import Job, Scheduler
+from leadout.engine.runner import Run, Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
-from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.interface import DeltaShape, Seat
-from leadout.policy.costs import CostCurve
+from leadout.kernels.cpu import CpuKernels
+from leadout.kernels.reference import ReferenceKernels
+from leadout.policy.admission import Decision
+from tests.families import save_family
+from tests.passes import CPU, load, logits_of, ranks
 
-ATTENTION, DELTA, BLOCK, GREEDY = KVShape(1, 1), DeltaShape(1, 1, 1, 1, 2), 4, Sampling(0, 0, 1, 0)
-SETTINGS = EngineSettings(
-    "any", speculative_config=SpeculativeSettings(model="any", num_speculative_tokens=BLOCK), max_num_seqs=4
-)
-
-
-class Ledger:
-    """A runner whose stores hold, in place of numbers, the tokens that those would depend on."""
-
-    context, vocabulary = 192, 10
-
-    def __init__(self, shapes, room, most_tokens=128, margin=0):
-        self.plan = CachePlan(replace(SETTINGS, max_num_batched_tokens=most_tokens), self.context)
-        self.pool, self.kinds = self.plan.pool(shapes, room, None, margin), {*map(kind_of, shapes)}
-        self.slots, self.logs, self.guessed = {kind: {} for kind in self.kinds}, {}, {}
-
-    def measure_costs(self):
-        return CostCurve([1], [1.0])
-
-    def draw(self, runs):
-        histories = {}
-        for context, tokens, *_ in runs:
-            earlier = [*context.tokens, *self.guessed.get(context, [])[len(context.tokens) :]]
-            histories[context] = self.guessed[context] = [*earlier[: context.cached], *tokens]
-        for kind in self.kinds:
-            lay_out = self.pool.of_kind(kind).lay_out
-            placed = {each: lay_out(each, range(each.cached, len(histories[each]))) for each in histories}
-            self._recur(histories, placed) if kind == RECURRENT else self._attend(kind, histories, placed)
-        return [Drawn([1] * run.draws, [1.0] * run.draws) for run in runs]
-
-    def _attend(self, window, histories, placed):
-        slots = self.slots[window]
-        for context, history in histories.items():
-            for position, slot in enumerate(placed[context][0], context.cached):
-                slots[slot] = context.salt, history[: position + 1]
-        for context, history in histories.items():
-            for at in range(max(context.cached - window, 0) if window else 0, len(history)):
-                slot = placed[context][1][at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
-                assert slots[slot] == (context.salt, history[: at + 1])
-
-    def _recur(self, histories, placed):
-        states, seats = self.slots[RECURRENT], {each: Seat(*table) for each, (_, table) in placed.items()}
-        written = [slot for seat in seats.values() for slot in (seat.slot, seat.snapshot) if slot >= 0]
-        assert len({*written}) == len(written)
-        for context, seat in seats.items():
-            assert seat.source == seat.slot or seat.source not in written
-            state = states[seat.source] if seat.source >= 0 else [context.salt]
-            rows = self.logs.get(seat.slot, [])[: seat.replayed] + histories[context][context.cached :]
-            assert state + rows == [context.salt, *histories[context]]
-            states[seat.slot], self.logs[seat.slot] = state + rows[: seat.certain], rows[seat.certain :]
-            if seat.snapshot >= 0:
-                assert 1 <= seat.snapshot_after <= seat.certain
-                states[seat.snapshot] = state + rows[: seat.snapshot_after]
-
-    def chat(self, prompt, reply=()):
-        """Returns how much of the prompt it reused."""
-        self.pool.reuse(context := Context([*prompt]))
-        reused, reply = context.cached, [*reply]
-        while context.cached < len(context.tokens):
-            assert self.pool.reserve(context, len(context.tokens))
-            chunk = context.tokens[context.cached :][: self.plan.settings.token_budget]
-            self.draw([Run(context, chunk, 0, GREEDY)])
-            if reply and context.cached + len(chunk) == len(context.tokens):
-                context.tokens.append(reply.pop(0))
-            self.pool.commit(context, context.cached + len(chunk))
-        self.pool.free(context)
-        return reused
-
-    def assert_idle(self):
-        pools = [self.pool.of_kind(kind) for kind in self.kinds | {FULL}]
-        assert self.pool.used == 0 and not any(each._shelf.holders for each in pools)
+LIMITS = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 24}
+TEXT = torch.randint(1, 257, [128], generator=torch.Generator().manual_seed(0)).tolist()
+REQUESTS = [
+    Request(TEXT[:length], 44, Sampling(1.0, 0, 1.0, length), logprobs=0, id=str(length))
+    for length in (3, 70, 17, 48)
+]
 
 
-prompts = st.lists(st.sampled_from([[1] * 32, [2] * 16, [1] * 5]), min_size=1, max_size=4).map(
-    lambda pieces: [token for piece in pieces for token in piece]
-)
-ledgers = st.builds(
-    Ledger,
-    st.sets(st.sampled_from([ATTENTION, DELTA, *(KVShape(1, 1, size) for size in (1, 16, 23))]), min_size=1),
-    st.builds(Room, st.integers(12, 40), st.integers(1, 4)),
-    st.integers(4, 70),
-    st.integers(0, 1),
-)
+@pytest.fixture(scope="module", params=["qwen3_5_moe_text", "gemma4_small", "mistral"])
+def blueprint(request, tmp_path_factory):
+    """Recurrent and full layers, sliding and full ones, or sliding ones alone."""
+    target, drafter = (
+        save_family(request.param, tmp_path_factory.mktemp("model"), blur=b) for b in (0, 0.03)
+    )
+    speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=4)
+    return Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **LIMITS))
 
 
-@settings(max_examples=120)
-@given(ledgers, st.lists(st.tuples(prompts, st.integers(1, 40), st.sampled_from(["", "salt"])), max_size=10))
-def test_every_request_finishes_and_reads_its_own_history_whatever_is_rejected(ledger, requests):
-    pool, chance = ledger.pool, random.Random(0)
-    scheduler = Scheduler(pool, 4, ledger.plan.settings.token_budget)
-    scheduler.waiting.extend(Job(Request(*request, GREEDY, cache_salt=salt)) for *request, salt in requests)
-    while scheduler.depth:
-        chunks = scheduler.schedule()
-        assert chunks and 0 < pool.used <= pool.size
-        runs = []
-        for job, size in chunks.items():
-            context, length = job.context, len(job.context.tokens)
-            guesses = min(BLOCK, job.left - 1, pool.room(context) - length) if job.decoding else 0
-            assert guesses >= 0 and pool.reserve(context, length + guesses)
-            tokens = context.tokens[context.cached :][:size] + chance.choices([1, 1, 1, 2], k=guesses)
-            runs.append(Run(context, tokens, 0, GREEDY))
-        ledger.draw(runs)
-        for (job, size), run in zip(chunks.items(), runs, strict=True):
-            accepted = [*run.tokens[size:], 2].index(2)
-            job.context.tokens += [1] * (accepted + 1) * (size == job.uncached)
-            pool.commit(job.context, job.context.cached + size + accepted)
-            if not job.left:
-                scheduler.remove(job)
-    ledger.assert_idle()
+@pytest.fixture(scope="module")
+def expected(blueprint):
+    """Each request alone, with no drafter and no prefix cache."""
+    engine = Engine.load(changed(blueprint, enable_prefix_caching=False))
+    return [text(*serve(engine, [request])) for request in REQUESTS]
 
 
-rounds = st.tuples(st.sets(st.integers(0, 3), min_size=1), st.integers(0, 6), st.integers(0, BLOCK + 1))
+def changed(blueprint, **settings):
+    return replace(blueprint, settings=replace(blueprint.settings, **settings))
 
 
-@settings(max_examples=120)
-@given(ledgers, st.lists(prompts, min_size=4, max_size=4), st.lists(rounds, max_size=9))
-def test_a_drafter_drops_guesses_that_it_made_several_passes_ago(ledger, texts, rounds):
-    model = DraftModel(ledger, ledger.plan.settings.token_budget)
-    for turn, (asking, passes_ahead, right) in enumerate(rounds):
-        drafts = model.propose([Ask(str(each), texts[each], GREEDY, "", BLOCK) for each in asking])
-        assert [1] * BLOCK in [draft.tokens for draft in drafts]
-        for _ in zip(range(passes_ahead), model.draft_ahead([*map(str, asking)]), strict=False):
-            pass
-        for each in asking:
-            texts[each] = texts[each] + [1] * right + [1 + (turn + each) % 2]
-    for each in range(4):
-        model.release(str(each))
-    ledger.assert_idle()
+def serve(engine, requests, block_size=0):
+    steps = {request.id: [] for request in requests}
+    for request in requests:
+        engine.add(request.decided(Decision(block_size, "")))
+    while engine.scheduler.depth:
+        for request_id, step in engine.step().items():
+            steps[request_id].append(step)
+    assert engine.pool.used == 0 and not (engine.speculator and engine.speculator.drafter.pool.used)
+    return [*steps.values()]
 
 
-def test_sliding_layers_hold_only_a_window_and_the_chunk_in_hand():
-    plan = CachePlan(SETTINGS, 100_000)
-    pool = plan.pool([KVShape(1, 1, 64)], plan.least, None, 0)
-    context = Context([1] * 100_000)
-    assert pool.reserve(context, 100_000)
-    while (start := context.cached) < 100_000:
-        _, table = pool.of_kind(64).lay_out(context, range(start, start + 125))
-        assert max(table[-14:]) < (64 + 125) / PAGE_SIZE + 5
-        pool.commit(context, start + 125)
-        assert len(pool.of_kind(64)._shelf.holders) <= 64 / PAGE_SIZE + 1
+def text(steps):
+    return [pair for step in steps for pair in zip(step.tokens, step.logprobs, strict=True)]
 
 
-@pytest.mark.parametrize("margin", [0, 1])
-def test_snapshots_lie_where_later_requests_begin(margin):
-    def hits(*chats):
-        ledger = Ledger([ATTENTION, DELTA], Room(100, 4), 48, margin)
-        return [ledger.chat(*each) + margin * PAGE_SIZE for each in chats][1:]
-
-    system, question, reply = [1] * 70, [2] * 60, [3] * 40
-    assert hits([system + reply[:20]], [system + reply[:20]]) == [64]
-    assert hits([system, reply], [system + reply + question]) == [96]
-    assert hits([[1] * 62 + [4] * 3, reply], [[1] * 62 + reply + question]) == [48]
-    assert hits(*([system + [token] * 110] for token in (4, 5, 6)))[1] == 64
-    assert hits([[1] * 160 + question[:20]], [[1] * 160 + reply])[0] >= 160 - 48
+def graphed(blueprint, checkpoint):
+    runner = Runner.load(blueprint, checkpoint, kernels := CpuKernels())
+    parts = runner.model, kernels, runner.stores, runner.vocabulary, runner.capacity
+    return replace(runner, passes=GraphedPasses(*parts, lambda work: work))
 
 
-@pytest.mark.parametrize("shapes", [[ATTENTION], [KVShape(1, 1, 20)]])
-def test_a_margin_must_match_beyond_what_is_reused(shapes):
-    ledger = Ledger(shapes, Room(20, 4), margin=1)
-    assert [ledger.chat(each) for each in ([1] * 64, [1] * 64, [1] * 48 + [2] * 20)] == [0, 48, 32]
+@pytest.mark.parametrize("load", [Runner.load, graphed])
+def test_with_a_drafter_cold_and_after_a_prefix_hit(blueprint, expected, load):
+    engine = Engine.load(blueprint, load_with_cache(blueprint, load), load)
+    cold = serve(engine, REQUESTS, 4)
+    assert [*map(text, cold)] == expected
+    accepted = {len(step.tokens) - 1 for steps in cold for step in steps if step.drafted == 4}
+    assert {0, 4} < accepted
+
+    request = replace(REQUESTS[1], cache_salt="apart")
+    (first,), (again,) = serve(engine, [request], 4), serve(engine, [request], 3)
+    assert first[0].reused == 0 and again[0].reused >= 48
+    assert text(first) == text(again) == expected[1]
+
+    resumed = [token for token, _ in expected[1][:41]]
+    next_turn = replace(request, prompt=request.prompt + resumed, max_tokens=3)
+    (steps,) = serve(engine, [next_turn], 4)
+    assert steps[0].reused >= 96 and text(steps) == expected[1][41:]
+
+
+def test_when_the_cache_holds_only_one_long_request(blueprint, expected):
+    plan = CachePlan(blueprint.settings, 128)
+    for room in plan.least, Room(10, 3):
+        size = plan.bytes([blueprint.target.footprint], room)
+        engine = Engine.load(changed(blueprint, kv_cache_memory_bytes=size))
+        assert [*map(text, serve(engine, REQUESTS, 4))] == expected
+
+
+def test_under_preemption(blueprint, expected):
+    engine = Engine.load(blueprint, load=cramped)
+    assert [*map(text, serve(engine, REQUESTS, 4))] == expected
+    assert engine.scheduler.preemptions > 0
+
+
+def cramped(blueprint, checkpoint):
+    runner, plan = Runner.load(blueprint, checkpoint), CachePlan(blueprint.settings, 128)
+    return replace(runner, pool=plan.pool(runner.model.cache_shapes, Room(9, 4), None, 0))
+
+
+def test_after_a_failover_and_when_scoring_a_known_prompt(blueprint, expected):
+    engine, request = Engine.load(blueprint), REQUESTS[1]
+    tokens = [token for token, _ in expected[1]]
+    for cut in (30, 1, 10, 43):
+        assert text(*serve(engine, [replace(request, resumed=tokens[:cut])], 4)) == expected[1][cut:]
+    (steps,) = serve(
+        engine, [replace(request, prompt=request.prompt + tokens, max_tokens=1, prompt_logprobs=0)]
+    )
+    assert steps[0].prompt_logprobs[-44:] == [score for _, score in expected[1]]
+
+
+def test_as_a_drafter_that_drafts_ahead(blueprint):
+    model, fresh = (
+        load_with_cache(blueprint),
+        load_with_cache(changed(blueprint, enable_prefix_caching=False)),
+    )
+    tokens, sampling = TEXT[:40], Sampling(1.0, 0, 1.0, 5)
+    for right in (4, 0, 5, 2, 5, 5, 1, 0):
+        (draft,) = model.propose([Ask("a", tokens, sampling, "", 4)])
+        (longer,) = fresh.propose([Ask("a", tokens, sampling, "", 5)])
+        fresh.release("a")
+        assert (draft.tokens, draft.confidences) == (longer.tokens[:4], longer.confidences[:4])
+        assert len([*model.draft_ahead(["a"])]) == 5
+        tokens = tokens + longer.tokens[:right] + [1] * (right < 5)
+
+
+def test_the_cache_takes_the_bytes_that_were_planned(blueprint):
+    plan, runner = (
+        CachePlan(blueprint.settings, 128),
+        Runner.load(blueprint, blueprint.target, ReferenceKernels(CPU)),
+    )
+    held = sum(tensor.nbytes for store in runner.stores for tensor in store.tensors)
+    assert held == plan.bytes([blueprint.target.footprint], plan.most)
+
+
+def test_a_borrower_sees_a_whole_window_before_the_anchor(tmp_path):
+    class Looker:
+        hidden_size, cache_shapes = 1, ()
+
+        def forward(self, inputs, taps=()):
+            seen.append(inputs.cache[0].batch)
+            return torch.zeros(1, 1), []
+
+        def logits(self, hidden):
+            return hidden
+
+    seen, runner = [], load(save_family("mistral", tmp_path, sliding_window=17))
+    runner.pool.reserve(context := Context(TEXT[:49]), 49)
+    runner.draw([Run(context, TEXT[:48], 0, REQUESTS[0].sampling)])
+    runner.pool.commit(context, 48)
+    runner.lend(Looker(), [0]).draw([Run(context, TEXT[48:49], 1, REQUESTS[0].sampling)])
+    assert (seen[0].positions.tolist(), seen[0].page_tables.tolist()) == ([47], [[0, 1, 2]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
+def test_across_ranks(tmp_path, family):
+    folder = save_family(family, tmp_path)
+    with ranks(Blueprint.draw_up(EngineSettings(folder, tensor_parallel_size=2, **LIMITS))) as (runner, _):
+        engine = Engine(EngineSettings(folder, **LIMITS), runner, None)
+        assert_close(logits_of(runner), logits_of(load(folder)), atol=1e-3, rtol=0)
+        (first,), (again,) = serve(engine, REQUESTS[1:2]), serve(engine, REQUESTS[1:2])
+    assert again[0].reused >= 48 and text(first) == text(again)

@@ -64,8 +64,9 @@ class _Reader(Guesser):
         """A context that holds as many of the first `length` rows as are cached, and no other tokens."""
         pool, salt = self.runner.pool, f"{ask.tokens[: self.shift]} {ask.salt}"
         pool.reuse(wanted := Context(ask.tokens[self.shift : self.shift + length], salt), length)
-        pool.reuse(found := Context(wanted.tokens[: wanted.cached], salt), wanted.cached)
-        pool.free(wanted)
+        found = Context(wanted.tokens[: wanted.cached], salt)
+        pool.free(wanted)  # first, as there may be room for only one more window
+        pool.reuse(found, len(found.tokens))
         return found
 
 
