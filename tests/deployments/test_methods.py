@@ -18,18 +18,19 @@ PROMPT = "A prompt that is longer than a page, and than a window too. " * 3
 HOT = {"temperature": 2, "prompt": PROMPT}  # so that the shared noise makes some random guesses right
 
 
-def inline(pair, max_tokens=40):
+def inline(pair, prompt=PROMPT, max_tokens=40):
     params = SamplingParams(temperature=2, seed=1, max_tokens=max_tokens, ignore_eos=True, block_size=GUESSES)
-    return LLM(pair.target, speculative_config=pair.speculative, max_model_len=512).generate(PROMPT, params)[
-        0
-    ]
+    llm = LLM(pair.target, speculative_config=pair.speculative, max_model_len=512)
+    return llm.generate(prompt, params)[0]
 
 
 def assert_guesses_as_inline(server, pair):
-    expected, served = inline(pair), server.complete(GUESSES, **HOT)
+    """With a prompt that the target cannot have cached before its drafter was there."""
+    expected, served = inline(pair, PROMPT[::-1]), server.complete(GUESSES, PROMPT[::-1], temperature=2)
     assert served.choices[0].text == expected.text
-    counts = {key: getattr(expected.speculation, key) for key in ("method", "drafted", "accepted")}
-    assert counts.items() <= served.speculation.items() and counts["accepted"] > 0
+    for key in "method", "drafted", "accepted":
+        assert served.speculation[key] == getattr(expected.speculation, key)
+    assert served.speculation["accepted"] > 0
 
 
 @pytest.mark.timeout(1200)
@@ -51,10 +52,8 @@ def test_a_new_drafter_fails_no_request_and_changes_no_text(tmp_path):
                 tree["applications"][0]["args"]["speculative_config"] = pair.speculative
                 file.write_text(yaml.safe_dump(tree))
                 subprocess.run([BIN / "leadout", "apply", file], check=True)
-                connected = [kind != "medusa"]
-                eventually(
-                    lambda c=connected: [t["drafter_connected"] for t in server.status()["targets"]] == c
-                )
+                if kind != "medusa":
+                    eventually(lambda: all(each["drafter_connected"] for each in server.status()["targets"]))
                 assert_guesses_as_inline(server, pair)
         finally:
             done.set()
@@ -63,7 +62,7 @@ def test_a_new_drafter_fails_no_request_and_changes_no_text(tmp_path):
         stream = server.complete(GUESSES, stream=True, max_tokens=300, **HOT)
         begun = "".join(next(stream).choices[0].text for _ in range(5))
         os.kill(server.status()["targets"][0]["pid"], signal.SIGKILL)
-        assert begun + finish(stream)[0] == inline(pair, 300).text
+        assert begun + finish(stream)[0] == inline(pair, max_tokens=300).text
 
 
 def test_gemmas_assistant(tmp_path):

@@ -13,6 +13,8 @@ from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.admission import Arrival
+from leadout.policy.allocation import Offer, Pass
+from leadout.policy.costs import CostCurve
 
 
 class World:
@@ -219,3 +221,12 @@ def test_long_prompts_do_not_make_a_useless_drafter_or_brief_replies_costly():
 
     for case in (0, 600, 32, 32), (0.8, 1000, 4000, 6):
         assert seconds(*case, block_size=0) / seconds(*case, block_size=None) >= 0.97
+
+
+def test_a_block_that_is_one_pass_is_paid_for_once():
+    verify, offer = CostCurve([1, 64], [1.0, 1.0]), Offer([0.6] * 7, 100, needs_drafting=True)
+    by_token, at_once = (CostCurve([1, 64], [0.3, 0.3], block_rows=rows) for rows in (0, 8))
+    assert Pass(verify, by_token, 0.0, 1, 0).fastest([offer]).sizes == [1]
+    sizes, rate = Pass(verify, at_once, 0.0, 1, 0).fastest([offer])
+    assert sizes == [7] and rate == pytest.approx(sum(0.6**at for at in range(8)) / 1.3)
+    assert Pass(verify, at_once, 0.0, 1, 0).rates_in_unison(offer)[7] == pytest.approx(rate)

@@ -64,7 +64,6 @@ class ModelDrafter:
         self._runner, self._clock = runner, clock
         self._most_tokens, self._most_requests = most_tokens, most_requests  # in one pass
         self.pool, self.costs = runner.pool, runner.measure_costs()
-        self.costs.block_rows = getattr(runner.model, "block_rows", 0)
         self._guessers: dict[str, Guesser] = {}  # least recently asked first
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:

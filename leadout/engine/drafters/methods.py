@@ -60,7 +60,9 @@ def load_with_cache(
         )
     else:
         kind, runner = DraftModel, load(blueprint, checkpoint)
-    return kind(runner, blueprint.settings.token_budget, most_requests=runner.capacity.sequences)
+    drafter = kind(runner, blueprint.settings.token_budget, most_requests=runner.capacity.sequences)
+    drafter.costs.block_rows = getattr(checkpoint.config, "block_rows", 0)
+    return drafter
 
 
 def load_backlogs(blueprint: Blueprint, kernels: Kernels) -> Backlogs:
