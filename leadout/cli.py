@@ -11,9 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from leadout.bench.command import bench
-from leadout.cluster.environment import API_KEY, prepare_environment
+from leadout.cluster.environment import prepare_environment
 from leadout.cluster.render import File, render
 from leadout.errors import LeadoutError
+from leadout.machine import API_KEY
 from leadout.simulate.command import simulate
 from leadout.status import status
 from leadout.train.command import train

@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import math
 import os
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+API_KEY = "LEADOUT_API_KEY"  # the variable that holds it
 
 _CGROUP = Path("/sys/fs/cgroup")
 _QUIET_WAIT_S = 20.0
@@ -70,3 +73,8 @@ def _cgroup_words(name: str) -> list[str]:
         return (_CGROUP / name).read_text().split()
     except OSError:
         return []
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    """On that address alone, be it IPv4 or IPv6. By default on any free port."""
+    return socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0])

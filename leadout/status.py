@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from leadout.errors import LeadoutError
+from leadout.machine import API_KEY
 
 _PERIOD_S, _TIMEOUT_S, _CHANGES_SHOWN = 2, 15, 5
 _COLUMNS = "role", "node", "pid", "GPUs", "running", "waiting", "KV used", "block", "accepted", "speed-up"
@@ -55,7 +56,7 @@ def status(
 def fetch_status(url: str, api_key: str | None = None) -> dict[str, Any]:
     if not url.startswith(("http://", "https://")):
         raise LeadoutError(f"--url must start with http:// or https://, and {url} does not.")
-    if not (key := (api_key or os.environ.get("LEADOUT_API_KEY", "")).strip()).isprintable():
+    if not (key := (api_key or os.environ.get(API_KEY, "")).strip()).isprintable():
         raise LeadoutError("The API key holds a character that cannot be sent.")
     try:
         request = Request(f"{url.rstrip('/').removesuffix('/v1')}/status")

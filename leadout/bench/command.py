@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from leadout.errors import LeadoutError
+from leadout.machine import API_KEY
 
 if TYPE_CHECKING:
     from leadout.bench.runner import Run
@@ -28,7 +29,7 @@ def _finite(value: Any) -> Any:
 def bench(
     url: Annotated[str, _option("Servers", "The server to measure.")] = "http://127.0.0.1:8000",
     model: Annotated[str | None, _option("Servers", "Its model; by default the first it lists.")] = None,
-    api_key: Annotated[str | None, _option("Servers", "Its API key.", envvar="LEADOUT_API_KEY")] = None,
+    api_key: Annotated[str | None, _option("Servers", "Its API key.", envvar=API_KEY)] = None,
     peer: Annotated[
         list[str] | None, _option("Servers", "Another server, as URL or NAME=URL. Repeatable.")
     ] = None,

@@ -14,12 +14,13 @@ from ray import serve
 from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
 from leadout.cluster.capacity import Capacity
-from leadout.cluster.environment import API_KEY, EVERY_NODE
+from leadout.cluster.environment import EVERY_NODE
 from leadout.cluster.notes import leave_key
 from leadout.cluster.placement import HEAD
 from leadout.cluster.progress import warn
 from leadout.config import Config, Tree
 from leadout.errors import StartupError
+from leadout.machine import API_KEY
 
 _POLL_S = 0.5
 

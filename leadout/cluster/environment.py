@@ -16,7 +16,6 @@ from pathlib import Path
 from leadout.errors import LeadoutError
 from leadout.machine import cache_home
 
-API_KEY = "LEADOUT_API_KEY"
 EVERY_NODE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",

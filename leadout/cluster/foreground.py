@@ -12,12 +12,13 @@ import ray
 from leadout.cluster.application import Endpoint, deployed, expand_home, wait_until_serving, warn_if_open
 from leadout.cluster.capacity import Capacity
 from leadout.cluster.connection import embedded_ray, joined_ray
-from leadout.cluster.environment import API_KEY, signpost
+from leadout.cluster.environment import signpost
 from leadout.cluster.notes import leave_blueprint
 from leadout.cluster.preflight import require_free_port, share_memory
 from leadout.cluster.progress import Progress
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
+from leadout.machine import API_KEY
 
 
 def serve_in_foreground(config: Config, address: str | None, gpus: int | None, api_key: str | None) -> None:

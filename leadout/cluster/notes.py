@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from leadout.board import Board
-from leadout.cluster.environment import API_KEY
+from leadout.machine import API_KEY
 
 if TYPE_CHECKING:
     from leadout.engine.blueprint import Blueprint

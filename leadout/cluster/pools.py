@@ -5,10 +5,11 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from leadout.cluster.environment import API_KEY, EVERY_NODE
+from leadout.cluster.environment import EVERY_NODE
 from leadout.cluster.placement import HEAD, claims, place
 from leadout.config import Config
 from leadout.errors import StartupError
+from leadout.machine import API_KEY
 
 MODEL_FOLDER = "/models"
 SHARED_MEMORY_GIB, OBJECT_STORE_BYTES = 8, 1 << 30  # the rest is for NCCL

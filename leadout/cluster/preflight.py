@@ -1,6 +1,5 @@
 """Finds what would stop a system, in seconds and before any replica is started."""
 
-import socket
 from dataclasses import replace
 
 import torch
@@ -13,11 +12,12 @@ from leadout.engine.footprint import CachePlan
 from leadout.engine.memory import room_on_one_machine, room_wanted
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
+from leadout.machine import listen
 
 
 def require_free_port(host: str, port: int) -> None:
     try:
-        socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
+        listen(host, port).close()
     except (OSError, OverflowError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise StartupError(

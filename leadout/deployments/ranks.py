@@ -17,7 +17,7 @@ import ray
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from leadout.deployments.replicas import settle_in
+from leadout.deployments.replicas import location, settle_in
 from leadout.deployments.wire import Address, dial, pick_up
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
@@ -25,6 +25,7 @@ from leadout.engine.parallel import ConnectedGroup
 from leadout.engine.runner import Runner
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
+from leadout.machine import listen
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Rank:
         settle_in()
 
     def place(self) -> Place:
-        return _place()
+        return location()
 
     def follow(
         self, blueprint: Blueprint, of_target: bool, rank: int, places: Sequence[Place], leader: Address
@@ -62,8 +63,8 @@ class Ranks:
             return Runner.load(blueprint, checkpoint)
         self._actors = _start_actors(checkpoint.ranks)
         self._places = ray.get([actor.place.remote() for actor in self._actors])
-        places, host = [_place(), *self._places], ray.util.get_node_ip_address()
-        listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        places, host = [location(), *self._places], ray.util.get_node_ip_address()
+        listener = listen(host)
         address = Address(host, listener.getsockname()[1], secrets.token_bytes(32))
         following = {
             rank: actor.follow.remote(
@@ -116,11 +117,6 @@ def _start_actors(ranks: int) -> list[Any]:
         }
         actors.append(ray.remote(Rank).options(**options).remote())
     return actors
-
-
-def _place() -> Place:
-    gpus = [int(gpu) if str(gpu).isdigit() else gpu for gpu in ray.get_gpu_ids()]
-    return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id(), "gpus": gpus}
 
 
 def _answer(listener: socket.socket, key: bytes, callers: int) -> list[Connection]:

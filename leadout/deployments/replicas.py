@@ -37,14 +37,15 @@ def _stay_on_loopback() -> None:
         private.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", node))
 
 
+def location() -> dict[str, Any]:
+    """Of this actor."""
+    gpus = [int(gpu) if str(gpu).isdigit() else gpu for gpu in ray.get_gpu_ids()]
+    return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id(), "gpus": gpus}
+
+
 def whereabouts() -> dict[str, Any]:
-    context = ray.get_runtime_context()
-    return {
-        "replica": serve.get_replica_context().replica_id.unique_id,
-        "pid": os.getpid(),
-        "node": context.get_node_id(),
-        "gpus": [int(gpu) if str(gpu).isdigit() else gpu for gpu in ray.get_gpu_ids()],
-    }
+    """Of this replica."""
+    return {"replica": serve.get_replica_context().replica_id.unique_id} | location()
 
 
 async def drain_notice() -> float:

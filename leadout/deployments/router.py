@@ -24,6 +24,7 @@ from leadout.deployments.replicas import drain_notice, settle_in
 from leadout.deployments.responses import Envelope
 from leadout.deployments.routes import build_routes
 from leadout.engine.blueprint import Blueprint
+from leadout.machine import API_KEY
 
 _SHARING_PERIOD_S = 1.0
 _LAST_WORDS_S = 2.0  # before the kill, for an error to reach each client
@@ -33,7 +34,7 @@ class Router:
     def __init__(self, blueprint: Blueprint, targets: DeploymentHandle, drafters: DeploymentHandle | None):
         settle_in()
         self.blueprint, self.overview = blueprint, Overview(targets, drafters)
-        self.desk, self.access = Desk(blueprint), Access(os.environ.get("LEADOUT_API_KEY"))
+        self.desk, self.access = Desk(blueprint), Access(os.environ.get(API_KEY))
         self._dispatcher = Dispatcher(blueprint, targets, serve.get_replica_context().replica_id.unique_id)
         self._metrics = Metrics(blueprint.settings.model_name, blueprint.settings.largest_block)
         self._counted, self._recorder = asyncio.Event(), Recorder(blueprint.settings.model)

@@ -3,7 +3,6 @@
 import math
 import os
 import pickle
-import socket
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import reduce
@@ -14,6 +13,8 @@ import psutil
 import torch
 from torch import Tensor, distributed
 from torch.nn.functional import pad
+
+from leadout.machine import listen
 
 _TIMEOUT = timedelta(minutes=10)  # for one exchange, which may wait for another rank to compile its kernels
 
@@ -141,7 +142,7 @@ class ConnectedGroup(Group):
             host, port = self.hear()
             return distributed.TCPStore(host, port, self.size, False, _TIMEOUT)
         # The store is handed a socket, because one of its own would listen on every interface.
-        listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        listener = listen(host)
         self.tell((host, port := listener.getsockname()[1]))
         return distributed.TCPStore(host, port, self.size, True, _TIMEOUT, master_listen_fd=listener.detach())
 
