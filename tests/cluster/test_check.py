@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from leadout.cli import app
 from leadout.errors import StartupError
 from tests.configs import EXAMPLES
+from tests.real_sizes import CONFIGS
 from tests.serving import write_config
 from tests.tiny import byte_tokenizer
 
@@ -70,6 +71,20 @@ def test_the_examples_fit_their_cards(example):
     assert "Target: 1, on 2 x 0.6 H100 each" in said and "GPUs: 2 at first" in said
     assert "GPUs: 3 at first, 8 at most" in said and "on a card of 44 GiB" in said
     assert said.count("a cache of about") == 6 and "warning" not in said
+
+
+@pytest.mark.parametrize(("name", "unit"), [("Qwen3.6-27B", "requests"), ("gpt-oss-20b", "whole windows")])
+def test_seats_and_windows_are_counted_beside_tokens(tmp_path, name, unit):
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
+    (file := tmp_path / "serve.yaml").write_text(
+        re.sub(
+            r"(?s)args:.*",
+            f"args: {{model: {tmp_path}, device: gpu}}",
+            (EXAMPLES / "one_gpu.yaml").read_text(),
+        )
+    )
+    assert re.search(rf"a cache of about [\d,]+ tokens and 64 {unit} on", check(file, "--gpu-memory", "140"))
 
 
 def test_too_small_or_too_few_cards_are_refused(example):
