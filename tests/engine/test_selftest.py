@@ -32,9 +32,11 @@ def python(*arguments, **variables):
 
 
 @without_a_card
-@pytest.mark.parametrize("name", [name for name in INTERPRETED if not re.search("attention|rope", name)])
+@pytest.mark.parametrize(
+    "name", [name for name in INTERPRETED if not re.search("attention|rope|windows", name)]
+)
 def test_the_interpreted_kernels_pass(name):
-    """The two slowest are left to the whole command's test. The generation uses their kernels too."""
+    """The slowest are left to the whole command's test. The generation uses their kernels too."""
     assert "reference" in INTERPRETED[name]()
 
 
@@ -98,12 +100,12 @@ def test_the_whole_command_passes_without_ray_pydantic_or_a_network(tmp_path):
 def test_kernels_fit_the_smaller_shared_memory_of_sm_89_and_too_little_is_noticed():
     script = """
 from leadout.engine.selftest.compiling import LAUNCHES, SHARED_BYTES, build
-print(*(build(89, LAUNCHES[name]) for name in ("product", "fp8", "attention")))
+print(*(build(89, LAUNCHES[name]) for name in ("product", "fp8", "attention", "experts")))
 SHARED_BYTES[89] = 8 << 10
 build(89, LAUNCHES["attention"])
 """
     result = python("-c", script, TRITON_INTERPRET="0")
-    assert result.stdout.count("of 99 KiB") == 3, result.stderr
+    assert result.stdout.count("of 99 KiB") == 4, result.stderr
     assert re.search(r"_attend needs \d+ bytes of shared memory, of 8192", result.stderr)
 
 

@@ -15,13 +15,14 @@ import triton
 import triton.language as tl
 
 from leadout.engine.selftest.interpreter import INTERPRETER, interpreting
-from leadout.engine.selftest.kernels import FLOAT8, REFERENCE, Cached
+from leadout.engine.selftest.kernels import FLOAT8, REFERENCE, Cached, Recurrent
 from leadout.errors import StartupError
 from leadout.kernels.backends import kernels_for
-from leadout.kernels.gpu import GpuKernels, matmul
+from leadout.kernels.gpu import GpuKernels, experts, matmul
+from leadout.kernels.gpu.attention import LANES, SPLIT
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.sampling import _gumbel_noise
-from leadout.kernels.interface import Batch, Draws, Sight
+from leadout.kernels.interface import Batch, DeltaShape, Draws, Seat, Sight
 from leadout.kernels.reference import gumbel_noise
 
 GPU = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else INTERPRETER
@@ -100,6 +101,136 @@ def test_attention_over_any_ragged_batch(sequences, kv_heads, group, head_size, 
     together, tolerance = ours.attend(runs, padding=padding), 2e-5 if dtype == torch.float32 else 5e-3
     assert_close(together.cpu(), theirs.attend(runs, padding=padding), atol=tolerance, rtol=0)
     assert torch.equal(ours.attend({0: 1}, back=runs[0] - 1), together[:1])
+
+
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(
+    sequences=st.lists(st.tuples(st.integers(0, 600), st.integers(1, 70)), min_size=1, max_size=2),
+    group=st.sampled_from([1, 3]),
+    window=st.sampled_from([0, 1, 17, SPLIT, SPLIT + 1]),
+    causal=st.booleans(),
+    softcap=st.sampled_from([0, 2.0]),
+    sinks=st.sampled_from([None, 0, 200, -200]),
+    rotated=st.sampled_from([0, 4, 10]),
+    seed=seeds,
+)
+def test_attention_with_any_sight(sequences, group, window, causal, softcap, sinks, rotated, seed):
+    torch.manual_seed(seed)
+    qkv = [torch.randn(cached + new, group + 2, 10) for cached, new in sequences]
+    sight = Sight(0.4, window, causal, softcap, None if sinks is None else sinks + torch.randn(group))
+    ours, theirs = (
+        Cached(each, qkv, 1, torch.float16, sight, rotated)
+        for each in (GpuKernels(GPU, torch.float32), REFERENCE)
+    )
+    runs = {index: new for index, (_, new) in enumerate(sequences)}
+    together = ours.attend(runs, padding=1)
+    assert_close(together.cpu(), theirs.attend(runs, padding=1), atol=5e-3, rtol=0)
+    row = runs[0] // 2 if causal else runs[0] - 1
+    assert torch.equal(ours.attend({0: 1}, back=runs[0] - 1 - row)[0], together[row])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [20, LANES * SPLIT + 30])
+def test_a_window_that_wraps_round_the_lanes(window):
+    qkv, sight = [torch.randn(LANES * SPLIT + (9 if window == 20 else SPLIT + 31), 3, 4)], Sight(1, window)
+    ours, theirs = (
+        Cached(k, qkv, 1, torch.float16, sight) for k in (GpuKernels(GPU, torch.float32), REFERENCE)
+    )
+    together = ours.attend({0: 12})
+    assert_close(together.cpu(), theirs.attend({0: 12}), atol=5e-3, rtol=0)
+    assert torch.equal(ours.attend({0: 1}), together[-1:])
+
+
+def test_queries_alone_and_keys_alone_attend_as_they_do_together():
+    kernels, ids = GpuKernels(GPU, torch.float16), torch.arange(5, device=GPU.device)
+    qkv, rotation = torch.randn(5, 4, 6).to(GPU.device), torch.randn(5, 4).to(GPU.device)
+    qkv[2, 0, 5] = 1e6  # which must saturate either way
+    batch = Batch(ids, ids, ids, ids.new_tensor([0, 5]), ids[None, :1])
+    pages, apart = (kernels.allocate_pages(1, 1, 6, torch.float16) for _ in range(2))
+    together = kernels.attend(kernels.rotate_and_cache(qkv, rotation, batch, pages), batch, pages, Sight(1))
+    assert kernels.rotate_and_cache(qkv[:, 2:], rotation, batch, apart).shape == (5, 0, 6)
+    queries = kernels.rotate_and_cache(qkv[:, :2], rotation, batch, None)
+    assert torch.equal(kernels.attend(queries, batch, apart, Sight(1)), together)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda kernels, x, ones: kernels.add_norm(x, 3 * ones, ones[0], 1e-6),
+        lambda kernels, x, ones: kernels.norm(x[:, None], ones[:1], 1e-6),
+        lambda kernels, x, ones: kernels.activate(x, "gelu_tanh"),
+        lambda kernels, x, ones: kernels.gated(x, "clamped"),
+        lambda kernels, x, ones: kernels.route(x, 2, False).weights,
+    ],
+)
+def test_a_narrowed_input_is_widened_before_any_arithmetic(call):
+    kernels, x = GpuKernels(GPU, torch.float32), (torch.randn(2, 8) * torch.tensor([[1], [300]])).half()
+    x, ones = x.to(GPU.device), torch.ones(2, 8, device=GPU.device)
+    assert torch.equal(call(kernels, x, ones), call(kernels, x.float(), ones))
+
+
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(
+    tokens=st.integers(1, 70),
+    count=st.sampled_from([2, 5, 33]),
+    chosen=st.integers(1, 2),
+    renormalise=st.booleans(),
+    a_row_a_route=st.booleans(),
+    stored=st.sampled_from(["plain", "channel", "block", "mxfp4"]),
+    dtype=st.sampled_from([torch.float16, torch.float32]),
+    seed=seeds,
+)
+def test_experts_of_any_shape(tokens, count, chosen, renormalise, a_row_a_route, stored, dtype, seed):
+    torch.manual_seed(seed)
+    kernels, weights = GpuKernels(replace(GPU, architecture=80), dtype), torch.randn(count, 66, 160)
+    packed = {
+        "plain": [weights.to(dtype)],
+        "channel": [weights.to(FLOAT8), torch.rand(count, 66, 1)],
+        "block": [weights.to(FLOAT8), torch.rand(count, 66, 2)],
+        "mxfp4": [torch.randint(256, [count, 66, 80]).byte(), torch.randint(118, 128, [count, 66, 5]).byte()],
+    }[stored]
+    logits, x = torch.randn(tokens, count).round(), torch.randn(tokens * chosen**a_row_a_route, 160).to(dtype)
+    routes, expected = (k.route(logits.to(k.device), chosen, renormalise) for k in (kernels, REFERENCE))
+    assert torch.equal(routes.experts.cpu(), expected.experts)
+    assert_close(routes.weights.cpu(), expected.weights)
+    products = kernels.linear_experts(x.to(GPU.device), kernels.pack_experts(*packed), routes)
+    wanted = REFERENCE.linear_experts(x.float(), REFERENCE.pack_experts(*packed), expected)
+    assert_close(products.cpu(), wanted, atol=1e-3, rtol=0)
+
+
+def test_routes_beyond_one_block_are_all_sorted_even_from_a_broken_model(monkeypatch):
+    monkeypatch.setattr(experts, "_BLOCK", 8)
+    logits = torch.randn(7, 5)
+    logits[:3] = torch.tensor([[torch.nan], [torch.inf], [-torch.inf]])
+    chosen, weights, (order, starts) = GpuKernels(GPU, torch.float32).route(logits.to(GPU.device), 3, True)
+    assert chosen[:3].tolist() == [[0, 1, 2]] * 3 and weights.isfinite().all()
+    assert order.tolist() == chosen.flatten().argsort(stable=True).tolist()
+    assert starts.diff().tolist() == chosen.flatten().bincount(minlength=5).tolist()
+
+
+@pytest.mark.slow
+@settings(max_examples=12)
+@given(
+    shape=st.sampled_from([DeltaShape(2, 4, 3, 5, 4), DeltaShape(1, 1, 128, 20, 2)]),
+    guesses=st.sampled_from([0, 5]),
+    data=st.data(),
+)
+def test_the_delta_rule_leaves_the_states_of_the_reference_after_any_passes(shape, guesses, data):
+    torch.manual_seed(0)
+    ours, theirs = (Recurrent(each, shape, guesses) for each in (GpuKernels(GPU, torch.float32), REFERENCE))
+    sources, logged = [-1], 0
+    for _ in range(3):
+        source, new = data.draw(st.sampled_from(sources)), data.draw(st.integers(1, 6))
+        replayed = data.draw(st.integers(0, logged if source == 1 else 0))
+        certain = data.draw(st.integers(max(replayed + new - guesses, 0), replayed + new))
+        after = data.draw(st.integers(0, certain))
+        seat = Seat(source, 1, replayed, certain, 2 if after else -1, after)
+        runs = [(seat, torch.randn(new, shape.channels + 2 * shape.value_heads))]
+        assert_close(ours.run(runs, padding=1).cpu(), theirs.run(runs, padding=1))
+        assert_close([part.cpu() for part in ours.states], [*theirs.states], equal_nan=True)
+        sources, logged = [1, *([2] if after else [])], replayed + new - certain
 
 
 @pytest.mark.slow

@@ -18,6 +18,9 @@ _EVERYWHERE: dict[str, Callable[[Gpu], str]] = {
     "activation": kernels.activation,
     "rope and cache": kernels.rope_and_cache,
     "attention": kernels.attention,
+    "windows": kernels.windows,
+    "experts": kernels.experts,
+    "delta": kernels.delta,
     "sampling": kernels.sampling,
     "generation": generation.against_the_reference,
 }

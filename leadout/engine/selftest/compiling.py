@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, get_args
 
 import torch
-from torch import bfloat16, float8_e4m3fn, float16, float32, int64
+from torch import bfloat16, float8_e4m3fn, float16, float32, int64, uint8
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from leadout.kernels.constants import SCALE_BLOCK
+from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Batch, Draws, Sight
+from leadout.kernels.interface import Batch, DeltaShape, DeltaWeights, Draws, Gating, Sight
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
 _TENSOR_MEMORY_COLUMNS = 512
 # Qwen3-8B's: [outputs, inputs] of down_proj, qkv, and the head.
 _WEIGHTS = (4096, 12288), (6144, 4096), (151936, 4096)
-# Heads, KV heads and head size of Llama 3.2 1B, Qwen3-8B and Qwen3.6-27B.
-_HEADS = (32, 8, 64), (32, 8, 128), (24, 4, 256)
+# Heads, KV heads, head size and window of gpt-oss, Qwen3-8B, Qwen3.6-27B and Gemma 4's global layers.
+_HEADS = (64, 8, 64, 128), (32, 8, 128, 0), (24, 4, 256, 0), (32, 4, 512, 0)
 
 
 @dataclass(frozen=True)
@@ -82,26 +82,55 @@ def _multiply(gpu: Gpu, dtype: torch.dtype, weight: torch.Tensor, scales: torch.
 def _norm(gpu: Gpu) -> None:
     for dtype, width in (bfloat16, 1024), (bfloat16, 4096), (float16, 5120), (float32, 16384):
         GpuKernels(gpu, dtype).add_norm(gpu.empty(1, width), gpu.empty(1, width), gpu.empty(width), 1e-6)
+    GpuKernels(gpu, bfloat16).norm(gpu.empty(1, 48, 128), gpu.empty(40, 128), 1e-6)
 
 
 def _activation(gpu: Gpu) -> None:
-    for dtype in bfloat16, float16, float32:
-        GpuKernels(gpu, dtype).gated(gpu.empty(1, 2 * 12288), "silu")
+    for dtype, gating in zip((bfloat16, float16, float32), get_args(Gating), strict=True):
+        GpuKernels(gpu, dtype).gated(gpu.empty(1, 2 * 12288), gating)
 
 
 def _attention(gpu: Gpu) -> None:
     """With RoPE and the cache write."""
     kernels, flat = GpuKernels(gpu, bfloat16), gpu.empty(64, dtype=int64)
     batch = Batch(flat, flat, flat, gpu.empty(65, dtype=int64), gpu.empty(64, 2560, dtype=int64))
-    for heads, kv_heads, size in _HEADS:
+    for heads, kv_heads, size, window in _HEADS:
+        sight = Sight(0.1, window, sinks=gpu.empty(heads) if window else None)
         for dtype in float16, float8_e4m3fn, float32:
             pages, qkv = (
                 kernels.allocate_pages(4096, kv_heads, size, dtype),
                 gpu.empty(64, heads + 2 * kv_heads, size),
             )
             kernels.attend(
-                kernels.rotate_and_cache(qkv, gpu.empty(64, size), batch, pages), batch, pages, Sight(0.1)
+                kernels.rotate_and_cache(qkv, gpu.empty(64, size), batch, pages), batch, pages, sight
             )
+
+
+def _experts(gpu: Gpu) -> None:
+    """gpt-oss-20b's down_proj, in each format."""
+    kernels, shape = GpuKernels(gpu, bfloat16), (32, 2880)
+    for stored in (
+        (gpu.empty(*shape, 2880, dtype=bfloat16), None),
+        (gpu.empty(*shape, 2880, dtype=float8_e4m3fn), gpu.empty(*shape, 23)),
+        (gpu.empty(*shape, 1440, dtype=uint8), gpu.empty(*shape, 2880 // MXFP4_BLOCK, dtype=uint8)),
+    ):
+        for tokens in 1, 2048:
+            routes, matrix = kernels.route(gpu.empty(tokens, 32), 4, True), kernels.pack_experts(*stored)
+            kernels.combine(kernels.linear_experts(gpu.empty(4 * tokens, 2880), matrix, routes), routes)
+
+
+def _delta(gpu: Gpu) -> None:
+    kernels, shape, flat = (
+        GpuKernels(gpu, bfloat16),
+        DeltaShape(16, 48, 128, 128, 4),
+        gpu.empty(9, dtype=int64),
+    )
+    weights = DeltaWeights(gpu.empty(shape.channels, shape.taps), gpu.empty(48), gpu.empty(48))
+    batch, states = (
+        Batch(flat, flat, flat, flat, flat.new_empty(8, 6)),
+        kernels.allocate_states(shape, 8, 8, 15),
+    )
+    kernels.gated_delta(gpu.empty(9, shape.channels + 2 * 48), weights, batch, states)
 
 
 def _sampling(gpu: Gpu) -> None:
@@ -117,5 +146,7 @@ LAUNCHES = {
     "norm": _norm,
     "activation": _activation,
     "attention": _attention,
+    "experts": _experts,
+    "delta": _delta,
     "sampling": _sampling,
 }

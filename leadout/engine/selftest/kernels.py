@@ -8,15 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from leadout.kernels.constants import FLOAT8_MAX, PAGE_SIZE, SCALE_BLOCK
+from leadout.kernels import interface
+from leadout.kernels.constants import FLOAT8_MAX, MXFP4_BLOCK, PAGE_SIZE, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.attention import LANES, SPLIT
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Batch, Draws, Kernels, KVPages, Sight
+from leadout.kernels.interface import Batch, Draws, Kernels, KVPages, Seat, Sight
 from leadout.kernels.reference import ReferenceKernels
 
 FLOAT8, REFERENCE = torch.float8_e4m3fn, ReferenceKernels(torch.device("cpu"))
@@ -76,16 +78,24 @@ def norm(gpu: Gpu) -> str:
             errors.append(_error(together, REFERENCE.add_norm(x, residual, weight, 1e-5), _TOLERANCE[dtype]))
             _same(on_card[1], residual, "the residual is not the sum")
             _same(alone, together[3:4])
+    for size in 10, 256:
+        x, weight = torch.randn(19, 5, 2 * size), torch.randn(3, size)
+        heads = partial(kernels.norm, weight=weight.to(gpu.device), eps=1e-5)
+        together = _in_any_batch(heads, x.to(gpu.device)[..., size:])
+        errors.append(_error(together, REFERENCE.norm(x[..., size:], weight, 1e-5), 3e-5))
     return _agrees(errors)
 
 
 def activation(gpu: Gpu) -> str:
     errors = []
-    for dtype in _dtypes(gpu):
-        for width in 75, 3072:
-            kernels, gate_up = GpuKernels(gpu, dtype), 30 * torch.randn(3, 2 * width)
-            together = _in_any_batch(partial(kernels.gated, gating="silu"), gate_up.to(gpu.device))
-            errors.append(_error(together, REFERENCE.gated(gate_up, "silu"), _TOLERANCE[dtype]))
+    for dtype, width in zip(_dtypes(gpu), (75, 1100, 3072), strict=False):
+        kernels, x = GpuKernels(gpu, dtype), torch.randn(3, 2 * width) * torch.tensor([[1], [5], [30]])
+        for name in get_args(interface.Gating):
+            together = _in_any_batch(partial(kernels.gated, gating=name), x.to(gpu.device))
+            errors.append(_error(together, REFERENCE.gated(x, name), _TOLERANCE[dtype]))
+        for name in get_args(interface.Activation):
+            together = _in_any_batch(partial(kernels.activate, activation=name), x.to(gpu.device)[:, width:])
+            errors.append(_error(together, REFERENCE.activate(x[:, width:], name), 3e-5))
     return _agrees(errors)
 
 
@@ -128,6 +138,60 @@ def attention(gpu: Gpu) -> str:
     return _agrees(errors)
 
 
+def windows(gpu: Gpu) -> str:
+    """With sinks, a softcap, runs that see all of themselves, and heads that are only partly rotated."""
+    errors, runs = [], {0: 21, 1: 3}
+    cases = [(1, 2, 16, 13, True), (1, 1, 512, 5, False)]
+    if _is_a_card(gpu):
+        cases += [(2, 8, 64, 128, True), (4, 2, 256, 1024, True), (1, 8, 512, 0, True), (2, 4, 128, 0, False)]
+    for kv_heads, group, size, window, causal in cases:
+        qkv = [torch.randn(length, (group + 2) * kv_heads, size) for length in (SPLIT + 9, 3 * window + 3)]
+        sight = Sight(size**-0.5, window, causal, 3.0, torch.randn(kv_heads * group))
+        ours, theirs = (
+            Cached(k, qkv, kv_heads, torch.float16, sight, rotated=size // 4)
+            for k in (GpuKernels(gpu, torch.float16), REFERENCE)
+        )
+        together = ours.attend(runs, padding=2)
+        errors.append(_error(together, theirs.attend(runs, padding=2), _TOLERANCE[torch.float16]))
+        _same(ours.attend({0: 1}), together[20:21])
+    return _agrees(errors)
+
+
+def experts(gpu: Gpu) -> str:
+    count, tokens, outputs, inputs = (8, 300, 300, 2880) if _is_a_card(gpu) else (3, 20, 10, 160)
+    dtype, errors = _dtypes(gpu)[-1], []
+    weights = torch.randn(count, outputs, inputs)
+    codes = torch.randint(256, [count, outputs, inputs // 2]).byte()
+    exponents = torch.randint(120, 130, [count, outputs, inputs // MXFP4_BLOCK]).byte()
+    scales = torch.rand(count, outputs, math.ceil(inputs / SCALE_BLOCK))
+
+    def mix(kernels: Kernels, matrix: interface.Matrix, rows: Tensor) -> Tensor:
+        routes = kernels.route(rows[:, inputs:], 2, renormalise=False)
+        return kernels.combine(kernels.linear_experts(rows[:, :inputs], matrix, routes), routes)
+
+    # Tokens that lose nothing in any format, and then logits with ties.
+    rows = torch.cat([torch.randn(tokens, inputs).sign(), torch.randn(tokens, count).round()], 1)
+    kernels = GpuKernels(gpu, dtype)
+    for stored in (weights.to(dtype), None), (weights.to(FLOAT8), scales), (codes, exponents):
+        together = _in_any_batch(partial(mix, kernels, kernels.pack_experts(*stored)), rows.to(gpu.device))
+        errors.append(_error(together, mix(REFERENCE, REFERENCE.pack_experts(*stored), rows), 5e-3))
+    return _agrees(errors)
+
+
+def delta(gpu: Gpu) -> str:
+    """One pass, against a prefill with a rejected guess, a replay, and a start from a snapshot."""
+    shape = interface.DeltaShape(*((16, 48, 128, 128, 4) if _is_a_card(gpu) else (1, 2, 6, 5, 4)))
+    kernels, x = GpuKernels(gpu, torch.float32), torch.randn(23, shape.channels + 2 * shape.value_heads)
+    ours, whole = Recurrent(kernels, shape), [(Seat(-1, 0, 0, 22), x[:22])]
+    together = ours.run(whole, padding=2)
+    error = _error(together, Recurrent(REFERENCE, shape).run(whole, padding=2), 3e-5)
+    _same(ours.run([(Seat(-1, 1, 0, 17, 2, 16), x[[*range(19), 22]])])[:19], together[:19])
+    resumed = ours.run([(Seat(1, 1, 2, 3), x[19:21]), (Seat(2, 0, 0, 2), x[16:18])], padding=1)
+    _same(resumed[:4], together[[19, 20, 16, 17]])
+    _same(ours.run([(Seat(1, 1, 1, 2), x[21:22])]), together[21:22])
+    return _agrees([error])
+
+
 def sampling(gpu: Gpu) -> str:
     kernels, errors = GpuKernels(gpu, torch.float32), []
     settings = [
@@ -161,15 +225,28 @@ def sampling(gpu: Gpu) -> str:
 class Cached:
     """Sequences of `qkv` on scattered pages, in a cache that otherwise holds NaN."""
 
-    def __init__(self, kernels: Kernels, qkv: Sequence[Tensor], kv_heads: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        qkv: Sequence[Tensor],
+        kv_heads: int,
+        dtype: torch.dtype,
+        sight: Sight | None = None,
+        rotated: int | None = None,
+    ) -> None:
         self._kernels, self._lengths, size = kernels, [len(each) for each in qkv], qkv[0].shape[2]
         width, generator = math.ceil(max(self._lengths) / PAGE_SIZE), torch.Generator().manual_seed(0)
         self._tables = torch.randperm(len(qkv) * width, generator=generator).view(-1, width)
-        self._pages: KVPages = kernels.allocate_pages(self._tables.numel(), kv_heads, size, dtype)
+        self._sight = sight or Sight(size**-0.5)
+        if self._sight.sinks is not None:
+            self._sight = self._sight._replace(sinks=self._sight.sinks.to(kernels.device))
+        self._pages: KVPages = kernels.allocate_pages(self._tables.numel() + 1, kv_heads, size, dtype)
         for cache in self._pages:
             cache.view(torch.uint8).fill_(255)
         batch = self._batch(dict(enumerate(self._lengths)), 0, padding=1)
-        angles = 7 * torch.rand(len(batch.slots), size // 2, generator=generator)
+        angles = 7 * torch.rand(
+            len(batch.slots), (size if rotated is None else rotated) // 2, generator=generator
+        )
         inputs = torch.cat([*qkv, qkv[0][:1]]), torch.cat([angles.cos(), angles.sin()], 1)
         rows, rotation = (each.to(kernels.device) for each in inputs)
         self.queries = kernels.rotate_and_cache(rows, rotation, batch, self._pages).split([*self._lengths, 1])
@@ -178,9 +255,12 @@ class Cached:
         """For each {sequence: tokens}, those that end `back` before its end."""
         spans = [self.queries[i][self._lengths[i] - back - count :][:count] for i, count in runs.items()]
         queries = torch.cat([*spans, *[self.queries[-1]] * padding])
-        return self._kernels.attend(
-            queries, self._batch(runs, back, padding), self._pages, Sight(queries.shape[2] ** -0.5)
-        )
+        batch, window = self._batch(runs, back, padding), self._sight.window
+        for table, start in zip(batch.page_tables[: len(runs) if window else 0], batch.starts, strict=False):
+            table[: max(int(batch.positions[start]) - window + 1, 0) // PAGE_SIZE] = (
+                self._tables.numel()
+            )  # NaN
+        return self._kernels.attend(queries, batch, self._pages, self._sight)
 
     def _batch(self, runs: dict[int, int], back: int, padding: int) -> Batch:
         spans = {i: torch.arange(count) + self._lengths[i] - back - count for i, count in runs.items()}
@@ -193,6 +273,31 @@ class Cached:
         tables = torch.nn.functional.pad(self._tables[[*runs]], [0, padding, 0, padding])
         fields = 0 * positions, positions, torch.cat([*slots, zeros - 1]), torch.tensor(starts), tables
         return Batch(*(field.to(self._kernels.device) for field in fields))
+
+
+class Recurrent:
+    """A Gated DeltaNet layer with two seats and a snapshot, which start out as NaN."""
+
+    def __init__(self, kernels: Kernels, shape: interface.DeltaShape, guesses: int = 3) -> None:
+        draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        weights = draw(shape.channels, shape.taps), draw(shape.value_heads).exp() / 9, draw(shape.value_heads)
+        self._kernels, self._weights = (
+            kernels,
+            interface.DeltaWeights(*(w.to(kernels.device) for w in weights)),
+        )
+        self.states = kernels.allocate_states(shape, 2, 1, guesses)
+        for part in self.states:
+            part.fill_(torch.nan)
+
+    def run(self, runs: Sequence[tuple[Seat, Tensor]], padding: int = 0) -> Tensor:
+        x = torch.nn.functional.pad(torch.cat([rows for _, rows in runs]), [0, 1, 0, padding])
+        starts = [0, *accumulate([len(rows) for _, rows in runs] + [0] * padding)]
+        seats = [seat for seat, _ in runs] + [Seat(0, 0, 0, 0, 0)] * padding
+        fields: list[Any] = [*[[0] * len(x)] * 3, starts, seats]
+        batch = Batch(*(torch.tensor(field, device=self._kernels.device) for field in fields))
+        return self._kernels.gated_delta(
+            x.to(self._kernels.device)[:, :-1], self._weights, batch, self.states
+        )
 
 
 def _check_product(kernels: Kernels, x: Tensor, weight: Tensor, scales: Tensor | None, limit: float) -> float:

@@ -3,7 +3,7 @@
 Keys and values are stored as [page, head, PAGE_SIZE, head size]. A context is cut into splits of a fixed
 size, which are dealt in turn to a fixed number of lanes. Each lane is attended to by a program of its own,
 and the lanes are then merged. So a key's position alone decides where it enters a sum, and one long
-sequence still occupies the card.
+sequence still occupies the card. A sliding layer starts at the split that its window begins in.
 """
 
 import math
@@ -16,22 +16,30 @@ from triton.language import constexpr, tensor
 
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.gpu.formats import widen, write
-from leadout.kernels.interface import Batch, KVPages
+from leadout.kernels.gpu.formats import narrow, widen, write
+from leadout.kernels.gpu.rows import tanh
+from leadout.kernels.interface import Batch, KVPages, Sight
 
 SPLIT, LANES = 256, 16
 _SPLIT, _LANES, _PAGE_SIZE = tl.constexpr(SPLIT), tl.constexpr(LANES), tl.constexpr(PAGE_SIZE)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_UNSEEN = tl.constexpr(-1e30)  # below any score, yet finite, so that its differences are too
 
 
-def rotate_and_cache(gpu: Gpu, qkv: Tensor, rotation: Tensor, slots: Tensor, pages: KVPages) -> Tensor:
-    (tokens, all_heads, size), kv_heads = qkv.shape, pages.keys.shape[1]
-    dtype = torch.float32 if pages.keys.dtype == torch.float32 else torch.float16
+def rotate_and_cache(gpu: Gpu, qkv: Tensor, rotation: Tensor, slots: Tensor, pages: KVPages | None) -> Tensor:
+    (tokens, all_heads, size), kv_heads = qkv.shape, pages.keys.shape[1] if pages else 0
+    dtype = _working_dtype(pages) if pages else torch.float32
     queries = gpu.empty(tokens, heads := all_heads - 2 * kv_heads, size, dtype=dtype)
-    rows = max(1024 // (pairs := triton.next_power_of_2(size // 2)), 1)
+    rows = max(1024 // (width := triton.next_power_of_2(size)), 1)
     gpu.launch(_rotate_and_cache, triton.cdiv(tokens * all_heads, rows))(
-        qkv, rotation, slots, queries, *pages, tokens, heads, kv_heads, size, rows, pairs
+        *(qkv, rotation, slots, queries, *(pages or (None, None)), tokens),
+        *(heads, kv_heads, size, rotation.shape[1] // 2, rows, width),
     )
     return queries
+
+
+def _working_dtype(pages: KVPages) -> torch.dtype:
+    return torch.float32 if pages.keys.dtype == torch.float32 else torch.float16
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -46,25 +54,31 @@ def _rotate_and_cache(
     HEADS: constexpr,
     KV_HEADS: constexpr,
     SIZE: constexpr,
-    ROWS: constexpr,
     PAIRS: constexpr,
+    ROWS: constexpr,
+    WIDTH: constexpr,
 ) -> None:
     """A row is one head of one token: a query, a key or a value."""
-    row, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAIRS)[None, :]
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
-    inside, is_value = (token < tokens) & (pair < SIZE // 2), head >= HEADS + KV_HEADS
-    source, angle = qkv + row * SIZE + pair, rotation + token * SIZE + pair
-    first, second = tl.load(source, inside, 0.0), tl.load(source + SIZE // 2, inside, 0.0)
-    cos, sin = tl.load(angle, inside, 0.0), tl.load(angle + SIZE // 2, inside, 0.0)
-    slot = tl.load(slots + token, token < tokens, -1)
-    cached = inside & (head >= HEADS) & (slot >= 0)
-    at = _cache_offset(slot // _PAGE_SIZE, (head - HEADS) % KV_HEADS, slot, KV_HEADS, SIZE) + pair
-    for half in tl.static_range(2):
-        turned = second * cos + first * sin if half else first * cos - second * sin
-        shift = half * (SIZE // 2)
-        write(queries + (token * HEADS + head) * SIZE + pair + shift, turned, inside & (head < HEADS))
-        write(keys + at + shift, turned, cached & ~is_value)
-        write(values + at + shift, second if half else first, cached & is_value)
+    inside, is_value = (token < tokens) & (column < SIZE), head >= HEADS + KV_HEADS
+    source = qkv + row.to(tl.int64) * SIZE
+    turned = tl.load(source + column, inside, 0.0).to(tl.float32)
+    if PAIRS:
+        turns, angle = (
+            inside & ~is_value & (column < 2 * PAIRS),
+            rotation + token * 2 * PAIRS + column % PAIRS,
+        )
+        partner = tl.load(source + (column + PAIRS) % (2 * PAIRS), turns, 0.0).to(tl.float32)
+        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + PAIRS, turns, 0.0)
+        turned = turned * cos + tl.where(column < PAIRS, -partner, partner) * sin
+    write(queries + (token * HEADS + head) * SIZE + column, turned, inside & (head < HEADS))
+    if KV_HEADS:
+        slot = tl.load(slots + token, token < tokens, -1)
+        cached = inside & (head >= HEADS) & (slot >= 0)
+        at = _cache_offset(slot // _PAGE_SIZE, (head - HEADS) % KV_HEADS, slot, KV_HEADS, SIZE) + column
+        write(keys + at, turned, cached & ~is_value)
+        write(values + at, turned, cached & is_value)
 
 
 @triton.jit
@@ -75,28 +89,31 @@ def _cache_offset(
 
 
 def attend(
-    gpu: Gpu, queries: Tensor, batch: Batch, pages: KVPages, scale: float, dtype: torch.dtype
+    gpu: Gpu, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight, dtype: torch.dtype
 ) -> Tensor:
     (tokens, heads, size), kv_heads = queries.shape, pages.keys.shape[1]
     (sequences, most_pages), group = batch.page_tables.shape, heads // kv_heads
-    width = max(triton.next_power_of_2(size), 16)
+    width, working = max(triton.next_power_of_2(size), 16), _working_dtype(pages)
     # Only the model decides these, so that every batch runs the same arithmetic.
-    rows = 64 if queries.dtype == torch.float16 else 16
-    keys = min(max(16384 // (width * queries.itemsize), 16), 64)
-    parts, log_sums = (
-        gpu.empty(tokens, heads, LANES, size, dtype=queries.dtype),
-        gpu.empty(tokens, heads, LANES),
-    )
-    most_jobs = (tokens * group // rows + sequences) * min(triton.cdiv(most_pages * PAGE_SIZE, SPLIT), LANES)
+    rows = 16 if working == torch.float32 else 64 if width <= 256 else 32
+    keys = min(max(16384 // (row_bytes := width * working.itemsize), 16), 64)
+    stages = min(max((gpu.shared_bytes // row_bytes - rows) // (2 * keys), 1), 3)
+    reach = sight.window * (1 if sight.causal else 2) + triton.cdiv(rows, group)  # of one tile, in keys
+    lanes = min(triton.cdiv(reach, SPLIT) + 1, LANES) if sight.window else LANES
+
+    parts, log_sums = gpu.empty(tokens, heads, LANES, size, dtype=working), gpu.empty(tokens, heads, LANES)
+    most_jobs = (tokens * group // rows + sequences) * min(triton.cdiv(most_pages * PAGE_SIZE, SPLIT), lanes)
     gpu.launch(_attend, min(most_jobs, max(2 * gpu.multiprocessors // kv_heads, 1)), kv_heads)(
         *(queries, *pages, batch.positions, batch.starts, batch.page_tables, parts, log_sums),
-        *(sequences, batch.page_tables.stride(0), scale * math.log2(math.e), kv_heads, group, size, width),
-        *(rows, keys, max(triton.next_power_of_2(sequences), 128)),
-        num_stages=3,
+        *(sequences, batch.page_tables.stride(0), sight.scale * _LOG2_E.value, sight.softcap * _LOG2_E.value),
+        *(sight.window, sight.causal, lanes, kv_heads, group, size, width, rows, keys),
+        max(triton.next_power_of_2(sequences), 128),
+        num_warps=4 if width <= 256 else 8,
+        num_stages=stages,
     )
     out, rows = gpu.empty(tokens, heads * size, dtype=dtype), max(512 // width, 1)
     gpu.launch(_merge_lanes, triton.cdiv(tokens * heads, rows))(
-        parts, log_sums, batch.positions, batch.starts, out, tokens, sequences, heads, size, width, rows
+        parts, log_sums, sight.sinks, batch.starts, out, tokens, sequences, heads, size, width, rows
     )
     return out
 
@@ -114,6 +131,10 @@ def _attend(
     sequences: tensor,
     table_stride: tensor,
     scale: tensor,
+    SOFTCAP: constexpr,
+    WINDOW: constexpr,
+    CAUSAL: constexpr,
+    MOST_LANES: constexpr,
     KV_HEADS: constexpr,
     GROUP: constexpr,
     SIZE: constexpr,
@@ -127,7 +148,7 @@ def _attend(
     Each program works the list of jobs out for itself, so that the launch need not know the batch.
     """
     kv_head, column, every = tl.program_id(1), tl.arange(0, WIDTH)[None, :], tl.arange(0, SEQUENCES)
-    begins, ends, _, lane_counts = _describe(every, every < sequences, starts, positions)
+    begins, ends, _, lane_counts = _describe(every, every < sequences, starts, positions, MOST_LANES)
     jobs = tl.cdiv((ends - begins) * GROUP, ROWS) * lane_counts
     job_ends = tl.cumsum(jobs, 0)
     for job in range(tl.program_id(0), tl.sum(jobs), tl.num_programs(0)):
@@ -135,49 +156,78 @@ def _attend(
             tl.sum((job_ends <= job).to(tl.int32)),
             job - tl.sum(tl.where(job_ends <= job, jobs, 0)),
         )
-        begin, end, context, lanes = _describe(sequence, sequence < sequences, starts, positions)
-        first_row, lane = begin * GROUP + index // lanes * ROWS, index % lanes
+        begin, end, context, lanes = _describe(sequence, sequence < sequences, starts, positions, MOST_LANES)
+        first_row, turn = begin * GROUP + index // lanes * ROWS, index % lanes
         row = first_row + tl.arange(0, ROWS)
-        real, position = row < end * GROUP, context - end + row // GROUP
-        at = ((row // GROUP * KV_HEADS + kv_head) * GROUP + row % GROUP).to(tl.int64)
+        real, at = row < end * GROUP, ((row // GROUP * KV_HEADS + kv_head) * GROUP + row % GROUP).to(tl.int64)
         query = tl.load(queries + at[:, None] * SIZE + column, real[:, None] & (column < SIZE), 0.0)
+        if query.dtype != parts.dtype.element_ty:
+            query = narrow(query.to(tl.float32), parts.dtype.element_ty)
 
-        visible = tl.minimum(context - end + (first_row + ROWS - 1) // GROUP + 1, context)
-        rest = tl.minimum(tl.maximum(visible % (_LANES * _SPLIT) - lane * _SPLIT, 0), _SPLIT)
-        peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+        first, last = _seen(context - end + row // GROUP, context, WINDOW, CAUSAL)
+        earliest, _ = _seen(context - end + first_row // GROUP, context, WINDOW, CAUSAL)
+        _, latest = _seen(context - end + (first_row + ROWS - 1) // GROUP, context, WINDOW, CAUSAL)
+        split = earliest // _SPLIT + turn  # the first of this job's, which come round every _LANES
+        skipped, ahead = tl.maximum(earliest - split * _SPLIT, 0), tl.maximum(latest + 1 - split * _SPLIT, 0)
+        count = ahead // (_LANES * _SPLIT) * _SPLIT + tl.minimum(ahead % (_LANES * _SPLIT), _SPLIT)
+        peak, total = tl.full((ROWS,), _UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32)
         mixed, page_table = tl.zeros((ROWS, WIDTH), tl.float32), page_tables + sequence * table_stride
-        for done in range(0, visible // (_LANES * _SPLIT) * _SPLIT + rest, KEYS):
-            key = done + (done // _SPLIT * (_LANES - 1) + lane) * _SPLIT + tl.arange(0, KEYS)
-            page = tl.load(page_table + key // _PAGE_SIZE, key < visible, 0)
+        for done in range(skipped // KEYS * KEYS, count, KEYS):
+            key = done + (done // _SPLIT * (_LANES - 1) + split) * _SPLIT + tl.arange(0, KEYS)
+            needed = (key >= earliest) & (key <= latest)
+            page = tl.load(page_table + key // _PAGE_SIZE, needed, 0)
             cached = _cache_offset(page, kv_head, key, KV_HEADS, SIZE)[:, None] + column
-            written = (key < visible)[:, None] & (column < SIZE)
+            written = needed[:, None] & (column < SIZE)
             scores = tl.dot(query, widen(tl.load(keys + cached, written, 0.0)).T, input_precision="ieee")
-            # A later token's key adds exactly nothing, so the rows beside this one cannot affect it.
-            scores = tl.where(key[None, :] <= position[:, None], scores * scale, -float("inf"))
+            scores = SOFTCAP * tanh(scores * (scale / SOFTCAP)) if SOFTCAP else scores * scale
+            # A key that a row does not see adds exactly nothing, so the rows beside it cannot affect it.
+            seen = key[None, :] <= last[:, None]
+            if WINDOW:
+                seen &= key[None, :] >= first[:, None]
+            scores = tl.where(seen, scores, -float("inf"))
             raised = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - raised[:, None]), tl.exp2(peak - raised)
             peak, total = raised, total * fade + tl.sum(weights, 1)
             value = widen(tl.load(values + cached, written, 0.0))
             mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
 
-        at, reached = at * _LANES + lane, real & (position >= lane * _SPLIT)
+        if turn == 0:  # a lane that a row does not reach may have no job to say so
+            lane = tl.arange(0, _LANES)[None, :]
+            missed = real[:, None] & ~_reaches(first[:, None], last[:, None], lane)
+            tl.store(log_sums + at[:, None] * _LANES + lane, _UNSEEN, missed)
+        at, reached = at * _LANES + split % _LANES, real & _reaches(first, last, split % _LANES)
         write(parts + at[:, None] * SIZE + column, mixed / total[:, None], reached[:, None] & (column < SIZE))
         tl.store(log_sums + at, peak + tl.log2(total), reached)
 
 
 @triton.jit
-def _describe(sequence: tensor, real: tensor, starts: tensor, positions: tensor) -> tuple[tensor, ...]:
-    """Where its run begins and ends in the batch, its context's length, and the lanes that this reaches."""
+def _describe(
+    sequence: tensor, real: tensor, starts: tensor, positions: tensor, MOST_LANES: constexpr
+) -> tuple[tensor, ...]:
+    """Where its run begins and ends in the batch, its context's length, and the lanes that a tile needs."""
     begin, end = tl.load(starts + sequence, real, 0), tl.load(starts + sequence + 1, real, 0)
     context = tl.load(positions + end - 1, end > begin, 0).to(tl.int32) + 1
-    return begin.to(tl.int32), end.to(tl.int32), context, tl.minimum(tl.cdiv(context, _SPLIT), _LANES)
+    return begin.to(tl.int32), end.to(tl.int32), context, tl.minimum(tl.cdiv(context, _SPLIT), MOST_LANES)
+
+
+@triton.jit
+def _seen(position: tensor, context: tensor, WINDOW: constexpr, CAUSAL: constexpr) -> tuple[tensor, tensor]:
+    """The first and the last key that a query sees."""
+    reach = WINDOW - 1 if WINDOW else context
+    return tl.maximum(position - reach, 0), tl.minimum(position if CAUSAL else position + reach, context - 1)
+
+
+@triton.jit
+def _reaches(first: tensor, last: tensor, lane: tensor) -> tensor:
+    """Whether any of the keys from `first` to `last` is dealt to `lane`."""
+    return (lane + _LANES - first // _SPLIT % _LANES) % _LANES <= last // _SPLIT - first // _SPLIT
 
 
 @triton.jit(do_not_specialize=["tokens", "sequences"])
 def _merge_lanes(
     parts: tensor,
     log_sums: tensor,
-    positions: tensor,
+    sinks: tensor,
     starts: tensor,
     out: tensor,
     tokens: tensor,
@@ -189,10 +239,13 @@ def _merge_lanes(
 ) -> None:
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     token, lane, column = row // HEADS, tl.arange(0, _LANES)[None, :], tl.arange(0, WIDTH)[None, :]
-    position = tl.load(positions + token, token < tokens, 0)
-    at, reached = row * _LANES + lane, (token < tl.load(starts + sequences)) & (position >= lane * _SPLIT)
-    log_sum = tl.load(log_sums + at, reached, -1e30)  # finite, so that padding comes out as 0
-    weights = tl.exp2(log_sum - tl.max(log_sum, 1)[:, None])
-    part = tl.load(parts + at[:, :, None] * SIZE + column, reached[:, :, None] & (column < SIZE), 0.0)
-    merged = tl.sum(part.to(tl.float32) * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    at = row * _LANES + lane
+    log_sum = tl.load(log_sums + at, token < tl.load(starts + sequences), _UNSEEN)  # padding comes out as 0
+    peak = tl.max(log_sum, 1)[:, None]
+    weights, reached = tl.exp2(log_sum - peak), (log_sum > _UNSEEN)[:, :, None]
+    total = tl.sum(weights, 1)[:, None]
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + row % HEADS) * _LOG2_E - peak)
+    part = tl.load(parts + at[:, :, None] * SIZE + column, reached & (column < SIZE), 0.0)
+    merged = tl.sum(part.to(tl.float32) * weights[:, :, None], 1) / total
     write(out + row * SIZE + column, merged, (token < tokens) & (column < SIZE))

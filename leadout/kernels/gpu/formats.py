@@ -2,11 +2,12 @@
 
 import triton
 import triton.language as tl
-from triton.language import tensor
+from triton.language import constexpr, tensor
 
-from leadout.kernels.constants import FLOAT8_MAX, FLOAT16_MAX
+from leadout.kernels.constants import FLOAT8_MAX, FLOAT16_MAX, MXFP4_BLOCK
 
 _FLOAT8_MAX, _FLOAT16_MAX = tl.constexpr(FLOAT8_MAX), tl.constexpr(FLOAT16_MAX)
+_MXFP4_BLOCK = tl.constexpr(MXFP4_BLOCK)
 
 
 @triton.jit
@@ -22,14 +23,29 @@ def widen(stored: tensor) -> tensor:
 
 
 @triton.jit
-def write(pointers: tensor, values: tensor, mask: tensor) -> None:
-    """Store float32 `values` in the pointers' format. float16 and float8 saturate."""
-    stored: tl.constexpr = pointers.dtype.element_ty
-    if stored.primitive_bitwidth == 8:
-        values = _float8_bits(values).to(stored, bitcast=True)
-    elif stored == tl.float16:
+def widen_mxfp4(pairs: tensor, exponents: tensor) -> tensor:
+    """Rows of codes, two to a byte, as float32. Each row has an exponent for each block of them."""
+    codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
+    values = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.float16, bitcast=True).to(tl.float32)
+    # An exponent is float32's own, and 14 makes up for float16's bias in the values.
+    scales = ((exponents.to(tl.int32) + 14) << 23).to(tl.float32, bitcast=True)
+    blocks = values.reshape(exponents.shape[0], exponents.shape[1], _MXFP4_BLOCK)
+    return (blocks * scales[:, :, None]).reshape(codes.shape)
+
+
+@triton.jit
+def narrow(values: tensor, dtype: constexpr) -> tensor:
+    """float32 `values` in another format. float16 and float8 saturate."""
+    if dtype.primitive_bitwidth == 8:
+        values = _float8_bits(values).to(dtype, bitcast=True)
+    elif dtype == tl.float16:
         values = tl.minimum(tl.maximum(values, -_FLOAT16_MAX), _FLOAT16_MAX)
-    tl.store(pointers, values, mask)
+    return values.to(dtype)
+
+
+@triton.jit
+def write(pointers: tensor, values: tensor, mask: tensor) -> None:
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -6,45 +6,59 @@ inputs, in a way that only its shape decides. Few tokens give each split a progr
 all to one. Either way the same parts are added in the same order, which keeps a product batch-invariant.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from leadout.kernels.constants import FLOAT8_MAX, SCALE_BLOCK
+from leadout.kernels.constants import FLOAT8_MAX, MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.gpu.formats import widen, write
+from leadout.kernels.gpu.formats import widen, widen_mxfp4, write
 from leadout.kernels.interface import Matrix
 
 PROGRAMS = 264  # two on each multiprocessor of an H100 keep enough reads in flight to fill its memory bus
 _OUTPUTS, _LEAST_STEPS = 64, 4  # of a program, when tokens are few
 _LARGE_TILE_BYTES = 128 << 10  # of shared memory
 _SCALE_BLOCK, _FLOAT8_MAX = tl.constexpr(SCALE_BLOCK), tl.constexpr(FLOAT8_MAX)
+_MXFP4_BLOCK = tl.constexpr(MXFP4_BLOCK)
+
+
+class Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    depth: int  # inputs in a step. Unlike the rest it affects rounding, so the batch has no say in it
+    stages: int
+
+    @classmethod
+    def of(cls, gpu: Gpu, tokens: int, x: Tensor, weight: Matrix) -> "Tile":
+        large = tokens > 64 and gpu.shared_bytes > _LARGE_TILE_BYTES
+        across, down = (128, 128) if large else (min(max(triton.next_power_of_2(tokens), 16), 64), _OUTPUTS)
+        depth = 32 if x.dtype == torch.float32 else SCALE_BLOCK
+        stage_bytes = depth * (across * x.itemsize + down * weight.data.itemsize)
+        return cls(across, down, depth, min(max(gpu.shared_bytes // 2 // stage_bytes, 3), 6))
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4 if self.outputs == _OUTPUTS else 8, "num_stages": self.stages}
 
 
 def multiply(gpu: Gpu, x: Tensor, weight: Matrix, arrivals: Tensor) -> Tensor:
     """x @ weight.T. `arrivals` is PROGRAMS zeros, and is left so."""
-    (tokens, inputs), outputs, x_scales = x.shape, weight.outputs, None
-    if weight.data.dtype == torch.float8_e4m3fn:
-        x, x_scales = _to_float8(gpu, x)
-    depth = 32 if x.dtype == torch.float32 else SCALE_BLOCK
-    most_splits = min(PROGRAMS // triton.cdiv(outputs, _OUTPUTS), inputs // (depth * _LEAST_STEPS))
+    (tokens, inputs), outputs, (x, x_scales) = x.shape, weight.outputs, to_match(gpu, x, weight)
+    tile = Tile.of(gpu, tokens, x, weight)
+    most_splits = min(PROGRAMS // triton.cdiv(outputs, _OUTPUTS), inputs // (tile.depth * _LEAST_STEPS))
     splits = next((count for count in (8, 4, 2) if count <= most_splits), 1)
-
-    large = tokens > 64 and gpu.shared_bytes > _LARGE_TILE_BYTES
-    tile = (128, 128) if large else (min(max(triton.next_power_of_2(tokens), 16), 64), _OUTPUTS)
-    stage_bytes = depth * (tile[0] * x.itemsize + tile[1] * weight.data.itemsize)
-    stages = min(max(gpu.shared_bytes // 2 // stage_bytes, 3), 6)
-    across, down = triton.cdiv(tokens, tile[0]), triton.cdiv(outputs, tile[1])
+    across, down = triton.cdiv(tokens, tile.tokens), triton.cdiv(outputs, tile.outputs)
     sharers = splits if 2 * across * down <= PROGRAMS else 1
     out = gpu.empty(tokens, outputs)
     parts = gpu.empty(splits, tokens, outputs) if sharers > 1 else out
     gpu.launch(_multiply, across, down, sharers)(
         *(x, x_scales, weight.data, weight.scales, out, parts, arrivals),
-        *(tokens, outputs, inputs, _scale_stride(weight), *tile, depth, splits, stages),
-        num_warps=8 if large else 4,
-        num_stages=stages,
+        *(tokens, outputs, inputs, scale_stride_of(weight), splits, *tile),
+        **tile.options,
     )
     return out
 
@@ -62,35 +76,23 @@ def _multiply(
     outputs: tensor,
     inputs: tensor,
     scale_stride: tensor,
+    SPLITS: constexpr,
     TOKENS: constexpr,
     OUTPUTS: constexpr,
     DEPTH: constexpr,
-    SPLITS: constexpr,
     STAGES: constexpr,
 ) -> None:
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    x_rows, weight_rows = x + token.to(tl.int64) * inputs, weight + output.to(tl.int64) * inputs
     is_token, is_output, steps = token < tokens, output < outputs, tl.cdiv(inputs, DEPTH)
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for turn in range(1 if SPLITS == 1 else SPLITS // tl.num_programs(2)):
-        split, part = tl.program_id(2) + turn, tl.zeros((OUTPUTS, TOKENS), tl.float32)
-        for step in tl.range(split * steps // SPLITS, (split + 1) * steps // SPLITS, num_stages=STAGES):
-            k = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-            left = tl.load(weight_rows[:, None] + k, is_output[:, None] & (k < inputs), 0.0)
-            right = tl.load(x_rows[:, None] + k, is_token[:, None] & (k < inputs), 0.0).T
-            if scales is None:
-                part = tl.dot(left, right, part, input_precision="ieee")
-            else:
-                block = step * DEPTH // _SCALE_BLOCK
-                scale = tl.load(scales + block * scale_stride + output, is_output, 0.0)[:, None]
-                if x_scales is None:
-                    product = tl.dot(widen(left).to(right.dtype), right, input_precision="ieee")
-                else:
-                    x_scale = tl.load(x_scales + block * tokens + token, is_token, 0.0)
-                    product = tl.dot(left, right) * x_scale[None, :]
-                part = tl.fma(product, tl.broadcast_to(scale, OUTPUTS, TOKENS), part)
-        total += part
+        split = tl.program_id(2) + turn
+        begin, end = split * steps // SPLITS, (split + 1) * steps // SPLITS
+        total += multiply_tile(
+            x, x_scales, weight, scales, token, output, tokens, outputs, inputs,
+            scale_stride, begin, end, DEPTH, STAGES,
+        )  # fmt: skip
 
     at, inside = token.to(tl.int64)[None, :] * outputs + output[:, None], is_output[:, None] & is_token
     if SPLITS == 1 or tl.num_programs(2) == 1:
@@ -107,8 +109,63 @@ def _multiply(
             tl.store(counter, 0)
 
 
-def _to_float8(gpu: Gpu, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token gets a scale for each block of inputs, so that it owes nothing to the tokens beside it."""
+@triton.jit
+def multiply_tile(
+    x: tensor,
+    x_scales: tensor,
+    weight: tensor,
+    scales: tensor,
+    token: tensor,
+    output: tensor,
+    tokens: tensor,
+    outputs: tensor,
+    inputs: tensor,
+    scale_stride: tensor,
+    begin: tensor,
+    end: tensor,
+    DEPTH: constexpr,
+    STAGES: constexpr,
+) -> tensor:
+    """Rows `output` of the weight by rows `token` of x, over the steps from `begin` to `end`."""
+    part = tl.zeros((output.shape[0], token.shape[0]), tl.float32)
+    for step in tl.range(begin, end, num_stages=STAGES):
+        right = _load_step(x, token, tokens, inputs, step, DEPTH).T
+        if scales is None:
+            left = _load_step(weight, output, outputs, inputs, step, DEPTH)
+            part = tl.dot(left, right, part, input_precision="ieee")
+        elif scales.dtype.element_ty == tl.uint8:
+            block = step * (DEPTH // _MXFP4_BLOCK) + tl.arange(0, DEPTH // _MXFP4_BLOCK)[None, :]
+            inside = (output < outputs)[:, None] & (block < inputs // _MXFP4_BLOCK)
+            exponents = tl.load(scales + block * scale_stride + output[:, None], inside, 0)
+            left = widen_mxfp4(_load_step(weight, output, outputs, inputs // 2, step, DEPTH // 2), exponents)
+            part = tl.dot(left.to(right.dtype), right, part, input_precision="ieee")
+        else:
+            left, block = (
+                _load_step(weight, output, outputs, inputs, step, DEPTH),
+                step * DEPTH // _SCALE_BLOCK,
+            )
+            scale = tl.load(scales + block * scale_stride + output, output < outputs, 0.0)[:, None]
+            if x_scales is None:
+                product = tl.dot(widen(left).to(right.dtype), right, input_precision="ieee")
+            else:
+                x_scale = tl.load(x_scales + block * tokens + token, token < tokens, 0.0)
+                product = tl.dot(left, right) * x_scale[None, :]
+            part = tl.fma(product, tl.broadcast_to(scale, part.shape), part)
+    return part
+
+
+@triton.jit
+def _load_step(
+    data: tensor, row: tensor, rows: tensor, width: tensor, step: tensor, DEPTH: constexpr
+) -> tensor:
+    k = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+    return tl.load(data + row.to(tl.int64)[:, None] * width + k, (row < rows)[:, None] & (k < width), 0.0)
+
+
+def to_match(gpu: Gpu, x: Tensor, weight: Matrix) -> tuple[Tensor, Tensor | None]:
+    """For a float8 weight, `x` as float8 too, with a scale for each block of each token's own inputs."""
+    if weight.data.dtype != torch.float8_e4m3fn:
+        return x, None
     (tokens, inputs), blocks = x.shape, triton.cdiv(x.shape[1], SCALE_BLOCK)
     out, scales = gpu.empty(tokens, inputs, dtype=torch.float8_e4m3fn), gpu.empty(blocks, tokens)
     gpu.launch(_quantize, triton.cdiv(tokens, 8), blocks)(x, out, scales, tokens, inputs, 8)
@@ -131,7 +188,7 @@ def _quantize(
 def gather(gpu: Gpu, token_ids: Tensor, table: Matrix) -> Tensor:
     out = gpu.empty(len(token_ids), width := table.data.shape[1])
     gpu.launch(_gather, len(token_ids), triton.cdiv(width, 1024))(
-        token_ids, table.data, table.scales, out, width, _scale_stride(table), 1024
+        token_ids, table.data, table.scales, out, width, scale_stride_of(table), 1024
     )
     return out
 
@@ -148,6 +205,6 @@ def _gather(
     tl.store(out + row * width + k, values, k < width)
 
 
-def _scale_stride(matrix: Matrix) -> int:
+def scale_stride_of(matrix: Matrix) -> int:
     """Scales are [blocks of inputs, outputs]. The stride is 0 where one scale serves a whole output."""
-    return matrix.outputs if matrix.scales is not None and len(matrix.scales) > 1 else 0
+    return matrix.outputs if matrix.scales is not None and matrix.scales.shape[-2] > 1 else 0

@@ -33,9 +33,9 @@ def sample(gpu: Gpu, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def _read(logits: tensor, token: tensor, vocabulary: tensor) -> tensor:
+def read_logits(logits: tensor, token: tensor, vocabulary: tensor) -> tensor:
     """Finite within the vocabulary, even from a broken model, so that a search ends and a token is drawn."""
-    logit = tl.load(logits + token, token < vocabulary, 0.0)
+    logit = tl.load(logits + token, token < vocabulary, 0.0).to(tl.float32)
     return tl.where(
         token < vocabulary, tl.where(logit > -_LIMIT, tl.minimum(logit, _LIMIT), -_LIMIT), -_INFINITY
     )
@@ -88,7 +88,7 @@ def _weigh(
     weight = tl.zeros((BLOCK,), tl.float32)
     above, below = weight + _INFINITY, weight - _INFINITY
     for start in tl.range(0, vocabulary, BLOCK, num_stages=4):
-        logit = _read(logits, start + tl.arange(0, BLOCK), vocabulary)
+        logit = read_logits(logits, start + tl.arange(0, BLOCK), vocabulary)
         weight += tl.where(logit >= pivot, tl.exp((logit - peak) * scale), 0.0)
         above = tl.where(logit >= pivot, tl.minimum(above, logit), above)
         below = tl.where(logit >= pivot, below, tl.maximum(below, logit))
@@ -110,7 +110,7 @@ def _nominate(
 ) -> None:
     """Scores count from the chunk's largest logit, or a low temperature would round their noise away."""
     row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    logit, temperature = _read(logits + row * stride, token, vocabulary), tl.load(temperatures + row)
+    logit, temperature = read_logits(logits + row * stride, token, vocabulary), tl.load(temperatures + row)
     peak = tl.max(logit)
     score = logit - peak
     if temperature > 0:
