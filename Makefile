@@ -1,6 +1,7 @@
 PYTHON ?= python3
 CONFIG ?= ray_config.yaml
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: serve install install-dev models test test-all soak lint
 
@@ -8,11 +9,11 @@ serve: install
 	exec $(BIN)/leadout serve $(CONFIG)
 
 test: models
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: install-dev .venv/clients/.installed
 	$(BIN)/python -m tests.real_models --all
-	$(BIN)/pytest
+	$(PYTEST)
 
 soak: install-dev
 	$(BIN)/python -m tests.soak

@@ -1,6 +1,8 @@
 from unittest.mock import patch
 
+import numba
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import tests.interpreter  # noqa: F401
@@ -19,6 +21,21 @@ settings.register_profile(
     suppress_health_check=[*HealthCheck],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests run in two processes. A file stays in one, and so do all that may start Ray."""
+    for item in items:
+        with_ray = item.path.parent.name in ("api", "cluster", "deployments") or item.path.stem == "test_job"
+        item.add_marker(pytest.mark.xdist_group("ray" if with_ray else item.path.stem))
+
+
+@pytest.fixture(autouse=True)
+def threads(request):
+    """Tiny models gain nothing from threads, so only the kernels' own tests use them all."""
+    numba.set_num_threads(numba.config.NUMBA_NUM_THREADS if request.path.parent.name == "kernels" else 1)
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
