@@ -27,7 +27,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Tests run in two processes. A file stays in one, and so do all that may start Ray."""
     for item in items:
-        with_ray = item.path.parent.name in ("api", "cluster", "deployments") or item.path.stem == "test_job"
+        folder, slow = item.path.parent.name, item.get_closest_marker("slow")
+        with_ray = folder in ("api", "cluster", "deployments") or (folder == "train" and slow)
         item.add_marker(pytest.mark.xdist_group("ray" if with_ray else item.path.stem))
 
 

@@ -37,7 +37,10 @@ class Model(Protocol):
     """
 
     hidden_size: int
-    cache_shapes: Sequence[CacheShape]  # this rank's, for each layer that keeps anything
+
+    @property
+    def cache_shapes(self) -> Sequence[CacheShape]:
+        """This rank's, for each layer that keeps anything."""
 
     def forward(self, inputs: Inputs, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """Caches the tokens. Returns their final hidden states, and their features at each tap.
