@@ -47,9 +47,8 @@ class Source:
         """The safetensors files, or failing those the pickles, once downloaded."""
         folder = self.folder()
         for whole in _WEIGHT_FILES:
-            index, names = folder / f"{whole}.index.json", [whole]
-            if index.is_file():
-                names = sorted(set(read_json(index).get("weight_map", {}).values()))
+            index = folder / f"{whole}.index.json"
+            names = _shards(index) if index.is_file() else [whole]
             if self.commit:
                 _download(self.name, self.commit, names)
             if not (absent := [name for name in names if not (folder / name).is_file()]):
@@ -73,6 +72,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} does not hold a JSON object.")
     return content
+
+
+def _shards(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise StartupError(f"{index} has no weight_map from tensors to files.")
+    return sorted(set(files.values()))
 
 
 class _BarIfSlow(tqdm):

@@ -71,6 +71,14 @@ def test_a_tensor_that_is_missing_or_misshapen(tmp_path, family, name, change, m
         check(tmp_path)
 
 
+@pytest.mark.parametrize("index", ["{}", '{"weight_map": []}', '{"weight_map": {"a": 3}}'])
+def test_an_index_that_names_no_files(tmp_path, index):
+    save_family("llama", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(StartupError, match="has no weight_map"):
+        check(tmp_path)
+
+
 def test_scales_that_straddle_gate_and_up_are_refused(tmp_path):
     weight = torch.zeros(2, 400, 8).to(torch.float8_e4m3fn)
     tensors = {"experts.gate_up_proj": weight, "experts.gate_up_proj_scale_inv": torch.ones(2, 4, 1)}

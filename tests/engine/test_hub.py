@@ -21,6 +21,7 @@ try:
 except StartupError as error:
     print(error)
 """
+PICKLED = {"config.json": "{}", "pytorch_model.bin": "weights", "training_args.bin": "other"}
 
 
 def files_at(commit):
@@ -38,11 +39,11 @@ class Hub(BaseHTTPRequestHandler):
         commit = {"main": self.server.main, None: self.server.main, "v1": OLD, OLD: OLD, NEW: NEW}.get(
             revision
         )
-        if model not in ("open", "gated"):
+        if model not in ("open", "gated", "pickled"):
             return self.send(404, "", {"X-Error-Code": "RepoNotFound"})
         if commit is None:
             return self.send(404, "", {"X-Error-Code": "RevisionNotFound"})
-        files = files_at(commit)
+        files = PICKLED if model == "pickled" else files_at(commit)
         if verb == "tree":
             entries = [
                 {"type": "file", "path": p, "size": len(t), "oid": digest(t)} for p, t in files.items()
@@ -97,6 +98,11 @@ def test_every_file_comes_from_one_commit_and_then_from_the_cache(fetch, hub, tm
     assert fetch("org/open", HF_HUB_OFFLINE="1") == f"{OLD}|one@a|two@a"
     assert fetch("org/open") == f"{NEW}|one@b|two@b"
     assert fetch("org/open", "v1") == f"{OLD}|one@a|two@a"
+
+
+def test_a_pickle_comes_where_there_is_no_safetensors_file(fetch, hub):
+    assert fetch("org/pickled") == fetch("org/pickled", HF_HUB_OFFLINE="1") == f"{OLD}|weights"
+    assert hub.downloads == {"config.json", "pytorch_model.bin"}
 
 
 def test_a_gated_model_needs_its_token(fetch):
