@@ -31,7 +31,7 @@ from leadout.train.folder import Folder
 from leadout.train.traffic import Question, Traffic
 
 LEAST_PROMPTS = 32
-_ANSWERING_SHARE = 0.4  # of the time, at most
+_ANSWERING_SHARE, _WHILE_TOO_FEW = 0.4, 0.8  # of the time, at most
 _REPORTING_SHARE, _LEAST_REPORTING_S = 0.02, 20.0
 _NEWS_PERIOD_S = 30
 
@@ -139,7 +139,7 @@ class Job:
     def _answer(
         self, traffic: Traffic, questions: Iterator[Question], cache: FeatureCache, budget: float
     ) -> None:
-        folder, told = self._folder, 0.0
+        folder, told, earlier = self._folder, 0.0, len(cache.numbers(held_out=False))
         # Requests in flight have yet to write their last pages.
         budget -= self._settings.max_num_seqs * 32 * cache.token_bytes
 
@@ -156,7 +156,8 @@ class Job:
                 told = folder.spent
                 folder.note_time()
                 self._say(f"The target has answered {answered} prompts.")
-            full, late = _size(cache.path) > budget, folder.spent > _ANSWERING_SHARE * self._options.seconds
+            share = _ANSWERING_SHARE if answered + earlier >= LEAST_PROMPTS else _WHILE_TOO_FEW
+            full, late = _size(cache.path) > budget, folder.spent > share * self._options.seconds
             if full or late:
                 self._say(f"The rest of the prompts are left out, for lack of {'disk' if full else 'time'}.")
             return not (full or late)
