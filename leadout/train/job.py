@@ -32,7 +32,7 @@ from leadout.train.traffic import Question, Traffic
 
 LEAST_PROMPTS = 32
 _ANSWERING_SHARE, _WHILE_TOO_FEW = 0.4, 0.8  # of the time, at most
-_REPORTING_SHARE, _LEAST_REPORTING_S = 0.02, 20.0
+_REPORTING_SHARE, _LEAST_REPORTING_S = 0.02, 60.0
 _NEWS_PERIOD_S = 30
 
 

@@ -38,7 +38,6 @@ def test_served_acceptance_is_that_of_the_evaluation(train, seen, pupil_target, 
     train(tmp_path / "out", method=method, block_size=3, cache=tmp_path / "cache")
     cache, best = seen["fitting"]._plan.cache, seen["fitting"]._best
     assert best.tokens_per_step() > 1.25
-    print(best)
     llm = LLM(pupil_target, speculative_config={"model": tmp_path / "out", "num_speculative_tokens": 3})
     examples = [cache[number] for number in cache.numbers(held_out=True)]
     for _ in "the first meets no prefix", "all meet their own":
