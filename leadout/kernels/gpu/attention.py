@@ -179,7 +179,7 @@ def _attend(
             cached = _cache_offset(page, kv_head, key, KV_HEADS, SIZE)[:, None] + column
             written = needed[:, None] & (column < SIZE)
             scores = tl.dot(query, widen(tl.load(keys + cached, written, 0.0)).T, input_precision="ieee")
-            scores = SOFTCAP * tanh(scores * (scale / SOFTCAP)) if SOFTCAP else scores * scale
+            scores = SOFTCAP * tanh(scores * (scale / SOFTCAP)) if SOFTCAP > 0 else scores * scale
             # A key that a row does not see adds exactly nothing, so the rows beside it cannot affect it.
             seen = key[None, :] <= last[:, None]
             if WINDOW:
