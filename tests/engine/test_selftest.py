@@ -138,6 +138,36 @@ print(compiling.build(90, launches))
     assert "16 binaries" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.slow
+def test_the_branches_that_only_some_models_take_compile_too():
+    """The interpreter accepts Python that the compiler does not."""
+    script = """
+import torch
+from leadout.engine.selftest import compiling
+from leadout.kernels.gpu import GpuKernels
+from leadout.kernels.interface import Batch, DeltaShape, DeltaWeights, Sight
+
+def launches(gpu):
+    ours, ids, x = GpuKernels(gpu, torch.float32), gpu.empty(1, dtype=torch.int64), gpu.empty(1, 64)
+    batch, pages = Batch(ids, ids, ids, ids, ids[None]), ours.allocate_pages(1, 1, 16, torch.float16)
+    ours.rotate_and_cache(gpu.empty(1, 2, 16), gpu.empty(1, 0), batch, pages)
+    queries = ours.rotate_and_cache(gpu.empty(1, 1, 16), gpu.empty(1, 6), batch, None)
+    for window in 0, 1, 9:
+        ours.attend(queries, batch, pages, Sight(0.1, window, False, 30.0, gpu.empty(1)))
+    ours.activate(x, "sigmoid"), ours.activate(x, "tanh"), ours.norm(x[:, None, :10], gpu.empty(1, 10), 1e-6)
+    codes, exponents = (gpu.empty(3, 10, width, dtype=torch.uint8) for width in (32, 2))
+    for chosen in 1, 2:
+        routes = ours.route(x[:, :3], chosen, False)
+        ours.combine(ours.linear_experts(x, ours.pack_experts(codes, exponents), routes), routes)
+    weights = DeltaWeights(gpu.empty(17, 2), gpu.empty(1), gpu.empty(1))
+    ours.gated_delta(x[:, :19], weights, batch, ours.allocate_states(DeltaShape(1, 1, 6, 5, 2), 1, 0, 0))
+
+print(compiling.build(90, launches))
+"""
+    result = python("-c", script, TRITON_INTERPRET="0")
+    assert "binaries" in result.stdout, result.stdout + result.stderr
+
+
 class StandIn(CpuKernels):
     """Quick enough for a card's sizes."""
 

@@ -165,8 +165,8 @@ def _attend(
             query = narrow(query.to(tl.float32), parts.dtype.element_ty)
 
         first, last = _seen(context - end + row // GROUP, context, WINDOW, CAUSAL)
-        earliest, _ = _seen(context - end + first_row // GROUP, context, WINDOW, CAUSAL)
-        _, latest = _seen(context - end + (first_row + ROWS - 1) // GROUP, context, WINDOW, CAUSAL)
+        earliest = _seen(context - end + first_row // GROUP, context, WINDOW, CAUSAL)[0]
+        latest = _seen(context - end + (first_row + ROWS - 1) // GROUP, context, WINDOW, CAUSAL)[1]
         split = earliest // _SPLIT + turn  # the first of this job's, which come round every _LANES
         skipped, ahead = tl.maximum(earliest - split * _SPLIT, 0), tl.maximum(latest + 1 - split * _SPLIT, 0)
         count = ahead // (_LANES * _SPLIT) * _SPLIT + tl.minimum(ahead % (_LANES * _SPLIT), _SPLIT)
