@@ -140,7 +140,7 @@ def test_a_context_that_does_not_fit_names_the_one_that_would(target, monkeypatc
             "^tensor_parallel_size 4 .*6 heads with 2 KV heads.*Choose from 1, 2, 6",
         ),
         ({"tensor_parallel_size": 2}, "2 ranks, and leadout.LLM runs only one. Use `leadout serve`"),
-        ({"speculative_config": {"method": "ngram", "draft_tensor_parallel_size": 2}}, "needs a draft model"),
+        ({"speculative_config": {"method": "ngram", "draft_tensor_parallel_size": 2}}, "needs a draft_model"),
         ({"policy": "eager"}, "policy must be one of"),
         ({"speculative_config": {"method": "draft_model"}}, "model is needed"),
         (
