@@ -190,11 +190,12 @@ def mtp(target, folder):
 def assistant(target, folder, **keys):
     text = target.config.get_text_config()
     narrow = families.SHAPE | families.GEMMA4 | {"hidden_size": 24, "vocab_size_per_layer_input": 0}
-    narrow |= {"attention_k_eq_v": text.attention_k_eq_v, "model_type": "gemma4_text"}
-    config = transformers.Gemma4AssistantConfig(
+    narrow |= {"attention_k_eq_v": text.attention_k_eq_v, "model_type": text.model_type}
+    name = "Gemma4UnifiedAssistant" if "unified" in text.model_type else "Gemma4Assistant"
+    config = getattr(transformers, f"{name}Config")(
         text_config=narrow, backbone_hidden_size=text.hidden_size, **keys
     )
-    model = randomise(transformers.Gemma4AssistantForCausalLM(config).eval(), seed=1)
+    model = randomise(getattr(transformers, f"{name}ForCausalLM")(config).eval(), seed=1)
     if model.masked_embedding:
         order = torch.randperm(text.vocab_size, generator=torch.Generator().manual_seed(0))
         model.masked_embedding.token_ordering.copy_(order)

@@ -24,7 +24,7 @@ class Blueprint:
 
     @classmethod
     def draw_up(cls, settings: EngineSettings) -> "Blueprint":
-        """Reads configs and tokenizers only, so that a mistake shows before any weights are downloaded."""
+        """Reads none of the target's weights, so that a mistake shows before they are downloaded."""
         source, longest = Source.resolve(settings.model, settings.revision), settings.max_model_len
         target = Checkpoint.inspect(source, settings, longest)
         if longest and longest > target.context:

@@ -1,5 +1,6 @@
 """The step loop: schedule, guess, verify in one pass, and keep what the target agrees with."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -51,6 +52,8 @@ class Engine:
     ) -> "Engine":
         """Loads the target, and any configured drafter that it is not given."""
         runner = load(blueprint, blueprint.target)
+        if advice := blueprint.advice():
+            logging.getLogger(__name__).warning(advice)
         if drafter is None and blueprint.method:
             drafter = load_inline(blueprint, runner)
         backlogs = load_backlogs(blueprint, runner.passes.kernels) if blueprint.network else None

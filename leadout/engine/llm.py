@@ -1,6 +1,5 @@
 """The whole engine in the caller's process, without Ray."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from functools import cache
 from os import PathLike, fspath
@@ -48,8 +47,6 @@ class LLM:
         self._tokenizer = self._blueprint.target.tokenizer()
         self._intake = Intake(self._blueprint.limits, matchers := self._blueprint.matchers())
         self._engine = Engine.load(self._blueprint, matchers=matchers)
-        if advice := self._blueprint.advice():
-            logging.getLogger(__name__).warning(advice)
 
     def generate(
         self, prompts: str | Sequence[Prompt], sampling_params: Params = None, *, progress: bool = True

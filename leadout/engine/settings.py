@@ -91,11 +91,9 @@ class SpeculativeSettings:
 
     @property
     def in_own_actor(self) -> bool:
-        return (
-            self.method not in _ALWAYS_INLINE
-            and self.placement != "inline"
-            and self.num_speculative_tokens > 0
-        )
+        """One that reads features is by default inline, where it shares the target's embedding and head."""
+        usual = self.placement == "auto" and self.method == "draft_model"
+        return (usual or self.placement in ("dedicated", "shared")) and self.num_speculative_tokens > 0
 
 
 @dataclass(frozen=True)

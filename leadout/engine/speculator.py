@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from leadout.engine.drafters.interface import Ask, Draft, Drafter, Features
+from leadout.engine.drafters.interface import Ask, Draft, Drafter
 from leadout.engine.drafters.ngram import NgramDrafter
 from leadout.engine.features import Backlogs
 from leadout.engine.pages import PagePool
@@ -33,6 +33,7 @@ class _Track:
     """What the speculator remembers of a request."""
 
     read: int  # tokens that the drafter has seen
+    drafted: bool = False  # whether any of its guesses were verified
     drafter_lean: Lean = field(default_factory=Lean)
     copy_lean: Lean = field(default_factory=Lean)
     draft: Draft = field(default_factory=Draft)
@@ -61,7 +62,7 @@ class Speculator:
         self.delay, self.lately, self._payoff = Delay(), Lately(), Payoff()
         self._tracks: dict[Job, _Track] = {}
         self._drafted_pages: OrderedDict[bytes, None] = OrderedDict()  # likely in the drafter's prefix cache
-        self._drafting_s = 0.0
+        self._drafting_s, self._saturated = 0.0, False
         self.demand = 0  # requests that wanted the drafter in the last step
 
     def guess(
@@ -77,6 +78,7 @@ class Speculator:
         this = self._pass({job: size + fixed.get(job, 0) for job, size in chunks.items()})
         steady = self._pass(dict.fromkeys(chunks, 1)).resized(crowd)
         orders, price = self._planner.plan([*streams.values()], this, steady)
+        self._saturated = steady.saturated
 
         self._draft(drafting | dict(zip(streams, orders, strict=True)))
 
@@ -90,20 +92,25 @@ class Speculator:
         }
 
     def wants_features(self, job: Job) -> bool:
+        """Not if it is to bypass, nor while the batch is so large that no guess could pay."""
+        if not self._backlogs:
+            return False
         decision = job.request.decision
-        return self._backlogs is not None and (decision.revisable or decision.block_size > 0)
+        return not self._saturated if decision.revisable else decision.block_size > 0
 
     def note_features(self, features: Mapping[Job, Tensor]) -> None:
-        """Of the tokens just committed. A long prompt that was admitted to speculate is read as it goes."""
+        """Of the tokens just committed. A prompt that was admitted to speculate is never trimmed unread."""
         if not (backlogs := self._backlogs):
             return
+        owed = {
+            job
+            for job in features
+            if job.request.decision.block_size and backlogs.unsent(job).start < len(job.request.prompt)
+        }
+        self._read([job for job in features if job in owed and len(backlogs.unsent(job)) > backlogs.window])
         for job, rows in features.items():
             backlogs.add(job, rows)
-        reading = [job for job in features if job.request.decision.block_size and job not in self._tracks]
-        if full := [job for job in reading if backlogs.size(job) > backlogs.window > 1 and not job.decoding]:
-            self.drafter.propose(self._asks(dict.fromkeys(full, Order())))
-        for job in features:
-            if job not in reading or backlogs.window == 1:
+            if job not in owed or backlogs.window == 1:
                 backlogs.trim(job)
 
     def learn(self, blocks: Mapping[Job, Block], emitted: Mapping[Job, Sequence[int]]) -> None:
@@ -125,14 +132,21 @@ class Speculator:
     def forget_what_was_read(self) -> None:
         """For when the drafter has been replaced by one that has seen nothing."""
         self._drafted_pages.clear()
+        if self._backlogs:
+            self._backlogs.send_again()
         for track in self._tracks.values():
             track.read = 0
 
     def release(self, job: Job) -> None:
-        self.drafter.release(job.request.id)
+        track = self._tracks.pop(job, None)
         if self._backlogs:
+            # A page that the target keeps and the drafter lacks would be a gap in the chat's next turn.
+            unsent = self._backlogs.unsent(job)
+            if track and track.drafted and unsent.start // PAGE_SIZE < unsent.stop // PAGE_SIZE:
+                self._read([job] * (self._backlogs.window > 1))
             self._backlogs.release(job)
-        if (track := self._tracks.pop(job, None)) is None:
+        self.drafter.release(job.request.id)
+        if track is None:
             return
         self._planner.note_reply(job.generated)
         if self._copier:
@@ -168,7 +182,7 @@ class Speculator:
             self._tracks[job] = _Track(read=[*known, False].index(False) * PAGE_SIZE)
         decision, length = job.request.decision, len(job.context.tokens)
         if self._backlogs:  # there is no more to read than has been kept
-            self._tracks[job].read = max(self._tracks[job].read, length - 1 - self._backlogs.size(job))
+            self._tracks[job].read = max(self._tracks[job].read, self._backlogs.unsent(job).start)
         wanted = self._largest_block if decision.revisable and job.generated > 1 else decision.block_size
         size = min(wanted, job.left - 1, self._pool.room(job.context) - length)
         self._pool.reserve(job.context, length + size)
@@ -179,7 +193,7 @@ class Speculator:
         if self._copier and limit:
             (track.copy,) = self._copier.propose([_ask(job, Order(limit))])
         return Stream(
-            limit=limit if self._has_model else 0,
+            limit=limit if self._has_model and self._can_draft(job) else 0,
             context=length,
             lag=length - track.read,
             generated=job.generated,
@@ -191,7 +205,7 @@ class Speculator:
 
     def _draft(self, orders: Mapping[Job, Order]) -> None:
         """One call to the drafter for all that want it, or none if all bypass."""
-        orders = {job: order for job, order in orders.items() if order.size}
+        orders = {job: order for job, order in orders.items() if order.size and self._can_draft(job)}
         self.demand, self._drafting_s = sum(not order.probe for order in orders.values()), 0.0
         if not orders:
             return
@@ -208,18 +222,36 @@ class Speculator:
             elif draft.tokens:
                 unread.append(range(track.read, len(ask.tokens)))
                 track.read = len(ask.tokens)
+                if self._backlogs:
+                    self._backlogs.note_sent(job)
         self.delay.observe(_drafting_seconds(self.drafter.costs, unread, drafts), self._drafting_s)
         if self.demand < len(asks):
             self._planner.note_probe(self._drafting_s)
 
+    def _can_draft(self, job: Job) -> bool:
+        return not self._backlogs or job.context.cached - 1 in self._backlogs.unsent(job)
+
+    def _read(self, jobs: Sequence[Job]) -> None:
+        """Has the drafter take in their features, and guess nothing."""
+        if jobs and self._backlogs:
+            self.drafter.propose(self._asks(dict.fromkeys(jobs, Order())))
+            for job in jobs:
+                self._backlogs.note_sent(job)
+
     def _asks(self, orders: Mapping[Job, Order]) -> list[Ask]:
-        offsets = {job: order.offset for job, order in orders.items()}
-        features = self._backlogs.take(offsets) if self._backlogs else {}
-        return [_ask(job, order, features.get(job)) for job, order in orders.items()]
+        if not self._backlogs:
+            return [_ask(job, order) for job, order in orders.items()]
+        # Such a drafter has a bounded window to catch up on, so even a probe is of the request itself.
+        asks = (_ask(job, order._replace(offset=0)) for job, order in orders.items())
+        return [
+            ask._replace(tokens=ask.tokens[: sent.start + len(sent.rows) + 1], features=sent)
+            for ask, sent in zip(asks, self._backlogs.features([*orders]), strict=True)
+        ]
 
     def _block(self, job: Job, size: int, room: int, certain: Sequence[int] | None) -> Block:
         track = self._tracks[job]
         if track.draft.tokens:
+            track.drafted |= size > 0
             return Block(track.draft.tokens[:size], False, room)
         return Block(certain or track.copy.tokens[:size], self._has_model, room)
 
@@ -228,10 +260,9 @@ class Speculator:
         return Pass(self._verify, self.drafter.costs, self.delay.seconds, sum(sizes.values()), attended)
 
 
-def _ask(job: Job, order: Order, features: Features | None = None) -> Ask:
+def _ask(job: Job, order: Order) -> Ask:
     """A probe of the context's tail is a request of its own to the drafter."""
     request, tokens = job.request, job.context.tokens
-    tokens = tokens if job.decoding else tokens[: job.context.cached + 1]
     name, tokens = (f"{request.id}/probe", tokens[order.offset :]) if order.offset else (request.id, tokens)
     return Ask(
         name,
@@ -242,7 +273,6 @@ def _ask(job: Job, order: Order, features: Features | None = None) -> Ask:
         order.patience,
         order.offset,
         request.steering,
-        features,
     )
 
 
@@ -252,7 +282,7 @@ def _drafting_seconds(costs: CostCurve, unread: Sequence[range], drafts: Sequenc
     lengths = [len(draft.tokens) for draft in drafts]
     positions = range(0 if costs.block_rows else 1, max(lengths))
     guessing = sum(costs.guessing(at, sum(length > at for length in lengths)) for at in positions)
-    return costs.seconds(sum(map(len, unread)), attended) + guessing
+    return costs.reading(sum(map(len, unread)), attended) + guessing
 
 
 def _grade(draft: Draft, truth: Sequence[int]) -> tuple[Sequence[float], list[bool]]:

@@ -24,6 +24,7 @@ class CostCurve:
     per_attended: float = 0.0  # more seconds for each (token, earlier token) pair
     level: float = 1.0
     block_rows: int = 0  # for a drafter that guesses a whole block at once, the tokens that this takes
+    reading_share: float = 1.0  # of such a drafter's work, that which a token of the context needs
 
     @classmethod
     def free(cls) -> "CostCurve":
@@ -54,6 +55,10 @@ class CostCurve:
         else:
             alone = sum(self.times[index] * weight for index, weight in self._neighbours(tokens))
         return self.level * (alone + self.per_attended * attended)
+
+    def reading(self, tokens: int, attended: int = 0) -> float:
+        """A drafter's seconds to catch up on so many tokens."""
+        return self.seconds(tokens, 0 if self.block_rows else attended) * self.reading_share
 
     def guessing(self, position: int, requests: int, attended: int = 0) -> float:
         """A drafter's seconds for the guess at this position of each request's block."""

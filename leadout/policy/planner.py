@@ -103,7 +103,7 @@ class Planner:
                 break
             sizes.append(size)
             savings.append(1 / rates[0] - 1 / rates[size])
-        catch_up = empty.draft.seconds(_TYPICAL_CONTEXT) / _TYPICAL_CONTEXT
+        catch_up = empty.draft.reading(_TYPICAL_CONTEXT) / _TYPICAL_CONTEXT
         return Outlook(tuple(sizes), tuple(savings), catch_up, offer.odds[0])
 
     def _choose_sources(
@@ -146,8 +146,8 @@ class Planner:
     def _repays(self, stream: Stream, steady: Pass, saving: float) -> bool:
         """Whether the rest of the reply, at `saving` seconds a token, wins back the drafter's catching up."""
         likely_left = max(self._typical_reply - stream.generated, self._typical_reply / 2, stream.generated)
-        catch_up = steady.draft.seconds(stream.lag, stream.lag * (stream.context - stream.lag // 2))
-        return min(stream.left, likely_left) * saving > max(catch_up - steady.draft.seconds(1), 0)
+        catch_up = steady.draft.reading(stream.lag, stream.lag * (stream.context - stream.lag // 2))
+        return min(stream.left, likely_left) * saving > max(catch_up - steady.draft.reading(1), 0)
 
     def _order(self, stream: Stream, planned: int, joining: list[float], alone: list[float]) -> Order:
         """A sure drafter may go beyond the planned size, and an unsure one stops short of it."""

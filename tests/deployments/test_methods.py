@@ -47,9 +47,10 @@ def test_a_new_drafter_fails_no_request_and_changes_no_text(tmp_path):
 
         load, tree = pool.submit(client), yaml.safe_load((file := tmp_path / "config.yaml").read_text())
         try:
-            for kind in "medusa", "dflash", "eagle3":  # the last two in a Drafter actor
+            for kind in "medusa", "dflash", "eagle3":
+                placement = {"placement": "inline" if kind == "medusa" else "shared"}
                 pair = make_pair(kind, "qwen3_5", tmp_path / kind)
-                tree["applications"][0]["args"]["speculative_config"] = pair.speculative
+                tree["applications"][0]["args"]["speculative_config"] = pair.speculative | placement
                 file.write_text(yaml.safe_dump(tree))
                 subprocess.run([BIN / "leadout", "apply", file], check=True)
                 if kind != "medusa":

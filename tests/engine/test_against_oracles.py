@@ -38,6 +38,7 @@ CASES = {
     "mtp": ("mtp", "qwen3_5", {}),
     "mtp with experts": ("mtp", "qwen3_5_moe_text", {}),
     "assistant": ("assistant", "gemma4", {}),
+    "assistant, unified": ("assistant", "gemma4_unified", {}),
     "assistant with clusters": (
         "assistant",
         "gemma4_small",

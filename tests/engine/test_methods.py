@@ -10,11 +10,14 @@ import torch
 from leadout import LLM, SamplingParams
 from leadout.deployments.draft_client import RemoteDrafter
 from leadout.deployments.draft_server import DraftServer
+from leadout.engine.drafters.interface import Ask, Draft, Features
 from leadout.engine.drafters.methods import load_with_cache
 from leadout.engine.engine import Engine
+from leadout.engine.request import Sampling
+from leadout.policy.allocation import Pass
 from leadout.policy.planner import Order
 from tests.drafters import GUESSES, make_pair
-from tests.families import edit_tensors, save_family
+from tests.families import edit_config, edit_tensors, save_family
 from tests.serving import eventually
 
 rng = random.Random(0)
@@ -106,9 +109,9 @@ def test_after_a_long_bypass_it_resumes_from_a_window_and_the_target_reads_nothi
     (plain,) = reader.generate([[1, 2]], replace(params, block_size=0, cache_salt="plain"))
 
     def plan(streams, *_):
-        paused, probe = Order(), Order(1, probe=True, offset=60)
+        paused, probe = Order(), Order(1, probe=True, offset=6)
         return [
-            probe if s.generated == 100 else paused if 9 < s.generated < 160 else Order(3) for s in streams
+            probe if s.generated == 20 else paused if 9 < s.generated < 160 else Order(3) for s in streams
         ], 0
 
     monkeypatch.setattr(speculator._planner, "plan", plan)
@@ -119,11 +122,9 @@ def test_after_a_long_bypass_it_resumes_from_a_window_and_the_target_reads_nothi
     (reply,) = reader.generate([[1, 2]], params)
     assert reply.token_ids == plain.token_ids
     assert max(len(run.tokens) for (run,) in passes) == 4
-    sent = [(ask.offset, len(ask.features.rows)) for (ask,) in asked]
-    window = speculator._backlogs.window
-    assert max(rows for offset, rows in sent if not offset) == window
-    assert [rows for offset, rows in sent if offset] == [min(41, window)]
-    assert reply.speculation.drafted > 3 * (len(asked) - 3)
+    sent, window = [len(ask.features.rows) for (ask,) in asked if ask.block_size], speculator._backlogs.window
+    assert max(sent) == window and not any(ask.offset for (ask,) in asked)
+    assert reply.speculation.drafted > 3 * (len(sent) - 3)
 
 
 @pytest.mark.parametrize("kind", ["dflash", "eagle3"])
@@ -164,3 +165,95 @@ def test_an_unused_mtp_head_is_pointed_out(tmp_path, caplog):
         LLM(target, **SMALL)
     (advice,) = caplog.messages
     assert 'set speculative_config to {"method": "mtp"}' in advice
+
+
+def positions_read(monkeypatch, llm):
+    """Those of the features that reach the drafter, as it is asked."""
+    asked = spy(monkeypatch, llm._engine.speculator.drafter, "propose")
+    sent = (ask.features for asks in asked for ask in asks)
+    return (at for each in sent for at in range(each.start, each.start + len(each.rows)))
+
+
+@pytest.fixture(scope="module", params=["dflash", "eagle3"])
+def cached_reader(request, tmp_path_factory):
+    target, speculative = pair(request.param, "llama", tmp_path_factory.mktemp("pair"))
+    return LLM(target, speculative_config=speculative, max_model_len=512, max_num_batched_tokens=150)
+
+
+@pytest.mark.parametrize("length", [100, 140, 200, 400])
+def test_an_admitted_prompt_is_read_whole_through_a_preemption_and_a_late_start(
+    cached_reader, monkeypatch, length
+):
+    engine, prompt = cached_reader._engine, rng.choices(range(1, 257), k=length)
+    params, read = replace(HOT, max_tokens=70, block_size=2), positions_read(monkeypatch, cached_reader)
+    draft, schedule = engine.speculator._draft, engine.scheduler.schedule
+
+    def preempting():
+        for job in engine.scheduler.running:
+            if job.generated == 1 and not engine.scheduler.preemptions:
+                engine.pool.free(job.context)
+                engine.scheduler.preemptions = 1
+        return schedule()
+
+    monkeypatch.setattr(engine.scheduler, "preemptions", 0)
+    monkeypatch.setattr(engine.scheduler, "schedule", preempting)
+    monkeypatch.setattr(
+        engine.speculator,
+        "_draft",
+        lambda orders: draft({j: o for j, o in orders.items() if j.generated > 40}),
+    )
+    (reply,) = cached_reader.generate([prompt], params)
+    read = [*read]
+    assert read == [*range(len(read))] and len(read) >= (length + 69) // 16 * 16
+    assert reply.speculation.drafted and engine.scheduler.preemptions
+
+
+@pytest.mark.parametrize("fault", ["away", "late", "replaced"])
+def test_a_drafter_that_misses_some_steps_is_sent_them_again(cached_reader, monkeypatch, fault):
+    speculator, params = cached_reader._engine.speculator, replace(HOT, max_tokens=60, block_size=1)
+    propose, guesses = speculator.drafter.propose, {}
+
+    def faulty(asks):
+        (ask,) = asks
+        if ask.salt == fault and 20 < len(ask.tokens) < 40:
+            if fault != "away":
+                propose(asks)
+            if fault == "replaced":
+                speculator.drafter.release(ask.request_id)
+                speculator.forget_what_was_read()
+            return [Draft()]
+        drafts = propose(asks)
+        guesses.setdefault(len(ask.tokens) * ask.block_size, []).append(drafts[0].confidences)
+        return drafts
+
+    monkeypatch.setattr(speculator.drafter, "propose", faulty)
+    for salt in f"not {fault}", fault:
+        cached_reader.generate([[1, 2]], replace(params, cache_salt=salt))
+    both = [each for length, each in guesses.items() if length >= 40 and len(each) == 2]
+    assert len(both) > 5 and all(first == second for first, second in both)
+
+
+def test_a_saturated_batch_captures_nothing(cached_reader, monkeypatch):
+    monkeypatch.setattr(Pass, "saturated", True)
+    passes = spy(monkeypatch, cached_reader._engine._runner, "draw")
+    cached_reader.generate(PROMPTS, HOT)
+    assert not any(run.tapped for runs in passes for run in runs)
+
+
+def test_a_request_longer_than_the_drafters_context_gets_no_guesses(cached_reader):
+    features = Features(0, torch.ones(600, 54))
+    drafter, ask = (
+        cached_reader._engine.speculator.drafter,
+        Ask("long", [1] * 601, Sampling(0, 0, 1, 0), "", 2),
+    )
+    assert not drafter.propose([ask._replace(features=features)])[0].tokens
+    drafter.release("long")
+
+
+def test_eagle3_attends_no_further_than_it_was_trained_to(tmp_path):
+    target, speculative, _ = make_pair("eagle3", "llama", tmp_path, original=True)
+    edit_config(speculative["model"], max_position_embeddings=64)
+    for context, window in (64, 0), (192, 64):
+        llm = LLM(target, speculative_config=speculative, max_model_len=context)
+        assert [shape.window for shape in llm._blueprint.drafter.footprint.shapes] == [window]
+    assert llm.generate(PROMPTS[2:], replace(HOT, block_size=2))[0].speculation.accepted

@@ -22,21 +22,21 @@ def pairs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "guesses", "actor"),
+    ("kind", "method", "guesses"),
     [
-        ("dflash", "dflash", 7, True),
-        ("eagle3", "eagle3", 8, True),
-        ("medusa", "medusa", 2, False),
-        ("assistant", "mtp", 8, False),
+        ("dflash", "dflash", 7),
+        ("eagle3", "eagle3", 8),
+        ("medusa", "medusa", 2),
+        ("assistant", "mtp", 8),
     ],
 )
-def test_a_config_need_only_name_the_drafter(pairs, kind, method, guesses, actor):
+def test_a_config_need_only_name_the_drafter(pairs, kind, method, guesses):
     target, speculative, _ = pairs[kind]
     named = {"model": target, "speculative_config": {"model": speculative["model"]}}
     for config in Config.parse(named), Config.load(None, named):  # a file, and flags over the default pair
         found = config.settings.speculative_config
         assert (found.method, found.num_speculative_tokens) == (method, guesses)
-        assert ("Drafter" in config.deployments) == actor
+        assert "Drafter" not in config.deployments
 
 
 @pytest.mark.parametrize("kind", ["dflash", "eagle3", "medusa", "assistant"])

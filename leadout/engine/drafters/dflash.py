@@ -31,7 +31,16 @@ def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
     config.target_taps, config.block_rows = checked_taps(ids, 1, target), guesses + 1
     usual_scale = target.hidden_size**0.5 if target.model_type.startswith("gemma") else 1.0
     config.input_embedding_scale = raw.get("input_embedding_scale", usual_scale)
+    config.reading_share = _reading_share(config)
     return Design(config)
+
+
+def _reading_share(config: Any) -> float:
+    """By the rows of the matrices: a token of the context meets only `fc` and each layer's q, k and v."""
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    qkv = (heads + 2 * config.num_key_value_heads) * config.head_dim
+    whole = layers * (qkv + heads * config.head_dim + 3 * config.intermediate_size) + config.vocab_size
+    return min((len(config.target_taps) * config.hidden_size + layers * qkv) / whole, 1.0)
 
 
 def _usual_layer_ids(target_layers: int, layers: int) -> list[int]:
@@ -58,6 +67,7 @@ class DFlash(Network):
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
         super().__init__(config, weights)
         self.block_rows, self.mask_token = config.block_rows, config.mask_token_id
+        self.reading_share = getattr(config, "reading_share", 1.0)
         self.layers = [_layer(weights, config, index) for index in range(config.num_hidden_layers)]
         self.norm = AddNorm(weights, "norm", config)
         self.cache_shapes = [shape for each in self.layers if (shape := each.attention.cache_shape)]

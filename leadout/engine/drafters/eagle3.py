@@ -35,6 +35,7 @@ def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
     else:
         ids = raw.get("eagle_aux_hidden_state_layer_ids") or raw.get("aux_hidden_state_layer_ids")
         config.target_taps = checked_taps(ids or [2, layers // 2, layers - 3], 0, target)
+    config.trained_length = layer.get("max_position_embeddings")
     config.draft_vocab_size = raw.get("draft_vocab_size") or config.vocab_size
     stored = TensorFiles(source.weight_files(), _NAMING).shapes
     config.own_embedding = "embed_tokens.weight" in stored or config.hidden_size != target.hidden_size
@@ -107,6 +108,8 @@ class Eagle3(Network):
 
 def _attention(weights: Weights, config: Any, index: int, inputs: int) -> Attention:
     window = window_of(config, index) if getattr(config, "layer_types", None) else 0
+    if not window and (trained := getattr(config, "trained_length", None)):
+        window = trained if trained < config.max_position_embeddings else 0  # it guesses badly from further
     norms = config.model_type == "qwen3"
     return Attention(weights, f"layers.{index}.self_attn", config, window, norms=norms, inputs=inputs)
 

@@ -11,6 +11,7 @@ from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.pages import Context
 from leadout.engine.runner import Drawn, Run, Runner, draw_timed
 from leadout.engine.steering import Rule, Tally
+from leadout.policy.costs import CostCurve
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ class ModelDrafter:
     ) -> None:
         self._runner, self._clock = runner, clock
         self._most_tokens, self._most_requests = most_tokens, most_requests  # in one pass
-        self.pool, self.costs = runner.pool, runner.measure_costs()
+        self.pool, self.costs = runner.pool, self._measure_costs()
         self._guessers: dict[str, Guesser] = {}  # least recently asked first
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:
@@ -82,6 +83,9 @@ class ModelDrafter:
     def release(self, request_id: str) -> None:
         if guesser := self._guessers.pop(request_id, None):
             self.pool.free(guesser.context)
+
+    def _measure_costs(self) -> CostCurve:
+        return self._runner.measure_costs()
 
     def _catch_up(self, ask: Ask) -> Guesser:
         guesser = self._guessers.pop(ask.request_id, None) or self._meet(ask)

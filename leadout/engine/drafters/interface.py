@@ -12,7 +12,7 @@ from leadout.policy.costs import CostCurve
 
 
 class Features(NamedTuple):
-    """What the target made of a stretch of tokens. It ends before the last of an ask's, and is sent once."""
+    """What the target made of a stretch of tokens. It ends just before the last of its ask's."""
 
     start: int  # among the ask's tokens
     rows: Tensor

@@ -10,6 +10,7 @@ from leadout.errors import StartupError
 
 Raw = Mapping[str, Any]
 
+_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 _MEDUSAS_USUAL_HEADS, _DFLASHS_USUAL_BLOCK = 2, 16
 
 
@@ -37,7 +38,7 @@ def method_of(name: str, raw: Raw) -> Method:
         raise _refusal(name, "an EAGLE drafter older than EAGLE-3")
     if "medusa_num_heads" in raw:
         return "medusa"
-    return "mtp" if raw.get("model_type") == "gemma4_assistant" else "draft_model"
+    return "mtp" if raw.get("model_type") in _ASSISTANTS else "draft_model"
 
 
 def trained_guesses(method: Method, raw: Raw) -> int | None:

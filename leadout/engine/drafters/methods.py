@@ -60,9 +60,7 @@ def load_with_cache(
         )
     else:
         kind, runner = DraftModel, load(blueprint, checkpoint)
-    drafter = kind(runner, blueprint.settings.token_budget, most_requests=runner.capacity.sequences)
-    drafter.costs.block_rows = getattr(checkpoint.config, "block_rows", 0)
-    return drafter
+    return kind(runner, blueprint.settings.token_budget, most_requests=runner.capacity.sequences)
 
 
 def load_backlogs(blueprint: Blueprint, kernels: Kernels) -> Backlogs:

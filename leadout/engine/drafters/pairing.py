@@ -40,7 +40,7 @@ def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer:
             raise StartupError("it reads the target's cache, and so needs a tensor_parallel_size of 1.")
         design, network = _NETWORKS[kind]
         config, naming = design(source, raw, target.config, speculative.num_speculative_tokens)
-        # It shares the target's tables, and its positions are relative, whatever length it was trained on.
+        # It shares the target's tables, and follows it through its whole context.
         config = amended(config, dtype=target.config.dtype, max_position_embeddings=target.context)
         drafter = Checkpoint.of(source, network, config, target.settings, target.context, naming)
     except Exception as error:  # any key may hold any type, and transformers' validators raise their own

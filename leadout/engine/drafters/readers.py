@@ -1,7 +1,7 @@
 """Drafting from the target's features: token by token, or a whole block in one pass.
 
-Features come once, so such a drafter cannot rebuild what it has missed. Its context then simply lacks that
-stretch, and what follows is read as if it came next.
+The target keeps few features, so such a drafter cannot rebuild all that it has missed. Its context then
+lacks that stretch, and what follows is read as if it came next.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from leadout.engine.drafters.interface import Ask
 from leadout.engine.pages import Context
 from leadout.engine.passes import Passes
 from leadout.engine.runner import Drawn, Run, Runner
+from leadout.policy.costs import CostCurve
 
 
 @dataclass(eq=False)
@@ -25,22 +26,26 @@ class _Reader(Guesser):
     shift: ClassVar[int]  # a row of its cache is the features of one position and the token so much later
 
     unread: Tensor = field(default_factory=lambda: torch.empty(0))  # for the context's uncached tokens
+    position: int = 0  # the target's, up to which it has been sent features
     up_to_date: bool = False  # it has been sent the features just before the anchor
 
     def catch_up(self, ask: Ask) -> None:
         """The rows that came of guesses are dropped, right or not, for those of the target's features."""
         context, pool = self.context, self.runner.pool
         context.cached = min(context.cached, len(context.tokens))
+        self.position -= len(context.tokens) - context.cached  # those that found no room
         del context.tokens[context.cached :]
         self.guesses, self.confidences, self.unread, self.up_to_date = [], [], torch.empty(0), False
         if ask.features is None:
             return
-        start, self.unread, _ = ask.features
+        # After a late answer, the target sends again what it cannot know to have arrived.
+        start, rows = max(ask.features.start, self.position), ask.features.rows
+        self.unread, self.position = rows[start - ask.features.start :], ask.features.start + len(rows)
         if not context.tokens:
             pool.free(context)
             self.context = context = self._longest_prefix(ask, start)
         context.tokens += ask.tokens[start + self.shift : start + self.shift + len(self.unread)]
-        self.up_to_date = True
+        self.up_to_date = len(self.unread) > 0
 
     def stake(self, start: int) -> float:
         return 1.0 if len(self.unread) else super().stake(start) * self.up_to_date
@@ -99,8 +104,9 @@ class _BlockGuesser(_Reader):
         return min(len(self.context.tokens) + self._network.block_rows, self.runner.context)
 
     def stake(self, start: int) -> float:
-        wanted = self.up_to_date and self.ask.block_size and not self.guesses
-        return float(len(self.unread) > 0 or bool(wanted and self.length > len(self.context.tokens) + 1))
+        """A Target with a longer context than this drafter's may be asking, in a rolling restart."""
+        wanted = len(self.unread) or (self.up_to_date and self.ask.block_size and not self.guesses)
+        return float(bool(wanted) and self.length > len(self.context.tokens) + 1)
 
     def run(self, most_tokens: int) -> Run:
         """The block is always as long, since that changes each guess in it."""
@@ -125,6 +131,10 @@ class BlockDrafter(ModelDrafter):
         runner = self._runner
         reader = ContextReader(cast(DFlash, runner.model))
         return replace(runner, passes=Passes(reader, runner.passes.kernels, runner.stores, runner.vocabulary))
+
+    def _measure_costs(self) -> CostCurve:
+        network, costs = cast(DFlash, self._runner.model), super()._measure_costs()
+        return replace(costs, block_rows=network.block_rows, reading_share=network.reading_share)
 
     def _draw(self, guessers: Sequence[Guesser]) -> None:
         if not (readers := [each for each in guessers if each.context.cached < len(each.context.tokens)]):
