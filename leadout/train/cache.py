@@ -51,7 +51,7 @@ class FeatureCache:
         facts = {"version": VERSION, "source": source, "taps": sorted(set(taps))}
         try:
             path.touch(0o600)  # it holds users' text
-            self._file = sqlite3.connect(path)
+            self._file = sqlite3.connect(path, check_same_thread=False)  # Ray Train hands it to another
             self._file.executescript(_TABLES)
             if not (stored := self._file.execute("SELECT facts FROM about").fetchone()):
                 self._file.execute("INSERT INTO about VALUES (?)", stored := [json.dumps(facts)])

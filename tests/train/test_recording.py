@@ -114,7 +114,7 @@ def test_record_train_and_switch_with_no_failed_request_and_no_changed_text(pupi
         with subprocess.Popen([BIN / "leadout", "apply", config, "--yes"]) as applying:
             while applying.poll() is None:
                 assert ask(asked[1])[0] == texts[1]
-                threading.Event().wait(0.2)
+                threading.Event().wait(0.5)
         assert applying.returncode == 0
         eventually(lambda: ask(asked[0])[1]["method"] == "dflash" and ask(asked[0])[1]["accepted"])
         assert [ask(body)[0] for body in asked] == texts
