@@ -8,7 +8,7 @@ from leadout.engine.hub import Source
 from leadout.engine.settings import EngineSettings
 
 
-def _shape(layers, hidden, heads, kv_heads, head_size, vocabulary, context):
+def _shape(layers, hidden, heads, kv_heads, head_size, vocabulary, context, dtype="bfloat16"):
     return {
         "num_hidden_layers": layers,
         "hidden_size": hidden,
@@ -17,8 +17,7 @@ def _shape(layers, hidden, heads, kv_heads, head_size, vocabulary, context):
         "head_dim": head_size,
         "vocab_size": vocabulary,
         "max_position_embeddings": context,
-        "dtype": "bfloat16",
-    }
+    } | ({"dtype": dtype} if dtype else {})
 
 
 _QWEN3_6 = {
@@ -79,7 +78,7 @@ CONFIGS = {
             },
         },
     },
-    "gpt-oss-20b": _shape(24, 2880, 64, 8, 64, 201088, 131072)
+    "gpt-oss-20b": _shape(24, 2880, 64, 8, 64, 201088, 131072, dtype=None)
     | {
         "architectures": ["GptOssForCausalLM"],
         "model_type": "gpt_oss",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,7 +11,6 @@ from leadout.engine.configs import choose_build, read_config
 from leadout.engine.footprint import Footprint
 from leadout.engine.hub import Source, read_json
 from leadout.engine.models import Build
-from leadout.engine.models.experts import count_experts
 from leadout.engine.models.interface import Model
 from leadout.engine.models.rotation import longest_context
 from leadout.engine.parallel import Group
@@ -22,12 +21,6 @@ from leadout.errors import StartupError
 from leadout.kernels.interface import Kernels
 from leadout.machine import return_freed_memory
 from leadout.text.tokenizer import Tokenizer
-
-
-class ExpertCounts(NamedTuple):
-    per_layer: int
-    per_token: int
-    share: float  # of the weights' bytes
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,6 @@ class Checkpoint:
     footprint: Footprint  # of the whole model
     rank_footprint: Footprint  # of its largest rank
     settings: EngineSettings
-    experts: ExpertCounts | None = None
     ranks: int = 1
 
     @classmethod
@@ -71,29 +63,26 @@ class Checkpoint:
     ) -> "Checkpoint":
         """Beside what `build` reads, the config needs `dtype` and `max_position_embeddings`."""
         layout = fp8.read_layout(source.name, getattr(config, "quantization_config", None))
-        name = config.dtype if settings.dtype == "auto" else settings.dtype
+        stored = config.dtype or ("bfloat16" if layout else "float32")  # gpt-oss's config names none
+        name = stored if settings.dtype == "auto" else settings.dtype
         dtype = getattr(torch, name) if name in ("bfloat16", "float16") else torch.float32
         # float16 is eight times as precise as bfloat16, in the same room.
         usual = torch.float32 if dtype == torch.float32 else torch.float16
         cache_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else usual
-        context = min(longest := longest_context(config), most_context or longest)
-        inventory = Inventory(dtype, layout, Group())
-        whole = _weigh(build, config, inventory, cache_dtype)
-        share = inventory.expert_bytes / max(inventory.bytes, 1)
-        experts = ExpertCounts(*count_experts(config), share) if share else None
+        longest = longest_context(config)
+        whole = _weigh(build, config, Inventory(dtype, layout, Group()), cache_dtype)
         return cls(
-            source,
-            build,
-            config,
-            dtype,
-            layout,
-            cache_dtype,
-            context,
-            naming,
-            whole,
-            whole,
-            settings,
-            experts,
+            source=source,
+            build=build,
+            config=config,
+            dtype=dtype,
+            fp8_layout=layout,
+            cache_dtype=cache_dtype,
+            context=min(longest, most_context or longest),
+            naming=naming,
+            footprint=whole,
+            rank_footprint=whole,
+            settings=settings,
         )
 
     def divided(self, ranks: int, setting: str) -> "Checkpoint":
@@ -104,6 +93,10 @@ class Checkpoint:
         except StartupError as error:
             raise StartupError(f"{setting} {ranks} does not suit {self.source.name}: {error}") from error
         return replace(self, ranks=ranks, rank_footprint=largest)
+
+    def token_tables(self) -> "Checkpoint":
+        """With no weights but its embedding and head."""
+        return replace(self, naming=self.naming._replace(only=("model.embed_tokens.", "lm_head.")))
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(
@@ -124,12 +117,14 @@ class Checkpoint:
     def fetch_weights(self) -> TensorFiles:
         """Downloads them, and checks that they are what the model needs."""
         self.build(self.config, needs := Inventory(self.dtype, self.fp8_layout, Group()), 1)
-        files = TensorFiles(self.source.weight_files(), self.naming)
+        files = TensorFiles(self.source.weight_files(self.naming.reads), self.naming)
         files.check(needs.shapes, needs.integers, needs.ignored)
+        for copy, original in needs.tied.items():
+            files.check_tied(copy, original)
         return files
 
     def weights(self, kernels: Kernels, group: Group) -> Loader:
-        return Loader(self.fetch_weights(), self.dtype, kernels, group)
+        return Loader(self.fetch_weights(), self.dtype, self.fp8_layout, kernels, group)
 
     def load(self, kernels: Kernels, group: Group) -> Model:
         model = self.build(self.config, self.weights(kernels, group), self.context)

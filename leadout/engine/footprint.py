@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from leadout.engine.models.interface import CacheShape, KVShape
-from leadout.engine.pages import PagePool, StatePool
+from leadout.engine.pages import PagePool, Shelf, StatePool
 from leadout.engine.settings import EngineSettings
 from leadout.engine.states import MixedPool, SeatPool, WindowPool
 from leadout.kernels.constants import PAGE_SIZE
@@ -90,16 +90,18 @@ class CachePlan:
         seats, snapshots = (room.seats, self._snapshots(room)) if room else (1, 0)
         return Store(shape, kernels.allocate_states(shape, seats, snapshots, self._guesses))
 
-    def pool(self, shapes: Sequence[CacheShape], room: Room, usual: int | None, margin: int) -> PagePool:
-        reuse = self.settings.enable_prefix_caching
+    def pool(self, shapes: Sequence[CacheShape], room: Room, usual: Room | None, margin: int) -> PagePool:
+        """Room beyond the `usual` goes only to running requests."""
+        reuse, usual = self.settings.enable_prefix_caching, usual or room
         others: dict[int, StatePool] = {}
         for kind in {*map(kind_of, shapes)} - {FULL}:
             if kind == RECURRENT:
-                others[kind] = SeatPool(room.seats, self._snapshots(room), self._guesses, margin)
+                snapshots = Shelf(self._snapshots(room), self._snapshots(usual))
+                others[kind] = SeatPool(room.seats, snapshots, self._guesses, margin)
             else:
-                span = self._span(kind)
-                others[kind] = WindowPool(kind, span, room.seats * span, self._passing, reuse)
-        sizes = room.pages, reuse, usual, margin
+                span, pages = self._span(kind), Shelf(self._pages(kind, room), self._pages(kind, usual))
+                others[kind] = WindowPool(kind, span, room.seats * span, pages, reuse, margin)
+        sizes = room.pages, reuse, usual.pages, margin
         return MixedPool(*sizes, others) if others else PagePool(*sizes)
 
     @property

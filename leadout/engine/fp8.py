@@ -15,6 +15,7 @@ from leadout.kernels.constants import SCALE_BLOCK
 Layout = Literal["block", "channel", "tensor", "mxfp4"]
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")  # added to a weight's name. Both kinds multiply it.
+_FINEST_FIRST = ("block", "channel", "tensor")
 _BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
 
 
@@ -31,7 +32,7 @@ def read_layout(name: str, quantization: Mapping[str, Any] | None) -> Layout | N
         case {"quant_method": "mxfp4"}:
             return "mxfp4"
         case {"quant_method": "compressed-tensors", "config_groups": {**groups}} if groups:
-            return min(_group_layout(name, group) for group in groups.values())
+            return min((_group_layout(name, group) for group in groups.values()), key=_FINEST_FIRST.index)
         case {"quant_method": method}:
             raise _unsupported(name, method)
     raise _unsupported(name, "a method that its quantization_config does not name")

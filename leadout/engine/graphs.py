@@ -94,7 +94,7 @@ class GraphedPasses(Passes):
         self._inputs = _Inputs(partial(torch.zeros, dtype=torch.int64, device=kernels.device), most, widths)
         self._rows_in_use, self._columns_in_use = 0, dict.fromkeys(widths, 0)  # of the page tables
         self._hidden = torch.zeros(most.tokens, model.hidden_size, device=kernels.device)
-        width = getattr(model, "feature_size", 0)
+        width = model.feature_size
         self._given = torch.zeros(most.tokens, width, device=kernels.device) if width else None
         self._tapped: Tensor | None = None  # as wide as the first pass shows that it must be
         self._tokens = torch.zeros(most.draws, dtype=torch.int64, device=kernels.device)

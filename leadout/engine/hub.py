@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -43,12 +44,12 @@ class Source:
             raise self._missing("config.json", folder)
         return folder
 
-    def weight_files(self) -> list[Path]:
-        """The safetensors files, or failing those the pickles, once downloaded."""
+    def weight_files(self, wanted: Callable[[str], bool] = lambda tensor: True) -> list[Path]:
+        """The safetensors files, or else the pickles, once downloaded. Of shards, only those `wanted`."""
         folder = self.folder()
         for whole in _WEIGHT_FILES:
             index = folder / f"{whole}.index.json"
-            names = _shards(index) if index.is_file() else [whole]
+            names = _shards(index, wanted) if index.is_file() else [whole]
             if self.commit:
                 _download(self.name, self.commit, names)
             if not (absent := [name for name in names if not (folder / name).is_file()]):
@@ -74,11 +75,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _shards(index: Path) -> list[str]:
+def _shards(index: Path, wanted: Callable[[str], bool]) -> list[str]:
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise StartupError(f"{index} has no weight_map from tensors to files.")
-    return sorted(set(files.values()))
+    return sorted({file for tensor, file in files.items() if wanted(tensor)})
 
 
 class _BarIfSlow(tqdm):

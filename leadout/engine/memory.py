@@ -17,6 +17,7 @@ from leadout.kernels.constants import PAGE_SIZE
 from leadout.machine import available_memory, gigabytes
 
 _CPU_CACHE_BYTES = 3 << 29
+_ENOUGH_SEATS = 16  # to batch with, where a long context would otherwise leave only one
 _WORKING_BYTES = 512 << 20  # activations, logits and the copy of a weight that is being packed
 _PROCESS_BYTES = 2 << 30  # Ray's own, and a copy of Python and torch in each actor
 _DRIVER_BYTES = 1 << 30  # on a card but unknown to torch: a process's context, kernels, graphs and NCCL
@@ -29,8 +30,11 @@ def room_wanted(settings: EngineSettings, target: Footprint, context: int, devic
     plan = CachePlan(settings, context)
     least = plan.bytes([target], plan.least)
     if (asked := settings.kv_cache_memory_bytes) is None:
-        usual = plan.divide([target], max(_CPU_CACHE_BYTES, least), plan.most)
-        return usual if device.type == "cpu" else plan.most
+        if device.type != "cpu":
+            return plan.most
+        pages, seats = plan.divide([target], max(_CPU_CACHE_BYTES, least), plan.most)
+        seats = max(seats, min(_ENOUGH_SEATS, plan.most.seats))
+        return Room(pages if target.page_bytes else seats * plan.least.pages, seats)
     if asked < least:
         raise StartupError(
             f"kv_cache_memory_bytes holds {_longest(plan, [target], asked)} tokens, but one request may need "
@@ -55,7 +59,7 @@ def room_granted(
         return wanted
     if plan.bytes(models, needed) <= budget:
         return plan.divide(models, budget, wanted)
-    if not (longest := _longest(plan, models, budget)):
+    if not (longest := _longest(plan, models, budget, _seats_to_advise(plan, models, budget))):
         advice = "Choose a smaller model."
     elif settings.kv_cache_memory_bytes:
         advice = "Lower kv_cache_memory_bytes."
@@ -68,11 +72,18 @@ def room_granted(
     )
 
 
-def _longest(plan: CachePlan, models: Sequence[Footprint], budget: int) -> int:
-    """The longest context at which one request's cache fits in `budget` bytes."""
+def _seats_to_advise(plan: CachePlan, models: Sequence[Footprint], budget: int) -> int:
+    """Those that their half of `budget` holds, once the context is too short to crowd them out."""
+    seats = range(1, min(_ENOUGH_SEATS, plan.most.seats) + 1)
+    half = (budget + plan.bytes(models, Room(0, 0))) // 2
+    return max(bisect_right(seats, half, key=lambda count: plan.bytes(models, Room(0, count))), 1)
+
+
+def _longest(plan: CachePlan, models: Sequence[Footprint], budget: int, seats: int = 1) -> int:
+    """The longest context at which one request's pages, and the seats, fit in `budget` bytes."""
 
     def needs(pages: int) -> int:
-        return replace(plan, context=pages * PAGE_SIZE).bytes(models, Room(pages, 1))
+        return replace(plan, context=pages * PAGE_SIZE).bytes(models, Room(pages, seats))
 
     return bisect_right(range(1, plan.least.pages + 1), budget, key=needs) * PAGE_SIZE
 
@@ -206,9 +217,9 @@ class RamBudget:
         wanted = room_wanted(settings, target.rank_footprint, target.context, device)
         footprints, free = [each.rank_footprint for each in models], available_memory()
         self._room = room_granted(settings, wanted, footprints, checkpoint.context, free)
-        self.usual = self._room.pages
+        self.usual = self._room
         if _serves_several(blueprint, checkpoint):  # the rest is touched only if several do need it
-            most = self._room._replace(pages=_TARGETS_PER_DRAFTER * wanted.pages)
+            most = Room(*(_TARGETS_PER_DRAFTER * each for each in wanted))
             unbound = replace(settings, kv_cache_memory_bytes=None)
             self._room = room_granted(unbound, most, footprints, checkpoint.context, free)
 

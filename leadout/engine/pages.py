@@ -105,6 +105,11 @@ class Shelf:
         else:
             self._blank.append(place)
 
+    def demote(self, digest: bytes) -> None:
+        """Makes it the next to go, unless somebody holds it."""
+        if (place := self.by_digest.get(digest, -1)) in self._idle:
+            self._idle.move_to_end(place, last=False)
+
     def forget(self, digest: bytes) -> None:
         """Unless somebody holds it."""
         if (place := self.by_digest.get(digest, -1)) in self._idle:

@@ -1,5 +1,6 @@
 """A loaded model with its KV cache. It flattens runs of tokens into a batch, and draws what follows."""
 
+import logging
 import math
 import random
 import time
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.footprint import RECURRENT, CachePlan, Room, Store, kind_of
+from leadout.engine.footprint import FULL, RECURRENT, CachePlan, Room, Store, kind_of
 from leadout.engine.graphs import CudaCapture, GraphedPasses
 from leadout.engine.memory import budget_for
 from leadout.engine.models.interface import Model
@@ -30,10 +31,16 @@ from leadout.kernels.interface import Kernels, Seat
 from leadout.machine import quiet_cpu
 from leadout.policy.costs import CostCurve
 
+logger = logging.getLogger(__name__)
+
 LayOut = Callable[[Context, range], Placement]
 
 _LONG_CONTEXT = 2048  # at which attention is timed
 _GREEDY = Sampling(0.0, 0, 1.0, 0)
+_FEW_SEATS = (
+    "%s has seats for %d long requests at once, although max_num_seqs is %d. A lower max_model_len or a "
+    "larger cache gives it more."
+)
 
 
 class Run(NamedTuple):
@@ -101,34 +108,26 @@ class Runner:
             )
         kernels = kernels or kernels_for(default_device(), checkpoint.dtype, settings.batch_invariant)
         vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
-        capacity = Capacity.of(
-            settings,
-            checkpoint.context,
-            checkpoint is blueprint.target or hasattr(checkpoint.config, "block_rows"),
-        )
-
         plan, is_target = CachePlan(settings, checkpoint.context), checkpoint is blueprint.target
+        capacity = Capacity.of(
+            settings, checkpoint.context, is_target or "block_rows" in vars(checkpoint.config)
+        )
 
         def allocate(room: Room | None) -> list[Store]:
             return [plan.allocate(each, checkpoint.cache_dtype, room, kernels) for each in model.cache_shapes]
 
         def rehearse() -> None:
             group.meet()  # however much later another rank's weights arrive
-            passes = Passes(model, kernels, stores := allocate(None), vocabulary, taps)
-            runs = _made_up_runs(passes, capacity, vocabulary, capacity.tokens)
-            passes.draw(feed := _flatten(runs, _scratch(stores, 1, capacity.pages))._replace(tapped=True))
-            rule = Rule(depth=1.0, mask=b"\xff" * math.ceil(vocabulary / 8), alternatives=0)
-            wanted = [*range(len(feed.token_ids))]
-            passes.draw(
-                feed._replace(wanted=wanted, draws=feed.draws[:1] * len(wanted), rules=[rule] * len(wanted))
-            )
+            _rehearse(Passes(model, kernels, allocate(None), vocabulary, taps), capacity, vocabulary)
 
         with budget_for(blueprint, checkpoint, kernels.device) as budget:
             model = (build or checkpoint.load)(kernels, group)
-            taps = taps or (blueprint.taps if is_target else getattr(model, "taps", ()))
+            taps = taps or (blueprint.taps if is_target else model.taps)
             room, eager = Room(*map(group.least, budget.room(rehearse))), settings.enforce_eager
             passes = _passes(model, kernels, allocate(room), vocabulary, taps, capacity, eager)
         group.meet()
+        if group.rank == 0 and room.seats < settings.max_num_seqs and {*passes.kinds} - {FULL}:
+            logger.info(_FEW_SEATS, checkpoint.source.name, room.seats, settings.max_num_seqs)
         pool = plan.pool(model.cache_shapes, room, budget.usual, blueprint.reuse_margin if is_target else 0)
         return cls(passes, group, pool, capacity, kernels.device, checkpoint.context, vocabulary, eager)
 
@@ -138,7 +137,7 @@ class Runner:
         It takes this runner's contexts as they stand: a run is one token, at the last cached position.
         """
         most, stores = self.capacity.sequences, [self.stores[layer] for layer in layers]
-        capacity, taps = self.capacity._replace(tokens=most, draws=most), getattr(model, "taps", ())
+        capacity, taps = self.capacity._replace(tokens=most, draws=most), model.taps
         passes = _passes(model, self.passes.kernels, stores, self.vocabulary, taps, capacity, self.eager)
         return replace(self, passes=passes, group=Group(), capacity=capacity, borrowed=True)
 
@@ -204,7 +203,8 @@ class Runner:
 def _flatten(runs: Sequence[Run], layouts: Mapping[int, LayOut], borrowed: bool = False) -> Feed:
     feed = Feed.empty(layouts)
     kinds = [(lay_out, feed.slots[kind], feed.page_tables[kind]) for kind, lay_out in layouts.items()]
-    for context, tokens, draws, sampling, offset, _, _, _ in runs:
+    for run in runs:
+        context, tokens, draws = run.context, run.tokens, run.draws
         start = max(context.cached - len(tokens), 0) if borrowed else context.cached
         positions = range(start, end := start + len(tokens))
         feed.token_ids.extend(tokens)
@@ -215,7 +215,7 @@ def _flatten(runs: Sequence[Run], layouts: Mapping[int, LayOut], borrowed: bool 
             all_slots += slots
             tables.append(table)
         feed.wanted.extend(range(len(feed.token_ids) - draws, len(feed.token_ids)))
-        feed.draws.extend((*sampling, offset + end - back) for back in reversed(range(draws)))
+        feed.draws.extend((*run.sampling, run.offset + end - back) for back in reversed(range(draws)))
     if given := [run.features for run in runs if run.features is not None]:
         feed = feed._replace(features=torch.cat(given))
     if any(run.rules for run in runs):
@@ -236,6 +236,15 @@ def _scratch(stores: Sequence[Store], seats: int, pages: int = 0) -> dict[int, L
     return {kind_of(each.shape): seat if kind_of(each.shape) == RECURRENT else page for each in stores}
 
 
+def _rehearse(passes: Passes, capacity: Capacity, vocabulary: int) -> None:
+    """The largest passes: one that is tapped, and one that scores every token under a rule."""
+    runs = _made_up_runs(passes, capacity, vocabulary, capacity.tokens)
+    passes.draw(feed := _flatten(runs, _scratch(passes.stores, 1, capacity.pages))._replace(tapped=True))
+    rule = Rule(depth=1.0, mask=b"\xff" * math.ceil(vocabulary / 8), alternatives=0)
+    wanted = [*range(len(feed.token_ids))]
+    passes.draw(feed._replace(wanted=wanted, draws=feed.draws[:1] * len(wanted), rules=[rule] * len(wanted)))
+
+
 def _made_up_runs(
     passes: Passes, capacity: Capacity, vocabulary: int, tokens: int, cached: int = 0
 ) -> list[Run]:
@@ -247,7 +256,7 @@ def _made_up_runs(
     ids, context = random.Random(0).choices(range(vocabulary), k=tokens), Context([], cached=cached)
     shares = [ids[index::count] for index in range(count)]
     runs = [Run(context, each, min(len(each), capacity.draws // count), _GREEDY) for each in shares]
-    if width := getattr(passes.model, "feature_size", 0):
+    if width := passes.model.feature_size:
         zeros = torch.zeros(len(shares[0]), width, device=passes.kernels.device)
         return [run._replace(features=zeros[: len(run.tokens)]) for run in runs]
     return runs
@@ -262,11 +271,7 @@ def _passes(
     capacity: Capacity,
     eager: bool,
 ) -> Passes:
-    if (
-        eager
-        or kernels.device.type != "cuda"
-        or not (kernels.capturable and getattr(model, "capturable", True))
-    ):
+    if eager or kernels.device.type != "cuda" or not (kernels.capturable and model.capturable):
         return Passes(model, kernels, stores, vocabulary, taps)
     return GraphedPasses(model, kernels, stores, vocabulary, capacity, CudaCapture(), taps)
 

@@ -19,18 +19,23 @@ class _Window:
     first: int = 0
     published: int = 0
     claim: int = 0
+    kept: list[range] = field(default_factory=list)  # the windows that a later request may start from
 
 
 class WindowPool:
     """The pages of the layers that have one sliding window.
 
     A context claims the pages that it may hold between passes, which are at most `span`. It takes them only
-    as it runs, along with some of the `passing` pages, which are enough for all the runs of one pass.
+    as it runs. Beyond `size`, the shelf has enough for all the runs of one pass.
+
+    Pages that have slid out are the first to be overwritten, or one long text would flush all other windows.
+    Spared are the windows where a prompt started, parted from earlier ones and ended, and the last one.
     """
 
-    def __init__(self, window: int, span: int, size: int, passing: int, reuse_prefixes: bool) -> None:
-        self._window, self._span, self._reuse_prefixes = window, span, reuse_prefixes
-        self.size, self.used, self._shelf = size, 0, Shelf(size + passing)
+    def __init__(self, window: int, span: int, size: int, shelf: Shelf, reuse: bool, margin: int) -> None:
+        self._window, self._span, self._reuse_prefixes = window, span, reuse
+        self.size, self.used, self._shelf = size, 0, shelf
+        self._slack = 1 + margin  # by how many pages a later request may start short of such a place
         self._held: dict[Context, _Window] = defaultdict(_Window)
 
     def room(self, context: Context) -> int:
@@ -47,7 +52,9 @@ class WindowPool:
     def adopt(self, context: Context, pages: int, shared: int) -> None:
         first = self._first_page(pages * PAGE_SIZE)
         table = [0] * first + [self._shelf.share(context.digest(page)) for page in range(first, pages)]
-        self._held[context] = _Window(table, first, published=pages)
+        marks = pages, shared, len(context.tokens) // PAGE_SIZE
+        kept = [range(self._first_page(mark * PAGE_SIZE) - self._slack, mark) for mark in marks]
+        self._held[context] = _Window(table, first, published=pages, kept=kept)
         self.reserve(context, pages * PAGE_SIZE)
 
     def reserve(self, context: Context, length: int) -> None:
@@ -68,7 +75,9 @@ class WindowPool:
         while held.first < self._first_page(certain):
             self._shelf.release(held.pages[held.first])
             held.pages[held.first] = 0
-            held.first += 1
+            behind, held.first = held.first - self._slack, held.first + 1
+            if 0 <= behind < held.published and not any(behind in window for window in held.kept):
+                self._shelf.demote(context.digest(behind))
         while len(held.pages) > math.ceil(context.cached / PAGE_SIZE):
             self._shelf.release(held.pages.pop())
         self._claim(held, min(held.claim, len(context.pages)))
@@ -106,10 +115,10 @@ class SeatPool:
     ones, shortly before its end, and at the latest page, from which the next turn of a chat goes on.
     """
 
-    def __init__(self, seats: int, snapshots: int, guesses: int, margin: int) -> None:
+    def __init__(self, seats: int, snapshots: Shelf, guesses: int, margin: int) -> None:
         self.size, self.used, self._guesses, self._margin = seats, 0, guesses, margin
         self._vacant = list(reversed(range(seats)))
-        self._shelf = Shelf(snapshots)  # its places are the slots after the seats
+        self._shelf = snapshots  # its places are the slots after the seats
         self._held: dict[Context, _Sitter] = defaultdict(_Sitter)
 
     def room(self, context: Context) -> int:

@@ -31,7 +31,9 @@ _FORMATS = {
 _PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
 _NOT_TEXT = ("visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_projector.")
 _DERIVED_TENSORS = ("rotary_emb.inv_freq", "lm_head.weight")  # saved by some tools, although implied
-_CALIBRATION_TENSORS = (".input_scale", ".k_scale", ".v_scale", ".kv_scale")  # the kernels need none
+# The kernels need none of these.
+_CALIBRATION_TENSORS = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+_COMPARED_ROWS = 64
 # For each ending of a tensor that holds all of a layer's experts: that of one expert's, and its dimensions.
 _FUSED_ENDINGS = {
     "": ("weight", 3),
@@ -51,6 +53,14 @@ class Naming(NamedTuple):
     foreign: tuple[str, ...] = ("mtp.", *_NOT_TEXT, *(f"model.{part}" for part in _NOT_TEXT))
     patterns: Mapping[str, str] = {}  # regular expressions and their replacements, applied first
     transposed: frozenset[str] = frozenset()  # weights stored as [inputs, outputs], by their changed names
+    spare: tuple[str, ...] = ()  # regular expressions that find more names that are somebody else's
+    only: tuple[str, ...] = ("",)  # the starts of the changed names that are looked at
+
+    def reads(self, stored: str) -> bool:
+        return self.rename(stored).startswith(self.only)
+
+    def is_foreign(self, name: str) -> bool:
+        return name.startswith(self.foreign) or any(re.search(pattern, name) for pattern in self.spare)
 
     def rename(self, name: str) -> str:
         for pattern, replacement in self.patterns.items():
@@ -73,11 +83,11 @@ class TensorFiles:
     """Safetensors files or torch pickles. Making one reads their headers only."""
 
     def __init__(self, paths: list[Path], naming: Naming = Naming()) -> None:  # noqa: B008
-        self._foreign = naming.foreign
+        self._naming = naming
         self._pickles = {path: _read_pickle(path) for path in paths if path.suffix != ".safetensors"}
         self._open: dict[Path, Any] = {}
         stored: dict[str, _Entry] = {}
-        for entry in (entry for path in paths for entry in self._list(path)):
+        for entry in (entry for path in paths for entry in self._list(path) if naming.reads(entry.key)):
             if (first := stored.setdefault(naming.rename(entry.key), entry)).key != entry.key:
                 raise StartupError(f"{entry.path}: {first.key} and {entry.key} are the same tensor.")
         for name in naming.transposed & stored.keys():
@@ -90,6 +100,7 @@ class TensorFiles:
         self, needed: Mapping[str, Shape], integers: Collection[str] = (), ignored: tuple[str, ...] = ()
     ) -> None:
         """That these are exactly the tensors that a model needs."""
+        needed = {name: shape for name, shape in needed.items() if name.startswith(self._naming.only)}
         for name, (path, key, shape, stored_as, view) in self._entries.items():
             if name not in needed:
                 continue
@@ -101,14 +112,29 @@ class TensorFiles:
             elif stored_as not in (_INTEGERS if name in integers else _FLOATS):
                 raise StartupError(f"{path} stores {key} as {stored_as}, which is not supported.")
         for name in sorted(self._entries.keys() - needed.keys() - {*self.scales.values()}):
-            spare = name.endswith(_DERIVED_TENSORS + _CALIBRATION_TENSORS) or name.startswith(
-                self._foreign + ignored
-            )
-            if not spare:
+            spare = name.endswith(_DERIVED_TENSORS + _CALIBRATION_TENSORS) or name.startswith(ignored)
+            if not (spare or self._naming.is_foreign(name)):
                 path, key, *_ = self._entries[name]
                 raise StartupError(f"{path} holds {key}, for which its config.json has no place.")
         if missing := sorted(needed.keys() - self._entries.keys()):
             raise StartupError(f"The checkpoint lacks {len(missing)} of its tensors, such as {missing[0]}.")
+
+    def check_tied(self, copy: str, original: str) -> None:
+        """That `copy`, which will not be loaded, is absent or the same, though perhaps rounded."""
+        if not all(entry and entry.format in _FLOATS for entry in map(self._entries.get, (copy, original))):
+            return
+        first, second = self.read(copy), self.read(original)
+        rows = torch.linspace(0, len(second) - 1, _COMPARED_ROWS).long()
+        same = first.shape == second.shape and any(
+            torch.equal(a[rows].to(b.dtype), b[rows]) for a, b in ((first, second), (second, first))
+        )
+        self.release()
+        if not same:
+            path, key, *_ = self._entries[copy]
+            raise StartupError(
+                f"{path}: {key} differs from {self._entries[original].key}, although its config.json ties "
+                "them. Set tie_word_embeddings to false there."
+            )
 
     def read(self, name: str) -> Tensor:
         """It is mapped from its file, so a slice of it costs only its own bytes. MXFP4 comes as uint8."""

@@ -34,6 +34,7 @@ class Weights(Protocol):
     kernels: Kernels
     group: Group
     dtype: torch.dtype  # of the weights that are not quantised
+    layout: fp8.Layout | None  # of those that are
 
     def matrix(self, rows: Rows, inputs: Share) -> Matrix: ...
 
@@ -47,17 +48,21 @@ class Weights(Protocol):
     def ignore(self, prefix: str) -> None:
         """Tensors whose names start so are of no use, and it is no error if the files hold them."""
 
+    def tie(self, copy: str, original: str) -> None:
+        """One matrix serves for both. If the files hold the copy too, it must not differ."""
+
 
 class Inventory:
     """Weights that hold nothing. Building a model on them lists the tensors that it needs, and their size."""
 
     def __init__(self, dtype: torch.dtype, layout: fp8.Layout | None, group: Group) -> None:
         self.kernels: Kernels = ReferenceKernels(torch.device("cpu"))
-        self.dtype, self._layout, self.group = dtype, layout, group
+        self.dtype, self.layout, self.group = dtype, layout, group
         self.shapes: dict[str, Shape] = {}
         self.integers: set[str] = set()
         self.ignored: tuple[str, ...] = ()
-        self.bytes = self.expert_bytes = 0
+        self.tied: dict[str, str] = {}
+        self.bytes = 0
 
     def matrix(self, rows: Rows, inputs: Share) -> Matrix:
         for name, share in runs(rows):
@@ -66,9 +71,7 @@ class Inventory:
         return Matrix(torch.empty(0), 0)
 
     def experts(self, each: Sequence[Rows], inputs: Share) -> Matrix:
-        before = self.bytes
         matrices = [self.matrix(rows, inputs) for rows in each]
-        self.expert_bytes += self.bytes - before
         return matrices[0]
 
     def vector(self, rows: Rows) -> Tensor:
@@ -87,20 +90,31 @@ class Inventory:
     def ignore(self, prefix: str) -> None:
         self.ignored += (prefix,)
 
+    def tie(self, copy: str, original: str) -> None:
+        self.ignore(copy)
+        self.tied[copy] = original
+
     def _row_bytes(self, name: str, inputs: Share) -> int:
-        if self._layout == "mxfp4" and ".experts." in name:
+        if self.layout == "mxfp4" and ".experts." in name:
             return inputs.size // 2 + _mxfp4_blocks(inputs).size
-        if self._layout in (None, "mxfp4") or not CUSTOMARY_FP8.search(name):
+        if self.layout in (None, "mxfp4") or not CUSTOMARY_FP8.search(name):
             return inputs.size * self.dtype.itemsize
-        scales = fp8.block_columns(inputs).size if self._layout == "block" else 1
+        scales = fp8.block_columns(inputs).size if self.layout == "block" else 1
         return inputs.size + scales * torch.float32.itemsize
 
 
 class Loader:
     """Reads one matrix at a time, so that a model goes from the disk to a card through little RAM."""
 
-    def __init__(self, files: TensorFiles, dtype: torch.dtype, kernels: Kernels, group: Group) -> None:
-        self._files, self.dtype, self.kernels, self.group = files, dtype, kernels, group
+    def __init__(
+        self,
+        files: TensorFiles,
+        dtype: torch.dtype,
+        layout: fp8.Layout | None,
+        kernels: Kernels,
+        group: Group,
+    ) -> None:
+        self._files, self.dtype, self.layout, self.kernels, self.group = files, dtype, layout, kernels, group
 
     def matrix(self, rows: Rows, inputs: Share) -> Matrix:
         return self.kernels.pack(*self._stacked(runs(rows), inputs))
@@ -118,6 +132,9 @@ class Loader:
         return self._files.read(name).to(self.kernels.device, dtype, copy=True)
 
     def ignore(self, prefix: str) -> None:
+        pass
+
+    def tie(self, copy: str, original: str) -> None:
         pass
 
     def _stacked(self, rows: list[tuple[str, Share]], inputs: Share) -> tuple[Tensor, Tensor | None]:

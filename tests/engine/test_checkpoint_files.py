@@ -1,6 +1,8 @@
 """The files of a checkpoint: what may be in them, and what is refused."""
 
+import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,3 +134,30 @@ def test_a_caller_renames_and_takes_only_its_own(tmp_path):
         files.check({"layers.0.weight": (2, 3)})
     with pytest.raises(StartupError, match="are the same tensor"):
         TensorFiles([path], Naming({"midlayer.weight": "d2t"}))
+
+
+def test_a_head_that_is_said_to_be_tied_must_equal_the_embedding(tmp_path):
+    def store_head(change):
+        edit_tensors(tmp_path, lambda old: old | {"lm_head.weight": change(old["model.embed_tokens.weight"])})
+
+    edit_config(save_family("qwen3", tmp_path), tie_word_embeddings=True)
+    for same in torch.clone, torch.Tensor.bfloat16:
+        store_head(same)
+        check(tmp_path)
+    for other in torch.neg, lambda rows: rows[:5].clone():
+        store_head(other)
+        with pytest.raises(StartupError, match=r"lm_head.weight differs .*tie_word_embeddings to false"):
+            check(tmp_path)
+
+
+def test_the_token_tables_need_only_their_own_shards(tmp_path):
+    tensors = load_file(whole := Path(save_family("qwen3", tmp_path), "model.safetensors"))
+    tables = {name: tensors[name].clone() for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    save_file(tables | {"lm_head.activation_scale": torch.ones(())}, tmp_path / "tables.safetensors")
+    shards = dict.fromkeys(tensors, "absent.safetensors") | dict.fromkeys(tables, "tables.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    whole.unlink()
+    target = Blueprint.draw_up(EngineSettings(str(tmp_path))).target
+    assert target.token_tables().fetch_weights().shapes.keys() >= tables.keys()
+    with pytest.raises(StartupError, match=r"has no absent\.safetensors"):
+        target.fetch_weights()

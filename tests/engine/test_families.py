@@ -9,10 +9,11 @@ from torch.testing import assert_close
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.pages import Context
-from leadout.engine.parallel import Group
+from leadout.engine.parallel import Group, Share
 from leadout.engine.request import Sampling
 from leadout.engine.runner import Run, Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.weights import Inventory
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
 from leadout.text import formats
@@ -116,7 +117,14 @@ def test_quantised_weights_stay_narrow_and_the_footprint_knows(tmp_path, family,
     assert {each.data.dtype for each in matrices} == {held_as or torch.float8_e4m3fn}
     assert held_as or layers[0].attention.qkvz.matrix.data.dtype == torch.float8_e4m3fn
     held = sum(each.data.nbytes + each.scales.nbytes for each in matrices)
-    assert checkpoint.experts == (5, 2, pytest.approx(held / checkpoint.footprint.weight_bytes))
+    checkpoint.build(
+        checkpoint.config, whole := Inventory(checkpoint.dtype, checkpoint.fp8_layout, Group()), 1
+    )
+    counted = Inventory(checkpoint.dtype, checkpoint.fp8_layout, Group())
+    for name, shape in whole.shapes.items():
+        if ".experts." in name and len(shape) == 2:
+            counted.matrix({name: Share.whole(shape[0])}, Share.whole(shape[1]))
+    assert counted.bytes == held
 
 
 @pytest.mark.slow

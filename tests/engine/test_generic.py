@@ -11,9 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from leadout import LLM, SamplingParams
 from leadout.engine.blueprint import Blueprint
+from leadout.engine.models.generic import _compute_buffers
 from leadout.engine.models.interception import Interception
 from leadout.engine.settings import EngineSettings
 from leadout.errors import StartupError
+from tests.families import edit_tensors
 from tests.passes import TOKENS, load, logits_of
 from tests.real_models import DISTILGPT2, GPT2
 from tests.tiny import END, save
@@ -169,3 +171,22 @@ def test_gpt2_with_distilgpt2_on_real_weights():
         logits = oracle(torch.tensor([reply.prompt_token_ids + reply.token_ids[:-1]])).logits[0]
         logits = logits[-len(reply.token_ids) :]
         assert (logits.amax(-1) - logits[range(len(logits)), reply.token_ids]).max() < 1e-3
+
+
+def test_what_the_class_ignores_may_be_stored_but_not_another_tied_head(tmp_path, monkeypatch):
+    model = random_model("gemma2")
+    monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"])
+    target = Blueprint.draw_up(EngineSettings(save(model, tmp_path))).target
+    edit_tensors(tmp_path, lambda old: old | {"model.layers.2.eh_proj.weight": torch.ones(2, 2)})
+    target.fetch_weights()
+    edit_tensors(tmp_path, lambda old: old | {"lm_head.weight": -old["model.embed_tokens.weight"]})
+    with pytest.raises(StartupError, match=r"lm_head.weight differs .*tie_word_embeddings"):
+        target.fetch_weights()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_a_buffer_that_nothing_fills_is_refused(dtype):
+    model = random_model("gpt2")
+    model.transformer.register_buffer("table", torch.ones(3, dtype=dtype), persistent=False)
+    with pytest.raises(NotImplementedError, match=r"nothing gives transformer\.table a value"):
+        _compute_buffers(model, torch.device("cpu"))

@@ -13,6 +13,7 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.methods import load_with_cache
 from leadout.engine.engine import Engine
 from leadout.engine.graphs import GraphedPasses
+from leadout.engine.models.interface import Model
 from leadout.engine.pages import Context
 from leadout.engine.request import Request, Sampling
 from leadout.engine.runner import Run, Runner
@@ -125,7 +126,7 @@ def test_any_passes_draw_the_same_bits_as_eager_ones(runners, passes):
     assert results[0] == results[1]
 
 
-class Echo:
+class Echo(Model):
     """Keeps nothing, and gives back the features that it reads, beside their positions."""
 
     hidden_size = feature_size = 3

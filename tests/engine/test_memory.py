@@ -142,11 +142,11 @@ def test_a_drafter_actor_has_room_for_several_targets(draw_up, monkeypatch, plac
     blueprint = draw_up("8B", placement, max_model_len=1600, max_num_seqs=2)
     assert [fill(blueprint, each, Card()) for each in blueprint.checkpoints] == [200, 200 * targets]
     with budget_for(blueprint, blueprint.drafter, CPU) as budget:
-        assert (budget.usual, budget.room(None).pages) == (200, 200 * targets)
+        assert (budget.usual, budget.room(None)) == ((200, 2), (200 * targets, 2 * targets))
     monkeypatch.setattr(memory, "available_memory", lambda: 4 * GB)
     with budget_for(blueprint, blueprint.drafter, CPU) as budget:
         weight_bytes, page_bytes = sizes(blueprint.drafter.footprint)
-        assert budget.usual == 200 <= budget.room(None).pages < (4 * GB - weight_bytes) / page_bytes
+        assert budget.usual.pages == 200 <= budget.room(None).pages < (4 * GB - weight_bytes) / page_bytes
 
 
 def test_the_rehearsal_is_as_large_as_any_pass_that_the_engine_runs(target, drafter, monkeypatch):
@@ -273,7 +273,23 @@ def test_sliding_layers_let_a_long_context_fit(published):
     blueprint, *_ = published(
         "gemma-4-31B", max_model_len=int(re.findall(r"to (\d+) or", str(refusal.value))[0])
     )
-    assert CardBudget(blueprint, blueprint.target, Card()).estimate().seats >= 1
+    assert CardBudget(blueprint, blueprint.target, Card()).estimate().seats >= 4
+
+
+@pytest.mark.parametrize("name", ["Qwen3.6-27B", "gpt-oss-20b"])
+def test_a_long_context_on_a_cpu_leaves_seats_to_batch_with(published, monkeypatch, name):
+    blueprint, plan, models = published(name)
+    scarce = models[0].weight_bytes + memory._WORKING_BYTES + plan.bytes(models, plan.least)
+    for free, seats in (200 * GB, 16), (scarce, 1):
+        monkeypatch.setattr(memory, "available_memory", lambda free=free: free)
+        with budget_for(blueprint, blueprint.target, CPU) as budget:
+            assert budget.room(None) == (plan.least.pages, seats)
+
+
+def test_the_documented_examples_batch_on_one_card(published):
+    for name, settings in ("Qwen3.6-35B-A3B", {"fp8": True}), ("gemma-4-31B", {"max_model_len": 16384}):
+        blueprint, *_ = published(name, **settings)
+        assert CardBudget(blueprint, blueprint.target, Card()).estimate().seats >= 4
 
 
 layers = st.lists(

@@ -38,12 +38,12 @@ def test_parameters_and_rotations(tmp_path, name):
 def test_quantised_weights_are_counted_as_they_are_held(tmp_path):
     packed = inspect("gpt-oss-20b", tmp_path)
     assert packed.footprint.weight_bytes == pytest.approx(13.76e9, rel=0.002)  # the size of its files
-    assert packed.experts == (32, 4, pytest.approx(0.737, abs=0.001))
+    assert packed.dtype == torch.bfloat16 and packed.config.dtype is None
     for name in ("Qwen3.6-27B", "Qwen3.6-35B-A3B"):
         narrow = inspect(name, tmp_path, quantization_config=FP8_LAYOUTS["block"][0])
         assert 1 < narrow.footprint.weight_bytes / PARAMETERS[name] < 1.15
         assert narrow.divided(4, "ranks").rank_footprint.weight_bytes < 0.26 * narrow.footprint.weight_bytes
-        assert narrow.dtype == torch.bfloat16 and (narrow.experts is None) == (name == "Qwen3.6-27B")
+        assert narrow.dtype == torch.bfloat16
 
 
 def test_gemma_reads_its_global_heads_where_older_transformers_leave_them(tmp_path):
@@ -53,3 +53,9 @@ def test_gemma_reads_its_global_heads_where_older_transformers_leave_them(tmp_pa
     for each in config, older:
         layers = [layer_config(each, index) for index in (4, 5)]
         assert [(layer.num_key_value_heads, layer.head_dim) for layer in layers] == [(16, 256), (4, 512)]
+
+
+def test_ranks_share_unquantised_experts_evenly(tmp_path):
+    text = CONFIGS["Qwen3.6-35B-A3B"]["text_config"] | {"moe_intermediate_size": 1536, "num_hidden_layers": 4}
+    checkpoint = inspect("Qwen3.6-35B-A3B", tmp_path, text_config=text).divided(8, "ranks")
+    assert checkpoint.rank_footprint.weight_bytes < 1.05 * checkpoint.footprint.weight_bytes / 8

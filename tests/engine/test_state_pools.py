@@ -180,3 +180,13 @@ def test_snapshots_lie_where_later_requests_begin(margin):
 def test_a_margin_must_match_beyond_what_is_reused(shapes):
     ledger = Ledger(shapes, Room(20, 4), margin=1)
     assert [ledger.chat(each) for each in ([1] * 64, [1] * 64, [1] * 48 + [2] * 20)] == [0, 48, 32]
+
+
+@pytest.mark.parametrize("margin", [0, 1])
+def test_a_long_text_leaves_other_windows_cached(margin):
+    ledger = Ledger([ATTENTION, KVShape(1, 1, 20)], Room(200, 4), 32, margin)
+    prompt, reply, long = [1] * 70, [3] * 104, [2] * 800
+    ledger.chat(prompt, reply)
+    ledger.chat(long)
+    hits = [ledger.chat(each) + margin * PAGE_SIZE for each in (prompt, [*prompt, *reply, 4], [*long, 4])]
+    assert hits == [64, 160, 800]

@@ -12,6 +12,7 @@ from leadout.engine.drafters.methods import load_with_cache
 from leadout.engine.engine import Engine
 from leadout.engine.footprint import CachePlan, Room
 from leadout.engine.graphs import GraphedPasses
+from leadout.engine.models.interface import Model
 from leadout.engine.pages import Context
 from leadout.engine.request import Request, Sampling
 from leadout.engine.runner import Run, Runner
@@ -91,12 +92,14 @@ def test_with_a_drafter_cold_and_after_a_prefix_hit(blueprint, expected, load):
     assert steps[0].reused >= 96 and text(steps) == expected[1][41:]
 
 
-def test_when_the_cache_holds_only_one_long_request(blueprint, expected):
+def test_when_the_cache_holds_only_one_long_request(blueprint, expected, caplog):
+    caplog.set_level("INFO", "leadout")
     plan = CachePlan(blueprint.settings, 128)
     for room in plan.least, Room(10, 3):
         size = plan.bytes([blueprint.target.footprint], room)
         engine = Engine.load(changed(blueprint, kv_cache_memory_bytes=size))
         assert [*map(text, serve(engine, REQUESTS, 4))] == expected
+    assert "seats for 1 long requests at once, although max_num_seqs is 4" in caplog.text
 
 
 def test_under_preemption(blueprint, expected):
@@ -146,7 +149,7 @@ def test_the_cache_takes_the_bytes_that_were_planned(blueprint):
 
 
 def test_a_borrower_sees_a_whole_window_before_the_anchor(tmp_path):
-    class Looker:
+    class Looker(Model):
         hidden_size, cache_shapes = 1, ()
 
         def forward(self, inputs, taps=()):

@@ -11,7 +11,7 @@ from leadout.engine.drafters.network import Design, Network, Projection, checked
 from leadout.engine.hub import Source
 from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
-from leadout.engine.models.interface import Inputs
+from leadout.engine.models.interface import Inputs, Model
 from leadout.engine.models.layers import AddNorm, Linear, Norm
 from leadout.engine.models.rotation import rotation_table
 from leadout.engine.weights import Weights
@@ -110,7 +110,7 @@ def _layer(weights: Weights, config: Any, index: int) -> Layer:
     )
 
 
-class ContextReader:
+class ContextReader(Model):
     """`DFlash.remember` as a model, for a runner to drive."""
 
     def __init__(self, network: DFlash) -> None:

@@ -79,5 +79,6 @@ def _network(blueprint: Blueprint, kernels: Kernels, target: Runner | None) -> M
             (decoder := cast(Decoder, target.model)).embedding.matrix, decoder.head.matrix
         )
     else:
-        network.tables = Tables.load(blueprint.target.weights(kernels, Group()), blueprint.target.config)
-    return cast(Model, network)
+        weights = blueprint.target.token_tables().weights(kernels, Group())
+        network.tables = Tables.load(weights, blueprint.target.config)
+    return network

@@ -28,7 +28,7 @@ def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
     if target.mtp_num_hidden_layers > 1 or getattr(target, "mtp_use_dedicated_embeddings", False):
         raise StartupError("its MTP head has several layers or its own embeddings, which is not supported.")
     config = amended(zero_centred(target), target_taps=(target.num_hidden_layers,))
-    return Design(config, Naming(foreign=("model.",)))
+    return Design(config, Naming(foreign=(), only=("mtp.",)))
 
 
 class Mtp(Network):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from leadout.engine.models.interface import Model
 from leadout.engine.models.layers import TokenTable
 from leadout.engine.tensor_files import Naming
 from leadout.engine.weights import Weights
@@ -43,7 +44,7 @@ class Projection:
         return features
 
 
-class Network:
+class Network(Model):
     """It is built from (config, weights, context), as a target is. The config has `target_taps`."""
 
     tables: Tables  # given to it once it is built

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leadout.engine.models.attention import Attention
 from leadout.engine.models.delta import GatedDelta
-from leadout.engine.models.interface import Inputs, LayerCache
+from leadout.engine.models.interface import Inputs, LayerCache, Model
 from leadout.engine.models.layers import AddNorm, GatedMlp, TokenTable
 from leadout.engine.models.rotation import rotation_table
 from leadout.engine.weights import Weights
@@ -36,7 +36,7 @@ class Layer:
         return self.mlp(self.mlp_norm(x, residual)), residual
 
 
-class Decoder:
+class Decoder(Model):
     """`layer` makes each layer from the weights, its name, the config and its index."""
 
     def __init__(
@@ -49,6 +49,8 @@ class Decoder:
         ]
         self.norm = AddNorm(weights, "model.norm", config)
         self.head = self.embedding if config.tie_word_embeddings else TokenTable(weights, "lm_head", config)
+        if config.tie_word_embeddings:
+            weights.tie("lm_head.weight", "model.embed_tokens.weight")
         self.cache_shapes = [shape for each in self.layers if (shape := each.attention.cache_shape)]
         self.rotations = self._rotations(config, context)
 

@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from leadout.engine.models.layers import Linear, gating_of
+from leadout.engine.models.layers import Linear, gating_of, inner_share
 from leadout.engine.parallel import Share
 from leadout.engine.weights import Weights
 from leadout.errors import StartupError
-from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.interface import Gating, Routes
 
 
@@ -27,10 +26,7 @@ class Experts:
     def __init__(self, weights: Weights, name: str, config: Any, gating: Gating, bias: bool = False) -> None:
         self.kernels, self.group, self.gating = weights.kernels, weights.group, gating
         self.count, self.chosen = count_experts(config)
-        width, hidden = config.moe_intermediate_size, Share.whole(config.hidden_size)
-        inner = self.group.share(
-            width, SCALE_BLOCK if width >= SCALE_BLOCK * self.group.size else MXFP4_BLOCK
-        )
+        inner, hidden = inner_share(weights, config.moe_intermediate_size), Share.whole(config.hidden_size)
 
         def each(kind: str, rows: Share, *parts: str) -> list[dict[str, Share]]:
             return [{f"{name}.{e}.{part}_proj.{kind}": rows for part in parts} for e in range(self.count)]

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from leadout.engine.models.attention import window_of
 from leadout.engine.models.interception import Interception, attention
-from leadout.engine.models.interface import Inputs, KVShape
+from leadout.engine.models.interface import Inputs, KVShape, Model
 from leadout.engine.parallel import Share
 from leadout.engine.tensor_files import Naming
 from leadout.engine.weights import Weights
@@ -25,7 +25,7 @@ _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_p
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
-class Generic:
+class Generic(Model):
     capturable = False  # the class may wait for the device
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
@@ -110,6 +110,7 @@ def naming_of(config: Any) -> Naming:
         transposed=frozenset(
             f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D)
         ),
+        spare=tuple(sorted(model._keys_to_ignore_on_load_unexpected or ())),
     )
 
 
@@ -136,28 +137,29 @@ def _compute_buffers(model: Any, device: torch.device) -> None:
     for name, blank in [*model.named_buffers(remove_duplicate=False)]:
         if name not in stored:
             path, _, attribute = name.rpartition(".")
-            filler = torch.nan if blank.is_floating_point() else 0
-            setattr(
-                owner := model.get_submodule(path), attribute, torch.full_like(blank, filler, device=device)
-            )
-            model._init_weights(owner)
-            if getattr(owner, attribute).isnan().any():
+            owner, values = model.get_submodule(path), []
+            for filler in 0, 1:  # whatever is left unset will differ
+                setattr(owner, attribute, torch.full_like(blank, filler, device=device))
+                model._init_weights(owner)
+                values.append(getattr(owner, attribute))
+            if not torch.equal(*values):
                 raise NotImplementedError(f"nothing gives {name} a value")
 
 
 def _load(model: Any, weights: Weights) -> dict[int, Matrix]:
     """Puts the small tensors into the model, and returns the matrices by the id of their empty stand-ins."""
     matrices: dict[int, Matrix] = {}
+    names: dict[int, str] = {}
     for name, blank in model.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)
         for mask in "bias", "masked_bias":  # older files hold each attention's causal mask
             weights.ignore(f"{path.rpartition('.')[0]}.{mask}")
-        if id(blank) in matrices:  # tied
-            weights.ignore(name)
+        if id(blank) in names:
+            weights.tie(name, names[id(blank)])
         elif blank.ndim == 2 and attribute == "weight":
             outputs, inputs = map(Share.whole, blank.T.shape if isinstance(owner, Conv1D) else blank.shape)
-            matrices[id(blank)] = weights.matrix({name: outputs}, inputs)
+            matrices[id(blank)], names[id(blank)] = weights.matrix({name: outputs}, inputs), name
         elif blank.ndim == 3 and (parts := _EXPERT_PARTS.get(attribute)):
             delattr(owner, attribute)
             setattr(owner, attribute, experts := blank.unbind())

@@ -32,15 +32,11 @@ class Inputs(NamedTuple):
 
 
 class Model(Protocol):
-    """It may also have `feature_size`, if it reads `Inputs.features`, and `capturable = False`, if no graph
-    can replay it. A drafter may have `taps`, at which its own features are wanted.
-    """
-
     hidden_size: int
-
-    @property
-    def cache_shapes(self) -> Sequence[CacheShape]:
-        """This rank's, for each layer that keeps anything."""
+    cache_shapes: Sequence[CacheShape]  # this rank's, for each layer that keeps anything
+    feature_size: int = 0  # the width of `Inputs.features`, if it reads them
+    taps: Sequence[int] = ()  # at which a drafter's own features are wanted
+    capturable: bool = True  # whether a graph can replay it
 
     def forward(self, inputs: Inputs, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """Caches the tokens. Returns their final hidden states, and their features at each tap.

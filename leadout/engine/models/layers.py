@@ -12,7 +12,7 @@ from torch import Tensor
 from leadout.engine.parallel import Share
 from leadout.engine.weights import Rows, Weights
 from leadout.errors import StartupError
-from leadout.kernels.constants import SCALE_BLOCK
+from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.interface import Gating
 
 _GATINGS: dict[str, Gating] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -99,13 +99,19 @@ def gating_of(config: Any) -> Gating:
     return _GATINGS[config.hidden_act]
 
 
+def inner_share(weights: Weights, width: int) -> Share:
+    """Of an MLP. Blocks of scales stay whole, but only FP8's are large enough to make shares uneven."""
+    in_blocks = weights.layout == "block" and width >= SCALE_BLOCK * weights.group.size
+    return weights.group.share(width, SCALE_BLOCK if in_blocks else MXFP4_BLOCK)
+
+
 class GatedMlp:
     """`width` is the intermediate size unless given."""
 
     def __init__(self, weights: Weights, name: str, config: Any, width: int = 0) -> None:
         self.kernels, self.gating = weights.kernels, gating_of(config)
         hidden, bias = Share.whole(config.hidden_size), getattr(config, "mlp_bias", False)
-        inner = weights.group.share(width or config.intermediate_size, SCALE_BLOCK)  # FP8 blocks stay whole
+        inner = inner_share(weights, width or config.intermediate_size)
         self.gate_up = Linear(weights, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias)
         self.down = Linear(weights, {f"{name}.down_proj": hidden}, inner, bias)
 
