@@ -98,7 +98,7 @@ class Parameters:
         fresh: Callable[[str, tuple[int, ...]], Tensor],
     ) -> None:
         self.kernels, self.group, self.dtype = cast(Kernels, kernels), Group(), torch.float32
-        self.fixed, self._start, self._fresh = dict(fixed), start, fresh
+        self.fixed, self._start, self._fresh, self.layout = dict(fixed), start, fresh, None
         self.stacks: dict[tuple[tuple[str, Share], ...], Tensor] = {}
 
     def matrix(self, rows: Rows, inputs: Share) -> Matrix:

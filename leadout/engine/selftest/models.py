@@ -90,17 +90,20 @@ class _RandomCheckpoint(Checkpoint):
 class _RandomWeights:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, group: Group) -> None:
         self._checkpoint, self.kernels, self.group = checkpoint, kernels, group
-        self._generator = torch.Generator().manual_seed(0)
+        self.layout, self._generator = checkpoint.fp8_layout, torch.Generator().manual_seed(0)
 
     def matrix(self, rows: Mapping[str, Share], inputs: Share) -> Matrix:
         outputs = sum(share.size for share in rows.values())
         values, blur = torch.randn(2, min(outputs, _DISTINCT_ROWS), inputs.size, generator=self._generator)
         values += getattr(self._checkpoint.config, "blur", 0) * blur
         picks, scale = torch.arange(outputs) % _DISTINCT_ROWS, inputs.size**-0.5
-        if self._checkpoint.fp8_layout and "_proj." in next(iter(rows)):
+        if self.layout and "_proj." in next(iter(rows)):
             scales = torch.full([outputs, math.ceil(inputs.size / SCALE_BLOCK)], scale)
             return self.kernels.pack(values[picks].to(torch.float8_e4m3fn), scales)
         return self.kernels.pack((values * scale).to(self._checkpoint.dtype)[picks])
+
+    def tie(self, copy: str, original: str) -> None:
+        pass
 
     def vector(self, rows: Mapping[str, Share]) -> Tensor:
         size = sum(share.size for share in rows.values())
