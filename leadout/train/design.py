@@ -81,7 +81,7 @@ class Designer:
             return Checkpoint.inspect(source, target.settings, None)
         if self.method == "medusa":  # whose shape the server takes from its tensors
             config = amended(target.config, medusa_num_heads=self.guesses, medusa_num_layers=1)
-            return Checkpoint.of(source, Medusa, config, target.settings, None)
+            return Checkpoint.of(source, Medusa, config, target.settings, None)  # type: ignore[arg-type]
         save_file({}, folder.work / "model.safetensors")
         settings = SpeculativeSettings(self.method, source.name, num_speculative_tokens=self.guesses)  # type: ignore[arg-type]
         return drafter_for(target, settings, target.tokenizer())

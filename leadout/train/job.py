@@ -41,7 +41,7 @@ class Job:
         self._options, self._device, self._duplicates = options, default_device(), 0
         if self._device.type == "cpu":
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-        given = {
+        given: dict[str, Any] = {
             "model": options.start,
             "method": options.method,
             "num_speculative_tokens": options.block_size,

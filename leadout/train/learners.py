@@ -20,7 +20,7 @@ from leadout.kernels.interface import Matrix
 from leadout.train.cache import Example
 from leadout.train.folder import Folder
 from leadout.train.target import Target, capped
-from leadout.train.trainable import TRUNK, Parameters, Tree
+from leadout.train.trainable import TRUNK, Pages, Parameters, Tree
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "*.jinja")
 
@@ -123,10 +123,8 @@ class _Passes:
     """Lays out the passes of one step, and holds the keys and values that they leave."""
 
     def __init__(self, network: Any, examples: Sequence[Example], anchors: Sequence[Tensor]) -> None:
-        self._device, self._pages = (
-            network.kernels.device,
-            [(each.heads, []) for each in network.cache_shapes],
-        )
+        self._device = network.kernels.device
+        self._pages = [(each.heads, Pages()) for each in network.cache_shapes]
         self._examples, self._anchors = examples, anchors
 
     def trunk(self, shift: int = 0, features: Tensor | None = None) -> Inputs:

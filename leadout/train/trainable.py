@@ -78,8 +78,8 @@ class TrainingKernels:
             back, fork = at[:, None] - positions, fork[:, None]
             visible = (forks == fork) | ((forks == TRUNK) & (positions < fork))
             visible &= ((back >= 0) | (not sight.causal)) & (back.abs() < (sight.window or TRUNK))
-            heads_first = (each.transpose(0, 1)[None].to(self._fast) for each in (asking, keys, values))
-            output = scaled_dot_product_attention(*heads_first, visible, scale=sight.scale, enable_gqa=True)  # type: ignore[call-arg]
+            q, k, v = (each.transpose(0, 1)[None].to(self._fast) for each in (asking, keys, values))
+            output = scaled_dot_product_attention(q, k, v, visible, scale=sight.scale, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs).float()
 
@@ -112,6 +112,9 @@ class Parameters:
 
     def experts(self, *_: Any) -> Matrix:
         raise NotImplementedError
+
+    def ignore(self, *_: Any) -> None:
+        pass
 
     def named(self) -> dict[str, Tensor]:
         return {
