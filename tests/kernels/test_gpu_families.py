@@ -13,8 +13,8 @@ pytest.importorskip("triton")
 
 from leadout.engine.runner import Runner
 from leadout.engine.selftest.interpreter import INTERPRETER, interpreting
-from leadout.engine.selftest.kernels import REFERENCE
 from leadout.kernels.gpu import GpuKernels
+from leadout.kernels.reference import ReferenceKernels
 from tests.engine.test_families import blueprint_of, logits_of
 from tests.families import WINDOW, save_family
 
@@ -28,6 +28,13 @@ SPECIAL_KERNELS = {
     "gpt-oss-20b": {"_multiply_experts"},
     "Llama-3.1-70B": set(),
 }
+
+
+class RoundingReference(ReferenceKernels):
+    """Rounds a product's tokens to the weight's type, as a card does. A tiny model magnifies that."""
+
+    def linear(self, x, weight):
+        return super().linear(x.to(weight.data.dtype).float(), weight)
 
 
 def test_what_the_published_models_launch_compiles_and_fits_an_h100():
@@ -50,14 +57,14 @@ def test_what_the_published_models_launch_compiles_and_fits_an_h100():
         ("qwen3_5_moe_text", "float32", 1e-3),
         ("gemma4_small", "float32", 1e-3),
         ("gpt_oss_mxfp4", "float32", 1e-3),
-        ("qwen3_5_text", "float16", 0.15),  # which narrows what passes between the kernels
+        ("qwen3_5_text", "float16", 0.02),  # which narrows what passes between the kernels
     ],
 )
 def test_a_family_gives_the_reference_logits_whatever_the_passes(tmp_path, family, dtype, tolerance):
     blueprint = blueprint_of(save_family(family, tmp_path), dtype=dtype)
     ours, theirs = (
         Runner.load(blueprint, blueprint.target, kernels)
-        for kernels in (GpuKernels(INTERPRETER, getattr(torch, dtype)), REFERENCE)
+        for kernels in (GpuKernels(INTERPRETER, getattr(torch, dtype)), RoundingReference(INTERPRETER.device))
     )
     passes = (WINDOW, 0, 0), (1, 1, 2), (1, 0, 0)
     with interpreting():
