@@ -30,6 +30,7 @@ _FORMATS = {
 }
 _PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
 _NOT_TEXT = ("visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_projector.")
+_FOREIGN = ("mtp.", *_NOT_TEXT, *(f"model.{part}" for part in _NOT_TEXT))
 _DERIVED_TENSORS = ("rotary_emb.inv_freq", "lm_head.weight")  # saved by some tools, although implied
 # The kernels need none of these.
 _CALIBRATION_TENSORS = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
@@ -50,7 +51,7 @@ class Naming(NamedTuple):
 
     prefixes: Mapping[str, str] = {}  # as stored: as the model has it
     # The starts of names, once changed, that are somebody else's unless the model asks for them.
-    foreign: tuple[str, ...] = ("mtp.", *_NOT_TEXT, *(f"model.{part}" for part in _NOT_TEXT))
+    foreign: tuple[str, ...] = _FOREIGN
     patterns: Mapping[str, str] = {}  # regular expressions and their replacements, applied first
     transposed: frozenset[str] = frozenset()  # weights stored as [inputs, outputs], by their changed names
     spare: tuple[str, ...] = ()  # regular expressions that find more names that are somebody else's

@@ -98,7 +98,8 @@ class Parameters:
         fresh: Callable[[str, tuple[int, ...]], Tensor],
     ) -> None:
         self.kernels, self.group, self.dtype = cast(Kernels, kernels), Group(), torch.float32
-        self.fixed, self._start, self._fresh, self.layout = dict(fixed), start, fresh, None
+        self.fixed, self._start, self._fresh = dict(fixed), start, fresh
+        self.layout: fp8.Layout | None = None
         self.stacks: dict[tuple[tuple[str, Share], ...], Tensor] = {}
 
     def matrix(self, rows: Rows, inputs: Share) -> Matrix:
@@ -115,6 +116,12 @@ class Parameters:
 
     def ignore(self, *_: Any) -> None:
         pass
+
+    def tie(self, copy: str, original: str) -> None:
+        raise NotImplementedError
+
+    def ignore(self, prefix: str) -> None:
+        raise NotImplementedError
 
     def named(self) -> dict[str, Tensor]:
         return {

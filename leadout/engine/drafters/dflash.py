@@ -115,8 +115,11 @@ class ContextReader(Model):
 
     def __init__(self, network: DFlash) -> None:
         self.hidden_size, self.cache_shapes = network.hidden_size, network.cache_shapes
-        self.logits, self._remember = network.logits, network.remember
+        self._network = network
 
     def forward(self, inputs: Inputs, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        self._remember(inputs)
+        self._network.remember(inputs)
         return inputs.positions.new_empty(len(inputs.positions), 0), []
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._network.logits(hidden)

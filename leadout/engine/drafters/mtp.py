@@ -45,7 +45,7 @@ class Mtp(Network):
         self.fc = Linear.whole(weights, "mtp.fc", width, 2 * width)
         self.layer = qwen3_5_layer(weights, "mtp.layers.0", config)
         self.norm = AddNorm(weights, "mtp.norm", config)
-        self.cache_shapes = [self.layer.attention.cache_shape]
+        self.cache_shapes = [shape] if (shape := self.layer.attention.cache_shape) else []
         self.rotations = rotation_table(config, context).to(self.kernels.device)
 
     def forward(self, inputs: Inputs, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
