@@ -120,9 +120,6 @@ class Parameters:
     def tie(self, copy: str, original: str) -> None:
         raise NotImplementedError
 
-    def ignore(self, prefix: str) -> None:
-        raise NotImplementedError
-
     def named(self) -> dict[str, Tensor]:
         return {
             name: part
