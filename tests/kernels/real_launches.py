@@ -41,9 +41,9 @@ class ShapesOnly(Inventory):
 
     def _stored(self, rows, inputs, *experts):
         empty = partial(self._empty, *experts, sum(share.size for _, share in runs(rows)))
-        if self._layout == "mxfp4" and experts:
+        if self.layout == "mxfp4" and experts:
             return empty(inputs // 2, dtype=torch.uint8), empty(inputs // MXFP4_BLOCK, dtype=torch.uint8)
-        if self._layout == "block" and all(map(CUSTOMARY_FP8.search, rows)):
+        if self.layout == "block" and all(map(CUSTOMARY_FP8.search, rows)):
             return empty(inputs, dtype=torch.float8_e4m3fn), empty(math.ceil(inputs / SCALE_BLOCK))
         return [empty(inputs, dtype=self.dtype)]
 

@@ -22,6 +22,7 @@ from leadout.engine.parallel import Group, Share
 from leadout.engine.request import Limits, Request, Step
 from leadout.engine.runner import Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.weights import Inventory, Rows, runs
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.interface import Kernels, Matrix
 from leadout.policy.costs import CostCurve
@@ -87,13 +88,14 @@ class _RandomCheckpoint(Checkpoint):
         return self.build(self.config, _RandomWeights(self, kernels, group), self.context)
 
 
-class _RandomWeights:
+class _RandomWeights(Inventory):
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, group: Group) -> None:
-        self._checkpoint, self.kernels, self.group = checkpoint, kernels, group
-        self.layout, self._generator = checkpoint.fp8_layout, torch.Generator().manual_seed(0)
+        super().__init__(checkpoint.dtype, checkpoint.fp8_layout, group)
+        self._checkpoint, self.kernels = checkpoint, kernels
+        self._generator = torch.Generator().manual_seed(0)
 
-    def matrix(self, rows: Mapping[str, Share], inputs: Share) -> Matrix:
-        outputs = sum(share.size for share in rows.values())
+    def matrix(self, rows: Rows, inputs: Share) -> Matrix:
+        outputs = sum(share.size for _, share in runs(rows))
         values, blur = torch.randn(2, min(outputs, _DISTINCT_ROWS), inputs.size, generator=self._generator)
         values += getattr(self._checkpoint.config, "blur", 0) * blur
         picks, scale = torch.arange(outputs) % _DISTINCT_ROWS, inputs.size**-0.5
@@ -102,9 +104,6 @@ class _RandomWeights:
             return self.kernels.pack(values[picks].to(torch.float8_e4m3fn), scales)
         return self.kernels.pack((values * scale).to(self._checkpoint.dtype)[picks])
 
-    def tie(self, copy: str, original: str) -> None:
-        pass
-
-    def vector(self, rows: Mapping[str, Share]) -> Tensor:
-        size = sum(share.size for share in rows.values())
+    def vector(self, rows: Rows) -> Tensor:
+        size = sum(share.size for _, share in runs(rows))
         return (1 + 0.2 * torch.randn(size, generator=self._generator)).to(self.kernels.device)
