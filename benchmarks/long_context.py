@@ -7,7 +7,7 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -36,27 +36,41 @@ SHAPE = {
 }
 
 
-def measure(layers: Sequence[str], lengths: Sequence[int]) -> Iterator[tuple[float, float, float]]:
-    """Milliseconds for a token of the prompt and one of the reply, and MB of RAM gained since loading.
+class Subject:
+    """One model in an engine of its own, and the RAM that its steps have gained."""
 
-    Each prompt extends the one before, so only its new stretch is read.
-    """
-    with TemporaryDirectory() as folder:
-        shape = SHAPE | {"layer_types": layers, "num_hidden_layers": len(layers)}
-        save_family("qwen3_5_text", folder, dtype=torch.bfloat16, **shape)
-        engine = Engine.load(Blueprint.draw_up(EngineSettings(folder, max_num_seqs=1)))
-    text, loaded = random.Random(0).choices(range(1, 257), k=max(lengths)), _resident()
-    for length in lengths:
-        engine.add(request := Request(text[:length], REPLY_TOKENS, Sampling(1.0, 0, 1.0, 0)))
-        began = time.perf_counter()
-        while not (steps := engine.step()):
-            pass
-        reading, decoding = (time.perf_counter() - began) / (length - steps[request.id].reused), []
-        while engine.scheduler.depth:
-            began = time.perf_counter()
-            engine.step()
-            decoding.append(time.perf_counter() - began)
-        yield 1e3 * reading, 1e3 * statistics.median(decoding), (_resident() - loaded) / 1e6
+    def __init__(self, layers: Sequence[str]) -> None:
+        with TemporaryDirectory() as folder:
+            shape = SHAPE | {"layer_types": layers, "num_hidden_layers": len(layers)}
+            save_family("qwen3_5_text", folder, dtype=torch.bfloat16, **shape)
+            self._engine = Engine.load(Blueprint.draw_up(EngineSettings(folder, max_num_seqs=1)))
+        self._gained = 0
+
+    def ask(self, prompt: list[int]) -> None:
+        self._engine.add(Request(prompt, REPLY_TOKENS, Sampling(1.0, 0, 1.0, 0)))
+        self._unread, self._reading = len(prompt), 0.0
+        self._decoding: list[float] = []
+        self._begun = False
+
+    def step(self) -> bool:
+        """False once the reply has ended."""
+        if not self._engine.scheduler.depth:
+            return False
+        resident, began = _resident(), time.perf_counter()
+        steps = self._engine.step()
+        seconds = time.perf_counter() - began
+        self._gained += _resident() - resident
+        if self._begun:
+            self._decoding.append(seconds)
+        else:
+            self._reading += seconds
+            for step in steps.values():
+                self._begun, self._unread = True, self._unread - step.reused
+        return True
+
+    def figures(self) -> str:
+        reading, decoding = 1e3 * self._reading / self._unread, 1e3 * statistics.median(self._decoding)
+        return f"{reading:.3f} | {decoding:.2f} | {self._gained / 1e6:.0f}"
 
 
 def _resident() -> int:
@@ -66,7 +80,14 @@ def _resident() -> int:
 
 if __name__ == "__main__":
     lengths = [*map(int, sys.argv[1:])] or LENGTHS
+    text = random.Random(0).choices(range(1, 257), k=max(lengths))
+    subjects = {name: Subject(layers) for name, layers in MODELS.items()}
     print("| model | context | ms a prompt token | ms a reply token | MB gained |\n|---|---|---|---|---|")
-    for name, layers in MODELS.items():
-        for length, (reading, decoding, memory) in zip(lengths, measure(layers, lengths), strict=True):
-            print(f"| {name} | {length:,} | {reading:.2f} | {decoding:.2f} | {memory:.0f} |", flush=True)
+    for length in lengths:
+        for subject in subjects.values():
+            subject.ask(text[:length])  # it extends the last prompt, so only the new stretch is read
+        # They step in turn, so that the host's noise falls on both alike.
+        while sum(subject.step() for subject in subjects.values()):
+            pass
+        for name, subject in subjects.items():
+            print(f"| {name} | {length:,} | {subject.figures()} |", flush=True)

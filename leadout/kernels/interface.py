@@ -96,7 +96,8 @@ class Seat(NamedTuple):
 
     A state cannot be truncated, so it is stored only as far as the tokens are certain. The inputs of the
     rest are logged, and the next pass replays those that proved right. A sequence's rows are therefore
-    the `replayed` ones from its log, and then its run.
+    the `replayed` ones from its log, and then its run. Within a pass, no two sequences write the same slot,
+    and none writes a slot that is another's `source`.
     """
 
     source: int  # the slot to start from, or -1 for zeros
