@@ -19,7 +19,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.layouts import completed
+from leadout.engine.drafters.detection import completed
 from leadout.engine.engine import Engine
 from leadout.engine.request import Request
 from leadout.engine.settings import EngineSettings, SpeculativeSettings

@@ -15,7 +15,7 @@ from leadout.autoscale import Autoscaler
 from leadout.config.reading import read
 from leadout.config.settings import ARGS, Device, RouterSettings, engine_settings, router_settings
 from leadout.config.validation import Tree, conform, keys_of, refuse_unknown, validate
-from leadout.engine.drafters.layouts import completed
+from leadout.engine.drafters.detection import completed
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import StartupError
 

@@ -9,14 +9,14 @@ from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import settle_in, whereabouts
 from leadout.deployments.wire import Address
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.drafters.loading import load_model_drafter
 
 
 class Drafter:
     def __init__(self, blueprint: Blueprint, has_own_device: bool) -> None:
         settle_in()
         self._whereabouts, self._ranks, self._pair = whereabouts(), Ranks(), blueprint.pair
-        self._model = load_with_cache(blueprint, self._ranks.load)
+        self._model = load_model_drafter(blueprint, self._ranks.load)
         self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
 
     async def address(self) -> tuple[object, Address]:

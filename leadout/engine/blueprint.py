@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.drafters import mtp
-from leadout.engine.drafters.network import Network
+from leadout.engine.drafters.networks import mtp
+from leadout.engine.drafters.networks.network import Network
 from leadout.engine.drafters.pairing import drafter_for
 from leadout.engine.grammar import Matchers
 from leadout.engine.hub import Source, read_json

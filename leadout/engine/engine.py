@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.drafters.interface import Drafter
-from leadout.engine.drafters.methods import load_backlogs, load_inline
+from leadout.engine.drafters.loading import load_backlogs, load_inline
 from leadout.engine.features import Backlogs
 from leadout.engine.grammar import Matchers
 from leadout.engine.guides import Guides

@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.completion import Completion, complete
-from leadout.engine.drafters.layouts import completed
+from leadout.engine.drafters.detection import completed
 from leadout.engine.engine import Engine
 from leadout.engine.intake import Intake
 from leadout.engine.params import SamplingParams

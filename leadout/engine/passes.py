@@ -46,11 +46,12 @@ class Capacity(NamedTuple):
     pages: int  # of one sequence
 
     @classmethod
-    def of(cls, settings: EngineSettings, context: int, verifies: bool) -> "Capacity":
+    def of(cls, settings: EngineSettings, context: int, whole_blocks: bool) -> "Capacity":
+        """`whole_blocks` is for a model that verifies or guesses a block in one pass."""
         sequences = min(settings.max_num_seqs, settings.token_budget)
-        guesses = sequences * settings.largest_block if verifies else 0
+        guesses = sequences * settings.largest_block if whole_blocks else 0
         # A drafter gives each sequence a token even when a prompt has spent the budget.
-        tokens = min(settings.token_budget + (guesses if verifies else sequences), sequences * context)
+        tokens = min(settings.token_budget + (guesses if whole_blocks else sequences), sequences * context)
         return cls(tokens, sequences, min(sequences + guesses, tokens), math.ceil(context / PAGE_SIZE))
 
 

@@ -109,9 +109,8 @@ class Runner:
         kernels = kernels or kernels_for(default_device(), checkpoint.dtype, settings.batch_invariant)
         vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
         plan, is_target = CachePlan(settings, checkpoint.context), checkpoint is blueprint.target
-        capacity = Capacity.of(
-            settings, checkpoint.context, is_target or "block_rows" in vars(checkpoint.config)
-        )
+        whole_blocks = is_target or (blueprint.network is not None and blueprint.network.way == "block")
+        capacity = Capacity.of(settings, checkpoint.context, whole_blocks)
 
         def allocate(room: Room | None) -> list[Store]:
             return [plan.allocate(each, checkpoint.cache_dtype, room, kernels) for each in model.cache_shapes]

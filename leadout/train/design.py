@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.drafters.medusa import Medusa
+from leadout.engine.drafters.networks.medusa import Medusa
 from leadout.engine.drafters.pairing import drafter_for
 from leadout.engine.hub import Source, read_json
 from leadout.engine.models import ARCHITECTURES
@@ -81,7 +81,7 @@ class Designer:
             return Checkpoint.inspect(source, target.settings, None)
         if self.method == "medusa":  # whose shape the server takes from its tensors
             config = amended(target.config, medusa_num_heads=self.guesses, medusa_num_layers=1)
-            return Checkpoint.of(source, Medusa, config, target.settings, None)  # type: ignore[arg-type]
+            return Checkpoint.of(source, Medusa, config, target.settings, None)
         save_file({}, folder.work / "model.safetensors")
         settings = SpeculativeSettings(self.method, source.name, num_speculative_tokens=self.guesses)  # type: ignore[arg-type]
         return drafter_for(target, settings, target.tokenizer())

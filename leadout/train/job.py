@@ -15,7 +15,7 @@ import torch
 from leadout.bench.prompt_file import stream_prompts
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.drafters.layouts import completed
+from leadout.engine.drafters.detection import completed
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import LeadoutError
 from leadout.kernels.backends import default_device

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.drafters.network import Tables
+from leadout.engine.drafters.networks.network import Tables
 from leadout.engine.models.interface import Inputs, LayerCache
 from leadout.engine.models.rotation import rotation_table
 from leadout.engine.parallel import Group

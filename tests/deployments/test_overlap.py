@@ -10,7 +10,7 @@ import pytest
 from leadout import LLM, SamplingParams
 from leadout.deployments.draft_client import RemoteDrafter
 from leadout.deployments.draft_server import DraftServer
-from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
 from tests.serving import eventually
 
@@ -29,7 +29,7 @@ def test_overlap_changes_neither_text_nor_guesses_with_real_models(target, draft
     prompts, params = ["a", "bcd", "efghij"], SamplingParams(seed=2, max_tokens=80, block_size=2)
     inline = llm.generate(prompts, params)
 
-    model, remote = load_with_cache(llm._blueprint), RemoteDrafter()
+    model, remote = load_model_drafter(llm._blueprint), RemoteDrafter()
     server = DraftServer(model, "127.0.0.1", overlap=True)
     with pytest.raises(AuthenticationError):
         remote.connect(server.address._replace(key=b"wrong"))

@@ -2,7 +2,7 @@ import pytest
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.interface import Ask
-from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.drafters.ngram import NgramDrafter
 from leadout.engine.request import Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
@@ -44,7 +44,7 @@ def model(target, drafter):
     settings = EngineSettings(
         target, max_model_len=128, max_num_seqs=1, max_num_batched_tokens=16, speculative_config=speculative
     )
-    return load_with_cache(Blueprint.draw_up(settings))
+    return load_model_drafter(Blueprint.draw_up(settings))
 
 
 def afresh(model, tokens):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
 from leadout.engine.graphs import GraphedPasses
 from leadout.engine.models.interface import Model
@@ -187,7 +187,7 @@ def test_prefill_drafting_and_every_block_size_replay_what_was_captured_at_the_s
     def load(*model):
         return graphed(*model, kernels)
 
-    engine = Engine.load(blueprint, load_with_cache(blueprint, load), load)
+    engine = Engine.load(blueprint, load_model_drafter(blueprint, load), load)
     captures, kernels.replays, kernels.from_python = kernels.captures, 0, 0
     replies = generate(engine, block_sizes)
     assert (kernels.captures, kernels.from_python) == (captures, 0)

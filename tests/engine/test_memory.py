@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from leadout.engine import memory
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
 from leadout.engine.footprint import CachePlan, Footprint, Room
 from leadout.engine.memory import CardBudget, budget_for, room_granted, room_on_one_machine
@@ -172,7 +172,7 @@ def test_the_rehearsal_is_as_large_as_any_pass_that_the_engine_runs(target, draf
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=5)
     limits = {"max_model_len": 100, "max_num_seqs": 4, "max_num_batched_tokens": 12}
     blueprint = Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **limits))
-    engine = Engine.load(blueprint, load_with_cache(blueprint, load), load)
+    engine = Engine.load(blueprint, load_model_drafter(blueprint, load), load)
     for seed, length in enumerate([1, 2, 3, 60, 1, 40]):
         engine.add(Request([seed + 1] * length, 40, Sampling(1.0, 0, 1.0, seed), decision=Decision(5, "")))
     while engine.scheduler.depth:

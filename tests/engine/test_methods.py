@@ -11,7 +11,7 @@ from leadout import LLM, SamplingParams
 from leadout.deployments.draft_client import RemoteDrafter
 from leadout.deployments.draft_server import DraftServer
 from leadout.engine.drafters.interface import Ask, Draft, Features
-from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
 from leadout.engine.request import Sampling
 from leadout.policy.allocation import Pass
@@ -133,7 +133,7 @@ def test_preemption_and_a_socket_change_no_guess(kind, tmp_path):
     llm, params = LLM(target, speculative_config=speculative, **SMALL), replace(HOT, block_size=GUESSES)
     inline = llm.generate(PROMPTS, params)
 
-    drafter, remote = load_with_cache(llm._blueprint), RemoteDrafter()
+    drafter, remote = load_model_drafter(llm._blueprint), RemoteDrafter()
     server = DraftServer(drafter, "127.0.0.1", overlap=True)
     remote.connect(server.address)
     llm._engine = Engine.load(llm._blueprint, remote)

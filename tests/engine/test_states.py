@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.interface import Ask
-from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
 from leadout.engine.footprint import CachePlan, Room
 from leadout.engine.graphs import GraphedPasses
@@ -75,7 +75,7 @@ def graphed(blueprint, checkpoint):
 
 @pytest.mark.parametrize("load", [Runner.load, graphed])
 def test_with_a_drafter_cold_and_after_a_prefix_hit(blueprint, expected, load):
-    engine = Engine.load(blueprint, load_with_cache(blueprint, load), load)
+    engine = Engine.load(blueprint, load_model_drafter(blueprint, load), load)
     cold = serve(engine, REQUESTS, 4)
     assert [*map(text, cold)] == expected
     accepted = {len(step.tokens) - 1 for steps in cold for step in steps if step.drafted == 4}
@@ -126,8 +126,8 @@ def test_after_a_failover_and_when_scoring_a_known_prompt(blueprint, expected):
 
 def test_as_a_drafter_that_drafts_ahead(blueprint):
     model, fresh = (
-        load_with_cache(blueprint),
-        load_with_cache(changed(blueprint, enable_prefix_caching=False)),
+        load_model_drafter(blueprint),
+        load_model_drafter(changed(blueprint, enable_prefix_caching=False)),
     )
     tokens, sampling = TEXT[:40], Sampling(1.0, 0, 1.0, 5)
     for right in (4, 0, 5, 2, 5, 5, 1, 0):

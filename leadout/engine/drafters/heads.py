@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leadout.engine.drafters.interface import Ask, Draft
-from leadout.engine.drafters.medusa import Medusa
+from leadout.engine.drafters.networks.medusa import Medusa
 from leadout.engine.passes import DRAW_DTYPES
 from leadout.kernels.interface import Draws
 from leadout.policy.costs import CostCurve

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.interface import Ask, Draft
 from leadout.policy.costs import CostCurve
 
@@ -15,11 +14,6 @@ class NgramDrafter:
         self.costs = CostCurve.free()
         self._lengths = lengths
         self._texts: dict[str, str] = {}  # a character for each token, because str.rfind is fast
-
-    @classmethod
-    def load(cls, blueprint: Blueprint) -> "NgramDrafter":
-        assert blueprint.settings.speculative_config is not None
-        return cls(blueprint.settings.speculative_config.lookup_lengths)
 
     def propose(self, asks: Sequence[Ask]) -> list[Draft]:
         return [self._look_up(ask) for ask in asks]

@@ -1,11 +1,11 @@
 """Checks that a drafter's checkpoint suits its target, and says what to build from it."""
 
 from dataclasses import replace
-from typing import Any
 
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.drafters import assistant, dflash, eagle3, layouts, medusa, mtp
-from leadout.engine.drafters.network import Tables
+from leadout.engine.drafters.detection import method_of, read_raw
+from leadout.engine.drafters.networks import NETWORKS
+from leadout.engine.drafters.networks.network import Tables
 from leadout.engine.hub import Source
 from leadout.engine.models import ARCHITECTURES
 from leadout.engine.models.layers import amended
@@ -15,31 +15,22 @@ from leadout.engine.weights import Inventory
 from leadout.errors import StartupError
 from leadout.text.tokenizer import Tokenizer
 
-_NETWORKS: dict[str, tuple[Any, Any]] = {
-    "dflash": (dflash.design, dflash.DFlash),
-    "eagle3": (eagle3.design, eagle3.Eagle3),
-    "medusa": (medusa.design, medusa.Medusa),
-    "mtp": (mtp.design, mtp.Mtp),
-    "assistant": (assistant.design, assistant.Assistant),
-}
-
 
 def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer: Tokenizer) -> Checkpoint:
     source = Source.resolve(speculative.model, speculative.revision) if speculative.model else target.source
-    raw, method = layouts.read_config(source), speculative.method
+    raw, method = read_raw(source), speculative.method
     built_in = method == "mtp" and source == target.source
-    if not built_in and (found := layouts.method_of(source.name, raw)) != method:
+    if not built_in and (found := method_of(source.name, raw)) != method:
         raise StartupError(f"speculative_config.method is {method}, but {source.name} is for {found}.")
     if method == "draft_model":
         return _draft_model(source, target, tokenizer, speculative.draft_tensor_parallel_size)
-    kind = "assistant" if method == "mtp" and not built_in else method
+    network = NETWORKS["assistant" if method == "mtp" and not built_in else method]
     try:
         if target.build not in ARCHITECTURES.values():
             raise StartupError("that runs through transformers' own class, which gives no features.")
-        if kind == "assistant" and target.ranks > 1:
+        if network.way == "borrowing" and target.ranks > 1:
             raise StartupError("it reads the target's cache, and so needs a tensor_parallel_size of 1.")
-        design, network = _NETWORKS[kind]
-        config, naming = design(source, raw, target.config, speculative.num_speculative_tokens)
+        config, naming = network.design(source, raw, target.config, speculative.num_speculative_tokens)
         # It shares the target's tables, and follows it through its whole context.
         config = amended(config, dtype=target.config.dtype, max_position_embeddings=target.context)
         drafter = Checkpoint.of(source, network, config, target.settings, target.context, naming)
@@ -47,7 +38,7 @@ def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer:
         reason = error if isinstance(error, StartupError) else f"its config.json is invalid: {error}"
         pair = f"{source.name} cannot draft for {'itself' if built_in else target.source.name}"
         raise StartupError(f"{pair}: {' '.join(str(reason).split())}") from error
-    own_tables = kind != "medusa" and (speculative.in_own_actor or target.ranks > 1)
+    own_tables = network.way != "heads" and (speculative.in_own_actor or target.ranks > 1)
     return _with_tables(drafter, target) if own_tables else drafter
 
 

@@ -12,9 +12,9 @@ from typing import ClassVar, cast
 import torch
 from torch import Tensor
 
-from leadout.engine.drafters.dflash import ContextReader, DFlash
 from leadout.engine.drafters.guessing import Guesser, ModelDrafter
 from leadout.engine.drafters.interface import Ask
+from leadout.engine.drafters.networks.dflash import ContextReader, DFlash
 from leadout.engine.pages import Context
 from leadout.engine.passes import Passes
 from leadout.engine.runner import Drawn, Run, Runner

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.drafters.methods import load_with_cache
+from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
 from leadout.engine.hub import Source
 from leadout.engine.models import Model
@@ -58,7 +58,7 @@ def load(shape: Shape, kernels: Kernels, drafts: bool, **settings: Any) -> tuple
     blueprint = Blueprint(checked, target, drafter, Limits(shape["vocab_size"], target.context, frozenset()))
     load_runner = partial(_UntimedRunner.load, kernels=kernels)
     runner = load_runner(blueprint, target)
-    return Engine(checked, runner, load_with_cache(blueprint, load_runner) if drafts else None), runner
+    return Engine(checked, runner, load_model_drafter(blueprint, load_runner) if drafts else None), runner
 
 
 def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Step]]:

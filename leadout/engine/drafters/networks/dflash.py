@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.engine.drafters.layouts import Raw, trained_guesses
-from leadout.engine.drafters.network import Design, Network, Projection, checked_taps, filled_in, require_same
+from leadout.engine.drafters.detection import Raw, trained_guesses
+from leadout.engine.drafters.networks.network import (
+    Design,
+    Network,
+    Projection,
+    checked_taps,
+    filled_in,
+    require_same,
+)
 from leadout.engine.hub import Source
 from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
@@ -16,23 +23,6 @@ from leadout.engine.models.layers import AddNorm, Linear, Norm
 from leadout.engine.models.rotation import rotation_table
 from leadout.engine.weights import Weights
 from leadout.errors import StartupError
-
-
-def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-    config, layers = filled_in({**raw, "model_type": "qwen3"}), target.num_hidden_layers
-    require_same("hidden size", config.hidden_size, target.hidden_size)
-    require_same("vocabulary", config.vocab_size, target.vocab_size)
-    require_same("number of layers", raw.get("num_target_layers", layers), layers)
-    if guesses > (most := trained_guesses("dflash", raw) or 0):
-        raise StartupError(f"it was trained for {most} guesses, and num_speculative_tokens is {guesses}.")
-    if raw.get("mask_token_id") not in range(target.vocab_size):
-        raise StartupError(f"its mask_token_id is {raw.get('mask_token_id')}, which is not a token.")
-    ids = raw.get("target_layer_ids") or _usual_layer_ids(layers, config.num_hidden_layers)
-    config.target_taps, config.block_rows = checked_taps(ids, 1, target), guesses + 1
-    usual_scale = target.hidden_size**0.5 if target.model_type.startswith("gemma") else 1.0
-    config.input_embedding_scale = raw.get("input_embedding_scale", usual_scale)
-    config.reading_share = _reading_share(config)
-    return Design(config)
 
 
 def _reading_share(config: Any) -> float:
@@ -62,7 +52,25 @@ class _Fusion(Projection):
 class DFlash(Network):
     """A run is the anchor and then masks. Each mask's row predicts the token in its own place."""
 
+    way = "block"
     projection_kind = _Fusion
+
+    @staticmethod
+    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
+        config, layers = filled_in({**raw, "model_type": "qwen3"}), target.num_hidden_layers
+        require_same("hidden size", config.hidden_size, target.hidden_size)
+        require_same("vocabulary", config.vocab_size, target.vocab_size)
+        require_same("number of layers", raw.get("num_target_layers", layers), layers)
+        if guesses > (most := trained_guesses("dflash", raw) or 0):
+            raise StartupError(f"it was trained for {most} guesses, and num_speculative_tokens is {guesses}.")
+        if raw.get("mask_token_id") not in range(target.vocab_size):
+            raise StartupError(f"its mask_token_id is {raw.get('mask_token_id')}, which is not a token.")
+        ids = raw.get("target_layer_ids") or _usual_layer_ids(layers, config.num_hidden_layers)
+        config.target_taps, config.block_rows = checked_taps(ids, 1, target), guesses + 1
+        usual_scale = target.hidden_size**0.5 if target.model_type.startswith("gemma") else 1.0
+        config.input_embedding_scale = raw.get("input_embedding_scale", usual_scale)
+        config.reading_share = _reading_share(config)
+        return Design(config)
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
         super().__init__(config, weights)

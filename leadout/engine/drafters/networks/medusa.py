@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.engine.drafters.layouts import Raw
-from leadout.engine.drafters.network import Design, Network, require_same
+from leadout.engine.drafters.detection import Raw
+from leadout.engine.drafters.networks.network import Design, Network, require_same
 from leadout.engine.hub import Source
 from leadout.engine.models.layers import Linear, amended
 from leadout.engine.tensor_files import Naming, TensorFiles
@@ -18,31 +18,32 @@ from leadout.errors import StartupError
 _NAMING = Naming({"medusa_head.": ""}, foreign=("model.",))
 
 
-def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-    """Heads are counted from the tensors, because published configs understate them."""
-    stored = TensorFiles(source.weight_files(), _NAMING).shapes
-    heads = len({name.partition(".")[0] for name in stored if re.match(r"\d+\.", name)})
-    blocks = next(block for block in count() if f"0.{block}.linear.weight" not in stored)
-    if len(shape := stored.get(f"0.{blocks}.weight", ())) != 2:
-        raise StartupError(f"it lacks the matrix 0.{blocks}.weight, which ends its first head.")
-    require_same("hidden size", shape[1], target.hidden_size)
-    require_same("vocabulary", shape[0], target.vocab_size)
-    if guesses > heads:
-        raise StartupError(f"it has {heads} heads, and num_speculative_tokens is {guesses}.")
-    config = amended(
-        target,
-        medusa_num_heads=guesses,
-        medusa_num_layers=blocks,
-        target_taps=(target.num_hidden_layers,),
-        quantization_config=None,
-    )
-    unused = (f"{head}." for head in range(guesses, heads))
-    return Design(config, _NAMING._replace(foreign=(*_NAMING.foreign, *unused)))
-
-
 class Medusa(Network):
+    way = "heads"
     window = 1
     cache_shapes = ()
+
+    @staticmethod
+    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
+        """Heads are counted from the tensors, because published configs understate them."""
+        stored = TensorFiles(source.weight_files(), _NAMING).shapes
+        heads = len({name.partition(".")[0] for name in stored if re.match(r"\d+\.", name)})
+        blocks = next(block for block in count() if f"0.{block}.linear.weight" not in stored)
+        if len(shape := stored.get(f"0.{blocks}.weight", ())) != 2:
+            raise StartupError(f"it lacks the matrix 0.{blocks}.weight, which ends its first head.")
+        require_same("hidden size", shape[1], target.hidden_size)
+        require_same("vocabulary", shape[0], target.vocab_size)
+        if guesses > heads:
+            raise StartupError(f"it has {heads} heads, and num_speculative_tokens is {guesses}.")
+        config = amended(
+            target,
+            medusa_num_heads=guesses,
+            medusa_num_layers=blocks,
+            target_taps=(target.num_hidden_layers,),
+            quantization_config=None,
+        )
+        unused = (f"{head}." for head in range(guesses, heads))
+        return Design(config, _NAMING._replace(foreign=(*_NAMING.foreign, *unused)))
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
         super().__init__(config, weights)

@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.engine.drafters.layouts import Raw
-from leadout.engine.drafters.network import Design, Network, Projection, checked_taps, filled_in, require_same
+from leadout.engine.drafters.detection import Raw
+from leadout.engine.drafters.networks.network import (
+    Design,
+    Network,
+    Projection,
+    checked_taps,
+    filled_in,
+    require_same,
+)
 from leadout.engine.hub import Source
 from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
@@ -20,27 +27,6 @@ from leadout.errors import StartupError
 
 _NAMING = Naming({"midlayer.": "layers.0."}, foreign=("t2d", "verifier_"))
 _VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-
-
-def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-    """The original layout keeps the layer's keys at the top, and speculators' nests them."""
-    layer, layers = raw.get("transformer_layer_config") or raw, target.num_hidden_layers
-    kind = "qwen3" if layer.get("model_type") == "qwen3" else "llama"
-    config = filled_in({**layer, "model_type": kind}, **{key: bool(raw.get(key)) for key in _VARIANTS})
-    config.target_hidden_size = raw.get("target_hidden_size") or config.hidden_size
-    require_same("hidden size", config.target_hidden_size, target.hidden_size)
-    require_same("vocabulary", config.vocab_size, target.vocab_size)
-    if ids := (raw.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids"):
-        config.target_taps = checked_taps(ids, 1, target)
-    else:
-        ids = raw.get("eagle_aux_hidden_state_layer_ids") or raw.get("aux_hidden_state_layer_ids")
-        config.target_taps = checked_taps(ids or [2, layers // 2, layers - 3], 0, target)
-    config.trained_length = layer.get("max_position_embeddings")
-    config.draft_vocab_size = raw.get("draft_vocab_size") or config.vocab_size
-    stored = TensorFiles(source.weight_files(), _NAMING).shapes
-    config.own_embedding = "embed_tokens.weight" in stored or config.hidden_size != target.hidden_size
-    config.maps_tokens = "d2t" in stored or config.draft_vocab_size != config.vocab_size
-    return Design(config, _NAMING)
 
 
 class _Fusion(Projection):
@@ -59,8 +45,30 @@ class _Fusion(Projection):
 
 
 class Eagle3(Network):
+    way = "chain"
     projection_kind, reuse_margin = _Fusion, 1
     taps = (1,)  # its state, which stands in for features in its next guess
+
+    @staticmethod
+    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
+        """The original layout keeps the layer's keys at the top, and speculators' nests them."""
+        layer, layers = raw.get("transformer_layer_config") or raw, target.num_hidden_layers
+        kind = "qwen3" if layer.get("model_type") == "qwen3" else "llama"
+        config = filled_in({**layer, "model_type": kind}, **{key: bool(raw.get(key)) for key in _VARIANTS})
+        config.target_hidden_size = raw.get("target_hidden_size") or config.hidden_size
+        require_same("hidden size", config.target_hidden_size, target.hidden_size)
+        require_same("vocabulary", config.vocab_size, target.vocab_size)
+        if ids := (raw.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids"):
+            config.target_taps = checked_taps(ids, 1, target)
+        else:
+            ids = raw.get("eagle_aux_hidden_state_layer_ids") or raw.get("aux_hidden_state_layer_ids")
+            config.target_taps = checked_taps(ids or [2, layers // 2, layers - 3], 0, target)
+        config.trained_length = layer.get("max_position_embeddings")
+        config.draft_vocab_size = raw.get("draft_vocab_size") or config.vocab_size
+        stored = TensorFiles(source.weight_files(), _NAMING).shapes
+        config.own_embedding = "embed_tokens.weight" in stored or config.hidden_size != target.hidden_size
+        config.maps_tokens = "d2t" in stored or config.draft_vocab_size != config.vocab_size
+        return Design(config, _NAMING)
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
         super().__init__(config, weights)

@@ -2,16 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
+from leadout.engine.drafters.detection import Raw
+from leadout.engine.hub import Source
 from leadout.engine.models.interface import Model
 from leadout.engine.models.layers import TokenTable
 from leadout.engine.tensor_files import Naming
 from leadout.engine.weights import Weights
 from leadout.errors import StartupError
 from leadout.kernels.interface import Matrix
+
+# How a network is driven to guess.
+Way = Literal[
+    "chain",  # a token a pass, each fed back
+    "block",  # a whole block in one pass
+    "borrowing",  # a chain that attends to the target's cache
+    "heads",  # a head for each position, and no cache
+]
 
 
 class Tables(NamedTuple):
@@ -47,10 +57,21 @@ class Projection:
 class Network(Model):
     """It is built from (config, weights, context), as a target is. The config has `target_taps`."""
 
+    way: ClassVar[Way]
     tables: Tables  # given to it once it is built
     projection_kind: type[Projection] = Projection
     window = 128  # how many positions' features are worth keeping for it while it is not asked
     reuse_margin = 0  # 1 if a row of its cache depends on the next token too
+
+    @staticmethod
+    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
+        """From its config.json and the target's config. A StartupError says why they do not suit."""
+        raise NotImplementedError
+
+    @staticmethod
+    def borrowed_layers(target: Model) -> Sequence[int]:
+        """Those of the target's caches that it attends to."""
+        return ()
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self.kernels, self.hidden_size = weights.kernels, config.hidden_size

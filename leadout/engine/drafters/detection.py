@@ -11,10 +11,11 @@ from leadout.errors import StartupError
 Raw = Mapping[str, Any]
 
 _ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
-_MEDUSAS_USUAL_HEADS, _DFLASHS_USUAL_BLOCK = 2, 16
+# The key that sizes a block, its usual value, and how many of the rows that it counts are not guesses.
+_BLOCK_KEYS = {"dflash": ("block_size", 16, 1), "medusa": ("medusa_num_heads", 2, 0)}
 
 
-def read_config(source: Source) -> dict[str, Any]:
+def read_raw(source: Source) -> dict[str, Any]:
     """With DFlash's own keys, which may be nested, at the top."""
     raw = read_json(source.folder() / "config.json")
     nested = raw.get("dflash_config")
@@ -43,13 +44,9 @@ def method_of(name: str, raw: Raw) -> Method:
 
 def trained_guesses(method: Method, raw: Raw) -> int | None:
     """How many guesses a checkpoint says that it makes at once."""
-    if method not in ("dflash", "medusa"):
+    if method not in _BLOCK_KEYS:
         return None
-    key, usual, anchors = (
-        ("block_size", _DFLASHS_USUAL_BLOCK, 1)
-        if method == "dflash"
-        else ("medusa_num_heads", _MEDUSAS_USUAL_HEADS, 0)
-    )
+    key, usual, anchors = _BLOCK_KEYS[method]
     if type(size := raw.get(key, usual)) is not int or size <= anchors:
         raise StartupError(f"The drafter's config.json has the {key} {size!r}.")
     return size - anchors
@@ -61,11 +58,12 @@ def completed(speculative: Raw) -> dict[str, Any]:
         key: fspath(value) if isinstance(value, PathLike) else value for key, value in speculative.items()
     }
     model, revision, method = given.get("model"), given.get("revision"), given.get("method")
-    open_ended = method in ("dflash", "medusa") and "num_speculative_tokens" not in given
+    # The method is unchecked as yet, and may not be hashable.
+    open_ended = method in [*_BLOCK_KEYS] and "num_speculative_tokens" not in given
     if not (model and isinstance(model, str) and (method is None or open_ended)):
         return given
     try:
-        raw = read_config(Source.resolve(model, revision and str(revision)))
+        raw = read_raw(Source.resolve(model, revision and str(revision)))
     except StartupError:  # it may be on the cluster alone. If not, start-up says what is wrong with it.
         return given | {"method": method or SpeculativeSettings.method}
     given["method"] = method = method or method_of(model, raw)

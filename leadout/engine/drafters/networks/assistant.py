@@ -1,37 +1,22 @@
 """Gemma 4's assistant: a narrow Gemma with no keys or values of its own, which attends to the target's."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from leadout.engine.drafters.layouts import Raw
-from leadout.engine.drafters.network import Design, Network, filled_in, require_same
+from leadout.engine.drafters.detection import Raw
+from leadout.engine.drafters.networks.network import Design, Network, filled_in, require_same
 from leadout.engine.hub import Source
 from leadout.engine.models.attention import window_of
 from leadout.engine.models.gemma4 import Gemma4, layer_config
-from leadout.engine.models.interface import Inputs
+from leadout.engine.models.interface import Inputs, Model
 from leadout.engine.models.layers import Linear, amended
 from leadout.engine.weights import Weights
 from leadout.errors import StartupError
 
-KINDS = ("sliding_attention", "full_attention")  # of the target's layers whose caches it is handed, in order
-
-
-def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-    if not target.model_type.startswith("gemma4"):
-        raise StartupError(f"it assists Gemma 4, and the target is {target.model_type}.")
-    whole = filled_in(raw)
-    config = amended(whole, **whole.text_config | {"final_logit_softcapping": None})
-    config.tie_word_embeddings, config.target_taps = whole.tie_word_embeddings, (target.num_hidden_layers,)
-    require_same("hidden size", config.backbone_hidden_size, target.hidden_size)
-    require_same("vocabulary", config.vocab_size, target.vocab_size)
-    for kind in sorted({*KINDS, *config.layer_types}):
-        require_same(
-            f"{kind} (KV heads, head size, window)", _cache_of(config, kind), _cache_of(target, kind)
-        )
-    return Design(config)
+_KINDS = ("sliding_attention", "full_attention")  # of the layers whose caches it is handed, in order
 
 
 def _cache_of(config: Any, kind: str) -> tuple[int, int, int] | None:
@@ -44,9 +29,32 @@ def _cache_of(config: Any, kind: str) -> tuple[int, int, int] | None:
 class Assistant(Network):
     """A run is one token, at the target's last cached position. Position and keys stay put for a round."""
 
+    way = "borrowing"
     window = 1
     taps = (1,)  # what stands in for the target's final hidden state in its next guess
     cache_shapes = ()
+
+    @staticmethod
+    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
+        if not target.model_type.startswith("gemma4"):
+            raise StartupError(f"it assists Gemma 4, and the target is {target.model_type}.")
+        whole = filled_in(raw)
+        config = amended(whole, **whole.text_config | {"final_logit_softcapping": None})
+        config.tie_word_embeddings, config.target_taps = (
+            whole.tie_word_embeddings,
+            (target.num_hidden_layers,),
+        )
+        require_same("hidden size", config.backbone_hidden_size, target.hidden_size)
+        require_same("vocabulary", config.vocab_size, target.vocab_size)
+        for kind in sorted({*_KINDS, *config.layer_types}):
+            require_same(
+                f"{kind} (KV heads, head size, window)", _cache_of(config, kind), _cache_of(target, kind)
+            )
+        return Design(config)
+
+    @staticmethod
+    def borrowed_layers(target: Model) -> list[int]:
+        return [cast(Gemma4, target).last_cache[kind] for kind in _KINDS]
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
         super().__init__(config, weights)
@@ -54,7 +62,7 @@ class Assistant(Network):
         self._embedding_scale = torch.tensor(width**0.5).to(weights.dtype).item()
         self.before = Linear.whole(weights, "pre_projection", config.hidden_size, 2 * width)
         self.gemma = Gemma4(config, weights, context + 1)
-        self.gemma.last_cache = {kind: index for index, kind in enumerate(KINDS)}
+        self.gemma.last_cache = {kind: index for index, kind in enumerate(_KINDS)}
         self.after = Linear.whole(weights, "post_projection", width, config.hidden_size)
         self.clusters = _Clusters(config, weights) if config.use_ordered_embeddings else None
 

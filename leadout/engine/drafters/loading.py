@@ -5,21 +5,16 @@ from typing import cast
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.drafters.assistant import KINDS, Assistant
-from leadout.engine.drafters.dflash import DFlash
 from leadout.engine.drafters.draft_model import DraftModel
-from leadout.engine.drafters.eagle3 import Eagle3
 from leadout.engine.drafters.guessing import ModelDrafter
 from leadout.engine.drafters.heads import HeadsDrafter
 from leadout.engine.drafters.interface import Drafter
-from leadout.engine.drafters.medusa import Medusa
-from leadout.engine.drafters.mtp import Mtp
-from leadout.engine.drafters.network import Network, Tables
+from leadout.engine.drafters.networks.medusa import Medusa
+from leadout.engine.drafters.networks.network import Network, Tables, Way
 from leadout.engine.drafters.ngram import NgramDrafter
 from leadout.engine.drafters.readers import BlockDrafter, BorrowingDrafter, ChainDrafter
 from leadout.engine.features import Backlogs
 from leadout.engine.models.decoder import Decoder
-from leadout.engine.models.gemma4 import Gemma4
 from leadout.engine.models.interface import Model
 from leadout.engine.parallel import Group
 from leadout.engine.runner import Runner
@@ -27,34 +22,31 @@ from leadout.kernels.interface import Kernels
 
 Load = Callable[[Blueprint, Checkpoint], Runner]
 
-_WITH_A_CACHE: dict[object, type[ModelDrafter]] = {
-    DFlash: BlockDrafter,
-    Eagle3: ChainDrafter,
-    Mtp: ChainDrafter,
-}
+_WITH_A_CACHE: dict[Way, type[ModelDrafter]] = {"block": BlockDrafter, "chain": ChainDrafter}
 
 
 def load_inline(blueprint: Blueprint, target: Runner) -> Drafter:
     """In the target's process, where it can share what the target has loaded."""
     if (checkpoint := blueprint.drafter) is None:
-        return NgramDrafter.load(blueprint)
-    kernels, most = target.passes.kernels, target.capacity.sequences
-    if checkpoint.build is Medusa:
+        assert blueprint.settings.speculative_config is not None
+        return NgramDrafter(blueprint.settings.speculative_config.lookup_lengths)
+    network, kernels, most = blueprint.network, target.passes.kernels, target.capacity.sequences
+    if network and network.way == "heads":
         return HeadsDrafter(cast(Medusa, checkpoint.load(kernels, Group())), most)
-    if checkpoint.build is Assistant:
-        layers = [cast(Gemma4, target.model).last_cache[kind] for kind in KINDS]
+    if network and network.way == "borrowing":
+        layers = network.borrowed_layers(target.model)
         return BorrowingDrafter(target.lend(_network(blueprint, kernels, target), layers), most)
-    return load_with_cache(blueprint, target=target)
+    return load_model_drafter(blueprint, target=target)
 
 
-def load_with_cache(
+def load_model_drafter(
     blueprint: Blueprint, load: Load = Runner.load, target: Runner | None = None
 ) -> ModelDrafter:
-    """`load` is for a draft model, which may have several ranks."""
+    """One with a cache of its own. `load` is for a draft model, which may have several ranks."""
     checkpoint = blueprint.drafter
     assert checkpoint is not None
-    if kind := _WITH_A_CACHE.get(checkpoint.build):
-        shared = target.passes.kernels if target else None
+    if blueprint.network:
+        kind, shared = _WITH_A_CACHE[blueprint.network.way], target.passes.kernels if target else None
         runner = Runner.load(
             blueprint, checkpoint, shared, build=lambda own, _: _network(blueprint, own, target)
         )

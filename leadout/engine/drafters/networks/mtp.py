@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.engine.drafters.layouts import Raw
-from leadout.engine.drafters.network import Design, Network
+from leadout.engine.drafters.detection import Raw
+from leadout.engine.drafters.networks.network import Design, Network
 from leadout.engine.hub import Source
 from leadout.engine.models.interface import Inputs
 from leadout.engine.models.layers import AddNorm, Linear, Norm, amended
@@ -22,20 +22,25 @@ def is_declared(target: Any) -> bool:
     return target.model_type.startswith("qwen3_5") and bool(getattr(target, "mtp_num_hidden_layers", 0))
 
 
-def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-    if not is_declared(target):
-        raise StartupError("it has no MTP head. For Gemma 4, name its assistant as speculative_config.model.")
-    if target.mtp_num_hidden_layers > 1 or getattr(target, "mtp_use_dedicated_embeddings", False):
-        raise StartupError("its MTP head has several layers or its own embeddings, which is not supported.")
-    config = amended(zero_centred(target), target_taps=(target.num_hidden_layers,))
-    return Design(config, Naming(foreign=(), only=("mtp.",)))
-
-
 class Mtp(Network):
     """A row is a position's final hidden state and the next token, and predicts the token after that."""
 
+    way = "chain"
     reuse_margin = 1
     taps = (1,)  # its own final hidden state, which stands in for the target's in its next guess
+
+    @staticmethod
+    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
+        if not is_declared(target):
+            raise StartupError(
+                "it has no MTP head. For Gemma 4, name its assistant as speculative_config.model."
+            )
+        if target.mtp_num_hidden_layers > 1 or getattr(target, "mtp_use_dedicated_embeddings", False):
+            raise StartupError(
+                "its MTP head has several layers or its own embeddings, which is not supported."
+            )
+        config = amended(zero_centred(target), target_taps=(target.num_hidden_layers,))
+        return Design(config, Naming(foreign=(), only=("mtp.",)))
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
         super().__init__(config, weights)
