@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.stand_ins import StandIn
 from leadout.cluster.environment import prepare_environment
-from leadout.engine.runner import Drawn, Run
+from leadout.engine.runs import Drawn, Run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 PASS_S, STREAMS, LENGTHS, FIRST_TOKEN_TRIALS = 0.002, 32, (500, 5000), 100

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from leadout.engine.pages import PagePool
-from leadout.engine.runner import Drawn, Run, Runner
+from leadout.engine.runner import Runner
+from leadout.engine.runs import Drawn, Run
 from leadout.policy.costs import CostCurve
 
 _SIZES = [*range(1, 17), 32]

@@ -9,7 +9,8 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.pages import Context
 from leadout.engine.parallel import ConnectedGroup
 from leadout.engine.request import Sampling
-from leadout.engine.runner import Run, Runner
+from leadout.engine.runner import Runner
+from leadout.engine.runs import Run
 from leadout.engine.settings import EngineSettings
 from leadout.kernels.reference import ReferenceKernels
 

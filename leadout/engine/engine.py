@@ -12,7 +12,8 @@ from leadout.engine.features import Backlogs
 from leadout.engine.grammar import Matchers
 from leadout.engine.guides import Guides
 from leadout.engine.request import Effort, FinishReason, Request, Step
-from leadout.engine.runner import Run, Runner, draw_timed
+from leadout.engine.runner import Runner, draw_timed
+from leadout.engine.runs import Run
 from leadout.engine.scheduler import Job, Scheduler
 from leadout.engine.settings import EngineSettings
 from leadout.engine.speculator import Block, Speculator

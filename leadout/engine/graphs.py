@@ -15,7 +15,9 @@ from torch import Tensor
 
 from leadout.engine.footprint import RECURRENT, Store
 from leadout.engine.models.interface import Inputs, Model
-from leadout.engine.passes import DRAW_DTYPES, Capacity, Feed, Passes
+from leadout.engine.passes import DRAW_DTYPES, Capacity, Passes
+from leadout.engine.request import GREEDY
+from leadout.engine.runs import Feed
 from leadout.kernels.interface import Batch, Draws, Kernels, Seat
 
 Work = Callable[[], None]
@@ -24,7 +26,7 @@ Capture = Callable[[Work], Work]  # given work on fixed buffers, returns a way t
 # Beyond the last, the device is busy for longer than Python takes to launch its work.
 _BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 1025, 64))
 _ALIGNMENT = 16  # words. Triton compiles another kernel for a pointer that is less aligned than usual.
-_IDLE_DRAW = 0.0, 0, 1.0, 0, 0  # greedy, which is the cheapest
+_IDLE_DRAW = *GREEDY, 0  # the cheapest
 
 
 class CudaCapture:

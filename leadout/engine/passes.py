@@ -1,7 +1,7 @@
 """Runs a pass on the device: from flat lists to drawn tokens, with one wait for the device at the end."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,32 +9,14 @@ from torch import Tensor
 
 from leadout.engine.footprint import Store, kind_of
 from leadout.engine.models.interface import Inputs, LayerCache, Model
+from leadout.engine.runs import Feed
 from leadout.engine.settings import EngineSettings
-from leadout.engine.steering import Rule, score, steer
+from leadout.engine.steering import score, steer
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Batch, Draws, Kernels
 
 DRAW_DTYPES = torch.float32, torch.int64, torch.float32, torch.int64, torch.int64
 _LOGITS_AT_ONCE = 1 << 24  # where there are rules, which may ask for those of a whole prompt
-
-
-class Feed(NamedTuple):
-    """A `Batch` and its `Draws` as plain lists, which is also how they reach the other ranks."""
-
-    token_ids: list[int]
-    positions: list[int]
-    slots: dict[int, list[int]]  # for each kind of layer
-    starts: list[int]
-    page_tables: dict[int, list[list[int]]]  # likewise
-    wanted: list[int]  # the tokens after which one is drawn
-    draws: list[tuple[float, int, float, int, int]]  # for each of those, the fields of `Draws`
-    rules: Sequence[Rule] = ()  # for each of those too, or none if all are plain
-    features: Tensor | None = None  # a row for each token, if the model reads them
-    tapped: bool = False  # whether the tokens' own features are wanted
-
-    @classmethod
-    def empty(cls, kinds: Iterable[int]) -> "Feed":
-        return cls([], [], {kind: [] for kind in kinds}, [0], {kind: [] for kind in kinds}, [], [])
 
 
 class Capacity(NamedTuple):
@@ -69,7 +51,7 @@ class Passes:
         self.model, self.kernels, self.stores = model, kernels, stores
         self._layer_kinds = [kind_of(each.shape) for each in stores]
         self.kinds = sorted({*self._layer_kinds})
-        self._vocabulary, self._taps = vocabulary, taps
+        self.vocabulary, self._taps = vocabulary, taps
         self.features = torch.empty(0)  # of the last pass's tokens if it was tapped, until the next pass
         self._on_gpu = kernels.device.type == "cuda"
 
@@ -86,7 +68,7 @@ class Passes:
     def logits(self, feed: Feed) -> Tensor:
         """A row for each draw."""
         hidden = self._forward(feed)
-        return self._head(hidden) if feed.wanted else hidden.new_empty(0, self._vocabulary)
+        return self._head(hidden) if feed.wanted else hidden.new_empty(0, self.vocabulary)
 
     def _forward(self, feed: Feed) -> Tensor:
         """The hidden states that the draws start from."""
@@ -113,7 +95,7 @@ class Passes:
         return self._sample(self._head(hidden), feed.draws) if feed.draws else [torch.empty(0)] * 2
 
     def _draw_by_rules(self, hidden: Tensor, feed: Feed) -> Sequence[Tensor]:
-        results, most = [], max(_LOGITS_AT_ONCE // self._vocabulary, 1)
+        results, most = [], max(_LOGITS_AT_ONCE // self.vocabulary, 1)
         for rows in (slice(start, start + most) for start in range(0, len(hidden), most)):
             raw, rules = self._head(hidden[rows]), feed.rules[rows]
             tokens, confidences = self._sample(steer(raw, rules, self._tensor), feed.draws[rows])
@@ -124,7 +106,7 @@ class Passes:
         return self.kernels.sample(logits, Draws(*map(self._tensor, zip(*draws, strict=True), DRAW_DTYPES)))
 
     def _head(self, hidden: Tensor) -> Tensor:
-        return self.model.logits(hidden)[:, : self._vocabulary]
+        return self.model.logits(hidden)[:, : self.vocabulary]
 
     def _tensor(self, values: object, dtype: torch.dtype = torch.int64) -> Tensor:
         tensor = torch.tensor(values, dtype=dtype)

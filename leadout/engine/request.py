@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from leadout.engine.params import SamplingParams as SamplingParams
+from leadout.engine.params import SamplingParams
 from leadout.errors import InvalidRequestError
 from leadout.policy.admission import Decision
 
@@ -31,6 +31,9 @@ class Sampling(NamedTuple):
     top_k: int
     top_p: float
     seed: int
+
+
+GREEDY = Sampling(0.0, 0, 1.0, 0)
 
 
 class Steering(NamedTuple):

@@ -12,7 +12,8 @@ from leadout.engine.engine import Engine
 from leadout.engine.grammar import Matchers
 from leadout.engine.pages import Context
 from leadout.engine.request import Request
-from leadout.engine.runner import Drawn, Run, Runner
+from leadout.engine.runner import Runner
+from leadout.engine.runs import Drawn, Run
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.costs import CostCurve
 from leadout.train.cache import FeatureCache

@@ -11,7 +11,8 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.pages import Context
 from leadout.engine.parallel import Group, Share
 from leadout.engine.request import Sampling
-from leadout.engine.runner import Run, Runner
+from leadout.engine.runner import Runner
+from leadout.engine.runs import Run
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.engine.weights import Inventory
 from leadout.kernels.cpu import CpuKernels

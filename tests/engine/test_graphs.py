@@ -16,7 +16,8 @@ from leadout.engine.graphs import GraphedPasses
 from leadout.engine.models.interface import Model
 from leadout.engine.pages import Context
 from leadout.engine.request import Request, Sampling
-from leadout.engine.runner import Run, Runner
+from leadout.engine.runner import Runner
+from leadout.engine.runs import Run
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.kernels.cpu import CpuKernels
 from leadout.policy.admission import Decision

@@ -13,7 +13,7 @@ from leadout.engine.footprint import FULL, RECURRENT, CachePlan, Room, kind_of
 from leadout.engine.models.interface import KVShape
 from leadout.engine.pages import Context
 from leadout.engine.request import Request, Sampling
-from leadout.engine.runner import Drawn, Run
+from leadout.engine.runs import Drawn, Run
 from leadout.engine.scheduler import Job, Scheduler
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.kernels.constants import PAGE_SIZE

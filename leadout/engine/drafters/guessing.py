@@ -9,7 +9,8 @@ from typing import ClassVar
 
 from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.pages import Context
-from leadout.engine.runner import Drawn, Run, Runner, draw_timed
+from leadout.engine.runner import Runner, draw_timed
+from leadout.engine.runs import Drawn, Run
 from leadout.engine.steering import Rule, Tally
 from leadout.policy.costs import CostCurve
 

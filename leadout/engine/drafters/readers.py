@@ -17,7 +17,8 @@ from leadout.engine.drafters.interface import Ask
 from leadout.engine.drafters.networks.dflash import ContextReader, DFlash
 from leadout.engine.pages import Context
 from leadout.engine.passes import Passes
-from leadout.engine.runner import Drawn, Run, Runner
+from leadout.engine.runner import Runner
+from leadout.engine.runs import Drawn, Run
 from leadout.policy.costs import CostCurve
 
 

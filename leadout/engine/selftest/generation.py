@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from leadout.engine.graphs import GraphedPasses
-from leadout.engine.request import Request, Sampling, Step
+from leadout.engine.request import GREEDY, Request, Sampling, Step
 from leadout.engine.selftest import models
 from leadout.engine.selftest.kernels import REFERENCE
 from leadout.kernels.gpu import GpuKernels
@@ -17,7 +17,7 @@ from leadout.policy.admission import Decision
 _TINY = models.llama(32, 48, 2, (2, 1, 16), 97)
 _SMALL = models.llama(1024, 3072, 4, (16, 8, 128), 8192)  # the layers of Qwen3-0.6B
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-_SAMPLINGS = Sampling(0.0, 0, 1.0, 0), Sampling(0.8, 20, 0.9, 7), Sampling(1.0, 0, 1.0, -3)
+_SAMPLINGS = GREEDY, Sampling(0.8, 20, 0.9, 7), Sampling(1.0, 0, 1.0, -3)
 # The lengths of the prompts and of the replies, and the block sizes.
 _SHORT, _LONG = ((14, 3), 7, (2, 3)), ((5, 250, 700), 80, (8, 3, 5))
 

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 from leadout.engine.pages import Context
-from leadout.engine.request import Request, Sampling
-from leadout.engine.runner import Run
+from leadout.engine.request import GREEDY, Request
+from leadout.engine.runs import Run
 from leadout.engine.selftest import models
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
@@ -22,7 +22,6 @@ SHAPES = {
 }
 _PROMPT, _REPLY, _BLOCK = 256, 128, 16
 _PROBE_BYTES, _SPARE_BYTES = 1 << 30, 3 << 30
-_GREEDY = Sampling(0.0, 0, 1.0, 0)
 
 
 def race(shape: models.Shape, gpu: Gpu) -> str:
@@ -56,13 +55,11 @@ def _leadout(shape: models.Shape, gpu: Gpu) -> tuple[float, float, float]:
     kernels = GpuKernels(gpu, torch.bfloat16)
     engine, runner = models.load(shape, kernels, False, dtype="bfloat16", max_num_seqs=_BLOCK)
     assert runner.capacity.draws >= _BLOCK, "a block would not be replayed as a graph"
-    token = _per_token(lambda reply: models.generate(engine, [Request([1] * _PROMPT, reply, _GREEDY)]))
+    token = _per_token(lambda reply: models.generate(engine, [Request([1] * _PROMPT, reply, GREEDY)]))
     runner.pool.reserve(context := Context([2] * _PROMPT), _PROMPT + _BLOCK)
-    runner.draw([Run(context, context.tokens, 0, _GREEDY)])
+    runner.draw([Run(context, context.tokens, 0, GREEDY)])
     context.cached = _PROMPT
-    one, block = (
-        _seconds(partial(runner.draw, [Run(context, [3] * n, n, _GREEDY)]), 20) for n in (1, _BLOCK)
-    )
+    one, block = (_seconds(partial(runner.draw, [Run(context, [3] * n, n, GREEDY)]), 20) for n in (1, _BLOCK))
     return token, one, block
 
 
