@@ -11,12 +11,12 @@ from leadout.engine.drafters.loading import load_backlogs, load_inline
 from leadout.engine.features import Backlogs
 from leadout.engine.grammar import Matchers
 from leadout.engine.guides import Guides
-from leadout.engine.request import Effort, FinishReason, Request, Step
+from leadout.engine.request import Effort, FinishReason, Request, Score, Step
 from leadout.engine.runner import Runner, draw_timed
-from leadout.engine.runs import Run
-from leadout.engine.scheduler import Job, Scheduler
+from leadout.engine.runs import Drawn, Run
+from leadout.engine.scheduler import Block, Job, Scheduler
 from leadout.engine.settings import EngineSettings
-from leadout.engine.speculator import Block, Speculator
+from leadout.engine.speculator import Speculator
 from leadout.engine.steering import Rule, Tally
 from leadout.policy.admission import Outlook
 from leadout.policy.costs import CostCurve
@@ -90,6 +90,9 @@ class Engine:
         """One target pass. Returns the requests that gained tokens, or ended."""
         chunks, began = self.scheduler.schedule(), self._clock()
         chunks = self._guides.ready(chunks, self.costs.seconds(len(chunks)))
+        for job in chunks:
+            if job.started is None:
+                job.started = began
         steps = self._run(chunks, began) if chunks else {}
         for job, error in self._guides.failures().items():
             steps.setdefault(job, Step([], 0, False, "error", job.reused, error=error))
@@ -99,48 +102,41 @@ class Engine:
         return {job.request.id: step for job, step in steps.items()}
 
     def _run(self, chunks: Mapping[Job, int], began: float) -> dict[Job, Step]:
-        blocks = {}
-        if self.speculator:
-            blocks = self._guides.check(
-                self.speculator.guess(chunks, self.scheduler.crowd, self._guides.forced())
-            )
-        runs = [self._lay_out(job, size, blocks.get(job, Block()).guesses) for job, size in chunks.items()]
+        blocks = self._guess(chunks)
+        runs = [self._run_of(job, size, blocks.get(job, Block()).guesses) for job, size in chunks.items()]
         guessed = self._clock()
-        drawn = draw_timed(self._runner, runs, self.costs, self._clock)
-        verified = self._clock()
+        results = draw_timed(self._runner, runs, self.costs, self._clock)
+        effort = Effort(drafting_s=guessed - began, verifying_s=self._clock() - guessed)
 
         steps, features = {}, {}
-        for (job, size), (truth, _, scores, rows) in zip(chunks.items(), drawn, strict=True):
-            (guesses, copied, _), given = blocks.get(job, Block()), len(_prompt_to_score(job, size))
-            job.prompt_scores += scores[:given]
-            tokens, finish_reason = _extend(job, accept(guesses, truth[given:]))
-            self.pool.commit(job.context, job.context.cached + (kept := size + max(len(tokens) - 1, 0)))
-            if rows is not None:
-                features[job] = rows[:kept]
-            job.started = began if job.started is None else job.started
+        for (job, size), drawn in zip(chunks.items(), results, strict=True):
+            block, truth = blocks.get(job, Block()), _past_the_prompt(job, size, drawn)
+            tokens, finish_reason = job.extend(accept(block.guesses, truth.tokens))
+            kept = size + max(len(tokens) - 1, 0)  # the newest token has not been through the model
+            self.pool.commit(job.context, job.context.cached + kept)
+            if truth.features is not None:
+                features[job] = truth.features[:kept]
             if tokens or finish_reason:
-                effort = Effort(
-                    guessed - began, verified - guessed, job.started - job.arrived, job.preemptions
-                )
-                logprobs = scores[given : given + len(tokens)], job.prompt_scores
-                steps[job] = Step(tokens, len(guesses), copied, finish_reason, job.reused, effort, *logprobs)
-                job.preemptions, job.prompt_scores = 0, []
+                steps[job] = _report(job, block, tokens, finish_reason, truth.scores, effort)
             if tokens and not finish_reason:
                 self._guides.advance(job, tokens)
         if self.speculator:
-            self.speculator.learn(blocks, {job: step.tokens for job, step in steps.items()})
-            self.speculator.note_features(features)
+            self.speculator.learn(blocks, {job: step.tokens for job, step in steps.items()}, features)
         return steps
 
-    def _lay_out(self, job: Job, size: int, guesses: Sequence[int]) -> Run:
+    def _guess(self, chunks: Mapping[Job, int]) -> Mapping[Job, Block]:
+        """A block for each job that is decoding, cut to its grammar."""
+        if not self.speculator:
+            return {}
+        return self._guides.check(self.speculator.guess(chunks, self.scheduler.crowd, self._guides.forced()))
+
+    def _run_of(self, job: Job, size: int, guesses: Sequence[int]) -> Run:
         """A chunk that stops short of the prompt's end draws nothing, except to score the prompt."""
         request, context = job.request, job.context
         tokens = [*context.tokens[context.cached : context.cached + size], *guesses]
         draws = 1 + len(guesses) if size == job.uncached else 0
         tapped = self.speculator is not None and self.speculator.wants_features(job)
-        given = [
-            Rule(alternatives=request.prompt_logprobs, given=token) for token in _prompt_to_score(job, size)
-        ]
+        given = [Rule(alternatives=request.prompt_logprobs, given=token) for token in job.to_score(size)]
         if not (given or job.tally or request.grammar or request.logprobs is not None):
             return Run(context, tokens, draws, request.sampling, tapped=tapped)
         steered = job.tally.rules(context.tokens, guesses, draws) if job.tally else [Rule()] * draws
@@ -157,21 +153,25 @@ def accept(guesses: Sequence[int], truth: list[int]) -> list[int]:
     return truth[: right + 1]
 
 
-def _prompt_to_score(job: Job, size: int) -> Sequence[int]:
-    """The tokens whose odds this chunk gives, less any that were scored before a preemption."""
-    return (
-        () if job.unscored is None else job.request.prompt[job.unscored + 1 : job.context.cached + size + 1]
-    )
+def _past_the_prompt(job: Job, size: int, drawn: Drawn) -> Drawn:
+    """The first draws may only score the prompt. The job holds those scores for its first step."""
+    if not (given := len(job.to_score(size))):
+        return drawn
+    job.prompt_scores += drawn.scores[:given]
+    return Drawn(drawn.tokens[given:], drawn.confidences[given:], drawn.scores[given:], drawn.features)
 
 
-def _extend(job: Job, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
-    """Appends tokens up to the one that ends the reply, and returns those."""
-    if tokens and not job.left:
-        return [], "length"
-    for count, token in enumerate(tokens, 1):
-        job.context.tokens.append(token)
-        if token in job.request.end_tokens:
-            return tokens[:count], "stop"
-        if not job.left:
-            return tokens[:count], "length"
-    return tokens, None
+def _report(
+    job: Job,
+    block: Block,
+    tokens: list[int],
+    finish_reason: FinishReason | None,
+    scores: Sequence[Score],
+    effort: Effort,
+) -> Step:
+    """It also takes what the job has held since its last step."""
+    assert job.started is not None
+    effort = effort._replace(queued_s=job.started - job.arrived, preemptions=job.preemptions)
+    logprobs = scores[: len(tokens)], job.prompt_scores
+    job.preemptions, job.prompt_scores = 0, []
+    return Step(tokens, len(block.guesses), block.copied, finish_reason, job.reused, effort, *logprobs)

@@ -7,8 +7,7 @@ from itertools import repeat
 from multiprocessing.connection import Connection, wait
 
 from leadout.engine.grammar import Matchers, Question, brief, hear
-from leadout.engine.scheduler import Job
-from leadout.engine.speculator import Block
+from leadout.engine.scheduler import Block, Job
 
 _ANSWERING_S = 5.0  # of CPU time, after which a grammar has failed
 # How long a pass waits for a grammar: this share of its own time, but at least so long, or longer if alone.

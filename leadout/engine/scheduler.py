@@ -2,10 +2,12 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from leadout.engine.pages import Context, PagePool
-from leadout.engine.request import Request, Score
+from leadout.engine.request import FinishReason, Request, Score
 from leadout.engine.steering import Tally
 from leadout.kernels.constants import PAGE_SIZE
 
@@ -16,7 +18,7 @@ class Job:
 
     request: Request
     arrived: float = 0.0
-    started: float | None = None
+    started: float | None = None  # when its first pass began
     reused: int = 0
     preemptions: int = 0  # that no step has reported yet
     context: Context = field(init=False)
@@ -46,6 +48,32 @@ class Job:
     @property
     def decoding(self) -> bool:
         return self.generated > 0 and self.uncached == 1
+
+    def to_score(self, size: int) -> Sequence[int]:
+        """The prompt's tokens whose odds a chunk of `size` gives, less any scored before a preemption."""
+        if self.unscored is None:
+            return ()
+        return self.request.prompt[self.unscored + 1 : self.context.cached + size + 1]
+
+    def extend(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
+        """Appends tokens up to the one that ends the reply, and returns those."""
+        if tokens and not self.left:
+            return [], "length"
+        for count, token in enumerate(tokens, 1):
+            self.context.tokens.append(token)
+            if token in self.request.end_tokens:
+                return tokens[:count], "stop"
+            if not self.left:
+                return tokens[:count], "length"
+        return tokens, None
+
+
+class Block(NamedTuple):
+    """What a pass verifies for a job, after its own tokens."""
+
+    guesses: Sequence[int] = ()
+    copied: bool = False  # from the context or the grammar, in place of a model's
+    room: int = 0  # for how many guesses pages are reserved
 
 
 class Scheduler:

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from leadout.engine.drafters.interface import Ask, Draft, Drafter
 from leadout.engine.drafters.ngram import NgramDrafter
 from leadout.engine.features import Backlogs
 from leadout.engine.pages import PagePool
-from leadout.engine.scheduler import Job
+from leadout.engine.scheduler import Block, Job
 from leadout.engine.settings import SpeculativeSettings
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.acceptance import Lean
@@ -20,12 +19,6 @@ from leadout.policy.allocation import Pass
 from leadout.policy.costs import CostCurve, Delay
 from leadout.policy.payoff import Lately, Payoff
 from leadout.policy.planner import Order, Planner, Stream
-
-
-class Block(NamedTuple):
-    guesses: Sequence[int] = ()
-    copied: bool = False  # from the context or the grammar, in place of a model's
-    room: int = 0  # for how many guesses pages are reserved
 
 
 @dataclass
@@ -98,22 +91,12 @@ class Speculator:
         decision = job.request.decision
         return not self._saturated if decision.revisable else decision.block_size > 0
 
-    def note_features(self, features: Mapping[Job, Tensor]) -> None:
-        """Of the tokens just committed. A prompt that was admitted to speculate is never trimmed unread."""
-        if not (backlogs := self._backlogs):
-            return
-        owed = {
-            job
-            for job in features
-            if job.request.decision.block_size and backlogs.unsent(job).start < len(job.request.prompt)
-        }
-        self._read([job for job in features if job in owed and len(backlogs.unsent(job)) > backlogs.window])
-        for job, rows in features.items():
-            backlogs.add(job, rows)
-            if job not in owed or backlogs.window == 1:
-                backlogs.trim(job)
-
-    def learn(self, blocks: Mapping[Job, Block], emitted: Mapping[Job, Sequence[int]]) -> None:
+    def learn(
+        self,
+        blocks: Mapping[Job, Block],
+        emitted: Mapping[Job, Sequence[int]],
+        features: Mapping[Job, Tensor],
+    ) -> None:
         """The true tokens also grade guesses that were never verified, for free."""
         drafted = {job: block for job, block in blocks.items() if self._tracks[job].draft.tokens}
         for job in blocks:
@@ -128,6 +111,7 @@ class Speculator:
         if blocks and self._has_model:
             *_, spent, plain = self._account(len(blocks), drafted, emitted)
             self._payoff.note_step(spent, saved=plain - spent)
+        self._note_features(features)
 
     def forget_what_was_read(self) -> None:
         """For when the drafter has been replaced by one that has seen nothing."""
@@ -163,6 +147,21 @@ class Speculator:
     def odds(self) -> list[float]:
         """Of the drafter's guess at each position, if those before it are right."""
         return self._planner.drafted.by_position(Lean())
+
+    def _note_features(self, features: Mapping[Job, Tensor]) -> None:
+        """Of the tokens just committed. A prompt that was admitted to speculate is never trimmed unread."""
+        if not (backlogs := self._backlogs):
+            return
+        owed = {
+            job
+            for job in features
+            if job.request.decision.block_size and backlogs.unsent(job).start < len(job.request.prompt)
+        }
+        self._read([job for job in features if job in owed and len(backlogs.unsent(job)) > backlogs.window])
+        for job, rows in features.items():
+            backlogs.add(job, rows)
+            if job not in owed or backlogs.window == 1:
+                backlogs.trim(job)
 
     def _account(
         self, decoding: int, blocks: Mapping[Job, Block], emitted: Mapping[Job, Sequence[int]]
