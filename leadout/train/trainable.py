@@ -118,7 +118,7 @@ class Parameters:
         pass
 
     def tie(self, copy: str, original: str) -> None:
-        raise NotImplementedError
+        pass
 
     def named(self) -> dict[str, Tensor]:
         return {

@@ -11,6 +11,7 @@ from leadout import LLM, SamplingParams
 from leadout.train import report
 from leadout.train.fitting import Fitting
 from leadout.train.optimiser import orthogonalise
+from tests.tiny import random_llama, save
 
 
 @pytest.fixture
@@ -57,6 +58,11 @@ def test_a_given_drafter_starts_where_it_ended_and_never_gets_worse(train, seen,
     assert given == pytest.approx(first, abs=0.006) and seen["fitting"]._best.tokens_per_step() >= first
     for each in (tmp_path / "first").glob("*.safetensors"):
         assert load_file(each).keys() == load_file(tmp_path / "second" / each.name).keys()
+
+
+def test_a_draft_model_is_trained_for_a_target_with_tied_embeddings(train, tmp_path):
+    train(tmp_path / "out", 3, save(random_llama(tie_word_embeddings=True), tmp_path / "tied"), method="draft_model")
+    assert "lm_head.weight" not in load_file(tmp_path / "out" / "model.safetensors")
 
 
 def test_the_dflash_package_gives_the_same_logits(train, seen, pupil_target, tmp_path):
