@@ -126,10 +126,10 @@ def _to_body(record: Any) -> Body | None:
         case {"body": dict(body)}:
             return _to_body(body)
         case {"messages": [dict(), *_]} | {"prompt": str() | [_, *_]}:
-            body = {key: value for key, value in record.items() if key not in NOT_REPLAYED}
+            body = {key: each for key, each in record.items() if key not in NOT_REPLAYED and each is not None}
             if "max_completion_tokens" in body:
                 body["max_tokens"] = body.pop("max_completion_tokens")
-            return {key: value for key, value in body.items() if value is not None}
+            return body
         case {"turns": [str(first), *_]}:
             return chat(first)
         case {"conversations": list(turns)}:

@@ -44,6 +44,11 @@ def test_a_line_is_the_request_and_its_reply_and_only_its_owner_can_read_it(tmp_
     assert path.stat().st_mode & 0o777 == 0o600 and "secret" not in path.read_text()
 
 
+def test_a_null_limit_leaves_the_other_in_force(tmp_path):
+    record(ChatBody(**CHAT, max_tokens=5, max_completion_tokens=None), path=str(tmp_path / "t.jsonl"))
+    assert read_prompts(tmp_path / "t.jsonl") == [("", CHAT | {"max_tokens": 5})]
+
+
 def test_it_is_off_by_default_and_can_take_a_sample(tmp_path):
     assert router_settings({}).record is None
     recorder.random.seed(0)
