@@ -18,8 +18,9 @@ from torch import Tensor
 from leadout.engine.request import Sampling
 from leadout.errors import LeadoutError
 from leadout.kernels.constants import PAGE_SIZE
+from leadout.train.provenance import difference
 
-VERSION = 1
+VERSION = 2
 DTYPE = torch.bfloat16  # a residual stream can overflow float16
 _HELD_OUT_EVERY = 16
 _TABLES = """
@@ -47,10 +48,10 @@ class Example(NamedTuple):
 class FeatureCache:
     def __init__(self, path: Path, source: dict[str, Any], taps: Sequence[int], width: int) -> None:
         """`source` names the model and the prompts. A file that has more taps than these serves too."""
-        self.path, self._arguments, self._width = path, (path, source, taps, width), width
+        self.path, self._width = path, width
         facts = {"version": VERSION, "source": source, "taps": sorted(set(taps))}
         try:
-            path.touch(0o600)  # it holds users' text
+            path.touch(0o600)
             self._file = sqlite3.connect(path, check_same_thread=False)  # Ray Train hands it to another
             self._file.executescript(_TABLES)
             if not (stored := self._file.execute("SELECT facts FROM about").fetchone()):
@@ -59,8 +60,10 @@ class FeatureCache:
         except (OSError, sqlite3.Error) as error:
             raise LeadoutError(f"{path} cannot be used as the feature cache: {error}") from error
         found = json.loads(stored[0])
-        if (found["version"], found["source"]) != (VERSION, source) or not {*taps} <= {*found["taps"]}:
+        if found["version"] != VERSION or difference(found["source"], source) or not {*taps} <= {*found["taps"]}:
             raise LeadoutError(f"{path} holds the features of other prompts, layers or weights. Remove it.")
+        path.chmod(0o600)  # it holds users' text, and may have been there before
+        self._arguments = path, found["source"], taps, width  # so that a worker need not see the prompts
         self.taps: list[int] = found["taps"]
         self._wanted, self.token_bytes = (
             [*map(self.taps.index, taps)],

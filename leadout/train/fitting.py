@@ -98,6 +98,8 @@ class Fitting:
                 self._held_out = self._held_out[:start]  # for good, so that the figures compare
                 break
             self._evaluator.add([cache[each] for each in self._held_out[start:][:_HELD_OUT_AT_ONCE]], counts)
+        if not self._best.steps:  # not until there is one to take its place
+            self._folder.remove_drafter()
         if better := not self._best.steps or counts.tokens_per_step() >= self._best.tokens_per_step():
             self._best = counts
             self._learner.save(self._folder)

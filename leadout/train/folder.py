@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from leadout.errors import LeadoutError
+from leadout.train.provenance import difference
 
-VERSION = 1  # of everything under `work`
+VERSION = 2  # of everything under `work`
 _REPLACED = ("config.json", "model.safetensors", "model.safetensors.index.json", "medusa_lm_head.pt")
 
 
@@ -29,7 +30,7 @@ class Folder:
 
     @contextmanager
     def claimed(self, overwrite: bool) -> Iterator[bool]:
-        """Yields whether the job is being resumed."""
+        """Yields whether the job is being resumed, as it is even with `overwrite` if it is the same job."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         lock = os.open(self.path, os.O_RDONLY)
         try:
@@ -37,20 +38,22 @@ class Folder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise LeadoutError(f"Another `leadout train` is writing to {self.path}.") from None
-            if resumed := not overwrite and any(self.path.iterdir()):
-                self._began -= self._earlier_seconds()
-            yield resumed
+            if (obstacle := self._resume()) and not overwrite and any(self.path.iterdir()):
+                raise LeadoutError(f"{self.path} {obstacle}, or give --overwrite.")
+            yield not obstacle
         finally:
             os.close(lock)
 
     def begin(self, resumed: bool) -> None:
-        """Once the job is known to be sound, so that a mistake costs no earlier drafter."""
+        """Once the job is known to be sound, so that a mistake costs no earlier run."""
         if not resumed:
             shutil.rmtree(self.work, ignore_errors=True)
-            for name in _REPLACED:
-                (self.path / name).unlink(missing_ok=True)
             self.work.mkdir(0o700)
         self.note_time()
+
+    def remove_drafter(self) -> None:
+        for name in _REPLACED:
+            (self.path / name).unlink(missing_ok=True)
 
     def note_time(self) -> None:
         record = json.dumps({"version": VERSION, "job": self._job, "seconds": self.spent})
@@ -63,18 +66,13 @@ class Folder:
             os.fsync(file.fileno())
         partial.replace(path)
 
-    def _earlier_seconds(self) -> float:
+    def _resume(self) -> str | None:
+        """Takes over the clock of the run that is here, or else says why that cannot be."""
         try:
             record = json.loads(self._record.read_text())
         except (OSError, ValueError):
-            raise LeadoutError(
-                f"{self.path} is not empty. Choose another --out, or give --overwrite."
-            ) from None
-        earlier = record["job"] | {"version": record["version"]}
-        for name, value in (self._job | {"version": VERSION}).items():
-            if earlier.get(name) != value:
-                raise LeadoutError(
-                    f"{self.path} holds an unfinished run that differs in its {name}. "
-                    "Repeat that run's command to resume it, or give --overwrite."
-                )
-        return record["seconds"]
+            return "is not empty. Choose another --out"
+        if name := difference(record["job"] | {"version": record["version"]}, {"version": VERSION} | self._job):
+            return f"holds an unfinished run that differs in its {name}. Repeat that run's command to resume it"
+        self._began -= record["seconds"]
+        return None

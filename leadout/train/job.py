@@ -1,7 +1,6 @@
 """One run from end to end: check, answer the prompts, fit, and report."""
 
 import gc
-import hashlib
 import shutil
 import sqlite3
 from collections.abc import Iterator
@@ -28,9 +27,10 @@ from leadout.train.design import Designer
 from leadout.train.evaluation import Acceptance
 from leadout.train.fitting import Fitting, Plan
 from leadout.train.folder import Folder
+from leadout.train.provenance import fingerprint
 from leadout.train.traffic import Question, Traffic
 
-LEAST_PROMPTS = 32
+LEAST_PROMPTS, _LEAST_EXAMPLES = 32, 16  # a reply may be too short to learn from
 _ANSWERING_SHARE, _WHILE_TOO_FEW = 0.4, 0.8  # of the time, at most
 _REPORTING_SHARE, _LEAST_REPORTING_S = 0.02, 60.0
 _NEWS_PERIOD_S = 30
@@ -54,7 +54,7 @@ class Job:
         if str(options.out) in [each.source.name for each in blueprint.checkpoints]:
             raise LeadoutError(f"--out cannot be {options.out}, which the run has to read.")
         self._designer = Designer(blueprint, options, self._device)
-        self._source = {"model": _identity(blueprint.target), "prompts": _file_digest(options.prompts)}
+        self._source = {"model": _identity(blueprint.target), "prompts": fingerprint(options.prompts)}
         self._source["rendering"] = [settings.chat_template, settings.tool_call_parser, options.longest]
         job = {"method": self._designer.method, "block size": self._designer.guesses}
         job |= {"--from": blueprint.drafter and _identity(blueprint.drafter), "--cache": str(options.cache)}
@@ -86,7 +86,11 @@ class Job:
             target.config.hidden_size,
         )
         if resumed and folder.state.exists():
-            return FeatureCache(path, self._source, taps, width)
+            if not (cache := FeatureCache(path, self._source, taps, width)).numbers(held_out=True):
+                raise LeadoutError(
+                    f"{path} has lost this run's features. Put it back, or remove {folder.work} to start again."
+                )
+            return cache
         traffic = Traffic(options.prompts, self._blueprint, options.longest)
         questions, first = traffic.questions(self._skip), dict[bytes, Question]()
         while len(first) < LEAST_PROMPTS and (question := next(questions, None)):
@@ -98,14 +102,15 @@ class Job:
                 f"{LEAST_PROMPTS}, and does well from a few hundred."
             )
         budget = self._check_disk(path, [*first.values()], len(set(taps)) * width * DTYPE.itemsize)
+        given = FeatureCache(path, self._source, taps, width) if options.cache else None  # it may be refused
         folder.begin(resumed)
-        cache = FeatureCache(path, self._source, taps, width)
+        cache = given or FeatureCache(path, self._source, taps, width)
         self._answer(traffic, chain(first.values(), questions), cache, budget)
         sizes = [len(cache.numbers(held_out)) for held_out in (False, True)]
-        if sum(sizes) < LEAST_PROMPTS // 2 or not all(sizes):
+        if sum(sizes) < _LEAST_EXAMPLES or not all(sizes):
             raise LeadoutError(
-                f"Only {sum(sizes)} prompts have a reply of three tokens or more, and training needs "
-                f"{LEAST_PROMPTS}. Raise --max-minutes or --cache-gb, or add prompts with longer replies."
+                f"Only {sum(sizes)} prompts have a reply of two tokens or more, and training needs "
+                f"{_LEAST_EXAMPLES}, with one held out. Raise --max-minutes or --cache-gb, or add prompts with longer replies."
             )
         self._say(
             f"{sizes[0]} examples to learn from and {sizes[1]} held out, in {gigabytes(path.stat().st_size)}."
@@ -200,14 +205,6 @@ def _identity(checkpoint: Checkpoint) -> list[Any]:
     source = checkpoint.source
     version = source.commit or [each.stat().st_mtime_ns for each in source.weight_files()]
     return [source.name, version, str(checkpoint.dtype)]
-
-
-def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise LeadoutError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _size(path: Path) -> int:

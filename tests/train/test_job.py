@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 from collections import namedtuple
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -129,8 +131,21 @@ def test_nothing_is_overwritten_unasked(train, gathered, pupil_target, tmp_path)
     with Folder(tmp_path, {}, 0).claimed(True), pytest.raises(LeadoutError, match="Another"):
         train(tmp_path, overwrite=True)
     assert (tmp_path / "config.json").read_text() == "mine"
-    train(tmp_path, overwrite=True)
-    assert [each.name for each in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_old_drafter_stays_until_there_is_a_new_one(train, tmp_path, monkeypatch):
+    (out := tmp_path / "out").mkdir()
+    for name in "medusa_lm_head.pt", "notes.txt":
+        (out / name).write_text("mine")
+    with pytest.raises(LeadoutError, match="cannot be used as the feature cache"):
+        train(out, overwrite=True, cache=out / "notes.txt")
+    assert not (out / "unfinished").exists()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Fitting, "_step", Mock(side_effect=KeyboardInterrupt))
+        train(out, overwrite=True)
+    assert (out / "medusa_lm_head.pt").exists()
+    train(out, 3, overwrite=True)
+    assert sorted(each.name for each in out.iterdir()) == ["config.json", "model.safetensors", "notes.txt"]
 
 
 def test_an_interrupted_run_resumes_with_the_time_that_is_left(train, tmp_path, monkeypatch, capsys):
@@ -139,12 +154,23 @@ def test_an_interrupted_run_resumes_with_the_time_that_is_left(train, tmp_path, 
         raise KeyboardInterrupt
 
     check, out = Fitting._check, tmp_path / "out"
+    file, cache = write_lines(tmp_path / "p.jsonl", bodies(96)), tmp_path / "cache"
+    run = partial(train, out, 25, block_size=2, prompts=file, cache=cache)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Fitting, "_check", interrupt)
-        train(out, 25, block_size=2)
+        run(overwrite=True)
     with pytest.raises(LeadoutError, match="differs in its method"):
-        train(out, 25, block_size=2, method="medusa")
-    train(out, 25, block_size=2)
+        run(method="medusa")
+    write_lines(file, bodies(97)[1:])
+    with pytest.raises(LeadoutError, match="differs in its prompts"):
+        run()
+    write_lines(file, bodies(99))  # as a Router would have
+    cache.rename(tmp_path / "moved")
+    with pytest.raises(LeadoutError, match="lost this run's features"):
+        run()
+    (tmp_path / "moved").replace(cache).chmod(0o644)
+    run(overwrite=True)
+    assert cache.stat().st_mode & 0o777 == 0o600
     said = capsys.readouterr().out
     assert "Resuming at step 11." in said and "Step 20, loss" in said and len(train.steps) == 9
     assert f"method: dflash\n  model: {out}\n  num_speculative_tokens: 2\n" in said
