@@ -67,7 +67,7 @@ def answer(
             return
         if rest := (len(tokens) - 1) % PAGE_SIZE:
             cache.add_page(tokens[:-1], runner.last_pages[context][:rest])
-        cache.add(tokens, len(request.prompt), request.sampling)
+        cache.add(tokens, len(request.prompt), request.sampling, whole=bool(question.reply.finish_reason))
 
     while go_on(answered):
         while len(running) < blueprint.settings.max_num_seqs and (question := next(questions, None)):

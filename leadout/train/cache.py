@@ -6,6 +6,7 @@ once. Nothing is mapped or held, so memory does not grow with the file.
 
 import hashlib
 import json
+import random
 import sqlite3
 from array import array
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,7 @@ CREATE TABLE IF NOT EXISTS about (facts TEXT);
 CREATE TABLE IF NOT EXISTS pages (digest BLOB PRIMARY KEY, features BLOB);
 CREATE TABLE IF NOT EXISTS examples (
     number INTEGER PRIMARY KEY, prompt BLOB UNIQUE, place TEXT,
-    tokens TEXT, prompt_length INTEGER, sampling TEXT
+    tokens TEXT, prompt_length INTEGER, sampling TEXT, whole INTEGER
 );
 """
 
@@ -77,21 +78,21 @@ class FeatureCache:
         """A prompt belongs to the first place in the file that has it."""
         key = digest(prompt)
         self._file.execute("INSERT OR IGNORE INTO examples (prompt, place) VALUES (?, ?)", [key, place])
-        owner, tokens = self._file.execute(
-            "SELECT place, tokens FROM examples WHERE prompt = ?", [key]
+        owner, whole = self._file.execute(
+            "SELECT place, whole FROM examples WHERE prompt = ?", [key]
         ).fetchone()
-        return "duplicate" if owner != place else "answered" if tokens else "new"
+        return "duplicate" if owner != place else "answered" if whole else "new"
 
     def add_page(self, tokens: Sequence[int], features: Tensor) -> None:
         """The last page of `tokens`, which need not be full."""
         data = features.to("cpu", DTYPE).contiguous().view(torch.uint8).numpy()
         self._file.execute("INSERT OR IGNORE INTO pages VALUES (?, ?)", [digest(tokens), data.data])
 
-    def add(self, tokens: list[int], prompt_length: int, sampling: Sampling) -> None:
-        """After its claim and its pages. A crash keeps all or none of it."""
-        row = json.dumps(tokens), prompt_length, json.dumps(sampling), digest(tokens[:prompt_length])
+    def add(self, tokens: list[int], prompt_length: int, sampling: Sampling, whole: bool) -> None:
+        """After its claim and its pages, all or nothing. A later run answers again unless it is `whole`."""
+        row = json.dumps(tokens), prompt_length, json.dumps(sampling), whole, digest(tokens[:prompt_length])
         self._file.execute(
-            "UPDATE examples SET tokens = ?, prompt_length = ?, sampling = ? WHERE prompt = ?", row
+            "UPDATE examples SET tokens = ?, prompt_length = ?, sampling = ?, whole = ? WHERE prompt = ?", row
         )
         self._file.commit()
 
@@ -101,15 +102,12 @@ class FeatureCache:
     def numbers(self, held_out: bool) -> Sequence[int]:
         """Of the examples that have anything to guess. No prompt is in both parts, as none is there twice."""
         usable = "SELECT number FROM examples WHERE json_array_length(tokens) > prompt_length + 1"
-        rows = self._file.execute(f"{usable} AND (number % {_HELD_OUT_EVERY} = 0) = ?", [held_out])
-        return array("q", (number for (number,) in rows))
+        return array("q", (each for (each,) in self._file.execute(usable) if _is_held_out(each) == held_out))
 
     def replies(self) -> Iterator[list[int]]:
         """Those that are not held out."""
-        query = (
-            f"SELECT tokens, prompt_length FROM examples WHERE tokens NOTNULL AND number % {_HELD_OUT_EVERY}"
-        )
-        return (json.loads(tokens)[start:] for tokens, start in self._file.execute(query))
+        rows = self._file.execute("SELECT number, tokens, prompt_length FROM examples WHERE tokens NOTNULL")
+        return (json.loads(tokens)[start:] for number, tokens, start in rows if not _is_held_out(number))
 
     def __getitem__(self, number: int) -> Example:
         query = "SELECT tokens, prompt_length, sampling FROM examples WHERE number = ?"
@@ -121,6 +119,12 @@ class FeatureCache:
             data += page.fetchone()[0]
         features = torch.frombuffer(data, dtype=DTYPE).view(-1, len(self.taps), self._width)
         return Example(tokens, prompt_length, Sampling(*json.loads(sampling)), features[:, self._wanted])
+
+
+def _is_held_out(number: int) -> bool:
+    """One of each run, by lot: at a fixed place, a file whose kinds take turns would give only one kind."""
+    run, place = divmod(number - 1, _HELD_OUT_EVERY)
+    return place == int(random.Random(run).random() * _HELD_OUT_EVERY)
 
 
 def digest(tokens: Sequence[int]) -> bytes:

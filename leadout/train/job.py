@@ -5,7 +5,7 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ _NEWS_PERIOD_S = 30
 class Job:
     def __init__(self, settings: EngineSettings, options: Options, began: float) -> None:
         self._options, self._device, self._duplicates = options, default_device(), 0
+        self._answering_share, self._lacking = _WHILE_TOO_FEW, ""
         if self._device.type == "cpu":
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         given: dict[str, Any] = {
@@ -78,6 +79,11 @@ class Job:
     def _skip(self, fault: str) -> None:
         self._say(f"Skipped {ascii(fault)[1:-1]:.300}")
 
+    def _in_time(self) -> bool:
+        if late := self._folder.spent > self._answering_share * self._options.seconds:
+            self._lacking = "time"
+        return not late
+
     def _gather(self, resumed: bool) -> FeatureCache:
         options, folder, target = self._options, self._folder, self._blueprint.target
         path, taps, width = (
@@ -92,14 +98,15 @@ class Job:
                 )
             return cache
         traffic = Traffic(options.prompts, self._blueprint, options.longest)
-        questions, first = traffic.questions(self._skip), dict[bytes, Question]()
+        questions, first = traffic.questions(self._skip, self._in_time), dict[bytes, Question]()
         while len(first) < LEAST_PROMPTS and (question := next(questions, None)):
             repeated = first.setdefault(digest(question.reply.request.prompt), question) is not question
             self._duplicates += repeated
         if len(first) < LEAST_PROMPTS:
             raise LeadoutError(
-                f"{options.prompts} holds {len(first)} usable, different prompts. Training needs at least "
-                f"{LEAST_PROMPTS}, and does well from a few hundred."
+                f"{options.prompts} holds {len(first)} usable, different prompts"
+                f"{' in what --max-minutes allows to be read' * bool(self._lacking)}. "
+                f"Training needs at least {LEAST_PROMPTS}, and does well from a few hundred."
             )
         budget = self._check_disk(path, [*first.values()], len(set(taps)) * width * DTYPE.itemsize)
         given = FeatureCache(path, self._source, taps, width) if options.cache else None  # it may be refused
@@ -123,8 +130,9 @@ class Job:
         lengths = [
             len(q.reply.request.prompt) + (len(q.recorded) or q.reply.request.max_tokens) for q in sample
         ]
-        prompts = sum(1 for _ in stream_prompts(options.prompts, lambda _: None))
-        features = min(options.cache_bytes, prompts * sum(lengths) / len(lengths) * token_bytes)
+        each, prompts = sum(lengths) / len(lengths) * token_bytes, stream_prompts(options.prompts, lambda _: None)
+        counted = islice(prompts, int(options.cache_bytes / each) + 1)  # any more would not fit
+        features = min(options.cache_bytes, sum(each for _ in counted))
         features, checkpoints = max(features - _size(path), 0), self._designer.disk_bytes
         elsewhere = options.cache and path.parent.stat().st_dev != options.out.stat().st_dev
         needs = (
@@ -161,20 +169,22 @@ class Job:
                 told = folder.spent
                 folder.note_time()
                 self._say(f"The target has answered {answered} prompts.")
-            share = _ANSWERING_SHARE if answered + earlier >= LEAST_PROMPTS else _WHILE_TOO_FEW
-            full, late = _size(cache.path) > budget, folder.spent > share * self._options.seconds
-            if full or late:
-                self._say(f"The rest of the prompts are left out, for lack of {'disk' if full else 'time'}.")
-            return not (full or late)
+            if answered + earlier >= LEAST_PROMPTS:
+                self._answering_share = _ANSWERING_SHARE
+            if full := _size(cache.path) > budget:
+                self._lacking = "disk"
+            return not full and self._in_time()
 
         pending = unanswered()
-        if (question := next(pending, None)) and go_on(0):
+        if go_on(0) and (question := next(pending, None)):
             blueprint = replace(
                 self._blueprint, drafter=None, settings=replace(self._settings, speculative_config=None)
             )
             answer(blueprint, traffic.matchers, chain([question], pending), cache, self._skip, go_on)
             _free_memory()
         cache.commit()
+        if self._lacking:
+            self._say(f"Any further prompts are left out, for lack of {self._lacking}.")
         if self._duplicates:
             self._say(f"Dropped {self._duplicates} duplicates.")
 

@@ -14,6 +14,8 @@ from leadout.engine.intake import Intake
 from leadout.engine.reply import Reply
 from leadout.errors import InvalidRequestError
 
+_ALWAYS_READ = 256  # prompts, so that a run that starts late still finds its first
+
 
 class Question(NamedTuple):
     place: str
@@ -29,9 +31,11 @@ class Traffic:
         self.matchers = blueprint.matchers()
         self._intake = Intake(self._limits, self.matchers)
 
-    def questions(self, report: Callable[[str], object]) -> Iterator[Question]:
+    def questions(self, report: Callable[[str], object], in_time: Callable[[], bool]) -> Iterator[Question]:
         """`report` hears of each line that is broken, or that the server would refuse."""
         for number, prompt in enumerate(stream_prompts(self.path, report)):
+            if number >= _ALWAYS_READ and not in_time():
+                return
             try:
                 yield self._question(number, prompt)
             except InvalidRequestError as error:

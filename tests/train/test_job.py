@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from collections import namedtuple
+from contextlib import suppress
 from functools import partial
 from unittest.mock import Mock
 
@@ -18,6 +19,7 @@ from leadout.engine.runner import Runner
 from leadout.engine.settings import EngineSettings
 from leadout.errors import LeadoutError
 from leadout.train import job
+from leadout.train.cache import FeatureCache
 from leadout.train.fitting import Fitting
 from leadout.train.folder import Folder
 from leadout.train.traffic import Traffic
@@ -86,7 +88,7 @@ def test_chats_are_rendered_as_the_server_renders_them(pupil_target, tmp_path):
     tools = [{"type": "function", "function": {"name": "look_up"}}]
     chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
     file = write_lines(tmp_path / "p.jsonl", [chat])
-    (question,) = Traffic(file, Blueprint.draw_up(EngineSettings(pupil_target)), 2048).questions(pytest.fail)
+    (question,) = Traffic(file, Blueprint.draw_up(EngineSettings(pupil_target)), 2048).questions(pytest.fail, bool)
     (served,) = LLM(pupil_target).chat(chat["messages"], SamplingParams(max_tokens=1), tools=tools)
     assert question.reply.request.prompt == served.prompt_token_ids
 
@@ -110,6 +112,34 @@ def test_too_few_prompts_are_refused_with_the_number_needed(train, tmp_path, rec
     with pytest.raises(LeadoutError, match=f"holds {count} usable.* at least 32"):
         train(tmp_path / "out", prompts=write_lines(tmp_path / "p.jsonl", records))
     assert not [*(tmp_path / "out").iterdir()]
+
+
+@pytest.mark.parametrize("useless", [bodies(1)[0], {"prompt": "long" * 99}])
+def test_reading_useless_prompts_stops_by_the_clock(train, gathered, tmp_path, monkeypatch, useless):
+    question = Traffic._question
+    monkeypatch.setattr(Traffic, "_question", lambda *given: train.steps.append(1) or question(*given))
+    with pytest.raises(LeadoutError, match="--max-minutes allows to be read"):
+        train(tmp_path / "out", 400, prompts=write_lines(tmp_path / "p.jsonl", [useless] * 900), longest=99)
+    assert len(train.steps) == 321
+
+
+def test_replies_that_were_cut_short_are_finished_by_the_next_run(train, gathered, tmp_path, monkeypatch):
+    file, draw = write_lines(tmp_path / "p.jsonl", bodies(32, 40)), Runner.draw
+    with monkeypatch.context() as patch, suppress(LeadoutError):  # it may have too few
+        patch.setattr(Runner, "draw", lambda *given: train.steps.append(1) or draw(*given))
+        train(tmp_path / "first", 40, prompts=file, cache=tmp_path / "cache")
+    train(tmp_path / "second", prompts=file, cache=tmp_path / "cache")
+    assert [len(each.tokens) - each.prompt_length for each in gathered["examples"]] == [40] * 32
+
+
+def test_kinds_that_take_turns_are_all_held_out(tmp_path):
+    cache = FeatureCache(tmp_path / "cache", {}, [1], 1)
+    for index in range(160):
+        cache.claim([index], "")
+        cache.add([index, 0, 0], 1, (), whole=True)
+    held_out = cache.numbers(held_out=True)
+    assert len(held_out) == 10 and {number % 4 for number in held_out} == {0, 1, 2, 3}
+    assert len([*cache.replies()]) == len(cache.numbers(held_out=False)) == 150
 
 
 def test_too_little_disk_is_found_before_any_work(train, gathered, tmp_path, monkeypatch):
