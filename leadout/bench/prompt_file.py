@@ -21,7 +21,7 @@ _RECORDING_VERSION = 1  # as deployments/recorder.py writes it
 _CHUNK, _LARGEST_ENTRY = 1 << 16, 1 << 25  # characters
 _BETWEEN_ENTRIES = re.compile(r"[\s,\]]*")
 _UNDECODABLE = "\udcff"  # which no valid text holds
-codecs.register_error("leadout.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("leadout.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 class Prompt(NamedTuple):

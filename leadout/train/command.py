@@ -27,6 +27,10 @@ class Options(NamedTuple):
     address: str | None = None
     overwrite: bool = False
 
+    @property
+    def on_ray(self) -> bool:
+        return self.workers > 1 or bool(self.address)
+
 
 def train(
     prompts: Annotated[Path, typer.Option(help="A Router's recording, or any file that `bench` reads.")],

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import count, islice
+from itertools import count
 
 import torch
 from torch import Tensor, distributed
@@ -21,6 +21,7 @@ from leadout.train.target import Target
 _ANCHORS, _TOKENS_PER_ANCHOR = 16, 8  # in an example: at least so many, and more to repay a long context
 _EVALUATIONS, _LONGEST_GAP_S, _EVALUATING_SHARE = 8, 300, 0.05
 _MOST_HELD_OUT, _HELD_OUT_AT_ONCE, _NEWS_PERIOD_S = 256, 16, 30
+_FULL_STEP = 10_000  # rows, with which its memory grows
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Fitting:
         checking = self._check(gap, "As given") if self._plan.design.start and not self._best.steps else 0.0
         checked = told = folder.spent
         while self._progress < 1:
-            losses.append(self._step([*islice(examples, self._plan.design.examples_per_step)]))
+            losses.append(self._step(self._fill(examples)))
             now, left = folder.spent, max(self._plan.deadline - checking - began, 1e-9)
             self._progress = self._agreed(min(resumed_at + (1 - resumed_at) * (now - began) / left, 1))
             news = f"Step {self._optimiser.steps}, loss {sum(losses) / len(losses):.3f}"
@@ -77,6 +78,13 @@ class Fitting:
         for _ in count():
             chance.shuffle(numbers)  # type: ignore[arg-type]
             yield from map(self._plan.cache.__getitem__, numbers)
+
+    def _fill(self, examples: Iterator[Example]) -> list[Example]:
+        taken, rows = list[Example](), 0
+        while len(taken) < self._plan.design.examples_per_step and rows < _FULL_STEP:
+            taken.append(example := next(examples))
+            rows += len(example.tokens) + _anchor_count(example) * (self._learner.guesses + 1)
+        return taken
 
     def _step(self, examples: Sequence[Example]) -> float:
         loss = objective.loss(self._learner, examples, [*map(_some_anchors, examples)])
@@ -121,6 +129,9 @@ class Fitting:
             self._say(news)
 
 
+def _anchor_count(example: Example) -> int:
+    return min(max(_ANCHORS, len(example.tokens) // _TOKENS_PER_ANCHOR), len(example.anchors))
+
+
 def _some_anchors(example: Example) -> Tensor:
-    wanted = max(_ANCHORS, len(example.tokens) // _TOKENS_PER_ANCHOR)
-    return torch.randperm(len(example.anchors))[:wanted] + example.anchors.start
+    return torch.randperm(len(example.anchors))[: _anchor_count(example)] + example.anchors.start

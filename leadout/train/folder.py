@@ -72,7 +72,11 @@ class Folder:
             record = json.loads(self._record.read_text())
         except (OSError, ValueError):
             return "is not empty. Choose another --out"
-        if name := difference(record["job"] | {"version": record["version"]}, {"version": VERSION} | self._job):
-            return f"holds an unfinished run that differs in its {name}. Repeat that run's command to resume it"
+        if name := difference(
+            record["job"] | {"version": record["version"]}, {"version": VERSION} | self._job
+        ):
+            return (
+                f"holds an unfinished run that differs in its {name}. Repeat that run's command to resume it"
+            )
         self._began -= record["seconds"]
         return None

@@ -33,6 +33,8 @@ from leadout.train.traffic import Question, Traffic
 LEAST_PROMPTS, _LEAST_EXAMPLES = 32, 16  # a reply may be too short to learn from
 _ANSWERING_SHARE, _WHILE_TOO_FEW = 0.4, 0.8  # of the time, at most
 _REPORTING_SHARE, _LEAST_REPORTING_S = 0.02, 60.0
+_LOADING_SPEED = 250e6  # bytes a second, from a slow disk. The report loads the target again.
+_TIMED_TOKENS = 512  # the most that the report writes after a prompt
 _NEWS_PERIOD_S = 30
 
 
@@ -50,8 +52,10 @@ class Job:
         given = {key: value for key, value in given.items() if value} | {"placement": "inline"}
         start = SpeculativeSettings(**completed(given)) if options.start else None
         settings = replace(settings, tensor_parallel_size=1, speculative_config=start)
-        self._settings = settings.for_device(self._device.type)
-        self._blueprint = blueprint = Blueprint.draw_up(self._settings)
+        self._blueprint = blueprint = Blueprint.draw_up(settings.for_device(self._device.type))
+        # The drafter is designed for the target's whole context, but this job's engines need room for less.
+        context = min(options.longest + _TIMED_TOKENS, blueprint.limits.context)
+        self._settings = replace(blueprint.settings, max_model_len=context, speculative_config=None)
         if str(options.out) in [each.source.name for each in blueprint.checkpoints]:
             raise LeadoutError(f"--out cannot be {options.out}, which the run has to read.")
         self._designer = Designer(blueprint, options, self._device)
@@ -65,6 +69,10 @@ class Job:
         options, folder = self._options, self._folder
         try:
             with folder.claimed(options.overwrite) as resumed:
+                if options.on_ray:
+                    from leadout.train.workers import check_workers
+
+                    check_workers(options.workers, options.address)
                 cache = self._gather(resumed)
                 self._fit(cache)
                 self._report(cache)
@@ -94,7 +102,7 @@ class Job:
         if resumed and folder.state.exists():
             if not (cache := FeatureCache(path, self._source, taps, width)).numbers(held_out=True):
                 raise LeadoutError(
-                    f"{path} has lost this run's features. Put it back, or remove {folder.work} to start again."
+                    f"{path} has lost this run's features. Restore it, or remove {folder.work} to start over."
                 )
             return cache
         traffic = Traffic(options.prompts, self._blueprint, options.longest)
@@ -117,7 +125,8 @@ class Job:
         if sum(sizes) < _LEAST_EXAMPLES or not all(sizes):
             raise LeadoutError(
                 f"Only {sum(sizes)} prompts have a reply of two tokens or more, and training needs "
-                f"{_LEAST_EXAMPLES}, with one held out. Raise --max-minutes or --cache-gb, or add prompts with longer replies."
+                f"{_LEAST_EXAMPLES}, with one held out. Raise --max-minutes or --cache-gb, "
+                "or add prompts with longer replies."
             )
         self._say(
             f"{sizes[0]} examples to learn from and {sizes[1]} held out, in {gigabytes(path.stat().st_size)}."
@@ -130,7 +139,10 @@ class Job:
         lengths = [
             len(q.reply.request.prompt) + (len(q.recorded) or q.reply.request.max_tokens) for q in sample
         ]
-        each, prompts = sum(lengths) / len(lengths) * token_bytes, stream_prompts(options.prompts, lambda _: None)
+        each, prompts = (
+            sum(lengths) / len(lengths) * token_bytes,
+            stream_prompts(options.prompts, lambda _: None),
+        )
         counted = islice(prompts, int(options.cache_bytes / each) + 1)  # any more would not fit
         features = min(options.cache_bytes, sum(each for _ in counted))
         features, checkpoints = max(features - _size(path), 0), self._designer.disk_bytes
@@ -177,8 +189,8 @@ class Job:
 
         pending = unanswered()
         if go_on(0) and (question := next(pending, None)):
-            blueprint = replace(
-                self._blueprint, drafter=None, settings=replace(self._settings, speculative_config=None)
+            blueprint = Blueprint.draw_up(
+                replace(self._settings, revision=self._blueprint.target.source.commit)
             )
             answer(blueprint, traffic.matchers, chain([question], pending), cache, self._skip, go_on)
             _free_memory()
@@ -190,9 +202,11 @@ class Job:
 
     def _fit(self, cache: FeatureCache) -> None:
         options = self._options
-        reporting = min(max(_REPORTING_SHARE * options.seconds, _LEAST_REPORTING_S), 0.2 * options.seconds)
+        loading = self._blueprint.target.footprint.weight_bytes / _LOADING_SPEED
+        reporting = max(_REPORTING_SHARE * options.seconds, _LEAST_REPORTING_S) + loading
+        reporting = min(reporting, 0.2 * options.seconds)
         plan = Plan(self._designer.design(self._folder), cache, self._folder, options.seconds - reporting)
-        if options.workers > 1 or options.address:
+        if options.on_ray:
             from leadout.train.workers import fit_on_workers
 
             fit_on_workers(plan, options.workers, options.address, self._say)

@@ -24,7 +24,7 @@ def fingerprint(path: Path, length: int | None = None) -> dict[str, Any]:
 def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
     """The first fact that differs. The prompts may have grown, since a Router appends to its recording."""
     for name, value in now.items():
-        if (was := earlier.get(name)) != value and not (
+        if (was := earlier.get(name, {})) != value and not (
             name == "prompts" and fingerprint(Path(value["path"]), was["bytes"])["sha256"] == was["sha256"]
         ):
             return name

@@ -4,8 +4,9 @@ import json
 import shutil
 import subprocess
 from collections import namedtuple
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import repeat
 from unittest.mock import Mock
 
 import pytest
@@ -14,16 +15,18 @@ from typer.testing import CliRunner
 
 from leadout import LLM, SamplingParams
 from leadout.cli import app
+from leadout.engine import runner
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.runner import Runner
 from leadout.engine.settings import EngineSettings
 from leadout.errors import LeadoutError
 from leadout.train import job
-from leadout.train.cache import FeatureCache
+from leadout.train.cache import Example, FeatureCache
 from leadout.train.fitting import Fitting
 from leadout.train.folder import Folder
 from leadout.train.traffic import Traffic
 from tests.serving import BIN, eventually
+from tests.tiny import random_llama, save
 from tests.train.conftest import bodies, write_lines
 
 
@@ -88,7 +91,9 @@ def test_chats_are_rendered_as_the_server_renders_them(pupil_target, tmp_path):
     tools = [{"type": "function", "function": {"name": "look_up"}}]
     chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
     file = write_lines(tmp_path / "p.jsonl", [chat])
-    (question,) = Traffic(file, Blueprint.draw_up(EngineSettings(pupil_target)), 2048).questions(pytest.fail, bool)
+    (question,) = Traffic(file, Blueprint.draw_up(EngineSettings(pupil_target)), 2048).questions(
+        pytest.fail, bool
+    )
     (served,) = LLM(pupil_target).chat(chat["messages"], SamplingParams(max_tokens=1), tools=tools)
     assert question.reply.request.prompt == served.prompt_token_ids
 
@@ -140,6 +145,34 @@ def test_kinds_that_take_turns_are_all_held_out(tmp_path):
     held_out = cache.numbers(held_out=True)
     assert len(held_out) == 10 and {number % 4 for number in held_out} == {0, 1, 2, 3}
     assert len([*cache.replies()]) == len(cache.numbers(held_out=False)) == 150
+
+
+def test_too_few_free_devices_are_found_before_any_work(train, gathered, tmp_path, monkeypatch):
+    from leadout.train import workers
+
+    with pytest.raises(LeadoutError, match="--workers is 9999"):
+        train(tmp_path / "out", workers=9999)
+    busy = Mock(cluster_resources=lambda: {"CPU": 8, "GPU": 2}, available_resources=lambda: {"CPU": 8})
+    monkeypatch.setattr(workers, "ray", busy)
+    monkeypatch.setattr(workers, "joined_ray", nullcontext)
+    with pytest.raises(LeadoutError, match="free GPUs is 0"):
+        train(tmp_path / "out", address="mocked")
+    assert not gathered["ran"]
+
+
+@pytest.mark.parametrize(("tokens", "taken"), [(150, 32), (2048, 3)])
+def test_long_examples_fill_a_step_sooner(tokens, taken):
+    fitting = Mock(**{"_plan.design.examples_per_step": 32, "_learner.guesses": 7})
+    assert len(Fitting._fill(fitting, repeat(Example([0] * tokens, 9, None, None)))) == taken
+
+
+def test_the_engines_are_planned_for_max_length_and_the_drafter_for_the_target(train, tmp_path, monkeypatch):
+    contexts, plan = [], runner.CachePlan
+    monkeypatch.setattr(runner, "CachePlan", lambda *given: contexts.append(given[1]) or plan(*given))
+    model = save(random_llama(max_position_embeddings=262144), tmp_path / "long")
+    train(tmp_path / "out", 3, model, longest=100)
+    assert set(contexts) == {612}
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["max_position_embeddings"] == 262144
 
 
 def test_too_little_disk_is_found_before_any_work(train, gathered, tmp_path, monkeypatch):

@@ -61,7 +61,12 @@ def test_a_given_drafter_starts_where_it_ended_and_never_gets_worse(train, seen,
 
 
 def test_a_draft_model_is_trained_for_a_target_with_tied_embeddings(train, tmp_path):
-    train(tmp_path / "out", 3, save(random_llama(tie_word_embeddings=True), tmp_path / "tied"), method="draft_model")
+    train(
+        tmp_path / "out",
+        3,
+        save(random_llama(tie_word_embeddings=True), tmp_path / "tied"),
+        method="draft_model",
+    )
     assert "lm_head.weight" not in load_file(tmp_path / "out" / "model.safetensors")
 
 
