@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from leadout.autoscale import counts
-from leadout.autoscale.counts import NO_DRAFTERS, Ask, Demand, Pool
+from leadout.autoscale.counts import NO_DRAFTERS, Demand, ReplicaAsk, ReplicaPool
 
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingConfig, AutoscalingContext
@@ -30,7 +30,7 @@ class Advisor:
         self._peaks: dict[str, _Peak] = defaultdict(_Peak)
         self._short_since: float | None = None
 
-    def advise(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, Ask]:
+    def advise(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, ReplicaAsk]:
         asks = {
             name: self._by_own_load(context, "requests", context.total_num_requests)
             for name, context in contexts.items()
@@ -47,7 +47,7 @@ class Advisor:
             asks["Drafter"] = ask._replace(replicas=max(ask.replicas, 1))
         return asks
 
-    def proposal(self, context: "AutoscalingContext", ask: Ask) -> float:
+    def proposal(self, context: "AutoscalingContext", ask: ReplicaAsk) -> float:
         """What to hand Serve, which goes on to apply the context's scaling factors and delays."""
         config, running = _config(context), context.current_num_replicas
         if ask.overdue:  # the context lasts one tick, so the deployment's own delays stay as they are
@@ -62,7 +62,7 @@ class Advisor:
 
     def _together(
         self, target: "AutoscalingContext", drafter: "AutoscalingContext | None"
-    ) -> tuple[Ask, Ask]:
+    ) -> tuple[ReplicaAsk, ReplicaAsk]:
         targets = self._pool(target, _target_demand(target), _each(target, "gpus"))
         drafters = NO_DRAFTERS
         if drafter:
@@ -75,12 +75,12 @@ class Advisor:
         overdue = self._short_since is not None and now - self._short_since > _config(target).upscale_delay_s
         return counts.replica_counts(targets, drafters, self._max_gpus, overdue)
 
-    def _by_own_load(self, context: "AutoscalingContext", name: str, requests: float | None) -> Ask:
+    def _by_own_load(self, context: "AutoscalingContext", name: str, requests: float | None) -> ReplicaAsk:
         if requests is None or not context.running_replicas:
             return self._pool(context, None).ask()
         return self._pool(context, counts.request_demand(name, requests, _capacity(context))).ask()
 
-    def _pool(self, context: "AutoscalingContext", demand: Demand | None, gpus: float = 0.0) -> Pool:
+    def _pool(self, context: "AutoscalingContext", demand: Demand | None, gpus: float = 0.0) -> ReplicaPool:
         wanted = context.target_num_replicas
         peak = self._peaks[context.deployment_name].over(
             _config(context).downscale_delay_s / 2,
@@ -88,7 +88,7 @@ class Advisor:
             demand.replicas if demand else 0,
         )
         least, most = context.capacity_adjusted_min_replicas, context.capacity_adjusted_max_replicas
-        return Pool(wanted, least, most, demand, peak, gpus)
+        return ReplicaPool(wanted, least, most, demand, peak, gpus)
 
 
 class _Peak:

@@ -13,13 +13,13 @@ class Demand(NamedTuple):
     reason: str
 
 
-class Ask(NamedTuple):
+class ReplicaAsk(NamedTuple):
     replicas: int
     reason: str
     overdue: bool = False  # it has waited out a delay already, and Serve is to add none
 
 
-class Pool(NamedTuple):
+class ReplicaPool(NamedTuple):
     wanted: int  # the count that Serve is working toward, replicas still starting included
     least: int
     most: int
@@ -27,29 +27,29 @@ class Pool(NamedTuple):
     peak: float = 0.0  # the most replicas demanded lately
     gpus: float = 0.0  # for each replica
 
-    def ask(self, *ceilings: Ask) -> Ask:
+    def ask(self, *ceilings: ReplicaAsk) -> ReplicaAsk:
         """The operator's bounds outrank the `ceilings`."""
         needed = self._needed()
-        most = Ask(self.most, f"{needed.reason}; max_replicas is {self.most}")
-        least = Ask(self.least, f"{needed.reason}; min_replicas is {self.least}")
+        most = ReplicaAsk(self.most, f"{needed.reason}; max_replicas is {self.most}")
+        least = ReplicaAsk(self.least, f"{needed.reason}; min_replicas is {self.least}")
         lowest = min(needed, most, *ceilings, key=lambda ask: ask.replicas)
         return max(lowest, least, key=lambda ask: ask.replicas)
 
     def fitting(self, gpus: float) -> int:
         return int(min(gpus / self.gpus, self.most)) if self.gpus else self.most
 
-    def _needed(self) -> Ask:
+    def _needed(self) -> ReplicaAsk:
         if self.demand is None:
-            return Ask(self.wanted, "its load is not known")
+            return ReplicaAsk(self.wanted, "its load is not known")
         replicas, reason = self.demand
         if math.ceil(replicas / _FULL_AFTER_SHRINKING) >= self.wanted:
-            return Ask(max(math.ceil(replicas), self.wanted), reason)
+            return ReplicaAsk(max(math.ceil(replicas), self.wanted), reason)
         # Serve applies whatever is asked as its delay ends, which may be during a lull.
         lately = math.ceil(max(replicas, self.peak) / _FULL_AFTER_SHRINKING)
-        return Ask(min(lately, self.wanted - 1), reason)
+        return ReplicaAsk(min(lately, self.wanted - 1), reason)
 
 
-NO_DRAFTERS = Pool(wanted=0, least=0, most=0, demand=None)
+NO_DRAFTERS = ReplicaPool(wanted=0, least=0, most=0, demand=None)
 
 
 def request_demand(name: str, requests: float, capacity: float) -> Demand:
@@ -70,25 +70,29 @@ def drafter_demand(drafting: float, capacity: float, depth: float) -> Demand:
     return Demand(0, f"queue depth {depth:.1f} is bypassed" if depth else "no requests")
 
 
-def targets_due(targets: Pool, drafters: Pool, max_gpus: float) -> Ask:
+def targets_due(targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float) -> ReplicaAsk:
     """Targets come first: they may have every card but those of the drafters' minimum."""
     room = targets.fitting(max_gpus - drafters.least * drafters.gpus)
-    return targets.ask(Ask(room, f"{targets.ask().reason}; max_gpus is {max_gpus:g}"))
+    return targets.ask(ReplicaAsk(room, f"{targets.ask().reason}; max_gpus is {max_gpus:g}"))
 
 
-def replica_counts(targets: Pool, drafters: Pool, max_gpus: float, overdue: bool = False) -> tuple[Ask, Ask]:
+def replica_counts(
+    targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float, overdue: bool = False
+) -> tuple[ReplicaAsk, ReplicaAsk]:
     """Each pool grows only into cards that the other has let go, so any order of changes fits `max_gpus`.
 
     `overdue` says that more targets have been due for a whole upscale delay.
     """
     due = targets_due(targets, drafters, max_gpus)
     free = max(targets.fitting(max_gpus - drafters.wanted * drafters.gpus), targets.wanted, targets.least)
-    target_ask = Ask(min(due.replicas, free), due.reason, overdue)
+    target_ask = ReplicaAsk(min(due.replicas, free), due.reason, overdue)
 
     room = drafters.fitting(max_gpus - max(due.replicas, targets.wanted) * targets.gpus)
-    left_over = Ask(max(room, drafters.least), f"targets come first within max_gpus {max_gpus:g}", overdue)
+    left_over = ReplicaAsk(
+        max(room, drafters.least), f"targets come first within max_gpus {max_gpus:g}", overdue
+    )
     if overdue and left_over.replicas < drafters.wanted:
         return target_ask, left_over
     # A target talks to one drafter at a time, so any more would idle.
-    one_each = Ask(due.replicas, f"{drafters.ask().reason}; at most one for each target")
+    one_each = ReplicaAsk(due.replicas, f"{drafters.ask().reason}; at most one for each target")
     return target_ask, drafters.ask(one_each, left_over._replace(overdue=False))

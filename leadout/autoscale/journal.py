@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from leadout.autoscale.counts import Ask
+from leadout.autoscale.counts import ReplicaAsk
 
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
@@ -22,9 +22,11 @@ class Journal:
     """A change shows one tick after the ask that caused it."""
 
     def __init__(self) -> None:
-        self._last: dict[str, tuple[int, Ask | None]] = {}
+        self._last: dict[str, tuple[int, ReplicaAsk | None]] = {}
 
-    def changes(self, contexts: Mapping[str, "AutoscalingContext"], asks: Mapping[str, Ask]) -> list[Change]:
+    def changes(
+        self, contexts: Mapping[str, "AutoscalingContext"], asks: Mapping[str, ReplicaAsk]
+    ) -> list[Change]:
         changes: list[Change] = []
         for name, context in contexts.items():
             new = context.target_num_replicas
@@ -36,7 +38,7 @@ class Journal:
         return changes
 
 
-def _reason(context: "AutoscalingContext", old: int, ask: Ask | None) -> str:
+def _reason(context: "AutoscalingContext", old: int, ask: ReplicaAsk | None) -> str:
     least, most = context.capacity_adjusted_min_replicas, context.capacity_adjusted_max_replicas
     if not least <= old <= most:
         return f"its bounds are now {least} to {most}"

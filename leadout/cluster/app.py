@@ -6,13 +6,13 @@ from typing import Any
 
 from ray import serve
 
-from leadout.cluster.capacity import Capacity
+from leadout.cluster.capacity import Cluster
 from leadout.cluster.notes import adopt_key, find_blueprint
 from leadout.cluster.placement import drafter_cards, place
 from leadout.config import Config
 from leadout.config.tree import DRAIN_LIMIT_S
 from leadout.deployments.drafter import Drafter
-from leadout.deployments.ranking import CallersChoice
+from leadout.deployments.replica_choice import CallersChoice
 from leadout.deployments.router import Router
 from leadout.deployments.target import Target
 from leadout.engine.blueprint import Blueprint
@@ -42,11 +42,9 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 
     It sees only `args`, and gives each deployment the options that the rest of the file may replace.
     """
-    config, capacity = Config.parse(dict(args)), Capacity.of_cluster()
+    config, cluster = Config.parse(dict(args)), Cluster.joined()
     # A config that names its device may have been rendered for nodes that are still on their way.
-    config = (
-        capacity.fit(config) if config.device == "auto" and capacity.nodes else place(config, capacity.gpus)
-    )
+    config = cluster.fit(config) if config.device == "auto" and cluster.nodes else place(config, cluster.gpus)
     blueprint, cards = find_blueprint(args) or Blueprint.draw_up(config.settings), drafter_cards(config)
     blueprint = replace(blueprint, settings=blueprint.settings.for_device(config.device))
 

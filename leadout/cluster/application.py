@@ -13,11 +13,11 @@ import ray
 from ray import serve
 from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
-from leadout.cluster.capacity import Capacity
+from leadout.cluster.capacity import Cluster
 from leadout.cluster.environment import EVERY_NODE
+from leadout.cluster.narrator import warn
 from leadout.cluster.notes import leave_key
 from leadout.cluster.placement import HEAD
-from leadout.cluster.progress import warn
 from leadout.config import Config, Tree
 from leadout.errors import StartupError
 from leadout.machine import API_KEY
@@ -33,7 +33,7 @@ class Endpoint(NamedTuple):
 
     @classmethod
     def of(cls, config: Config) -> "Endpoint":
-        http, head = config.tree["http_options"], Capacity.of_cluster().head_ip
+        http, head = config.tree["http_options"], Cluster.joined().head_ip
         here, prefix = head == ray.util.get_node_ip_address(), config.application.get("route_prefix") or "/"
         everywhere = {"0.0.0.0": "127.0.0.1" if here else head, "::": "::1" if here else head}
         host = everywhere.get(http["host"], http["host"])

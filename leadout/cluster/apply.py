@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from leadout.cluster import application
-from leadout.cluster.capacity import Capacity
+from leadout.cluster.capacity import Cluster
 from leadout.cluster.connection import joined_ray
 from leadout.cluster.environment import follow_signpost
+from leadout.cluster.narrator import Narrator
 from leadout.cluster.notes import leave_key
-from leadout.cluster.progress import Progress
 from leadout.cluster.rollout import Running
 from leadout.config import Config, Tree
 from leadout.errors import LeadoutError, StartupError
@@ -29,7 +29,7 @@ class Apply:
     wait: bool
 
     def __post_init__(self) -> None:
-        self._progress = Progress()
+        self._narrator = Narrator()
 
     def run(self, config: Config) -> None:
         if self.address is None:
@@ -43,9 +43,9 @@ class Apply:
                     role: sum(each["state"] != "STOPPING" for each in deployment["replicas"])
                     for role, deployment in found["deployments"].items()
                 }
-                self._update(config, Running(found["deployed_app_config"], counts, Capacity.of_cluster()))
+                self._update(config, Running(found["deployed_app_config"], counts, Cluster.joined()))
             else:
-                self._start(Capacity.of_cluster().fit(config))
+                self._start(Cluster.joined().fit(config))
 
     def _require_no_loss(self, config: Config, details: Tree) -> None:
         for name, running in details["applications"].items():
@@ -54,11 +54,11 @@ class Apply:
                 raise LeadoutError(f"The cluster runs the application {name}, which this file would {fate}.")
         ours, theirs = config.tree["http_options"], details["http_options"]
         if kept := {key: theirs[key] for key in ours if key in theirs and ours[key] != theirs[key]}:
-            self._progress.say(f"http_options cannot change while Serve runs, so these stay: {kept}")
+            self._narrator.say(f"http_options cannot change while Serve runs, so these stay: {kept}")
             ours.update(kept)
 
     def _start(self, config: Config) -> None:
-        self._progress.say(f"Starts: {', '.join(config.deployments)}.")
+        self._narrator.say(f"Starts: {', '.join(config.deployments)}.")
         application.prepare_on_head(config)
         if not self.dry_run:
             application.warn_if_open(config, self.api_key)
@@ -67,7 +67,7 @@ class Apply:
             self._await(config)
 
     def _update(self, config: Config, running: Running) -> None:
-        config, say = running.settle(config), self._progress.say
+        config, say = running.settle(config), self._narrator.say
         for line in running.changes(config) or ["Nothing in the application changes."]:
             say(line)
         outage = self._announce_restarts(config, running)
@@ -90,7 +90,7 @@ class Apply:
 
     def _announce_restarts(self, config: Config, running: Running) -> bool:
         """Returns whether they mean an outage."""
-        say = self._progress.say
+        say = self._narrator.say
         if not (restarts := running.restarts(config)):
             say("Nothing restarts.")
             return False
@@ -111,5 +111,5 @@ class Apply:
         if self.wait and live:
             application.wait_until_told(config)
         elif self.wait:
-            application.wait_until_serving(config, self._progress.say)
-        self._progress.say("Applied." if self.wait else "Submitted.")
+            application.wait_until_serving(config, self._narrator.say)
+        self._narrator.say("Applied." if self.wait else "Submitted.")

@@ -13,11 +13,11 @@ from leadout.errors import StartupError
 
 
 @dataclass(frozen=True)
-class Capacity:
+class Cluster:
     nodes: list[dict[str, Any]]  # as `ray.nodes()` lists them
 
     @classmethod
-    def of_cluster(cls) -> "Capacity":
+    def joined(cls) -> "Cluster":
         return cls([node for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else [])
 
     @property

@@ -10,7 +10,7 @@ from leadout.cluster.pools import (
     OBJECT_STORE_BYTES,
     SHARED_MEMORY_GIB,
     Fleet,
-    Pool,
+    NodePool,
 )
 from leadout.config import Tree
 
@@ -54,7 +54,7 @@ def ray_service(fleet: Fleet, image: str, secret: str | None, volume: str | None
             "template": {"spec": pod | _node_choice(labels, cards="nvidia.com/gpu" in sizes)},
         }
 
-    def workers(pool: Pool) -> Tree:
+    def workers(pool: NodePool) -> Tree:
         """A pod for each replica, so that its ranks are on one machine."""
         (least, most), size = pool.nodes(pool.per_replica), pool.per_replica
         cards = size if pool.unit == "GPU" else 1

@@ -18,7 +18,7 @@ _PAST_THE_DRAIN_S = 15
 
 
 @dataclass
-class Pool:
+class NodePool:
     """Like nodes. They are counted in `unit`: cards, or without any, cores."""
 
     name: str
@@ -59,8 +59,8 @@ class Fleet:
         self.pools = _pools(placed)
 
 
-def _pools(placed: Config) -> list[Pool]:
-    pools: list[Pool] = []
+def _pools(placed: Config) -> list[NodePool]:
+    pools: list[NodePool] = []
     unit = "GPU" if placed.device == "gpu" else "CPU"
     for name, claim in claims(placed).items():
         if name == "Router":
@@ -69,7 +69,7 @@ def _pools(placed: Config) -> list[Pool]:
         if not deployment["ray_actor_options"][f"num_{unit.lower()}s"]:
             raise StartupError(f"With device: cpu, {name}.ray_actor_options.num_cpus must size the nodes.")
         per_rank = math.ceil(claim.bundles[0][unit])
-        pool, sharing = Pool(name.lower(), unit, claim.node_labels), bool(pools) and 0 < claim.share < 1
+        pool, sharing = NodePool(name.lower(), unit, claim.node_labels), bool(pools) and 0 < claim.share < 1
         if sharing or (pools and pool.labels == pools[0].labels):
             pool = pools[0]
         else:

@@ -9,7 +9,7 @@ from typing import Any
 from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.schema import ServeApplicationSchema
 
-from leadout.cluster.capacity import Capacity
+from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import cards_taken, claims, place
 from leadout.config import Config, Tree, router_settings
 from leadout.errors import StartupError
@@ -22,7 +22,7 @@ _SURGE, _INITIAL = "max_surge_percent", "initial_replicas"
 class Running:
     application: Tree  # as it was submitted
     replicas: dict[str, int]
-    capacity: Capacity
+    cluster: Cluster
 
     def settle(self, config: Config) -> Config:
         """Keeps what `auto` chose before if that spares a restart, even though nodes have come or gone."""
@@ -31,12 +31,12 @@ class Running:
                 kept = config if gpus is None else place(config, gpus)
                 if not self.restarts(kept):
                     if any(kept.replicas(name).start > self._count(name) for name in kept.deployments):
-                        self.capacity.fit(kept)
+                        self.cluster.fit(kept)
                     for name, deployment in kept.deployments.items():  # a restart may still be under way
                         if _SURGE in (before := _by_name(self.application).get(name, {})):
                             deployment.setdefault(_SURGE, before[_SURGE])
                     return kept
-        return self.capacity.fit(config)
+        return self.cluster.fit(config)
 
     def keep_counts(self, application: Tree) -> None:
         """On any change to a deployment, Serve would go back to its `initial_replicas`."""
@@ -63,21 +63,21 @@ class Running:
 
     def has_spare(self, config: Config) -> bool:
         """Whether Ray could start one new Target beside the old ones."""
-        claim, capacity = claims(config)["Target"], self.capacity
+        claim, cluster = claims(config)["Target"], self.cluster
         if any(
-            capacity.idle(claim, key) < math.floor(amount * len(claim.bundles))
+            cluster.idle(claim, key) < math.floor(amount * len(claim.bundles))
             for key, amount in claim.bundles[0].items()
         ):
             return False
-        held = cards_taken(place(self._config, capacity.gpus), self.replicas)
+        held = cards_taken(place(self._config, cluster.gpus), self.replicas)
         drafters = max(held.get("Drafter", 0), cards_taken(config, self.replicas).get("Drafter", 0))
-        unused = min(capacity.gpus, config.max_gpus or math.inf) - held["Target"] - drafters
-        return not claim.share or min(unused, capacity.idle(claim, "GPU")) >= claim.cards(1)
+        unused = min(cluster.gpus, config.max_gpus or math.inf) - held["Target"] - drafters
+        return not claim.share or min(unused, cluster.idle(claim, "GPU")) >= claim.cards(1)
 
     def roll(self, config: Config, room: bool) -> str | None:
         """Sets how the Targets are replaced, and returns the outage that this means, if any."""
         target, count = config.deployments["Target"], self.replicas.get("Target", 0)
-        if self.capacity.may_grow and target.get(_SURGE):
+        if self.cluster.may_grow and target.get(_SURGE):
             return None  # the operator would rather wait for a node
         if room and self.has_spare(config):
             target.setdefault(_SURGE, 1)  # which Serve rounds up to one replica

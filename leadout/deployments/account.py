@@ -21,24 +21,24 @@ logger = logging.getLogger(__name__)
 class Account:
     def __init__(self, metrics: Metrics, on_change: Callable[[], None]) -> None:
         self.id, self._metrics, self._on_change = uuid.uuid4().hex, metrics, on_change
-        self._arrived, self._tallies, self._failovers = time.monotonic(), list[Tally](), 0
+        self._arrived, self._choices, self._failovers = time.monotonic(), list[ChoiceAccount](), 0
 
     def __enter__(self) -> Self:
         return self
 
-    def open(self, reply: Reply) -> "Tally":
+    def open(self, reply: Reply) -> "ChoiceAccount":
         """Once a target has taken one of the choices."""
         if not reply.request.decision.block_size:
             self._metrics.bypasses[reply.request.decision.cause].inc()
-        self._tallies.append(Tally(reply, self._metrics, self._on_change, self._arrived))
-        return self._tallies[-1]
+        self._choices.append(ChoiceAccount(reply, self._metrics, self._on_change, self._arrived))
+        return self._choices[-1]
 
     def note_failover(self) -> None:
         self._failovers += 1
         self._metrics.failovers.inc()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        replies = [tally.reply for tally in self._tallies]
+        replies = [choice.reply for choice in self._choices]
         outcome: str | None = replies[0].finish_reason if replies else None
         if not outcome or not all(reply.finish_reason for reply in replies):
             self._metrics.failed[outcome := _failure(error)].inc()
@@ -46,7 +46,7 @@ class Account:
         fields: dict[str, object] = {"id": self.id, "outcome": outcome}
         fields["seconds"] = f"{time.monotonic() - self._arrived:.3f}"
         if replies:
-            first = self._tallies[0].first
+            first = self._choices[0].first
             fields |= {
                 "first_token_s": f"{first - self._arrived:.3f}" if first else "-",
                 "prompt_tokens": sum(len(reply.request.prompt) for reply in replies),
@@ -59,7 +59,7 @@ class Account:
         logger.info("request %s", " ".join(f"{name}={value}" for name, value in fields.items()))
 
 
-class Tally:
+class ChoiceAccount:
     """One choice. As in vLLM, the metrics count each as a request."""
 
     def __init__(self, reply: Reply, metrics: Metrics, on_change: Callable[[], None], arrived: float) -> None:

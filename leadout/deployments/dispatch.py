@@ -19,7 +19,7 @@ from ray.serve.request_router import RunningReplica
 from leadout.config import RouterSettings
 from leadout.deployments.deadlines import Deadlines
 from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt
-from leadout.deployments.ranking import Ranking
+from leadout.deployments.replica_choice import Ranking
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.request import Request, Step
 from leadout.errors import OverloadedError, UnavailableError

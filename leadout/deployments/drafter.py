@@ -6,7 +6,7 @@ import ray
 
 from leadout.deployments.draft_server import DraftServer
 from leadout.deployments.ranks import Ranks
-from leadout.deployments.replicas import settle_in, whereabouts
+from leadout.deployments.replicas import replica_location, settle_in
 from leadout.deployments.wire import Address
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.loading import load_model_drafter
@@ -15,7 +15,7 @@ from leadout.engine.drafters.loading import load_model_drafter
 class Drafter:
     def __init__(self, blueprint: Blueprint, has_own_device: bool) -> None:
         settle_in()
-        self._whereabouts, self._ranks, self._pair = whereabouts(), Ranks(), blueprint.pair
+        self._location, self._ranks, self._pair = replica_location(), Ranks(), blueprint.pair
         self._model = load_model_drafter(blueprint, self._ranks.load)
         self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
 
@@ -23,8 +23,8 @@ class Drafter:
         return self._pair, self._server.address
 
     async def status(self) -> dict[str, Any]:
-        return self._whereabouts | {
-            "ranks": self._ranks.whereabouts(),
+        return self._location | {
+            "ranks": self._ranks.locations(),
             "targets": self._server.targets,
             "running": self._server.requests,
             "kv_pages_used": self._model.pool.used,

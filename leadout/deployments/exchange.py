@@ -14,7 +14,7 @@ from leadout.policy.admission import Decision
 
 
 @dataclass
-class Progress:
+class Gain:
     """What one choice has gained since the reader last looked."""
 
     pieces: list[Piece] = field(default_factory=list)
@@ -25,7 +25,7 @@ class Exchange:
     def __init__(self, dispatcher: Dispatcher, account: Account, block_size: int | None) -> None:
         self._dispatcher, self._account, self._block_size = dispatcher, account, block_size
         self._tasks: list[asyncio.Task[None]] = []
-        self._admitted, self._unread = False, dict[int, Progress]()
+        self._admitted, self._unread = False, dict[int, Gain]()
         self._changed, self._error = asyncio.Event(), cast(Exception | None, None)
 
     async def begin(self, replies: Sequence[Reply], at_once: int) -> None:
@@ -38,7 +38,7 @@ class Exchange:
             self._tasks.append(asyncio.create_task(self._follow(index, reply, turns)))
             await self._until(lambda: self._admitted)
 
-    async def progress(self) -> AsyncIterator[dict[int, Progress]]:
+    async def gains(self) -> AsyncIterator[dict[int, Gain]]:
         """By the index of the choice, until all have finished or one has failed."""
         unfinished = len(self._tasks)
         while unfinished:
@@ -67,19 +67,19 @@ class Exchange:
                 aclosing(self._dispatcher.relay(request, self._block_size, not index)) as relayed,
             ):
                 reply.note(cast(Decision, await anext(relayed)))
-                tally = self._account.open(reply)
+                account = self._account.open(reply)
                 self._admitted = True
                 while not reply.finish_reason:
                     self._changed.set()
                     if isinstance(news := await anext(relayed), Decision):
                         self._account.note_failover()
                         continue
-                    progress = self._unread.setdefault(index, Progress())
+                    gain = self._unread.setdefault(index, Gain())
                     for step in news:
                         if not reply.finish_reason:
-                            progress.pieces.append(reply.add(step))
-                            tally.note(step)
-                    progress.finish_reason = reply.finish_reason
+                            gain.pieces.append(reply.add(step))
+                            account.note(step)
+                    gain.finish_reason = reply.finish_reason
         except Exception as error:
             self._error = error
         self._changed.set()

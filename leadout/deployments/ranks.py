@@ -17,7 +17,7 @@ import ray
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from leadout.deployments.replicas import location, settle_in
+from leadout.deployments.replicas import Location, actor_location, settle_in
 from leadout.deployments.wire import Address, dial, pick_up
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
@@ -29,8 +29,6 @@ from leadout.machine import listen
 
 logger = logging.getLogger(__name__)
 
-Place = dict[str, Any]  # pid, node and gpus
-
 
 class Rank:
     """Once it has joined, its orders come over a socket, and Ray only watches it."""
@@ -38,16 +36,16 @@ class Rank:
     def __init__(self) -> None:
         settle_in()
 
-    def place(self) -> Place:
-        return location()
+    def location(self) -> Location:
+        return actor_location()
 
     def follow(
-        self, blueprint: Blueprint, of_target: bool, rank: int, places: Sequence[Place], leader: Address
+        self, blueprint: Blueprint, of_target: bool, rank: int, locations: Sequence[Location], leader: Address
     ) -> NoReturn:
         checkpoint = blueprint.checkpoints[0 if of_target else 1]
         # Kept even after a failure, so that rank 0 hears of its cause before it finds the sockets closed.
         self._line = dial(leader)
-        self._group = _join(blueprint, rank, places, [self._line])
+        self._group = _join(blueprint, rank, locations, [self._line])
         Runner.load(blueprint, checkpoint, group=self._group).follow()
 
 
@@ -56,26 +54,26 @@ class Ranks:
 
     def __init__(self) -> None:
         self._actors: list[Any] = []
-        self._places: list[Place] = []
+        self._locations: list[Location] = []
 
     def load(self, blueprint: Blueprint, checkpoint: Checkpoint) -> Runner:
         if checkpoint.ranks == 1:
             return Runner.load(blueprint, checkpoint)
         self._actors = _start_actors(checkpoint.ranks)
-        self._places = ray.get([actor.place.remote() for actor in self._actors])
-        places, host = [location(), *self._places], ray.util.get_node_ip_address()
+        self._locations = ray.get([actor.location.remote() for actor in self._actors])
+        locations, host = [actor_location(), *self._locations], ray.util.get_node_ip_address()
         listener = listen(host)
         address = Address(host, listener.getsockname()[1], secrets.token_bytes(32))
         following = {
             rank: actor.follow.remote(
-                blueprint, checkpoint is blueprint.target, rank, places, address
+                blueprint, checkpoint is blueprint.target, rank, locations, address
             ).future()
             for rank, actor in enumerate(self._actors, 1)
         }
 
         def lead() -> Runner:
             lines = _answer(listener, address.key, len(self._actors))
-            return Runner.load(blueprint, checkpoint, group=_join(blueprint, 0, places, lines))
+            return Runner.load(blueprint, checkpoint, group=_join(blueprint, 0, locations, lines))
 
         # On a thread, which is abandoned if it is left waiting for a rank that has failed.
         leading = ThreadPoolExecutor(1).submit(lead)
@@ -88,13 +86,13 @@ class Ranks:
             ending.add_done_callback(partial(_exit_without, rank))
         return runner
 
-    def whereabouts(self) -> list[Place]:
+    def locations(self) -> list[Location]:
         """Of each rank after the first."""
-        return self._places
+        return self._locations
 
     async def check_health(self) -> None:
         """A rank's death is noticed at once, without this. A frozen one makes Serve's check time out."""
-        await asyncio.gather(*(actor.place.remote() for actor in self._actors))
+        await asyncio.gather(*(actor.location.remote() for actor in self._actors))
 
 
 def _start_actors(ranks: int) -> list[Any]:
@@ -129,14 +127,14 @@ def _answer(listener: socket.socket, key: bytes, callers: int) -> list[Connectio
 
 
 def _join(
-    blueprint: Blueprint, rank: int, places: Sequence[Place], lines: list[Connection]
+    blueprint: Blueprint, rank: int, locations: Sequence[Location], lines: list[Connection]
 ) -> ConnectedGroup:
     """This must come before anything uses CUDA, which reads its list of cards once."""
-    mine = places[rank]
+    mine = locations[rank]
     if mine["gpus"]:
         # Ray shows an actor its own card alone, and NCCL needs to see the others to reach them directly.
         # Rank 0's comes first, because a new thread starts on the first and only a replica has several.
-        cards = [gpu for place in places if place["node"] == mine["node"] for gpu in place["gpus"]]
+        cards = [gpu for each in locations if each["node"] == mine["node"] for gpu in each["gpus"]]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, dict.fromkeys(cards)))
         if torch.cuda.is_available():
             if len({*cards}) < len(cards):
@@ -145,7 +143,7 @@ def _join(
                 )
             torch.cuda.set_device(cards.index(mine["gpus"][0]))
     host, batch_invariant = ray.util.get_node_ip_address(), blueprint.settings.batch_invariant
-    return ConnectedGroup(rank, len(places), lines, host, default_device(), batch_invariant)
+    return ConnectedGroup(rank, len(locations), lines, host, default_device(), batch_invariant)
 
 
 def _cause(ending: Future[Any]) -> str:

@@ -15,6 +15,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
+Location = dict[str, Any]  # pid, node and gpus
+
 _ANSWER_TIMEOUT_S, _DRAIN_POLL_S = 4.0, 0.5
 
 
@@ -37,15 +39,13 @@ def _stay_on_loopback() -> None:
         private.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", node))
 
 
-def location() -> dict[str, Any]:
-    """Of this actor."""
+def actor_location() -> Location:
     gpus = [int(gpu) if str(gpu).isdigit() else gpu for gpu in ray.get_gpu_ids()]
     return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id(), "gpus": gpus}
 
 
-def whereabouts() -> dict[str, Any]:
-    """Of this replica."""
-    return {"replica": serve.get_replica_context().replica_id.unique_id} | location()
+def replica_location() -> Location:
+    return {"replica": serve.get_replica_context().replica_id.unique_id} | actor_location()
 
 
 async def drain_notice() -> float:

@@ -10,7 +10,7 @@ from itertools import zip_longest
 
 from leadout.deployments.bodies import ChatBody, CompletionBody, Generation, StreamOptions
 from leadout.deployments.choices import ChatChoice, Json, TextChoice
-from leadout.deployments.exchange import Progress
+from leadout.deployments.exchange import Gain
 from leadout.deployments.refusals import explain
 from leadout.engine.reply import Piece, Reply
 from leadout.errors import LeadoutError
@@ -42,7 +42,7 @@ class Envelope:
             "model": model,
         }
 
-    async def whole(self, progress: AsyncIterator[Mapping[int, Progress]]) -> str:
+    async def whole(self, gains: AsyncIterator[Mapping[int, Gain]]) -> str:
         def write() -> str:
             # One at a time, since no other thread runs while JSON is being encoded.
             choices = ",".join(
@@ -54,25 +54,25 @@ class Envelope:
             rest = _json(self._head | self._usage() | self._speculation())
             return f'{rest.removesuffix("}")},"choices":[{choices}]}}'
 
-        async for _ in progress:
+        async for _ in gains:
             pass
         return await _written(write, long=self.replies[0].request.logprobs is not None)
 
-    async def events(self, progress: AsyncIterator[Mapping[int, Progress]]) -> AsyncIterator[str]:
+    async def events(self, gains: AsyncIterator[Mapping[int, Gain]]) -> AsyncIterator[str]:
         """The last one before `[DONE]` carries the speculation report."""
         unfinished, openings = len(self._choices), enumerate(choice.opening() for choice in self._choices)
         if opening := "".join(_event(self._chunk(index, each)) for index, each in openings if each):
             yield opening
         echoes_scores = self.replies[0].request.prompt_logprobs is not None
         try:
-            async for unread in progress:
+            async for unread in gains:
                 unfinished -= sum(each.finish_reason is not None for each in unread.values())
                 if text := await _written(partial(self._events, unread, last=not unfinished), echoes_scores):
                     yield text
         except LeadoutError as error:
             yield f"data: {bytes(explain(error).body).decode()}\n\n"
 
-    def _events(self, unread: Mapping[int, Progress], last: bool) -> str:
+    def _events(self, unread: Mapping[int, Gain], last: bool) -> str:
         chunks = [*self._chunks(unread)]
         if last:
             if self._options.include_usage:
@@ -80,11 +80,11 @@ class Envelope:
             chunks[-1] |= self._speculation()
         return "".join(map(_event, chunks)) + "data: [DONE]\n\n" * last
 
-    def _chunks(self, unread: Mapping[int, Progress]) -> Iterator[Json]:
-        for index, progress in unread.items():
-            if piece := Piece.joined(progress.pieces):
+    def _chunks(self, unread: Mapping[int, Gain]) -> Iterator[Json]:
+        for index, gain in unread.items():
+            if piece := Piece.joined(gain.pieces):
                 yield self._chunk(index, self._choices[index].write(piece))
-            if progress.finish_reason:
+            if gain.finish_reason:
                 yield self._chunk(index, self._choices[index].ending(), finished=True)
 
     def _chunk(self, index: int, content: Json, finished: bool = False) -> Json:

@@ -16,7 +16,7 @@ from leadout.deployments.account import Account
 from leadout.deployments.bodies import Generation
 from leadout.deployments.desk import Desk
 from leadout.deployments.dispatch import Dispatcher
-from leadout.deployments.exchange import Exchange, Progress
+from leadout.deployments.exchange import Exchange, Gain
 from leadout.deployments.metrics import Metrics
 from leadout.deployments.overview import Overview
 from leadout.deployments.recorder import Recorder
@@ -57,8 +57,8 @@ class Router:
 
     async def answer(
         self, reading: Awaitable[Generation]
-    ) -> AsyncGenerator[Envelope | dict[int, Progress], None]:
-        """Yields the envelope as soon as targets have the request, and then the progress of its choices."""
+    ) -> AsyncGenerator[Envelope | dict[int, Gain], None]:
+        """Yields the envelope as soon as targets have the request, and then what its choices gain."""
         with Account(self._metrics, self._counted.set) as account:
             body = await reading
             self.desk.require_model(body.model)
@@ -68,8 +68,8 @@ class Router:
             with closing(Exchange(self._dispatcher, account, params.block_size)) as exchange:
                 await exchange.begin(envelope.replies, self.blueprint.settings.max_num_seqs)
                 yield envelope
-                async for progress in exchange.progress():
-                    yield progress
+                async for unread in exchange.gains():
+                    yield unread
             self._recorder.offer(body, envelope.replies[0])
 
     async def status(self) -> dict[str, Any]:

@@ -37,12 +37,12 @@ def build_routes(router: "Router") -> FastAPI:
         return app.post(path, openapi_extra={"requestBody": {"required": True, "content": content}})
 
     async def respond(kind: type[Generation], request: Request) -> Response:
-        progress: AsyncGenerator[Any, None] = router.answer(kind.read(request.stream()))
-        envelope: Envelope = await anext(progress)
+        gains: AsyncGenerator[Any, None] = router.answer(kind.read(request.stream()))
+        envelope: Envelope = await anext(gains)
         if envelope.streamed:
-            return _EventStream(envelope, progress)
-        async with aclosing(progress):
-            return Response(await envelope.whole(progress), media_type="application/json")
+            return _EventStream(envelope, gains)
+        async with aclosing(gains):
+            return Response(await envelope.whole(gains), media_type="application/json")
 
     @post("/v1/chat/completions", ChatBody)
     async def chat(request: Request) -> Response:
@@ -94,14 +94,14 @@ def build_routes(router: "Router") -> FastAPI:
 class _EventStream(StreamingResponse):
     """Closes the reply however the response ends, so that a client that leaves frees its pages at once."""
 
-    def __init__(self, envelope: Envelope, progress: AsyncGenerator[Any, None]) -> None:
+    def __init__(self, envelope: Envelope, gains: AsyncGenerator[Any, None]) -> None:
         super().__init__(
-            envelope.events(progress), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+            envelope.events(gains), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
         )
-        self._progress = progress
+        self._gains = gains
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._progress):
+        async with aclosing(self._gains):
             await super().__call__(scope, receive, send)
 
 

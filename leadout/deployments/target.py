@@ -17,7 +17,7 @@ from leadout.deployments.draft_client import RemoteDrafter
 from leadout.deployments.engine_thread import EngineThread
 from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt, Refusal
 from leadout.deployments.ranks import Ranks
-from leadout.deployments.replicas import ask_all, settle_in, whereabouts
+from leadout.deployments.replicas import ask_all, replica_location, settle_in
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Step
@@ -33,7 +33,7 @@ _RECEIPT_LEAD_S = 0.25  # for a suspect's receipt to leave before the suspect ca
 class Target:
     def __init__(self, blueprint: Blueprint, drafters: DeploymentHandle | None, drafter_gpus: float) -> None:
         settle_in()
-        self._blueprint, self._whereabouts, self._drafter_gpus = blueprint, whereabouts(), drafter_gpus
+        self._blueprint, self._location, self._drafter_gpus = blueprint, replica_location(), drafter_gpus
         self._drafter, self._ranks = RemoteDrafter(), Ranks()
         self._engine = Engine.load(blueprint, self._drafter if drafters else None, self._ranks.load)
         self._thread, self._outlook = EngineThread(self._engine), self._engine.outlook()
@@ -45,10 +45,10 @@ class Target:
         self, handover: Handover, ranking: object = None
     ) -> AsyncIterator[Receipt | list[Step] | None]:
         if refusal := self._refusal(handover):
-            yield Receipt(self._whereabouts["replica"], refusal)
+            yield Receipt(self._location["replica"], refusal)
             return
         request, sender = self._admit(handover), Counter([handover.router])
-        receipt = Receipt(self._whereabouts["replica"], request.decision)
+        receipt = Receipt(self._location["replica"], request.decision)
         self._senders += sender
         try:
             with ExitStack() as trial:
@@ -70,8 +70,8 @@ class Target:
 
     async def status(self) -> dict[str, Any]:
         engine, running = self._engine, len(self._engine.scheduler.running)
-        return self._whereabouts | {
-            "ranks": self._ranks.whereabouts(),
+        return self._location | {
+            "ranks": self._ranks.locations(),
             "hung": self._thread.watchdog.hung,
             "running": running,
             "waiting": max(self._thread.depth - running, 0),
@@ -94,7 +94,7 @@ class Target:
             queue_depth=depth,
             drafting=min(speculator.demand, depth) if speculator else 0,
             kv_pressure=self._engine.scheduler.pressure,
-            gpus=sum(len(rank["gpus"]) for rank in (self._whereabouts, *self._ranks.whereabouts())),
+            gpus=sum(len(rank["gpus"]) for rank in (self._location, *self._ranks.locations())),
             drafter_gpus=self._drafter_gpus,
         )
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from leadout.engine.footprint import RECURRENT, Store
 from leadout.engine.models.interface import Inputs, Model
-from leadout.engine.passes import DRAW_DTYPES, Capacity, Passes
+from leadout.engine.passes import DRAW_DTYPES, PassCapacity, Passes
 from leadout.engine.request import GREEDY
 from leadout.engine.runs import Feed
 from leadout.kernels.interface import Batch, Draws, Kernels, Seat
@@ -49,7 +49,7 @@ class CudaCapture:
 class _Inputs:
     """Every input of a pass, as views of one run of words. The page tables come last, being mostly unused."""
 
-    def __init__(self, words: Callable[[int], Tensor], most: Capacity, widths: Mapping[int, int]) -> None:
+    def __init__(self, words: Callable[[int], Tensor], most: PassCapacity, widths: Mapping[int, int]) -> None:
         """`widths` are those of each kind's page table."""
         sizes = [
             *[most.tokens] * (2 + len(widths)),
@@ -84,7 +84,7 @@ class GraphedPasses(Passes):
         kernels: Kernels,
         stores: Sequence[Store],
         vocabulary: int,
-        capacity: Capacity,
+        capacity: PassCapacity,
         capture: Capture,
         taps: Sequence[int] = (),
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from leadout.kernels.constants import PAGE_SIZE
 
-Placement = tuple[list[int], list[int]]  # a run's slots and its page table, in one kind of layer
+CacheSlots = tuple[list[int], list[int]]  # a run's slots and its page table, in one kind of layer
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class StatePool(Protocol):
     def reserve(self, context: Context, length: int) -> None:
         """`length` is within its room."""
 
-    def lay_out(self, context: Context, positions: range) -> Placement:
+    def lay_out(self, context: Context, positions: range) -> CacheSlots:
         """For a pass that is about to run."""
 
     def commit(self, context: Context) -> None: ...
@@ -152,7 +152,7 @@ class PagePool:
             context.pages.append(self._shelf.take())
         return True
 
-    def lay_out(self, context: Context, positions: range) -> Placement:
+    def lay_out(self, context: Context, positions: range) -> CacheSlots:
         return paged(context.pages, positions)
 
     def commit(self, context: Context, cached: int) -> None:
@@ -184,5 +184,5 @@ class PagePool:
             self._shelf.release(context.pages.pop())
 
 
-def paged(pages: list[int], positions: range) -> Placement:
+def paged(pages: list[int], positions: range) -> CacheSlots:
     return [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in positions], pages

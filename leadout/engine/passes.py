@@ -19,7 +19,7 @@ DRAW_DTYPES = torch.float32, torch.int64, torch.float32, torch.int64, torch.int6
 _LOGITS_AT_ONCE = 1 << 24  # where there are rules, which may ask for those of a whole prompt
 
 
-class Capacity(NamedTuple):
+class PassCapacity(NamedTuple):
     """The most that one engine's scheduler puts in a pass."""
 
     tokens: int
@@ -28,7 +28,7 @@ class Capacity(NamedTuple):
     pages: int  # of one sequence
 
     @classmethod
-    def of(cls, settings: EngineSettings, context: int, whole_blocks: bool) -> "Capacity":
+    def of(cls, settings: EngineSettings, context: int, whole_blocks: bool) -> "PassCapacity":
         """`whole_blocks` is for a model that verifies or guesses a block in one pass."""
         sequences = min(settings.max_num_seqs, settings.token_budget)
         guesses = sequences * settings.largest_block if whole_blocks else 0

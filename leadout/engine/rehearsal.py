@@ -10,9 +10,9 @@ from itertools import cycle
 import torch
 
 from leadout.engine.footprint import RECURRENT, Store, kind_of
-from leadout.engine.pages import Context, Placement, paged
+from leadout.engine.pages import CacheSlots, Context, paged
 from leadout.engine.parallel import Group
-from leadout.engine.passes import Capacity, Passes
+from leadout.engine.passes import PassCapacity, Passes
 from leadout.engine.request import GREEDY
 from leadout.engine.runs import Feed, LayOut, Run
 from leadout.engine.steering import Rule
@@ -24,7 +24,7 @@ from leadout.policy.costs import CostCurve
 _LONG_CONTEXT = 2048  # at which attention is timed
 
 
-def run_largest_passes(passes: Passes, capacity: Capacity) -> None:
+def run_largest_passes(passes: Passes, capacity: PassCapacity) -> None:
     """One that is tapped, and one that scores every token under a rule."""
     runs = _made_up_runs(passes, capacity, capacity.tokens)
     passes.draw(feed := Feed.of(runs, _scratch(passes.stores, 1, capacity.pages))._replace(tapped=True))
@@ -33,7 +33,9 @@ def run_largest_passes(passes: Passes, capacity: Capacity) -> None:
     passes.draw(feed._replace(wanted=wanted, draws=feed.draws[:1] * len(wanted), rules=[rule] * len(wanted)))
 
 
-def time_passes(passes: Passes, group: Group, capacity: Capacity, seats: int, max_length: int) -> CostCurve:
+def time_passes(
+    passes: Passes, group: Group, capacity: PassCapacity, seats: int, max_length: int
+) -> CostCurve:
     """On a cache that nobody is using yet. This also compiles the kernels."""
     most = capacity._replace(sequences=min(seats, capacity.sequences))
 
@@ -49,7 +51,7 @@ def time_passes(passes: Passes, group: Group, capacity: Capacity, seats: int, ma
         return CostCurve.measure(time_pass, min(max_length, _LONG_CONTEXT))
 
 
-def _made_up_runs(passes: Passes, capacity: Capacity, tokens: int, cached: int = 0) -> list[Run]:
+def _made_up_runs(passes: Passes, capacity: PassCapacity, tokens: int, cached: int = 0) -> list[Run]:
     """One long sequence, or as many new ones as there is room for, with all the draws that they may have.
 
     The tokens vary, or they would all go to the same experts, and a wide pass would seem cheaper than it is.
@@ -68,10 +70,10 @@ def _scratch(stores: Sequence[Store], seats: int, pages: int = 0) -> dict[int, L
     """For made-up runs, which reserve nothing. They share the first page, in tables at least `pages` wide."""
     slots = cycle(range(seats))
 
-    def page(context: Context, positions: range) -> Placement:
+    def page(context: Context, positions: range) -> CacheSlots:
         return paged([0] * max(math.ceil(positions.stop / PAGE_SIZE), pages), positions)
 
-    def seat(context: Context, positions: range) -> Placement:
+    def seat(context: Context, positions: range) -> CacheSlots:
         return [0] * len(positions), [*Seat(-1, next(slots), 0, len(positions))]
 
     return {kind_of(each.shape): seat if kind_of(each.shape) == RECURRENT else page for each in stores}

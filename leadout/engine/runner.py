@@ -17,7 +17,7 @@ from leadout.engine.memory import budget_for
 from leadout.engine.models.interface import Model
 from leadout.engine.pages import PagePool
 from leadout.engine.parallel import Group
-from leadout.engine.passes import Capacity, Passes
+from leadout.engine.passes import PassCapacity, Passes
 from leadout.engine.rehearsal import run_largest_passes, time_passes
 from leadout.engine.runs import Drawn, Feed, Run
 from leadout.engine.steering import read_score
@@ -41,7 +41,7 @@ class Runner:
     passes: Passes
     group: Group
     pool: PagePool
-    capacity: Capacity
+    capacity: PassCapacity
     device: torch.device
     context: int  # the most tokens in a sequence
     vocabulary: int  # logits beyond it are cut off
@@ -77,7 +77,7 @@ class Runner:
         vocabulary = min(checkpoint.config.vocab_size, blueprint.limits.vocabulary)
         plan, is_target = CachePlan(settings, checkpoint.context), checkpoint is blueprint.target
         whole_blocks = is_target or (blueprint.network is not None and blueprint.network.way == "block")
-        capacity = Capacity.of(settings, checkpoint.context, whole_blocks)
+        capacity = PassCapacity.of(settings, checkpoint.context, whole_blocks)
 
         def allocate(room: Room | None) -> list[Store]:
             return [plan.allocate(each, checkpoint.cache_dtype, room, kernels) for each in model.cache_shapes]
@@ -155,7 +155,7 @@ def _passes(
     stores: Sequence[Store],
     vocabulary: int,
     taps: Sequence[int],
-    capacity: Capacity,
+    capacity: PassCapacity,
     eager: bool,
 ) -> Passes:
     if eager or kernels.device.type != "cuda" or not (kernels.capturable and model.capturable):

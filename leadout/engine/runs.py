@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leadout.engine.pages import Context, Placement
+from leadout.engine.pages import CacheSlots, Context
 from leadout.engine.request import Sampling, Score
 from leadout.engine.steering import Rule
 
-LayOut = Callable[[Context, range], Placement]
+LayOut = Callable[[Context, range], CacheSlots]
 
 
 class Run(NamedTuple):

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from leadout.engine.pages import Context, PagePool, Placement, Shelf, StatePool, paged
+from leadout.engine.pages import CacheSlots, Context, PagePool, Shelf, StatePool, paged
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Seat
 
@@ -61,7 +61,7 @@ class WindowPool:
         held = self._held[context]
         self._claim(held, max(held.claim, math.ceil(length / PAGE_SIZE)))
 
-    def lay_out(self, context: Context, positions: range) -> Placement:
+    def lay_out(self, context: Context, positions: range) -> CacheSlots:
         pages = self._held[context].pages
         while len(pages) * PAGE_SIZE < positions.stop:
             pages.append(self._shelf.take())
@@ -142,7 +142,7 @@ class SeatPool:
         if length and (held := self._held[context]).slot < 0:
             held.slot, self.used = self._vacant.pop(), self.used + 1
 
-    def lay_out(self, context: Context, positions: range) -> Placement:
+    def lay_out(self, context: Context, positions: range) -> CacheSlots:
         held, certain = self._held[context], min(positions.stop, len(context.tokens))
         assert held.stored <= positions.start, "a recurrent state cannot forget tokens that were certain"
         assert positions.stop - certain <= self._guesses, "there are more guesses than the log has room for"

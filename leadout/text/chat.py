@@ -9,7 +9,7 @@ from typing import Any
 
 from leadout.errors import InvalidRequestError
 from leadout.text.formats import HARMONY, HERMES, LLAMA, Thinking
-from leadout.text.grammar import Demand, reply_grammar
+from leadout.text.grammar import CallDemand, reply_grammar
 from leadout.text.parser import Field, ReplyParser, Shape
 from leadout.text.tokenizer import Tokenizer
 
@@ -33,7 +33,7 @@ To call one, write:
 class ChatPrompt:
     tokens: list[int]
     _shape: Shape
-    _demand: Demand
+    _demand: CallDemand
     _added_tokens: Mapping[str, int]
 
     def parser(self) -> ReplyParser:
@@ -184,7 +184,7 @@ def _named_function(value: Any) -> str | None:
 
 def _choose(
     functions: dict[str, dict[str, Any]], choice: str | Json | None
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]], Demand]:
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]], CallDemand]:
     """The functions that the prompt shows, those that the reply may call, and what is demanded of it."""
     shown = list(functions.values())
     match choice:

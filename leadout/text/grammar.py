@@ -16,7 +16,8 @@ from leadout.text.formats import GEMMA, GEMMA_QUOTE, HARMONY, HERMES, LLAMA, QWE
 from leadout.text.parser import Shape
 from leadout.text.schemas import Schema, branches
 
-Demand = Literal["required", "strict", None]  # strict leaves calls optional, but holds them to their schemas
+# strict leaves calls optional, but holds them to their schemas
+CallDemand = Literal["required", "strict", None]
 
 _LONGEST = 1 << 20  # characters, as references can multiply a small schema
 _ANY = "/(?s:.*)/"
@@ -35,7 +36,7 @@ _UNWRITABLE = re.compile(
 
 
 def reply_grammar(
-    shape: Shape, demand: Demand, added: Mapping[str, int], constraint: str | None
+    shape: Shape, demand: CallDemand, added: Mapping[str, int], constraint: str | None
 ) -> str | None:
     """`added` gives the ids of the tokenizer's added tokens, which llguidance never takes for text."""
     may_reason = shape.thinking and shape.starts_in != "content"

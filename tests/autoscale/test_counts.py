@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leadout.autoscale.counts import Demand, Pool, drafter_demand, replica_counts, targets_due
+from leadout.autoscale.counts import Demand, ReplicaPool, drafter_demand, replica_counts, targets_due
 
 pools = st.builds(
-    Pool,
+    ReplicaPool,
     wanted=st.integers(0, 9),
     least=st.integers(0, 2),
     most=st.integers(2, 9),

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.serve._private.config import ReplicaConfig
 
-from leadout.cluster.capacity import Capacity
+from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import HEAD, claims, drafter_cards, place
 from leadout.errors import StartupError
 from tests.configs import asking, config, node
@@ -116,9 +116,9 @@ def test_a_contradiction_is_refused(asked, message):
 )
 def test_what_could_never_start_is_refused(asked, nodes, message):
     with pytest.raises(StartupError, match=message):
-        Capacity(nodes).fit(config(**asked))
+        Cluster(nodes).fit(config(**asked))
 
 
 def test_a_cluster_that_may_grow_is_asked_for_cards_that_it_lacks():
-    placed = Capacity([node(0, {"ray.io/node-group": "head"})]).fit(config(ranks=2, device="gpu"))
+    placed = Cluster([node(0, {"ray.io/node-group": "head"})]).fit(config(ranks=2, device="gpu"))
     assert shares(placed) == [[0.6, 0.6], [0.1]]

@@ -4,7 +4,7 @@ import pytest
 from ray.serve.schema import ServeApplicationSchema
 
 from leadout.cluster import capacity
-from leadout.cluster.capacity import Capacity
+from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
 from leadout.cluster.rollout import Running
 from leadout.errors import StartupError
@@ -17,7 +17,7 @@ OFF = {"user_config": {"policy": "off"}}
 def running(old, gpus, labels=None):
     stored = ServeApplicationSchema.model_validate(old.application).model_dump(exclude_unset=True)
     counts = {name: old.replicas(name).start for name in old.deployments}
-    return Running(stored, counts, Capacity([node(gpus, labels) | {"NodeID": "only"}]))
+    return Running(stored, counts, Cluster([node(gpus, labels) | {"NodeID": "only"}]))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.status import Status
 
 
-class Progress:
+class Narrator:
     """One line for each stage, and a spinner where there is a terminal to show it."""
 
     def __init__(self) -> None:
