@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
@@ -17,15 +17,13 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import RunningReplica
 
 from leadout.config import RouterSettings
-from leadout.deployments.deadlines import Deadlines
 from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt
 from leadout.deployments.replica_choice import Ranking
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.request import Request, Step
 from leadout.errors import OverloadedError, UnavailableError
 from leadout.policy.admission import Decision
-from leadout.policy.failover import Losses
-from leadout.policy.routing import Ledger
+from leadout.policy.routing import Ledger, Losses
 
 _RECEIPT_S, _SILENCE_S = HEARTBEAT_S, 2.5 * HEARTBEAT_S
 _SHUNNED_S, _RETRY_PAUSE_S = 60.0, 0.25
@@ -146,6 +144,37 @@ class Dispatcher:
             current = {name: until for name, until in self._shunned.items() if until > now}
             self._shunned = current | {target: now + _SHUNNED_S}
             self._ledger.unsettle(request_id)
+
+
+class Deadlines:
+    """Time limits that can all be cut short at once."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Timeout] = set()
+        self._closed = False
+
+    @asynccontextmanager
+    async def within(self, seconds: float | None) -> AsyncIterator[None]:
+        """Raises TimeoutError after `seconds`, or UnavailableError once closed."""
+        try:
+            if not self._closed:
+                async with asyncio.timeout(seconds) as timeout:
+                    self._running.add(timeout)
+                    try:
+                        yield
+                    finally:
+                        self._running.remove(timeout)
+                return
+        except TimeoutError:
+            if not self._closed:
+                raise
+        raise UnavailableError("The server is stopping, and this reply outlasted its drain limit.")
+
+    def close(self) -> None:
+        self._closed = True
+        for timeout in self._running:
+            if not timeout.expired():
+                timeout.reschedule(0)
 
 
 def _overloaded() -> OverloadedError:

@@ -1,12 +1,14 @@
-"""Which target a request goes to: the shortest queue, and among equals the longest cached prefix."""
+"""Which target a request goes to, and how many it may lose before it is given up."""
 
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 _SHORTEST_PREFIX = 16
 _MOST_PREFIXES = 100_000
+_MOST_STRIKES, _MOST_LOSSES = 3, 5
 
 
 class Ledger:
@@ -38,8 +40,9 @@ class Ledger:
     def rank(
         self, request_id: str, targets: Iterable[str], handicaps: Mapping[str, float] | None = None
     ) -> list[str]:
-        """Best first. An open request counts against the best at once, so that a burst spreads evenly.
+        """Best first: the shortest queue, and among equals the longest cached prefix.
 
+        An open request counts against the best at once, so that a burst spreads evenly.
         A target's handicap is added to its queue: other Routers' requests, or infinity after a failure.
         """
         extra = handicaps or {}
@@ -48,11 +51,7 @@ class Ledger:
             prefixes = self._prefixes.get(request_id, [])
             matches = {self._prefix_homes.get(prefix): length for length, prefix in enumerate(prefixes, 1)}
             ranked = sorted(
-                targets,
-                key=lambda each: (
-                    self._depths[each] + extra.get(each, 0),
-                    -matches.get(each, 0),
-                ),
+                targets, key=lambda each: (self._depths[each] + extra.get(each, 0), -matches.get(each, 0))
             )
             if request_id in self._prefixes:
                 self._move(request_id, ranked[0])
@@ -81,6 +80,30 @@ class Ledger:
         if target is not None:
             self._homes[request_id] = target
             self._depths[target] += 1
+
+
+@dataclass
+class Losses:
+    """When a request that keeps losing its target is taken to be the cause."""
+
+    total: int = 0
+    _strikes: int = 0  # losses in a row at the same point of the reply
+    _reached: int = 0
+
+    def note(self, tokens: int) -> None:
+        """A target was lost, with the reply this long."""
+        self.total += 1
+        self._strikes = self._strikes + 1 if tokens == self._reached else 1
+        self._reached = tokens
+
+    @property
+    def suspect(self) -> bool:
+        """Suspects start one at a time, or a culprit would take the others with it at each try."""
+        return self.total >= _MOST_STRIKES - 1
+
+    @property
+    def guilty(self) -> bool:
+        return self._strikes >= _MOST_STRIKES or self.total >= _MOST_LOSSES
 
 
 def _prefixes_of(prompt: Sequence[int], salt: str) -> list[int]:

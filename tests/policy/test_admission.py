@@ -4,8 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from leadout.policy.admission import Arrival, Outlook, Policy, Row
-from leadout.policy.failover import Losses
-from leadout.policy.routing import Ledger
+from leadout.policy.routing import Ledger, Losses
 
 TABLE = [Row(1, 12), Row(4, 3)]
 OUTLOOK = Outlook(block_sizes=(5, 2), savings=(0.05, 0.02), catch_up=0.002, acceptance=0.8)
