@@ -2,13 +2,11 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import Any
 
+from leadout.deployments.bodies import Json
 from leadout.engine.reply import Piece, Reply
 from leadout.engine.request import Score
 from leadout.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
 

@@ -1,6 +1,5 @@
 """Serves one drafter to several Targets, batching those that ask at the same time."""
 
-import secrets
 import socket
 import threading
 from contextlib import suppress
@@ -10,18 +9,16 @@ from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 
 from leadout.deployments.watchdog import Watchdog
-from leadout.deployments.wire import Address, Propose, Release, pick_up
+from leadout.deployments.wire import Propose, Release, open_line, pick_up
 from leadout.engine.drafters.guessing import ModelDrafter
 from leadout.engine.drafters.interface import Ask
-from leadout.machine import listen
 
 
 class DraftServer:
     def __init__(self, model: ModelDrafter, host: str, overlap: bool) -> None:
         """With `overlap`, it drafts ahead while the targets verify. That pays only on a device of its own."""
         self._model, self._overlap = model, overlap
-        self._listener = listen(host)
-        self.address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
+        self._listener, self.address = open_line(host)
         self._targets: dict[Connection, dict[str, list[int]]] = {}  # the tokens of each one's requests
         self._newcomers: SimpleQueue[Connection] = SimpleQueue()
         self._watchdog = Watchdog()

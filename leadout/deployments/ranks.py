@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import secrets
 import socket
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -18,14 +17,13 @@ import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from leadout.deployments.replicas import Location, actor_location, settle_in
-from leadout.deployments.wire import Address, dial, pick_up
+from leadout.deployments.wire import Address, dial, open_line, pick_up
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.parallel import ConnectedGroup
 from leadout.engine.runner import Runner
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
-from leadout.machine import listen
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +60,7 @@ class Ranks:
         self._actors = _start_actors(checkpoint.ranks)
         self._locations = ray.get([actor.location.remote() for actor in self._actors])
         locations, host = [actor_location(), *self._locations], ray.util.get_node_ip_address()
-        listener = listen(host)
-        address = Address(host, listener.getsockname()[1], secrets.token_bytes(32))
+        listener, address = open_line(host)
         following = {
             rank: actor.follow.remote(
                 blueprint, checkpoint is blueprint.target, rank, locations, address

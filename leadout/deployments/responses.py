@@ -8,8 +8,8 @@ from dataclasses import asdict
 from functools import partial
 from itertools import zip_longest
 
-from leadout.deployments.bodies import ChatBody, CompletionBody, Generation, StreamOptions
-from leadout.deployments.choices import ChatChoice, Json, TextChoice
+from leadout.deployments.bodies import ChatBody, CompletionBody, Generation, Json, StreamOptions
+from leadout.deployments.choices import ChatChoice, TextChoice
 from leadout.deployments.exchange import Gain
 from leadout.deployments.refusals import explain
 from leadout.engine.reply import Piece, Reply

@@ -4,6 +4,7 @@ A round trip costs a tenth of an actor call, and a Target's death closes it, whi
 The address and the key travel through Ray.
 """
 
+import secrets
 import socket
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from struct import pack
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from leadout.engine.drafters.interface import Ask, Features
+from leadout.machine import listen
 
 _STALL_LIMIT_S = 10
 
@@ -43,6 +45,12 @@ class Propose(NamedTuple):
 
 class Release(NamedTuple):
     request_id: str
+
+
+def open_line(host: str) -> tuple[socket.socket, Address]:
+    """A listener, and what a caller needs to reach it."""
+    listener = listen(host)
+    return listener, Address(host, listener.getsockname()[1], secrets.token_bytes(32))
 
 
 def dial(address: Address) -> Connection:

@@ -1,7 +1,7 @@
 """Runs a pass on the device: from flat lists to drawn tokens, with one wait for the device at the end."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,11 @@ from leadout.kernels.interface import Batch, Draws, Kernels
 
 DRAW_DTYPES = torch.float32, torch.int64, torch.float32, torch.int64, torch.int64
 _LOGITS_AT_ONCE = 1 << 24  # where there are rules, which may ask for those of a whole prompt
+
+
+def draws_of(rows: Sequence[Sequence[float]], upload: Callable[[Any, torch.dtype], Tensor]) -> Draws:
+    """From a row of fields for each draw."""
+    return Draws(*map(upload, zip(*rows, strict=True), DRAW_DTYPES))
 
 
 class PassCapacity(NamedTuple):
@@ -103,7 +108,7 @@ class Passes:
         return [torch.cat(column) for column in zip(*results, strict=True)]
 
     def _sample(self, logits: Tensor, draws: Sequence[Sequence[float]]) -> tuple[Tensor, Tensor]:
-        return self.kernels.sample(logits, Draws(*map(self._tensor, zip(*draws, strict=True), DRAW_DTYPES)))
+        return self.kernels.sample(logits, draws_of(draws, self._tensor))
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)[:, : self.vocabulary]

@@ -17,8 +17,6 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
-
     max_depth: int
     block_size: int
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.drafters.networks.medusa import Medusa
-from leadout.engine.passes import DRAW_DTYPES
-from leadout.kernels.interface import Draws
+from leadout.engine.passes import draws_of
 from leadout.policy.costs import CostCurve
 
 
@@ -52,7 +51,9 @@ class HeadsDrafter:
     @torch.inference_mode()
     def _draw(self, states: Tensor, draws: Sequence[Sequence[float]]) -> list[list[list]]:
         """Tokens, then confidences, by state and head."""
-        kernels, columns = self._network.kernels, zip(zip(*draws, strict=True), DRAW_DTYPES, strict=True)
+        kernels = self._network.kernels
         logits = self._network.logits_by_head(states, len(draws) // len(states)).flatten(0, 1)
-        fields = (torch.tensor(column, dtype=dtype, device=kernels.device) for column, dtype in columns)
-        return [each.view(len(states), -1).tolist() for each in kernels.sample(logits, Draws(*fields))]
+        fields = draws_of(
+            draws, lambda column, dtype: torch.tensor(column, dtype=dtype, device=kernels.device)
+        )
+        return [each.view(len(states), -1).tolist() for each in kernels.sample(logits, fields)]

@@ -51,9 +51,9 @@ class Generic(Model):
         ids, positions = inputs.token_ids[None], inputs.positions[None]
         with Interception(self.kernels, self._matrices, zip(inputs.cache, self._sights, strict=True)):
             output = self._body(
-                input_ids=ids, position_ids=positions, use_cache=False, output_hidden_states=bool(taps)
+                input_ids=ids, position_ids=positions, use_cache=False, output_hidden_states=False
             )
-        return output.last_hidden_state[0], [output.hidden_states[tap][0] for tap in taps]
+        return output.last_hidden_state[0], []  # pairing and training refuse to tap it
 
     def logits(self, hidden: Tensor) -> Tensor:
         with Interception(self.kernels, self._matrices):
