@@ -17,15 +17,11 @@ from leadout.text.chat import ChatPrompt
 
 class Desk:
     def __init__(self, blueprint: Blueprint) -> None:
-        self.model, self._limits, self._method = (
-            blueprint.settings.model_name,
-            blueprint.limits,
-            blueprint.method,
-        )
-        self._tokenizer, self._intake = (
-            blueprint.target.tokenizer(),
-            Intake(self._limits, blueprint.matchers()),
-        )
+        self.model = blueprint.settings.model_name
+        self._limits = blueprint.limits
+        self._method = blueprint.method
+        self._tokenizer = blueprint.target.tokenizer()
+        self._intake = Intake(self._limits, blueprint.matchers())
         self._intake.matchers.warm_up()
         # Many, so that a few slow requests hold up no others. Few, for calls that read any text to its end.
         self._preparing, self._tokenizing = ThreadPoolExecutor(32), ThreadPoolExecutor(2)

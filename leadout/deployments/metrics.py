@@ -108,10 +108,8 @@ class Metrics:
         def total(key: str) -> float:
             return sum(target[key] for target in status["targets"])
 
-        waiting, usage = (
-            total("waiting") + status["waiting"],
-            total("kv_pages_used") / max(total("kv_pages"), 1),
-        )
+        waiting = total("waiting") + status["waiting"]
+        usage = total("kv_pages_used") / max(total("kv_pages"), 1)
         speedups = [target["speedup"] for target in status["targets"] if target["speedup"]]
         mean = [sum(speedups) / len(speedups)] if speedups else []
         yield gauge("num_requests_running", "Requests in the targets' batches.", total("running"))

@@ -150,11 +150,9 @@ class GraphedPasses(Passes):
 
     def _run_layers(self, tokens: int) -> None:
         fixed, sequences = self._inputs, min(tokens, self._most.sequences)
-        token_ids, positions, starts = (
-            fixed.token_ids[:tokens],
-            fixed.positions[:tokens],
-            fixed.starts[: sequences + 1],
-        )
+        token_ids = fixed.token_ids[:tokens]
+        positions = fixed.positions[:tokens]
+        starts = fixed.starts[: sequences + 1]
         batches = {
             kind: Batch(token_ids, positions, fixed.slots[kind][:tokens], starts, tables[:sequences])
             for kind, tables in fixed.page_tables.items()

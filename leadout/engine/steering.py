@@ -87,10 +87,8 @@ def steer(raw: Tensor, rules: Sequence[Rule], upload: Upload) -> Tensor:
         row * vocabulary + rule.tokens for row, rule in enumerate(rules) if rule.tokens is not None
     ]:
         changes = np.concatenate([rule.changes for rule in rules if rule.changes is not None], axis=1)
-        flat, (bias, factor, penalty) = (
-            upload(np.concatenate(places), torch.int64),
-            upload(changes, raw.dtype),
-        )
+        flat = upload(np.concatenate(places), torch.int64)
+        bias, factor, penalty = upload(changes, raw.dtype)
         biased = logits.view(-1)[flat] + bias
         logits.view(-1)[flat] = torch.where(biased > 0, biased / factor, biased * factor) - penalty
     if masks := {row: np.frombuffer(rule.mask, np.uint8) for row, rule in enumerate(rules) if rule.mask}:

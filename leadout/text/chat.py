@@ -126,10 +126,8 @@ def _message(given: Json, where: str) -> dict[str, Any]:
         calls = message["tool_calls"] if isinstance(message["tool_calls"], list | tuple) else [None]
         message["tool_calls"] = [_past_call(call, where) for call in calls]
     if isinstance(reasoning := message.get("reasoning") or message.get("reasoning_content"), str):
-        message |= {
-            "reasoning": reasoning,
-            "reasoning_content": reasoning,
-        }  # each template has its name for it
+        # Each template has its name for it.
+        message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         if not (message.get("content") and "tool_calls" in message):  # gpt-oss's refuses all three at once
             message.setdefault("thinking", reasoning)
     return message

@@ -52,9 +52,8 @@ class Tokenizer:
         self.shows_tools = self._probe_template()
         self.thinking = formats.thinking_format(self.template, reasoning_parser)
         self.calling = formats.calling_format(self.template, tool_call_parser)
-        if (
-            self.thinking is formats.HARMONY_ANALYSIS or self.calling is formats.HARMONY
-        ):  # one format, two names
+        # One format, with two names.
+        if self.thinking is formats.HARMONY_ANALYSIS or self.calling is formats.HARMONY:
             self.thinking, self.calling = formats.HARMONY_ANALYSIS, formats.HARMONY
         if not (self.calling or self.shows_tools):
             self.calling = formats.HERMES  # which the prompt will then explain

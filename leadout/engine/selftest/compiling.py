@@ -97,10 +97,8 @@ def _attention(gpu: Gpu) -> None:
     for heads, kv_heads, size, window in _HEADS:
         sight = Sight(0.1, window, sinks=gpu.empty(heads) if window else None)
         for dtype in float16, float8_e4m3fn, float32:
-            pages, qkv = (
-                kernels.allocate_pages(4096, kv_heads, size, dtype),
-                gpu.empty(64, heads + 2 * kv_heads, size),
-            )
+            pages = kernels.allocate_pages(4096, kv_heads, size, dtype)
+            qkv = gpu.empty(64, heads + 2 * kv_heads, size)
             kernels.attend(
                 kernels.rotate_and_cache(qkv, gpu.empty(64, size), batch, pages), batch, pages, sight
             )
@@ -120,16 +118,12 @@ def _experts(gpu: Gpu) -> None:
 
 
 def _delta(gpu: Gpu) -> None:
-    kernels, shape, flat = (
-        GpuKernels(gpu, bfloat16),
-        DeltaShape(16, 48, 128, 128, 4),
-        gpu.empty(9, dtype=int64),
-    )
+    kernels = GpuKernels(gpu, bfloat16)
+    shape = DeltaShape(16, 48, 128, 128, 4)
+    flat = gpu.empty(9, dtype=int64)
     weights = DeltaWeights(gpu.empty(shape.channels, shape.taps), gpu.empty(48), gpu.empty(48))
-    batch, states = (
-        Batch(flat, flat, flat, flat, flat.new_empty(8, 6)),
-        kernels.allocate_states(shape, 8, 8, 15),
-    )
+    batch = Batch(flat, flat, flat, flat, flat.new_empty(8, 6))
+    states = kernels.allocate_states(shape, 8, 8, 15)
     kernels.gated_delta(gpu.empty(9, shape.channels + 2 * 48), weights, batch, states)
 
 

@@ -54,10 +54,8 @@ def cublas(gpu: Gpu) -> str:
     errors = []
     for dtype in _dtypes(gpu):
         kernels = GpuKernels(gpu, dtype, batch_invariant=False)
-        weight, x = (
-            torch.randn(_weight_shapes(gpu)[0]).to(dtype),
-            torch.randn(_weight_shapes(gpu)[0][1]).to(dtype),
-        )
+        weight = torch.randn(_weight_shapes(gpu)[0]).to(dtype)
+        x = torch.randn(_weight_shapes(gpu)[0][1]).to(dtype)
         result = kernels.linear(x[None].to(gpu.device), kernels.pack(weight))
         errors.append(_error(result, REFERENCE.linear(x[None].float(), REFERENCE.pack(weight)), 1e-3))
     return f"within {max(errors):.0e} of the reference"
@@ -67,11 +65,9 @@ def norm(gpu: Gpu) -> str:
     errors = []
     for dtype in _dtypes(gpu):
         for width in 54, 4096, 5120:
-            kernels, (x, residual), weight = (
-                GpuKernels(gpu, dtype),
-                torch.randn(2, 5, width),
-                torch.randn(width),
-            )
+            kernels = GpuKernels(gpu, dtype)
+            x, residual = torch.randn(2, 5, width)
+            weight = torch.randn(width)
             on_card = [each.to(gpu.device, copy=True) for each in (x, residual, weight)]
             alone = kernels.add_norm(on_card[0][3:4].clone(), on_card[1][3:4].clone(), on_card[2], 1e-5)
             together = kernels.add_norm(on_card[0], on_card[1], on_card[2], 1e-5)
@@ -205,10 +201,8 @@ def sampling(gpu: Gpu) -> str:
     ]
     for vocabulary in 151_936 if _is_a_card(gpu) else 2100, 33:
         columns = torch.tensor(settings * 2).T.contiguous()
-        seeds, positions = (
-            torch.randint(-(2**63), 2**63 - 1, [rows := columns.shape[1]]),
-            999 * torch.arange(rows),
-        )
+        seeds = torch.randint(-(2**63), 2**63 - 1, [rows := columns.shape[1]])
+        positions = 999 * torch.arange(rows)
         draws = Draws(columns[0], columns[1].long(), columns[2], seeds, positions)
         logits = 3 * torch.randn(rows, vocabulary)
         logits[len(settings) :].round_()  # for ties
@@ -257,19 +251,16 @@ class Cached:
         queries = torch.cat([*spans, *[self.queries[-1]] * padding])
         batch, window = self._batch(runs, back, padding), self._sight.window
         for table, start in zip(batch.page_tables[: len(runs) if window else 0], batch.starts, strict=False):
-            table[: max(int(batch.positions[start]) - window + 1, 0) // PAGE_SIZE] = (
-                self._tables.numel()
-            )  # NaN
+            behind = max(int(batch.positions[start]) - window + 1, 0) // PAGE_SIZE
+            table[:behind] = self._tables.numel()  # NaN
         return self._kernels.attend(queries, batch, self._pages, self._sight)
 
     def _batch(self, runs: dict[int, int], back: int, padding: int) -> Batch:
         spans = {i: torch.arange(count) + self._lengths[i] - back - count for i, count in runs.items()}
         slots = [self._tables[i, at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for i, at in spans.items()]
         zeros = torch.zeros(padding, dtype=torch.int64)
-        positions, starts = (
-            torch.cat([*spans.values(), zeros]),
-            [0, *accumulate([*runs.values(), *[0] * padding])],
-        )
+        positions = torch.cat([*spans.values(), zeros])
+        starts = [0, *accumulate([*runs.values(), *[0] * padding])]
         tables = torch.nn.functional.pad(self._tables[[*runs]], [0, padding, 0, padding])
         fields = 0 * positions, positions, torch.cat([*slots, zeros - 1]), torch.tensor(starts), tables
         return Batch(*(field.to(self._kernels.device) for field in fields))
@@ -281,10 +272,8 @@ class Recurrent:
     def __init__(self, kernels: Kernels, shape: interface.DeltaShape, guesses: int = 3) -> None:
         draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
         weights = draw(shape.channels, shape.taps), draw(shape.value_heads).exp() / 9, draw(shape.value_heads)
-        self._kernels, self._weights = (
-            kernels,
-            interface.DeltaWeights(*(w.to(kernels.device) for w in weights)),
-        )
+        self._kernels = kernels
+        self._weights = interface.DeltaWeights(*(w.to(kernels.device) for w in weights))
         self.states = kernels.allocate_states(shape, 2, 1, guesses)
         for part in self.states:
             part.fill_(torch.nan)

@@ -40,10 +40,8 @@ class Assistant(Network):
             raise StartupError(f"it assists Gemma 4, and the target is {target.model_type}.")
         whole = filled_in(raw)
         config = amended(whole, **whole.text_config | {"final_logit_softcapping": None})
-        config.tie_word_embeddings, config.target_taps = (
-            whole.tie_word_embeddings,
-            (target.num_hidden_layers,),
-        )
+        config.tie_word_embeddings = whole.tie_word_embeddings
+        config.target_taps = (target.num_hidden_layers,)
         require_same("hidden size", config.backbone_hidden_size, target.hidden_size)
         require_same("vocabulary", config.vocab_size, target.vocab_size)
         for kind in sorted({*_KINDS, *config.layer_types}):
