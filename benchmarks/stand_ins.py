@@ -22,7 +22,7 @@ class StandIn:
     clock: Callable[[], float]
     accuracy: Callable[[int], float] = lambda seed: 1.0
     pool: PagePool = field(default_factory=lambda: PagePool(4096, reuse_prefixes=True))
-    context: int = 1 << 20
+    max_length: int = 1 << 20
     vocabulary: int = 1 << 20
     passes: list[tuple[float, float, int]] = field(default_factory=list)  # start, end, tokens
 

@@ -33,13 +33,13 @@ class PassCapacity(NamedTuple):
     pages: int  # of one sequence
 
     @classmethod
-    def of(cls, settings: EngineSettings, context: int, whole_blocks: bool) -> "PassCapacity":
+    def of(cls, settings: EngineSettings, max_length: int, whole_blocks: bool) -> "PassCapacity":
         """`whole_blocks` is for a model that verifies or guesses a block in one pass."""
         sequences = min(settings.max_num_seqs, settings.token_budget)
         guesses = sequences * settings.largest_block if whole_blocks else 0
         # A drafter gives each sequence a token even when a prompt has spent the budget.
-        tokens = min(settings.token_budget + (guesses if whole_blocks else sequences), sequences * context)
-        return cls(tokens, sequences, min(sequences + guesses, tokens), math.ceil(context / PAGE_SIZE))
+        tokens = min(settings.token_budget + (guesses if whole_blocks else sequences), sequences * max_length)
+        return cls(tokens, sequences, min(sequences + guesses, tokens), math.ceil(max_length / PAGE_SIZE))
 
 
 class Passes:

@@ -43,7 +43,7 @@ class Runner:
     pool: PagePool
     capacity: PassCapacity
     device: torch.device
-    context: int  # the most tokens in a sequence
+    max_length: int  # of a sequence, in tokens
     vocabulary: int  # logits beyond it are cut off
     eager: bool = False  # launches each kernel from Python even where graphs could serve
     borrowed: bool = False  # see `lend`
@@ -142,7 +142,7 @@ class Runner:
         seats = (
             self.pool.of_kind(RECURRENT).size if RECURRENT in self.passes.kinds else self.capacity.sequences
         )
-        return time_passes(self.passes, self.group, self.capacity, seats, self.context)
+        return time_passes(self.passes, self.group, self.capacity, seats, self.max_length)
 
     def _feed(self, runs: Sequence[Run]) -> Feed:
         layouts = {kind: self.pool.of_kind(kind).lay_out for kind in self.passes.kinds}

@@ -29,10 +29,10 @@ SETTINGS = EngineSettings(
 class Ledger:
     """A runner whose stores hold, in place of numbers, the tokens that those would depend on."""
 
-    model, context, vocabulary = None, 192, 10
+    model, max_length, vocabulary = None, 192, 10
 
     def __init__(self, shapes, room, most_tokens=128, margin=0):
-        self.plan = CachePlan(replace(SETTINGS, max_num_batched_tokens=most_tokens), self.context)
+        self.plan = CachePlan(replace(SETTINGS, max_num_batched_tokens=most_tokens), self.max_length)
         self.pool, self.kinds = self.plan.pool(shapes, room, None, margin), {*map(kind_of, shapes)}
         self.slots, self.logs, self.guessed = {kind: {} for kind in self.kinds}, {}, {}
 

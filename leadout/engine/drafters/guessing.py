@@ -106,7 +106,7 @@ class ModelDrafter:
             each: stake
             for each, start in starts.items()
             if (stake := each.stake(start))
-            and each.length <= self._runner.context
+            and each.length <= self._runner.max_length
             and self._reserve(each, starts)
         }
         if sum(stakes.values()) < 1:

@@ -102,7 +102,7 @@ class _BlockGuesser(_Reader):
 
     @property
     def length(self) -> int:
-        return min(len(self.context.tokens) + self._network.block_rows, self.runner.context)
+        return min(len(self.context.tokens) + self._network.block_rows, self.runner.max_length)
 
     def stake(self, start: int) -> float:
         """A Target with a longer context than this drafter's may be asking, in a rolling restart."""
