@@ -38,6 +38,9 @@ def serve(
     max_model_len: Annotated[
         int | None, typer.Option(help="The most tokens in a prompt and its reply.")
     ] = None,
+    quantization: Annotated[
+        str | None, typer.Option(help="int8 or int4: round the target's weights, on a CPU.")
+    ] = None,
     host: Annotated[str | None, typer.Option(help="By default 127.0.0.1.")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 8000.")] = None,
     address: Annotated[str | None, typer.Option(help="Join this Ray cluster, rather than start one.")] = None,
@@ -53,7 +56,8 @@ def serve(
         raise LeadoutError("--num-gpus applies only to an embedded Ray, and --address joins another.")
     api_key = _sendable(api_key)
     speculative = _json_object(speculative_config) | _given(model=draft_model)
-    args = _given(model=model, max_model_len=max_model_len, speculative_config=speculative or None)
+    args = _given(model=model, max_model_len=max_model_len, quantization=quantization)
+    args |= _given(speculative_config=speculative or None)
 
     if num_gpus == 0:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

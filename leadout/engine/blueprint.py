@@ -11,7 +11,7 @@ from leadout.engine.grammar import Matchers
 from leadout.engine.hub import Source, read_json
 from leadout.engine.params import SamplingParams
 from leadout.engine.request import NEUTRAL, Limits
-from leadout.engine.settings import EngineSettings
+from leadout.engine.settings import BITS, EngineSettings
 from leadout.errors import InvalidRequestError, StartupError
 
 
@@ -29,10 +29,14 @@ class Blueprint:
         target = Checkpoint.inspect(source, settings, longest)
         if longest and longest > target.context:
             raise StartupError(f"max_model_len is {longest}, but {settings.model} allows {target.context}.")
+        if settings.quantization and target.fp8_layout:
+            raise StartupError(f"{settings.model} is quantized already, so leave quantization out.")
+        target = target.rounded(BITS.get(settings.quantization, 0))
         target = target.divided(settings.tensor_parallel_size, "tensor_parallel_size")
         tokenizer, drafter = target.tokenizer(), None
         if (speculative := settings.speculative_config) and speculative.method != "ngram":
             drafter = drafter_for(target, speculative, tokenizer) if settings.largest_block else None
+            drafter = drafter and drafter.rounded(speculative.bits)
         limits = Limits(
             target.config.vocab_size, target.context, target.end_tokens(tokenizer), _defaults(target)
         )

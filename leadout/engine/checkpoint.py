@@ -39,6 +39,7 @@ class Checkpoint:
     rank_footprint: Footprint  # of its largest rank
     settings: EngineSettings
     ranks: int = 1
+    bits: int = 0  # that its weights are rounded to as they load, if any
 
     @classmethod
     def inspect(cls, source: Source, settings: EngineSettings, most_context: int | None) -> "Checkpoint":
@@ -85,9 +86,14 @@ class Checkpoint:
             settings=settings,
         )
 
+    def rounded(self, bits: int) -> "Checkpoint":
+        """One that is quantized already stays so. The footprint is an upper bound until it is `divided`."""
+        return self if self.fp8_layout else replace(self, bits=bits)
+
     def divided(self, ranks: int, setting: str) -> "Checkpoint":
         """Among `ranks`, which is the value of `setting`."""
-        inventories = (Inventory(self.dtype, self.fp8_layout, Group(rank, ranks)) for rank in range(ranks))
+        groups = (Group(rank, ranks) for rank in range(ranks))
+        inventories = (Inventory(self.dtype, self.fp8_layout, group, self.bits) for group in groups)
         try:
             largest = max(_weigh(self.build, self.config, each, self.cache_dtype) for each in inventories)
         except StartupError as error:
@@ -124,7 +130,7 @@ class Checkpoint:
         return files
 
     def weights(self, kernels: Kernels, group: Group) -> Loader:
-        return Loader(self.fetch_weights(), self.dtype, self.fp8_layout, kernels, group)
+        return Loader(self.fetch_weights(), self.dtype, self.fp8_layout, kernels, group, self.bits)
 
     def load(self, kernels: Kernels, group: Group) -> Model:
         model = self.build(self.config, self.weights(kernels, group), self.context)

@@ -157,6 +157,7 @@ class CardBudget:
 
     def __init__(self, blueprint: Blueprint, checkpoint: Checkpoint, card: Card) -> None:
         settings, target, models = blueprint.settings, blueprint.target, _housemates(blueprint, checkpoint)
+        settings.require_fit_for_gpu()
         self._card, self._checkpoint, self._plan = card, checkpoint, CachePlan(settings, target.context)
         self._models = [each.rank_footprint for each in models]
         self._settings = replace(settings, model=" with ".join(each.source.name for each in models))

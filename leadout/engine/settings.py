@@ -13,10 +13,13 @@ logger = logging.getLogger(__name__)
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 CacheDtype = Literal["auto", "fp8"]
+Quantization = Literal["int8", "int4"]
+DraftQuantization = Literal["auto", "none", "int8", "int4"]
 Method = Literal["draft_model", "dflash", "eagle3", "mtp", "medusa", "ngram"]
 Placement = Literal["auto", "dedicated", "shared", "inline"]
 
 LARGEST_BLOCK = 64
+BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
 _ALWAYS_INLINE = ("mtp", "medusa", "ngram")
 _DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))  # six tokens, which a CPU verifies for the price of one
 
@@ -34,10 +37,12 @@ class SpeculativeSettings:
     min_block_size: int = 1
     copy_first: bool = True
     num_speculative_tokens_per_batch_size: list[tuple[int, int, int]] | None = None
+    quantization: DraftQuantization = "auto"
 
     def __post_init__(self) -> None:
         _require_choice("speculative_config.method", self.method, Method)
         _require_choice("speculative_config.placement", self.placement, Placement)
+        _require_choice("speculative_config.quantization", self.quantization, DraftQuantization)
         _require_positive(self, "prompt_lookup_min", "prompt_lookup_max", "min_block_size")
         _require_positive(self, "draft_tensor_parallel_size")
         _require(
@@ -90,6 +95,12 @@ class SpeculativeSettings:
         return [Row(end, row[2]) for row, end in zip(rows, ends, strict=True)]
 
     @property
+    def bits(self) -> int:
+        """Of the drafter's weights on a CPU, or 0 for as they are. No drafter can change a reply."""
+        usual = self.quantization == "auto" and self.method == "draft_model"
+        return BITS.get("int8" if usual else self.quantization, 0)
+
+    @property
     def in_own_actor(self) -> bool:
         """One that reads features is by default inline, where it shares the target's embedding and head."""
         usual = self.placement == "auto" and self.method == "draft_model"
@@ -117,10 +128,13 @@ class EngineSettings:
     reasoning_parser: ReasoningParser | None = None
     trust_remote_code: bool = False
     speculative_config: SpeculativeSettings | None = None
+    quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
         _require(bool(self.model), "model must be a hub name or a folder.")
         _require_choice("dtype", self.dtype, Dtype)
+        if self.quantization is not None:
+            _require_choice("quantization", self.quantization, Quantization)
         if self.tool_call_parser is not None:
             _require_choice("tool_call_parser", self.tool_call_parser, ToolCallParser)
         if self.reasoning_parser is not None:
@@ -145,6 +159,13 @@ class EngineSettings:
         if kind == "cpu" or self.max_num_batched_tokens:
             return self
         return replace(self, max_num_batched_tokens=max(1024, self.token_budget))
+
+    def require_fit_for_gpu(self) -> None:
+        speculative = self.speculative_config
+        _require(
+            self.quantization is None and not (speculative and speculative.quantization in BITS),
+            "quantization runs only on a CPU. On a GPU, leave it out and set model to an FP8 checkpoint.",
+        )
 
     @property
     def largest_block(self) -> int:

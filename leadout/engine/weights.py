@@ -13,13 +13,21 @@ from leadout.engine.parallel import Group, Share
 from leadout.engine.tensor_files import Shape, TensorFiles
 from leadout.errors import StartupError
 from leadout.kernels.constants import MXFP4_BLOCK
-from leadout.kernels.interface import Kernels, Matrix
+from leadout.kernels.interface import Kernels, Matrix, RoundingKernels, rounded_bytes
 from leadout.kernels.reference import ReferenceKernels
 
 Rows = Mapping[str, Share | list[Share]]  # for each tensor's name, the run or runs of its rows to take
 
 # Only the files know which weights are FP8, but by custom those of the layers' large projections are.
 CUSTOMARY_FP8 = re.compile(r"_proj(_qkv|_z)?\.weight$")
+# Under `quantization`, what chooses experts or sets a recurrence's rates is small, and is left exact.
+_NEVER_ROUNDED = re.compile(r"(\.gate|_gate|router|router\.proj|in_proj_[ab]|centroids)\.weight$")
+_TOKEN_TABLE = re.compile(r"(embed_\w+|lm_head|wte|wpe)\.weight$")
+
+
+def _bits_for(name: str, bits: int) -> int:
+    """0 leaves a matrix as it is. An error in a token table reaches the logits directly, so it keeps 8."""
+    return 0 if not bits or _NEVER_ROUNDED.search(name) else 8 if _TOKEN_TABLE.search(name) else bits
 
 
 def runs(rows: Rows) -> list[tuple[str, Share]]:
@@ -55,9 +63,9 @@ class Weights(Protocol):
 class Inventory:
     """Weights that hold nothing. Building a model on them lists the tensors that it needs, and their size."""
 
-    def __init__(self, dtype: torch.dtype, layout: fp8.Layout | None, group: Group) -> None:
+    def __init__(self, dtype: torch.dtype, layout: fp8.Layout | None, group: Group, bits: int = 0) -> None:
         self.kernels: Kernels = ReferenceKernels(torch.device("cpu"))
-        self.dtype, self.layout, self.group = dtype, layout, group
+        self.dtype, self.layout, self.group, self._bits = dtype, layout, group, bits
         self.shapes: dict[str, Shape] = {}
         self.integers: set[str] = set()
         self.ignored: tuple[str, ...] = ()
@@ -95,6 +103,8 @@ class Inventory:
         self.tied[copy] = original
 
     def _row_bytes(self, name: str, inputs: Share) -> int:
+        if bits := _bits_for(name, self._bits):
+            return rounded_bytes(inputs.size, bits)
         if self.layout == "mxfp4" and ".experts." in name:
             return inputs.size // 2 + _mxfp4_blocks(inputs).size
         if self.layout in (None, "mxfp4") or not CUSTOMARY_FP8.search(name):
@@ -113,16 +123,20 @@ class Loader:
         layout: fp8.Layout | None,
         kernels: Kernels,
         group: Group,
+        bits: int = 0,
     ) -> None:
         self._files, self.dtype, self.layout, self.kernels, self.group = files, dtype, layout, kernels, group
+        self._bits = bits
 
     def matrix(self, rows: Rows, inputs: Share) -> Matrix:
-        return self.kernels.pack(*self._stacked(runs(rows), inputs))
+        values, scales = self._stacked(runs(rows), inputs)
+        return self._rounded(rows, values[None]) or self.kernels.pack(values, scales)
 
     def experts(self, each: Sequence[Rows], inputs: Share) -> Matrix:
         values, scales = self._stacked([run for rows in each for run in runs(rows)], inputs)
+        values = values.unflatten(0, (len(each), -1))
         scales = None if scales is None else scales.unflatten(0, (len(each), -1))
-        return self.kernels.pack_experts(values.unflatten(0, (len(each), -1)), scales)
+        return self._rounded(each[0], values) or self.kernels.pack_experts(values, scales)
 
     def vector(self, rows: Rows) -> Tensor:
         parts = [self._files.read(name)[share.cut].to(self.dtype) for name, share in runs(rows)]
@@ -136,6 +150,11 @@ class Loader:
 
     def tie(self, copy: str, original: str) -> None:
         pass
+
+    def _rounded(self, rows: Rows, values: Tensor) -> Matrix | None:
+        if isinstance(self.kernels, RoundingKernels) and (bits := _bits_for(next(iter(rows)), self._bits)):
+            return self.kernels.pack_rounded(values, bits)
+        return None
 
     def _stacked(self, rows: list[tuple[str, Share]], inputs: Share) -> tuple[Tensor, Tensor | None]:
         parts = [self._part(name, share, inputs) for name, share in rows]

@@ -8,6 +8,7 @@ MXFP4_BLOCK = 32  # and in an MXFP4 weight
 MXFP4_VALUES = tuple(
     sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 )  # by code
+INTEGER_BLOCK = 32  # inputs that share a step, in weights and tokens that are rounded to integers
 DELTA_EPS = 1e-6  # added to the sum of squares that normalises the delta rule's queries and keys
 
 # Clamped gating is (up + 1) * gate * sigmoid(CLAMP_SLOPE * gate), for gate <= limit and |up| <= limit.

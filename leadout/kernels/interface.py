@@ -4,11 +4,14 @@ All kernels are batch-invariant: the bits of a row's result depend neither on th
 nor on whether it came by prefill, decode or verification. "Same text" rests on that.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from leadout.kernels.constants import INTEGER_BLOCK
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid", "tanh"]
 # What `gated` does to its gate. "clamped" is gpt-oss's: see CLAMP_LIMIT.
@@ -22,6 +25,14 @@ class Matrix:
     data: Tensor
     outputs: int
     scales: Tensor | None = None  # of a float8 or MXFP4 weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundedMatrix(Matrix):
+    """One that was rounded to integers. Its products round their tokens too, to 8 bits."""
+
+    bits: int
+    inputs: int
 
 
 class KVPages(NamedTuple):
@@ -217,3 +228,16 @@ class Kernels(Protocol):
         Also returns each choice's share of softmax(logits / T + noise), where greedy rows have T = 1
         and no noise: how sure a drafter is of its guess.
         """
+
+
+@runtime_checkable
+class RoundingKernels(Protocol):
+    """What a back end adds if it can serve `quantization`."""
+
+    def pack_rounded(self, weights: Tensor, bits: int) -> Matrix:
+        """[experts, outputs, inputs], in 8 or 4 bits each. A plain weight is a single expert."""
+
+
+def rounded_bytes(inputs: int, bits: int) -> int:
+    """Of one output's weights. Each block has a step, and with 4 bits a lowest value too."""
+    return math.ceil(inputs / INTEGER_BLOCK) * (INTEGER_BLOCK * bits // 8 + (2 if bits == 8 else 4))

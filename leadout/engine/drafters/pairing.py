@@ -44,7 +44,7 @@ def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer:
 
 def _with_tables(drafter: Checkpoint, target: Checkpoint) -> Checkpoint:
     """Counts the copy that it needs where it cannot use the target's own."""
-    Tables.load(tables := Inventory(target.dtype, None, Group()), target.config)
+    Tables.load(tables := Inventory(target.dtype, None, Group(), target.bits), target.config)
     footprint = drafter.footprint._replace(weight_bytes=drafter.footprint.weight_bytes + tables.bytes)
     return replace(drafter, footprint=footprint, rank_footprint=footprint)
 

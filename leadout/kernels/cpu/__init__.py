@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.cpu import attention, delta, experts, matmul, rows, sampling
+from leadout.kernels.constants import INTEGER_BLOCK, PAGE_SIZE
+from leadout.kernels.cpu import attention, delta, experts, integer, matmul, rounding, rows, sampling
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
 from leadout.kernels.interface import (
@@ -24,8 +24,10 @@ from leadout.kernels.interface import (
     Gating,
     KVPages,
     Matrix,
+    RoundedMatrix,
     Routes,
     Sight,
+    rounded_bytes,
 )
 from leadout.machine import usable_cores
 
@@ -38,6 +40,7 @@ _STORED_AS = {
     torch.float32: torch.float32,
 }
 _SLAB_BYTES, _CACHE_LINE = 256 << 20, 64
+_PANELS_AT_ONCE = 32  # that are widened to float32 to be rounded
 _NO_PAGES = KVPages(*torch.empty(2, 0, 0, 0, 0, dtype=_STORED_AS[torch.float16]))
 _NO_SINKS = torch.empty(0, dtype=torch.float32)
 
@@ -60,6 +63,16 @@ class CpuKernels:
             data = self._panels(weights)
         return Matrix(data, weights.shape[1], None if scales is None else self._panels(scales))
 
+    def pack_rounded(self, weights: Tensor, bits: int) -> Matrix:
+        count, outputs, inputs = weights.shape
+        blocks = math.ceil(inputs / INTEGER_BLOCK), PANEL_COLUMNS * rounded_bytes(INTEGER_BLOCK, bits)
+        panels = self._zeros((count, math.ceil(outputs / PANEL_COLUMNS), *blocks), torch.uint8)
+        for weight, its_panels in zip(weights, panels, strict=True):
+            pieces = weight.split(_PANELS_AT_ONCE * PANEL_COLUMNS), its_panels.split(_PANELS_AT_ONCE)
+            for piece, out in zip(*pieces, strict=True):
+                rounding.round_weight(*_arrays(piece.float(), out), bits)
+        return RoundedMatrix(panels.flatten(0, 1), outputs, bits=bits, inputs=inputs)
+
     def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         keys = self._zeros((pages, heads, head_size, PAGE_SIZE), dtype)
         values = self._zeros((pages, heads, PAGE_SIZE, math.ceil(head_size / LANES) * LANES), dtype)
@@ -71,12 +84,12 @@ class CpuKernels:
         )
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        if isinstance(table, RoundedMatrix):
+            return from_numpy(rounding.gather(*_arrays(token_ids, table.data), table.bits, table.inputs))
         return from_numpy(matmul.gather(token_ids.numpy(), *_operands(table)))
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        padded = matmul.multiply(
-            x.numpy(), _one_group(len(x)), *_operands(weight), weight.outputs, self._threads
-        )
+        padded = self._multiply(x.numpy(), _one_group(len(x)), weight)
         return from_numpy(np.ascontiguousarray(padded[:, : weight.outputs]))
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -100,8 +113,7 @@ class CpuKernels:
     def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
         order, places, groups = _arrays(*routes.grouping)
         by_expert = x.numpy()[order // (len(order) // len(x))]
-        padded = matmul.multiply(by_expert, groups, *_operands(weights), weights.outputs, self._threads)
-        return from_numpy(padded[places, : weights.outputs])
+        return from_numpy(self._multiply(by_expert, groups, weights)[places, : weights.outputs])
 
     def combine(self, products: Tensor, routes: Routes) -> Tensor:
         return from_numpy(experts.combine(*_arrays(products, routes.weights)))
@@ -124,6 +136,11 @@ class CpuKernels:
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         tokens, shares = sampling.sample(*_arrays(logits, *draws))
         return from_numpy(tokens), from_numpy(shares)
+
+    def _multiply(self, x: np.ndarray, groups: np.ndarray, weight: Matrix) -> np.ndarray:
+        if isinstance(weight, RoundedMatrix):
+            return integer.multiply(x, groups, weight.data.numpy(), weight.bits, weight.outputs, self._threads)
+        return matmul.multiply(x, groups, *_operands(weight), weight.outputs, self._threads)
 
     def _panels(self, matrices: Tensor, columns: int = PANEL_COLUMNS) -> Tensor:
         count, outputs, inputs = matrices.shape

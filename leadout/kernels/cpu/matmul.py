@@ -70,17 +70,16 @@ def _take_jobs(
     """A job is a band of one group's rows by a run of its expert's panels."""
     _, inputs, height = tiles.shape
     each = out.shape[1] // PANEL_COLUMNS
-    most_panels = each * len(groups) // (threads * _LEAST_JOBS_PER_THREAD)
-    panels_per_job = max(1, min(most_panels, _WEIGHTS_PER_JOB // (inputs * PANEL_COLUMNS)))
-    across, job, first_job, first_tile = -(-each // panels_per_job), claim(jobs), 0, 0
+    run = panels_per_job(each * len(groups), inputs, threads)
+    across, job, first_job, first_tile = -(-each // run), claim(jobs), 0, 0
     for group in range(len(groups)):
         expert, first_row, rows = groups[group, 0], groups[group, 1], groups[group, 2] - groups[group, 1]
         count = -(-rows // height)
         down = -(-count // _TILES_PER_JOB)
         while job < first_job + across * down:
-            band, first_panel = (job - first_job) // across, job % across * panels_per_job
+            band, first_panel = (job - first_job) // across, job % across * run
             top, bottom = band * count // down, (band + 1) * count // down
-            for panel in range(first_panel, min(first_panel + panels_per_job, each)):
+            for panel in range(first_panel, min(first_panel + run, each)):
                 corner = at(out, (first_row + top * height, panel * PANEL_COLUMNS)), out.shape[1]
                 band_rows = min(rows, bottom * height) - top * height
                 _multiply_panel(
@@ -88,6 +87,12 @@ def _take_jobs(
                 )
             job = claim(jobs)
         first_job, first_tile = first_job + across * down, first_tile + count
+
+
+@helper
+def panels_per_job(panels: int, inputs: int, threads: int) -> int:
+    most = panels // (threads * _LEAST_JOBS_PER_THREAD)
+    return max(1, min(most, _WEIGHTS_PER_JOB // (inputs * PANEL_COLUMNS)))
 
 
 @helper

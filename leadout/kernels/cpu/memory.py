@@ -40,6 +40,17 @@ def at(_: Any, base: Any, index: Any) -> Any:
 
 
 @intrinsic
+def cast(_: Any, pointer: Any, dtype: Any) -> Any:
+    """The same address, as a pointer to numbers of another type."""
+    result = types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return b.bitcast(args[0], context.get_value_type(result))
+
+    return result(pointer, dtype), generate
+
+
+@intrinsic
 def claim(_: Any, counter: Any) -> Any:
     """The next number from a counter that threads share, so that a slowed thread takes less work."""
 
@@ -75,6 +86,11 @@ def write(_: Any, pointer: Any, value: Any) -> Any:
 def emit_call(b: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), args)
+
+
+def emit_prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
+    line = b.bitcast(pointer, cgutils.voidptr_t)
+    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # data, into L2
 
 
 def emit_multiply_add(b: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:

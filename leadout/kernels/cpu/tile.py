@@ -22,6 +22,7 @@ from leadout.kernels.cpu.memory import (
     emit_call,
     emit_load,
     emit_multiply_add,
+    emit_prefetch,
     emit_read,
     emit_read_mxfp4,
     emit_read_mxfp4_scales,
@@ -89,8 +90,7 @@ def _emit_tile(
 
     def accumulate(start: ir.Value, end: ir.Value, factors: ir.Value | None) -> None:
         with cgutils.for_range(b, end, start) as k:
-            line = b.bitcast(element(ahead, k.index), cgutils.voidptr_t)
-            emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # data, into L2
+            emit_prefetch(b, element(ahead, k.index))
             weights = _emit_weights(b, element(panel, k.index), stored, columns)
             if factors is not None:
                 weights = b.fmul(weights, factors)

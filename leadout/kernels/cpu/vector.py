@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from leadout.kernels.cpu.compiler import helper
-from leadout.kernels.cpu.memory import F32, I32, at, emit_load, emit_multiply_add, emit_splat, emit_store
+from leadout.kernels.cpu.memory import F32, I8, I32, at, emit_load, emit_multiply_add, emit_splat, emit_store
 
 LANES = 16
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -70,6 +70,16 @@ def store(_: Any, pointer: Any, count: Any, vector: Any) -> Any:
     return types.void(pointer, types.int64, _VECTOR), generate
 
 
+@intrinsic
+def store_bytes(_: Any, pointer: Any, vector: Any) -> Any:
+    """Write every lane, a whole number from -128 to 127, as a byte."""
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
+        emit_store(b, args[0], b.trunc(b.fptosi(args[1], _WORDS), ir.VectorType(I8, LANES)))
+
+    return types.void(pointer, _VECTOR), generate
+
+
 def _lanewise(emit: Callable[..., ir.Value]) -> Any:
     @intrinsic
     def operation(_: Any, left: Any, right: Any) -> Any:
@@ -111,7 +121,7 @@ _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 maximum, minimum = _lanewise(_emit_maximum), _lanewise(_emit_minimum)
 total = _across_lanes(ir.IRBuilder.fadd)
-_largest_lane = _across_lanes(_emit_maximum)
+largest_lane = _across_lanes(_emit_maximum)
 
 
 @intrinsic
@@ -164,11 +174,17 @@ def tanh(_: Any, vector: Any) -> Any:
 
 
 @helper
+def nearest(vector: Any) -> Any:
+    """The nearest whole numbers, for lanes within 2^22."""
+    return vector + splat(1.5 * 2**23) - splat(1.5 * 2**23)
+
+
+@helper
 def largest(values: Any, count: int) -> float:
     best = splat(-math.inf)
     for i in range(0, count, LANES):
         best = maximum(load(at(values, i), count - i, -math.inf), best)
-    return _largest_lane(best)
+    return largest_lane(best)
 
 
 @helper

@@ -1,0 +1,100 @@
+"""The inner loop of products in integers: rows of rounded tokens times one block of a panel.
+
+A weight is `step * code + low`, with a step and a low for every INTEGER_BLOCK inputs of an output. A block
+of a panel is its codes, then its steps and then its lows, those in bfloat16. A word of codes is four inputs
+of one output. With 4 bits, the high nibbles hold the block's second half. With 8, a low is always
+-128 steps, and is not stored.
+
+A token's block is TOKEN_WORDS words: signed codes, then as floats its step and the sum of its values.
+Integer sums are exact, and blocks are added in order, so the products are batch-invariant.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from leadout.kernels.constants import INTEGER_BLOCK
+from leadout.kernels.cpu.compiler import FEATURES
+from leadout.kernels.cpu.memory import (
+    BFLOAT16,
+    F32,
+    I16,
+    I32,
+    I64,
+    emit_call,
+    emit_load,
+    emit_multiply_add,
+    emit_prefetch,
+    emit_read,
+    emit_splat,
+    emit_store,
+)
+from leadout.kernels.cpu.tile import PANEL_COLUMNS
+
+CODE_WORDS = INTEGER_BLOCK // 4
+TOKEN_WORDS = CODE_WORDS + 2
+_LANES = PANEL_COLUMNS // 2  # of one register
+_WORDS, _FLOATS = ir.VectorType(I32, _LANES), ir.VectorType(F32, _LANES)
+_CACHE_LINE, _LEAD_BYTES = 64, 4096
+
+
+def _block_of(bits: int) -> Any:
+    """Builds block(rows, tokens, weights, sums), which adds to `sums`, [rows, PANEL_COLUMNS]."""
+    stored_words = CODE_WORDS * bits // 8
+    steps_at = 4 * stored_words * PANEL_COLUMNS
+
+    def load(b: ir.IRBuilder, weights: ir.Value, column: int) -> tuple[list[ir.Value], ir.Value, ir.Value]:
+        def after(offset: int) -> ir.Value:
+            return b.gep(weights, [I64(offset)])
+
+        words = [emit_load(b, after(4 * (k * PANEL_COLUMNS + column)), _WORDS) for k in range(stored_words)]
+        steps = emit_read(b, after(steps_at + 2 * column), BFLOAT16, _LANES)
+        if bits == 8:
+            return words, steps, b.fmul(steps, _FLOATS([-128.0] * _LANES))
+        words += [b.lshr(word, _WORDS([4] * _LANES)) for word in words]
+        lows = emit_read(b, after(steps_at + 2 * (PANEL_COLUMNS + column)), BFLOAT16, _LANES)
+        return [b.and_(word, _WORDS([0x0F0F0F0F] * _LANES)) for word in words], steps, lows
+
+    def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
+        rows, tokens, weights, sums = args
+        for line in range(0, steps_at + 4 * PANEL_COLUMNS, _CACHE_LINE):
+            emit_prefetch(b, b.gep(weights, [I64(_LEAD_BYTES + line)]))
+        in_registers = {column: load(b, weights, column) for column in (0, _LANES)}
+        with cgutils.for_range(b, rows) as row:
+            token = b.gep(tokens, [b.mul(row.index, I64(TOKEN_WORDS))])
+            *codes, step, total = (
+                emit_splat(b, b.load(b.gep(token, [I64(k)])), _LANES) for k in range(TOKEN_WORDS)
+            )
+            for column, (words, steps, lows) in in_registers.items():
+                dot = _WORDS(None)
+                for word, code in zip(words, codes, strict=True):
+                    dot = _emit_dot(b, dot, word, code)
+                out = b.gep(sums, [b.add(b.mul(row.index, I64(PANEL_COLUMNS)), I64(column))])
+                value = emit_multiply_add(b, b.bitcast(total, _FLOATS), lows, emit_load(b, out, _FLOATS))
+                scaled = b.fmul(b.sitofp(dot, _FLOATS), b.bitcast(step, _FLOATS))
+                emit_store(b, out, emit_multiply_add(b, scaled, steps, value))
+
+    return intrinsic(
+        lambda _, rows, tokens, weights, sums: (types.void(types.int64, tokens, weights, sums), generate)
+    )
+
+
+def _emit_dot(b: ir.IRBuilder, total: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
+    """Adds to each word of `total` the four products of the others' bytes."""
+    if "avx512vnni" in FEATURES:
+        return emit_call(b, "llvm.x86.avx512.vpdpbusd.512", _WORDS, total, unsigned, signed)
+    # Written so that LLVM finds the CPU's multiply-add of pairs of 16 bits.
+    halves, wide = ir.VectorType(I16, 2 * _LANES), ir.VectorType(I32, 2 * _LANES)
+    left, right, eight = b.bitcast(unsigned, halves), b.bitcast(signed, halves), halves([8] * halves.count)
+    evens = b.and_(left, halves([0xFF] * halves.count)), b.ashr(b.shl(right, eight), eight)
+    for factors in evens, (b.lshr(left, eight), b.ashr(right, eight)):
+        products = b.mul(*(b.sext(each, wide) for each in factors))
+        pairs = (b.shuffle_vector(products, products, _WORDS([*range(i, wide.count, 2)])) for i in (0, 1))
+        total = b.add(total, b.add(*pairs))
+    return total
+
+
+block_of_8_bits, block_of_4_bits = _block_of(8), _block_of(4)
