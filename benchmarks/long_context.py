@@ -15,7 +15,7 @@ import torch
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
-from leadout.engine.request import Request, Sampling
+from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.settings import EngineSettings
 from leadout.machine import return_freed_memory
 from tests.families import FULL, LINEAR, save_family

@@ -10,13 +10,13 @@ from typing import Any
 
 from benchmarks.stand_ins import StandIn
 from leadout.cluster.environment import prepare_environment
-from leadout.deployments.draft_client import RemoteDrafter
-from leadout.deployments.draft_server import DraftServer
+from leadout.deployments.target.draft_client import RemoteDrafter
+from leadout.deployments.drafter.draft_server import DraftServer
 from leadout.deployments.wire import Address
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.drafters.interface import Drafter
 from leadout.engine.engine import Engine
-from leadout.engine.request import Request, Sampling
+from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.admission import Decision
 

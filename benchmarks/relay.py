@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.stand_ins import StandIn
 from leadout.cluster.environment import prepare_environment
-from leadout.engine.runs import Drawn, Run
+from leadout.engine.execution.runs import Drawn, Run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 PASS_S, STREAMS, LENGTHS, FIRST_TOKEN_TRIALS = 0.002, 32, (500, 5000), 100
@@ -33,11 +33,11 @@ class Babbler(StandIn):
 
 def application() -> Any:
     from leadout.cluster import app
-    from leadout.deployments.target import Target
+    from leadout.deployments.target.target import Target
 
     class StandInTarget(Target):
         def __init__(self, *args: Any) -> None:
-            from leadout.engine.pages import PagePool
+            from leadout.engine.cache.pages import PagePool
 
             model = Babbler(lambda _: PASS_S, time.sleep, time.monotonic, pool=PagePool(1 << 14, False))
             with patch("leadout.deployments.ranks.Ranks.load", return_value=model):

@@ -19,11 +19,11 @@ from leadout.bench.workloads import built_in
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.engine import Engine
-from leadout.engine.pages import Context, PagePool
-from leadout.engine.params import SamplingParams
-from leadout.engine.request import Request, Sampling
-from leadout.engine.runner import Runner
-from leadout.engine.runs import Run
+from leadout.engine.cache.pages import Context, PagePool
+from leadout.engine.requests.params import SamplingParams
+from leadout.engine.requests.request import Request, Sampling
+from leadout.engine.execution.runner import Runner
+from leadout.engine.execution.runs import Run
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from leadout.engine.pages import PagePool
-from leadout.engine.runner import Runner
-from leadout.engine.runs import Drawn, Run
+from leadout.engine.cache.pages import PagePool
+from leadout.engine.execution.runner import Runner
+from leadout.engine.execution.runs import Drawn, Run
 from leadout.policy.costs import CostCurve
 
 _SIZES = [*range(1, 17), 32]

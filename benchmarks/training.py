@@ -21,7 +21,7 @@ from unittest.mock import patch
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.detection import completed
 from leadout.engine.engine import Engine
-from leadout.engine.request import Request
+from leadout.engine.requests.request import Request
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.admission import Arrival
 from leadout.train.cache import Example, FeatureCache

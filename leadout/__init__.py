@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from leadout.cluster.app import build_app
     from leadout.engine.completion import Completion
     from leadout.engine.llm import LLM
-    from leadout.engine.params import SamplingParams, StructuredOutputsParams
+    from leadout.engine.requests.params import SamplingParams, StructuredOutputsParams
     from leadout.errors import InvalidRequestError, LeadoutError, StartupError
 
 __all__ = [
@@ -28,8 +28,8 @@ _HOMES = {
     "LeadoutError": "leadout.errors",
     "InvalidRequestError": "leadout.errors",
     "StartupError": "leadout.errors",
-    "SamplingParams": "leadout.engine.params",
-    "StructuredOutputsParams": "leadout.engine.params",
+    "SamplingParams": "leadout.engine.requests.params",
+    "StructuredOutputsParams": "leadout.engine.requests.params",
     "build_app": "leadout.cluster.app",
 }
 

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.hub import Source
+from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.checkpoints.hub import Source
 from leadout.engine.settings import EngineSettings
 
 

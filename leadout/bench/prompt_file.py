@@ -17,7 +17,7 @@ SHAREGPT_REPLIERS = {"gpt", "assistant", "chatgpt", "bing", "bard"}
 # The benchmark chooses these for each arm, whatever a logged request said.
 NOT_REPLAYED = {"category", "model", "stream", "stream_options", "speculation", "cache_salt", "cache_prompt"}
 
-_RECORDING_VERSION = 1  # as deployments/recorder.py writes it
+_RECORDING_VERSION = 1  # as deployments/router/recorder.py writes it
 _CHUNK, _LARGEST_ENTRY = 1 << 16, 1 << 25  # characters
 _BETWEEN_ENTRIES = re.compile(r"[\s,\]]*")
 _UNDECODABLE = "\udcff"  # which no valid text holds

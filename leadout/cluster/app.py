@@ -11,10 +11,10 @@ from leadout.cluster.notes import adopt_key, find_blueprint
 from leadout.cluster.placement import drafter_cards, place
 from leadout.config import Config
 from leadout.config.tree import DRAIN_LIMIT_S
-from leadout.deployments.drafter import Drafter
+from leadout.deployments.drafter.drafter import Drafter
 from leadout.deployments.replica_choice import CallersChoice
-from leadout.deployments.router import Router
-from leadout.deployments.target import Target
+from leadout.deployments.router.router import Router
+from leadout.deployments.target.target import Target
 from leadout.engine.blueprint import Blueprint
 
 # Serve's defaults suit short requests.

@@ -8,8 +8,8 @@ from leadout.cluster.notes import leave_blueprint
 from leadout.cluster.placement import asked_device
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.footprint import CachePlan
-from leadout.engine.memory import room_on_one_machine, room_wanted
+from leadout.engine.cache.footprint import CachePlan
+from leadout.engine.cache.memory import room_on_one_machine, room_wanted
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
 from leadout.machine import listen

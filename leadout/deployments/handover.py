@@ -6,8 +6,8 @@ for its turn, the Receipt is preceded by None every few seconds.
 
 from typing import Literal, NamedTuple
 
-from leadout.engine.hub import Source
-from leadout.engine.request import Request
+from leadout.engine.checkpoints.hub import Source
+from leadout.engine.requests.request import Request
 from leadout.policy.admission import Decision, Policy
 
 HEARTBEAT_S = 10.0  # a Target with no steps for a request sends an empty list this often

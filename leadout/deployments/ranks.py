@@ -19,9 +19,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from leadout.deployments.replicas import Location, actor_location, settle_in
 from leadout.deployments.wire import Address, dial, open_line, pick_up
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.parallel import ConnectedGroup
-from leadout.engine.runner import Runner
+from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.execution.parallel import ConnectedGroup
+from leadout.engine.execution.runner import Runner
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
 

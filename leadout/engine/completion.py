@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from leadout.engine.reply import Reply, SpeculationReport
-from leadout.engine.request import FinishReason, Score
+from leadout.engine.requests.reply import Reply, SpeculationReport
+from leadout.engine.requests.request import FinishReason, Score
 from leadout.text.parser import ToolCall
 
 

@@ -12,9 +12,9 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.completion import Completion, complete
 from leadout.engine.drafters.detection import completed
 from leadout.engine.engine import Engine
-from leadout.engine.intake import Intake
-from leadout.engine.params import SamplingParams
-from leadout.engine.reply import Reply
+from leadout.engine.requests.intake import Intake
+from leadout.engine.requests.params import SamplingParams
+from leadout.engine.requests.reply import Reply
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import InvalidRequestError, StartupError
 from leadout.kernels.backends import default_device

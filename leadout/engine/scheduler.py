@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from leadout.engine.pages import Context, PagePool
-from leadout.engine.request import FinishReason, Request, Score
-from leadout.engine.steering import Tally
+from leadout.engine.cache.pages import Context, PagePool
+from leadout.engine.requests.request import FinishReason, Request, Score
+from leadout.engine.execution.steering import Tally
 from leadout.kernels.constants import PAGE_SIZE
 
 

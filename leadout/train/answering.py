@@ -9,11 +9,11 @@ from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
-from leadout.engine.grammar import Matchers
-from leadout.engine.pages import Context
-from leadout.engine.request import Request
-from leadout.engine.runner import Runner
-from leadout.engine.runs import Drawn, Run
+from leadout.engine.grammars.grammar import Matchers
+from leadout.engine.cache.pages import Context
+from leadout.engine.requests.request import Request
+from leadout.engine.execution.runner import Runner
+from leadout.engine.execution.runs import Drawn, Run
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.costs import CostCurve
 from leadout.train.cache import FeatureCache

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from leadout.engine.request import Sampling
+from leadout.engine.requests.request import Sampling
 from leadout.errors import LeadoutError
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.train.provenance import difference

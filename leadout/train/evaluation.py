@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leadout.engine.passes import DRAW_DTYPES
+from leadout.engine.execution.passes import DRAW_DTYPES
 from leadout.kernels.backends import kernels_for
 from leadout.kernels.interface import Draws
 from leadout.train.cache import Example

@@ -13,7 +13,7 @@ import torch
 
 from leadout.bench.prompt_file import stream_prompts
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.drafters.detection import completed
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import LeadoutError

@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.drafters.networks.network import Tables
 from leadout.engine.models.interface import Inputs, LayerCache
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.parallel import Group
+from leadout.engine.execution.parallel import Group
 from leadout.kernels.interface import Matrix
 from leadout.train.cache import Example
 from leadout.train.folder import Folder

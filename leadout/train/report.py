@@ -9,7 +9,7 @@ import yaml
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
-from leadout.engine.request import Request
+from leadout.engine.requests.request import Request
 from leadout.engine.settings import EngineSettings
 from leadout.policy.admission import Arrival
 from leadout.train.cache import Example

@@ -5,8 +5,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.parallel import Group, Share
+from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.execution.parallel import Group, Share
 from leadout.kernels.interface import Matrix
 from leadout.train.cache import FeatureCache
 from leadout.train.trainable import TrainingKernels

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from leadout.bench.prompt_file import Prompt, stream_prompts
-from leadout.deployments.bodies import ChatBody, CompletionBody
+from leadout.deployments.router.bodies import ChatBody, CompletionBody
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.intake import Intake
-from leadout.engine.reply import Reply
+from leadout.engine.requests.intake import Intake
+from leadout.engine.requests.reply import Reply
 from leadout.errors import InvalidRequestError
 
 _ALWAYS_READ = 256  # prompts, so that a run that starts late still finds its first

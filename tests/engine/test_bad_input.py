@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from leadout import LLM, LeadoutError, SamplingParams
-from leadout.engine import memory
+from leadout.engine.cache import memory
 from leadout.engine.settings import SpeculativeSettings
 from tests.tiny import byte_tokenizer, compressed_tensors, random_llama, save
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout import LLM, SamplingParams, StructuredOutputsParams
-from leadout.engine.reply import Reply
-from leadout.engine.request import Score, Step
+from leadout.engine.requests.reply import Reply
+from leadout.engine.requests.request import Score, Step
 from leadout.policy.admission import Decision
 from tests.scripted import at_every_block_size, gist, scripted
 from tests.tiny import END, byte_tokenizer

@@ -4,7 +4,7 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.interface import Ask
 from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.drafters.ngram import NgramDrafter
-from leadout.engine.request import Sampling
+from leadout.engine.requests.request import Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.allocation import Patience
 

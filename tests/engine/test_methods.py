@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from leadout import LLM, SamplingParams
-from leadout.deployments.draft_client import RemoteDrafter
-from leadout.deployments.draft_server import DraftServer
+from leadout.deployments.target.draft_client import RemoteDrafter
+from leadout.deployments.drafter.draft_server import DraftServer
 from leadout.engine.drafters.interface import Ask, Draft, Features
 from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
-from leadout.engine.request import Sampling
+from leadout.engine.requests.request import Sampling
 from leadout.policy.allocation import Pass
 from leadout.policy.planner import Order
 from tests.drafters import GUESSES, make_pair

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
-from leadout.engine.parallel import Group
-from leadout.engine.request import Request, Sampling
+from leadout.engine.execution.parallel import Group
+from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.kernels.reference import ReferenceKernels
 from leadout.policy.admission import Decision

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from leadout.engine.models.gemma4 import layer_config
 from leadout.engine.models.layers import amended
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.parallel import Group
-from leadout.engine.weights import Inventory
+from leadout.engine.execution.parallel import Group
+from leadout.engine.checkpoints.weights import Inventory
 from tests.real_sizes import CONFIGS, PARAMETERS, inspect
 from tests.tiny import FP8_LAYOUTS
 

@@ -7,7 +7,7 @@ import pytest
 from leadout import SamplingParams, StructuredOutputsParams
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
-from leadout.engine.intake import Intake
+from leadout.engine.requests.intake import Intake
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.admission import Decision
 from tests.engine.test_graphs import Recorder, graphed

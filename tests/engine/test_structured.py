@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from leadout import LLM, InvalidRequestError, SamplingParams
 from leadout import StructuredOutputsParams as Structured
-from leadout.engine import guides
-from leadout.engine.reply import Reply
+from leadout.engine.grammars import guides
+from leadout.engine.requests.reply import Reply
 from leadout.policy.admission import Decision
 from tests.real_models import SMALL
 from tests.scripted import at_every_block_size, gist, scripted

@@ -10,7 +10,7 @@ DEADLY_SEED, HANGING_SEED = 666, 777
 
 
 def _break_the_engine():
-    while not hasattr(sys.modules.get("leadout.deployments.engine_thread"), "EngineThread"):
+    while not hasattr(sys.modules.get("leadout.deployments.target.engine_thread"), "EngineThread"):
         time.sleep(0.2)
     engine = sys.modules["leadout.engine.engine"].Engine
     step = engine.step

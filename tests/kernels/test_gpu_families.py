@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 pytest.importorskip("triton")
 
-from leadout.engine.runner import Runner
+from leadout.engine.execution.runner import Runner
 from leadout.engine.selftest.interpreter import INTERPRETER, interpreting
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.reference import ReferenceKernels

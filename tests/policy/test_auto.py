@@ -10,7 +10,7 @@ import pytest
 from benchmarks.stand_ins import StandIn
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.engine import Engine
-from leadout.engine.request import Request, Sampling
+from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.admission import Arrival
 from leadout.policy.allocation import Offer, Pass

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.stand_ins import StandIn
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.engine import Engine
-from leadout.engine.request import Request, Sampling
+from leadout.engine.requests.request import Request, Sampling
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve
 from leadout.simulate import trace

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.hub import Source
+from leadout.engine.checkpoints.hub import Source
 from leadout.engine.settings import EngineSettings
 from leadout.errors import InvalidRequestError, StartupError
 from leadout.text import formats

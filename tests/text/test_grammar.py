@@ -8,8 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from leadout.engine.grammar import grammar_of
-from leadout.engine.params import StructuredOutputsParams
+from leadout.engine.grammars.grammar import grammar_of
+from leadout.engine.requests.params import StructuredOutputsParams
 from leadout.errors import InvalidRequestError
 from tests.text.families import (
     FAMILIES,

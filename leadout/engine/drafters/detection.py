@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from os import PathLike, fspath
 from typing import Any
 
-from leadout.engine.hub import Source, read_json
+from leadout.engine.checkpoints.hub import Source, read_json
 from leadout.engine.settings import LARGEST_BLOCK, Method, SpeculativeSettings
 from leadout.errors import StartupError
 

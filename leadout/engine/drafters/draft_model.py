@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from leadout.engine.drafters.guessing import Guesser, ModelDrafter
 from leadout.engine.drafters.interface import Ask
-from leadout.engine.runs import Drawn, Run
+from leadout.engine.execution.runs import Drawn, Run
 
 
 class _TokenGuesser(Guesser):

@@ -8,10 +8,10 @@ from itertools import islice
 from typing import ClassVar
 
 from leadout.engine.drafters.interface import Ask, Draft
-from leadout.engine.pages import Context
-from leadout.engine.runner import Runner, draw_timed
-from leadout.engine.runs import Drawn, Run
-from leadout.engine.steering import Rule, Tally
+from leadout.engine.cache.pages import Context
+from leadout.engine.execution.runner import Runner, draw_timed
+from leadout.engine.execution.runs import Drawn, Run
+from leadout.engine.execution.steering import Rule, Tally
 from leadout.policy.costs import CostCurve
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.drafters.networks.medusa import Medusa
-from leadout.engine.passes import draws_of
+from leadout.engine.execution.passes import draws_of
 from leadout.policy.costs import CostCurve
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from leadout.engine.pages import Context
-from leadout.engine.request import Sampling, Steering
+from leadout.engine.cache.pages import Context
+from leadout.engine.requests.request import Sampling, Steering
 from leadout.policy.allocation import Patience
 from leadout.policy.costs import CostCurve
 

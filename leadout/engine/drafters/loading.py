@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import cast
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.drafters.guessing import ModelDrafter
 from leadout.engine.drafters.heads import HeadsDrafter
@@ -16,8 +16,8 @@ from leadout.engine.drafters.readers import BlockDrafter, BorrowingDrafter, Chai
 from leadout.engine.features import Backlogs
 from leadout.engine.models.decoder import Decoder
 from leadout.engine.models.interface import Model
-from leadout.engine.parallel import Group
-from leadout.engine.runner import Runner
+from leadout.engine.execution.parallel import Group
+from leadout.engine.execution.runner import Runner
 from leadout.kernels.interface import Kernels
 
 Load = Callable[[Blueprint, Checkpoint], Runner]

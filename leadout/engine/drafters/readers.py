@@ -15,10 +15,10 @@ from torch import Tensor
 from leadout.engine.drafters.guessing import Guesser, ModelDrafter
 from leadout.engine.drafters.interface import Ask
 from leadout.engine.drafters.networks.dflash import ContextReader, DFlash
-from leadout.engine.pages import Context
-from leadout.engine.passes import Passes
-from leadout.engine.runner import Runner
-from leadout.engine.runs import Drawn, Run
+from leadout.engine.cache.pages import Context
+from leadout.engine.execution.passes import Passes
+from leadout.engine.execution.runner import Runner
+from leadout.engine.execution.runs import Drawn, Run
 from leadout.policy.costs import CostCurve
 
 

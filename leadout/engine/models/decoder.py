@@ -11,7 +11,7 @@ from leadout.engine.models.delta import GatedDelta
 from leadout.engine.models.interface import Inputs, LayerCache, Model
 from leadout.engine.models.layers import AddNorm, GatedMlp, TokenTable
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.weights import Weights
+from leadout.engine.checkpoints.weights import Weights
 
 
 class Layer:

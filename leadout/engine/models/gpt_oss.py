@@ -6,7 +6,7 @@ from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
 from leadout.engine.models.experts import Mixture
 from leadout.engine.models.layers import amended
-from leadout.engine.weights import Weights
+from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 from leadout.kernels.constants import CLAMP_LIMIT, CLAMP_SLOPE
 

@@ -6,7 +6,7 @@ from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
 from leadout.engine.models.experts import Mixture
 from leadout.engine.models.layers import amended
-from leadout.engine.weights import Weights
+from leadout.engine.checkpoints.weights import Weights
 
 
 def llama_layer(weights: Weights, name: str, config: Any, index: int) -> Layer:

@@ -10,8 +10,8 @@ from leadout.engine.models.delta import GatedDelta
 from leadout.engine.models.experts import Mixture
 from leadout.engine.models.interface import LayerCache
 from leadout.engine.models.layers import GatedMlp, Linear, amended
-from leadout.engine.parallel import Share
-from leadout.engine.weights import Weights
+from leadout.engine.execution.parallel import Share
+from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 
 

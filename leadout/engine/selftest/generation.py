@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from leadout.engine.graphs import GraphedPasses
-from leadout.engine.request import GREEDY, Request, Sampling, Step
+from leadout.engine.execution.graphs import GraphedPasses
+from leadout.engine.requests.request import GREEDY, Request, Sampling, Step
 from leadout.engine.selftest import models
 from leadout.engine.selftest.kernels import REFERENCE
 from leadout.kernels.gpu import GpuKernels

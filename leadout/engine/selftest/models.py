@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
-from leadout.engine.hub import Source
+from leadout.engine.checkpoints.hub import Source
 from leadout.engine.models import Model
-from leadout.engine.parallel import Group, Share
-from leadout.engine.request import Limits, Request, Step
-from leadout.engine.runner import Runner
+from leadout.engine.execution.parallel import Group, Share
+from leadout.engine.requests.request import Limits, Request, Step
+from leadout.engine.execution.runner import Runner
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
-from leadout.engine.weights import Inventory, Rows, runs
+from leadout.engine.checkpoints.weights import Inventory, Rows, runs
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.interface import Kernels, Matrix
 from leadout.policy.costs import CostCurve

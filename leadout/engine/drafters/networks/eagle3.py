@@ -15,14 +15,14 @@ from leadout.engine.drafters.networks.network import (
     filled_in,
     require_same,
 )
-from leadout.engine.hub import Source
+from leadout.engine.checkpoints.hub import Source
 from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
 from leadout.engine.models.interface import Inputs
 from leadout.engine.models.layers import AddNorm, GatedMlp, Linear, Norm, TokenTable
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.tensor_files import Naming, TensorFiles
-from leadout.engine.weights import Weights
+from leadout.engine.checkpoints.tensor_files import Naming, TensorFiles
+from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 
 _NAMING = Naming({"midlayer.": "layers.0."}, foreign=("t2d", "verifier_"))

@@ -1,0 +1,1 @@
+"""The Drafter, which guesses for the Targets."""

@@ -1,0 +1,1 @@
+"""The Target, which runs the engine."""

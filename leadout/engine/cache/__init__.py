@@ -1,0 +1,1 @@
+"""What the layers keep between passes, who holds it, and how much of it fits."""

@@ -1,0 +1,1 @@
+"""Structured output: a constraint becomes a grammar, which masks each draw."""
