@@ -3,7 +3,7 @@ CONFIG ?= ray_config.yaml
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: serve install install-dev models test test-all soak lint
+.PHONY: serve install install-dev models test test-all soak bench lint
 
 serve: install
 	exec $(BIN)/leadout serve $(CONFIG)
@@ -17,6 +17,10 @@ test-all: install-dev .venv/clients/.installed
 
 soak: install-dev
 	$(BIN)/python -m tests.soak
+
+# PEERS is NAME=URL for each running server to compare with, that with no drafter first.
+bench: install
+	$(BIN)/python -m benchmarks.headline $(addprefix --peer=,$(PEERS)) $(OPTIONS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -10,8 +10,8 @@ from typing import Any
 
 from benchmarks.stand_ins import StandIn
 from leadout.cluster.environment import prepare_environment
-from leadout.deployments.target.draft_client import RemoteDrafter
 from leadout.deployments.drafter.draft_server import DraftServer
+from leadout.deployments.target.draft_client import RemoteDrafter
 from leadout.deployments.wire import Address
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.drafters.interface import Drafter

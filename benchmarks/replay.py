@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 from benchmarks.stand_ins import StandIn
 from leadout.bench.workloads import built_in
 from leadout.engine.blueprint import Blueprint
+from leadout.engine.cache.pages import Context, PagePool
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.engine import Engine
-from leadout.engine.cache.pages import Context, PagePool
-from leadout.engine.requests.params import SamplingParams
-from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.execution.runner import Runner
 from leadout.engine.execution.runs import Run
+from leadout.engine.requests.params import SamplingParams
+from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve

@@ -8,9 +8,9 @@ import torch
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.cache.pages import Context
 from leadout.engine.execution.parallel import ConnectedGroup
-from leadout.engine.requests.request import Sampling
 from leadout.engine.execution.runner import Runner
 from leadout.engine.execution.runs import Run
+from leadout.engine.requests.request import Sampling
 from leadout.engine.settings import EngineSettings
 from leadout.kernels.reference import ReferenceKernels
 

@@ -9,9 +9,9 @@ from leadout.cluster.placement import claims
 from leadout.cluster.preflight import share_memory
 from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.cache.footprint import FULL, RECURRENT, Room, kind_of
 from leadout.engine.cache.memory import Card, CardBudget, room_wanted
+from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.machine import gigabytes
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.checkpoints.hub import Source, read_json
 from leadout.engine.drafters.networks import mtp
 from leadout.engine.drafters.networks.network import Network
 from leadout.engine.drafters.pairing import drafter_for
 from leadout.engine.grammars.grammar import Matchers
-from leadout.engine.checkpoints.hub import Source, read_json
 from leadout.engine.requests.params import SamplingParams
 from leadout.engine.requests.request import NEUTRAL, Limits
 from leadout.engine.settings import BITS, EngineSettings

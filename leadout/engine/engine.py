@@ -8,16 +8,16 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.drafters.interface import Drafter
 from leadout.engine.drafters.loading import load_backlogs, load_inline
+from leadout.engine.execution.runner import Runner, draw_timed
+from leadout.engine.execution.runs import Drawn, Run
+from leadout.engine.execution.steering import Rule, Tally
 from leadout.engine.features import Backlogs
 from leadout.engine.grammars.grammar import Matchers
 from leadout.engine.grammars.guides import Guides
 from leadout.engine.requests.request import Effort, FinishReason, Request, Score, Step
-from leadout.engine.execution.runner import Runner, draw_timed
-from leadout.engine.execution.runs import Drawn, Run
 from leadout.engine.scheduler import Block, Job, Scheduler
 from leadout.engine.settings import EngineSettings
 from leadout.engine.speculator import Speculator
-from leadout.engine.execution.steering import Rule, Tally
 from leadout.policy.admission import Outlook
 from leadout.policy.costs import CostCurve
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from leadout.engine.cache.pages import Context, PagePool
-from leadout.engine.requests.request import FinishReason, Request, Score
 from leadout.engine.execution.steering import Tally
+from leadout.engine.requests.request import FinishReason, Request, Score
 from leadout.kernels.constants import PAGE_SIZE
 
 

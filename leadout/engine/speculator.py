@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from leadout.engine.cache.pages import PagePool
 from leadout.engine.drafters.interface import Ask, Draft, Drafter
 from leadout.engine.drafters.ngram import NgramDrafter
 from leadout.engine.features import Backlogs
-from leadout.engine.cache.pages import PagePool
 from leadout.engine.scheduler import Block, Job
 from leadout.engine.settings import SpeculativeSettings
 from leadout.kernels.constants import PAGE_SIZE

@@ -5,6 +5,7 @@ nor on whether it came by prefill, decode or verification. "Same text" rests on 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -144,6 +145,26 @@ class Draws(NamedTuple):
     positions: Tensor  # of the token being drawn
 
 
+class DenseLayer(NamedTuple):
+    """The commonest layer: a norm and attention, then a norm and a gated MLP."""
+
+    attention_norm: Tensor
+    qkv: Matrix
+    qkv_bias: Tensor | None
+    head_norms: Tensor | None  # as for `norm`
+    sight: Sight
+    out: Matrix
+    mlp_norm: Tensor
+    gate_up: Matrix
+    gating: Gating
+    down: Matrix
+    eps: float
+
+
+# From `x`, the residual stream that it is added to in place, the rotation and the cache, to the next `x`.
+FusedLayer = Callable[[Tensor, Tensor, Tensor, Batch, KVPages], Tensor]
+
+
 class Kernels(Protocol):
     """Activations are float32, with a row for each token. Integers are int64.
 
@@ -236,6 +257,14 @@ class RoundingKernels(Protocol):
 
     def pack_rounded(self, weights: Tensor, bits: int) -> Matrix:
         """[experts, outputs, inputs], in 8 or 4 bits each. A plain weight is a single expert."""
+
+
+@runtime_checkable
+class FusingKernels(Protocol):
+    """What a back end adds if its calls are dear, and it has no graphs to hide that."""
+
+    def fuse(self, dense: DenseLayer) -> FusedLayer:
+        """One call, with the same bits as the separate ones."""
 
 
 def rounded_bytes(inputs: int, bits: int) -> int:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.engine import Engine
-from leadout.engine.grammars.grammar import Matchers
 from leadout.engine.cache.pages import Context
-from leadout.engine.requests.request import Request
+from leadout.engine.engine import Engine
 from leadout.engine.execution.runner import Runner
 from leadout.engine.execution.runs import Drawn, Run
+from leadout.engine.grammars.grammar import Matchers
+from leadout.engine.requests.request import Request
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.costs import CostCurve
 from leadout.train.cache import FeatureCache

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.checkpoints.hub import Source, read_json
 from leadout.engine.drafters.networks.medusa import Medusa
 from leadout.engine.drafters.pairing import drafter_for
-from leadout.engine.checkpoints.hub import Source, read_json
 from leadout.engine.models import ARCHITECTURES
 from leadout.engine.models.layers import amended
 from leadout.engine.settings import SpeculativeSettings

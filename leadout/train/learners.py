@@ -13,9 +13,9 @@ from torch import Tensor
 
 from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.drafters.networks.network import Tables
+from leadout.engine.execution.parallel import Group
 from leadout.engine.models.interface import Inputs, LayerCache
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.execution.parallel import Group
 from leadout.kernels.interface import Matrix
 from leadout.train.cache import Example
 from leadout.train.folder import Folder

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
 from leadout.engine.checkpoints import fp8
-from leadout.engine.execution.parallel import Group, Share
 from leadout.engine.checkpoints.weights import Rows, Weights, runs
+from leadout.engine.execution.parallel import Group, Share
 from leadout.kernels.interface import Kernels, Matrix, Sight
 
 TRUNK = 1 << 40  # the fork of a row that is not on any branch

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from leadout import LLM, SamplingParams
-from leadout.deployments.target.draft_client import RemoteDrafter
 from leadout.deployments.drafter.draft_server import DraftServer
+from leadout.deployments.target.draft_client import RemoteDrafter
 from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
 from tests.serving import eventually

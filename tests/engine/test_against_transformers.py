@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from leadout import LLM, SamplingParams
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.cache.pages import Context
-from leadout.engine.requests.request import Sampling
 from leadout.engine.execution.runner import Runner
 from leadout.engine.execution.runs import Run
+from leadout.engine.requests.request import Sampling
 from leadout.engine.settings import EngineSettings
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.settings import EngineSettings
 from leadout.engine.checkpoints.tensor_files import Naming, TensorFiles
+from leadout.engine.settings import EngineSettings
 from leadout.errors import StartupError
 from tests.families import FULL, SLIDING, edit_config, edit_tensors, save_family
 from tests.passes import load, logits_of

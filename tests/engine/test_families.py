@@ -9,12 +9,12 @@ from torch.testing import assert_close
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.cache.pages import Context
+from leadout.engine.checkpoints.weights import Inventory
 from leadout.engine.execution.parallel import Group, Share
-from leadout.engine.requests.request import Sampling
 from leadout.engine.execution.runner import Runner
 from leadout.engine.execution.runs import Run
+from leadout.engine.requests.request import Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
-from leadout.engine.checkpoints.weights import Inventory
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
 from leadout.text import formats

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from leadout.engine.blueprint import Blueprint
+from leadout.engine.cache.pages import Context
 from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
 from leadout.engine.execution.graphs import GraphedPasses
-from leadout.engine.models.interface import Model
-from leadout.engine.cache.pages import Context
-from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.execution.runner import Runner
 from leadout.engine.execution.runs import Run
+from leadout.engine.models.interface import Model
+from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.kernels.cpu import CpuKernels
 from leadout.policy.admission import Decision

@@ -12,16 +12,16 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from leadout.engine.cache import memory
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.loading import load_model_drafter
-from leadout.engine.engine import Engine
+from leadout.engine.cache import memory
 from leadout.engine.cache.footprint import CachePlan, Footprint, Room
 from leadout.engine.cache.memory import CardBudget, budget_for, room_granted, room_on_one_machine
-from leadout.engine.models.interface import KVShape
+from leadout.engine.drafters.loading import load_model_drafter
+from leadout.engine.engine import Engine
 from leadout.engine.execution.parallel import Group
-from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.execution.runner import Runner
+from leadout.engine.models.interface import KVShape
+from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import StartupError
 from leadout.kernels.cpu import CpuKernels

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from leadout import LLM, SamplingParams
-from leadout.engine.execution import runner
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
+from leadout.engine.execution import runner
 from leadout.engine.execution.graphs import GraphedPasses
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.errors import StartupError

@@ -6,11 +6,11 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from leadout.engine.checkpoints.weights import Inventory
+from leadout.engine.execution.parallel import Group
 from leadout.engine.models.gemma4 import layer_config
 from leadout.engine.models.layers import amended
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.execution.parallel import Group
-from leadout.engine.checkpoints.weights import Inventory
 from tests.real_sizes import CONFIGS, PARAMETERS, inspect
 from tests.tiny import FP8_LAYOUTS
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from leadout.engine.cache.footprint import FULL, RECURRENT, CachePlan, Room, kind_of
+from leadout.engine.cache.pages import Context
 from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.drafters.interface import Ask
-from leadout.engine.cache.footprint import FULL, RECURRENT, CachePlan, Room, kind_of
-from leadout.engine.models.interface import KVShape
-from leadout.engine.cache.pages import Context
-from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.execution.runs import Drawn, Run
+from leadout.engine.models.interface import KVShape
+from leadout.engine.requests.request import Request, Sampling
 from leadout.engine.scheduler import Job, Scheduler
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.kernels.constants import PAGE_SIZE

@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from leadout.engine.models.interface import Inputs, KVShape, LayerCache
-from leadout.engine.execution.parallel import Group
-from leadout.engine.selftest.compiling import build
 from leadout.engine.checkpoints.weights import CUSTOMARY_FP8, Inventory, runs
+from leadout.engine.execution.parallel import Group
+from leadout.engine.models.interface import Inputs, KVShape, LayerCache
+from leadout.engine.selftest.compiling import build
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.interface import Batch, Seat

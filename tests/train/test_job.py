@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 from leadout import LLM, SamplingParams
 from leadout.cli import app
-from leadout.engine.execution import runner
 from leadout.engine.blueprint import Blueprint
+from leadout.engine.execution import runner
 from leadout.engine.execution.runner import Runner
 from leadout.engine.settings import EngineSettings
 from leadout.errors import LeadoutError

@@ -10,8 +10,8 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.board import Board
-from leadout.deployments.router.metrics import Counts
 from leadout.deployments.replicas import ask_all
+from leadout.deployments.router.metrics import Counts
 from leadout.errors import UnavailableError
 
 logger = logging.getLogger(__name__)

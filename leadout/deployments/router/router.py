@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.config import router_settings
+from leadout.deployments.replicas import drain_notice, settle_in
 from leadout.deployments.router.access import Access
 from leadout.deployments.router.account import Account
 from leadout.deployments.router.bodies import Generation
@@ -20,7 +21,6 @@ from leadout.deployments.router.exchange import Exchange, Gain
 from leadout.deployments.router.metrics import Metrics
 from leadout.deployments.router.overview import Overview
 from leadout.deployments.router.recorder import Recorder
-from leadout.deployments.replicas import drain_notice, settle_in
 from leadout.deployments.router.responses import Envelope
 from leadout.deployments.router.routes import build_routes
 from leadout.engine.blueprint import Blueprint

@@ -13,7 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from leadout.deployments.router.access import Gate
-from leadout.deployments.router.bodies import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
+from leadout.deployments.router.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    Generation,
+    TokenizeBody,
+)
 from leadout.deployments.router.reading import Body
 from leadout.deployments.router.refusals import explain
 from leadout.deployments.router.responses import Envelope

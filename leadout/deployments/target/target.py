@@ -13,11 +13,11 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.autoscale.autoscaler import TargetLoad
-from leadout.deployments.target.draft_client import RemoteDrafter
-from leadout.deployments.target.engine_thread import EngineThread
 from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt, Refusal
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import ask_all, replica_location, settle_in
+from leadout.deployments.target.draft_client import RemoteDrafter
+from leadout.deployments.target.engine_thread import EngineThread
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
 from leadout.engine.requests.request import Request, Step

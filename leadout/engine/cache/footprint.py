@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from leadout.engine.models.interface import CacheShape, KVShape
 from leadout.engine.cache.pages import PagePool, Shelf, StatePool
-from leadout.engine.settings import EngineSettings
 from leadout.engine.cache.states import MixedPool, SeatPool, WindowPool
+from leadout.engine.models.interface import CacheShape, KVShape
+from leadout.engine.settings import EngineSettings
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import DeltaStates, Kernels, KVPages
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.cache.footprint import CachePlan, Footprint, Room
+from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.settings import EngineSettings
 from leadout.errors import StartupError
 from leadout.kernels.constants import PAGE_SIZE

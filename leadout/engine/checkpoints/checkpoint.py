@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
+from leadout.engine.cache.footprint import Footprint
 from leadout.engine.checkpoints import fp8
 from leadout.engine.checkpoints.configs import choose_build, read_config
-from leadout.engine.cache.footprint import Footprint
 from leadout.engine.checkpoints.hub import Source, read_json
+from leadout.engine.checkpoints.tensor_files import Naming, TensorFiles
+from leadout.engine.checkpoints.weights import Inventory, Loader
+from leadout.engine.execution.parallel import Group
 from leadout.engine.models import Build
 from leadout.engine.models.interface import Model
 from leadout.engine.models.rotation import longest_context
-from leadout.engine.execution.parallel import Group
 from leadout.engine.settings import EngineSettings
-from leadout.engine.checkpoints.tensor_files import Naming, TensorFiles
-from leadout.engine.checkpoints.weights import Inventory, Loader
 from leadout.errors import StartupError
 from leadout.kernels.interface import Kernels
 from leadout.machine import return_freed_memory

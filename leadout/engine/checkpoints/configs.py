@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from leadout.engine.checkpoints.hub import Source, read_json
-from leadout.engine.models import ARCHITECTURES, Build
 from leadout.engine.checkpoints.tensor_files import Naming
+from leadout.engine.models import ARCHITECTURES, Build
 from leadout.errors import StartupError
 
 # Where a multimodal config sets these, they stand for its text model too.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from leadout.engine.checkpoints import fp8
-from leadout.engine.execution.parallel import Group, Share
 from leadout.engine.checkpoints.tensor_files import Shape, TensorFiles
+from leadout.engine.execution.parallel import Group, Share
 from leadout.errors import StartupError
 from leadout.kernels.constants import MXFP4_BLOCK
 from leadout.kernels.interface import Kernels, Matrix, RoundingKernels, rounded_bytes

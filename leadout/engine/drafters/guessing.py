@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import ClassVar
 
-from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.cache.pages import Context
+from leadout.engine.drafters.interface import Ask, Draft
 from leadout.engine.execution.runner import Runner, draw_timed
 from leadout.engine.execution.runs import Drawn, Run
 from leadout.engine.execution.steering import Rule, Tally

@@ -13,11 +13,11 @@ from leadout.engine.drafters.networks.medusa import Medusa
 from leadout.engine.drafters.networks.network import Network, Tables, Way
 from leadout.engine.drafters.ngram import NgramDrafter
 from leadout.engine.drafters.readers import BlockDrafter, BorrowingDrafter, ChainDrafter
+from leadout.engine.execution.parallel import Group
+from leadout.engine.execution.runner import Runner
 from leadout.engine.features import Backlogs
 from leadout.engine.models.decoder import Decoder
 from leadout.engine.models.interface import Model
-from leadout.engine.execution.parallel import Group
-from leadout.engine.execution.runner import Runner
 from leadout.kernels.interface import Kernels
 
 Load = Callable[[Blueprint, Checkpoint], Runner]

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.checkpoints.hub import Source
+from leadout.engine.checkpoints.weights import Inventory
 from leadout.engine.drafters.detection import method_of, read_raw
 from leadout.engine.drafters.networks import NETWORKS
 from leadout.engine.drafters.networks.network import Tables
-from leadout.engine.checkpoints.hub import Source
+from leadout.engine.execution.parallel import Group
 from leadout.engine.models import ARCHITECTURES
 from leadout.engine.models.layers import amended
-from leadout.engine.execution.parallel import Group
 from leadout.engine.settings import SpeculativeSettings
-from leadout.engine.checkpoints.weights import Inventory
 from leadout.errors import StartupError
 from leadout.text.tokenizer import Tokenizer
 

@@ -12,10 +12,10 @@ from typing import ClassVar, cast
 import torch
 from torch import Tensor
 
+from leadout.engine.cache.pages import Context
 from leadout.engine.drafters.guessing import Guesser, ModelDrafter
 from leadout.engine.drafters.interface import Ask
 from leadout.engine.drafters.networks.dflash import ContextReader, DFlash
-from leadout.engine.cache.pages import Context
 from leadout.engine.execution.passes import Passes
 from leadout.engine.execution.runner import Runner
 from leadout.engine.execution.runs import Drawn, Run

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from leadout.engine.cache.footprint import RECURRENT, Store
-from leadout.engine.models.interface import Inputs, Model
 from leadout.engine.execution.passes import DRAW_DTYPES, PassCapacity, Passes
-from leadout.engine.requests.request import GREEDY
 from leadout.engine.execution.runs import Feed
+from leadout.engine.models.interface import Inputs, Model
+from leadout.engine.requests.request import GREEDY
 from leadout.kernels.interface import Batch, Draws, Kernels, Seat
 
 Work = Callable[[], None]

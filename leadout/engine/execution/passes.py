@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from leadout.engine.cache.footprint import Store, kind_of
-from leadout.engine.models.interface import Inputs, LayerCache, Model
 from leadout.engine.execution.runs import Feed
-from leadout.engine.settings import EngineSettings
 from leadout.engine.execution.steering import score, steer
+from leadout.engine.models.interface import Inputs, LayerCache, Model
+from leadout.engine.settings import EngineSettings
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Batch, Draws, Kernels
 

@@ -13,9 +13,9 @@ from leadout.engine.cache.footprint import RECURRENT, Store, kind_of
 from leadout.engine.cache.pages import CacheSlots, Context, paged
 from leadout.engine.execution.parallel import Group
 from leadout.engine.execution.passes import PassCapacity, Passes
-from leadout.engine.requests.request import GREEDY
 from leadout.engine.execution.runs import Feed, LayOut, Run
 from leadout.engine.execution.steering import Rule
+from leadout.engine.requests.request import GREEDY
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Seat
 from leadout.machine import quiet_cpu

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoints.checkpoint import Checkpoint
 from leadout.engine.cache.footprint import FULL, RECURRENT, CachePlan, Room, Store
-from leadout.engine.execution.graphs import CudaCapture, GraphedPasses
 from leadout.engine.cache.memory import budget_for
-from leadout.engine.models.interface import Model
 from leadout.engine.cache.pages import PagePool
+from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.execution.graphs import CudaCapture, GraphedPasses
 from leadout.engine.execution.parallel import Group
 from leadout.engine.execution.passes import PassCapacity, Passes
 from leadout.engine.execution.rehearsal import run_largest_passes, time_passes
 from leadout.engine.execution.runs import Drawn, Feed, Run
 from leadout.engine.execution.steering import read_score
+from leadout.engine.models.interface import Model
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device, kernels_for
 from leadout.kernels.interface import Kernels

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from leadout.engine.cache.pages import CacheSlots, Context
-from leadout.engine.requests.request import Sampling, Score
 from leadout.engine.execution.steering import Rule
+from leadout.engine.requests.request import Sampling, Score
 
 LayOut = Callable[[Context, range], CacheSlots]
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from leadout.engine.checkpoints.weights import Weights
 from leadout.engine.models.decoder import Decoder
 from leadout.engine.models.gemma4 import Gemma4
 from leadout.engine.models.gpt_oss import gpt_oss_layer
 from leadout.engine.models.interface import Model
 from leadout.engine.models.llama import llama_layer, mistral_layer, qwen2_layer, qwen3_layer, qwen3_moe_layer
 from leadout.engine.models.qwen3_5 import qwen3_5
-from leadout.engine.checkpoints.weights import Weights
 
 # It takes the config's keys as attributes, the weights, and the longest context that it will see. It pickles.
 Build = Callable[[Any, Weights, int], Model]

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.engine.checkpoints.weights import Rows, Weights
+from leadout.engine.execution.parallel import Group, Share
 from leadout.engine.models.interface import KVShape, LayerCache
 from leadout.engine.models.layers import Linear, norm_weight
 from leadout.engine.models.rotation import head_size_of
-from leadout.engine.execution.parallel import Group, Share
-from leadout.engine.checkpoints.weights import Rows, Weights
 from leadout.errors import StartupError
 from leadout.kernels.interface import Sight
 

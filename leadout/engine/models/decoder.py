@@ -1,17 +1,19 @@
 """What the families have in common: an embedding, layers along a residual stream, a norm and a head."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from leadout.engine.checkpoints.weights import Weights
 from leadout.engine.models.attention import Attention
 from leadout.engine.models.delta import GatedDelta
 from leadout.engine.models.interface import Inputs, LayerCache, Model
 from leadout.engine.models.layers import AddNorm, GatedMlp, TokenTable
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.checkpoints.weights import Weights
+from leadout.kernels.interface import DenseLayer, FusedLayer, FusingKernels
 
 
 class Layer:
@@ -32,8 +34,39 @@ class Layer:
     def __call__(
         self, x: Tensor, residual: Tensor, rotation: Tensor, cache: LayerCache
     ) -> tuple[Tensor, Tensor]:
+        if self._fused:
+            return self._fused(x, residual, rotation, cache.batch, cache.store), residual
         x = self.attention(self.attention_norm(x, residual), rotation, cache)
         return self.mlp(self.mlp_norm(x, residual)), residual
+
+    @cached_property
+    def _fused(self) -> FusedLayer | None:
+        attention, mlp, kernels = self.attention, self.mlp, self.mlp_norm.kernels
+        if (
+            not isinstance(kernels, FusingKernels)
+            or type(attention) is not Attention
+            or type(mlp) is not GatedMlp
+        ):
+            return None
+        simple = all(
+            each.bias is None and not each.partial for each in (attention.out, mlp.gate_up, mlp.down)
+        )
+        if not (simple and attention.cache_shape):
+            return None
+        dense = DenseLayer(
+            attention_norm=self.attention_norm.weight,
+            qkv=attention.qkv.matrix,
+            qkv_bias=attention.qkv.bias,
+            head_norms=attention.norm_weights,
+            sight=attention.sight,
+            out=attention.out.matrix,
+            mlp_norm=self.mlp_norm.weight,
+            gate_up=mlp.gate_up.matrix,
+            gating=mlp.gating,
+            down=mlp.down.matrix,
+            eps=attention.eps,
+        )
+        return kernels.fuse(dense)
 
 
 class Decoder(Model):

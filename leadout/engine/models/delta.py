@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.engine.checkpoints.weights import Weights
+from leadout.engine.execution.parallel import Share
 from leadout.engine.models.attention import share_heads
 from leadout.engine.models.interface import LayerCache
 from leadout.engine.models.layers import Linear, Norm, amended, gating_of
-from leadout.engine.execution.parallel import Share
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 from leadout.kernels.interface import DeltaShape, DeltaWeights
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from leadout.engine.models.layers import Linear, gating_of, inner_share
-from leadout.engine.execution.parallel import Share
 from leadout.engine.checkpoints.weights import Weights
+from leadout.engine.execution.parallel import Share
+from leadout.engine.models.layers import Linear, gating_of, inner_share
 from leadout.errors import StartupError
 from leadout.kernels.interface import Gating, Routes
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.engine.checkpoints.weights import Weights
+from leadout.engine.execution.parallel import Share
 from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Decoder
 from leadout.engine.models.experts import Experts
 from leadout.engine.models.interface import Inputs, LayerCache
 from leadout.engine.models.layers import AddNorm, GatedMlp, Linear, Norm, TokenTable, amended, gating_of
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.execution.parallel import Share
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 
 

@@ -10,12 +10,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
+from leadout.engine.checkpoints.tensor_files import Naming
+from leadout.engine.checkpoints.weights import Weights
+from leadout.engine.execution.parallel import Share
 from leadout.engine.models.attention import window_of
 from leadout.engine.models.interception import Interception, attention
 from leadout.engine.models.interface import Inputs, KVShape, Model
-from leadout.engine.execution.parallel import Share
-from leadout.engine.checkpoints.tensor_files import Naming
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 from leadout.kernels.interface import Kernels, Matrix, Sight
 

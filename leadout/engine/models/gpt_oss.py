@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from leadout.engine.checkpoints.weights import Weights
 from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
 from leadout.engine.models.experts import Mixture
 from leadout.engine.models.layers import amended
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 from leadout.kernels.constants import CLAMP_LIMIT, CLAMP_SLOPE
 

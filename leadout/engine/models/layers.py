@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from leadout.engine.execution.parallel import Share
 from leadout.engine.checkpoints.weights import Rows, Weights
+from leadout.engine.execution.parallel import Share
 from leadout.errors import StartupError
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.interface import Gating

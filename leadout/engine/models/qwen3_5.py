@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
+from leadout.engine.checkpoints.weights import Weights
+from leadout.engine.execution.parallel import Share
 from leadout.engine.models.attention import Attention
 from leadout.engine.models.decoder import Decoder, Layer
 from leadout.engine.models.delta import GatedDelta
 from leadout.engine.models.experts import Mixture
 from leadout.engine.models.interface import LayerCache
 from leadout.engine.models.layers import GatedMlp, Linear, amended
-from leadout.engine.execution.parallel import Share
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 
 

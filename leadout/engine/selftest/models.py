@@ -14,15 +14,15 @@ from torch import Tensor
 
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.checkpoints.hub import Source
+from leadout.engine.checkpoints.weights import Inventory, Rows, runs
 from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
-from leadout.engine.checkpoints.hub import Source
-from leadout.engine.models import Model
 from leadout.engine.execution.parallel import Group, Share
-from leadout.engine.requests.request import Limits, Request, Step
 from leadout.engine.execution.runner import Runner
+from leadout.engine.models import Model
+from leadout.engine.requests.request import Limits, Request, Step
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
-from leadout.engine.checkpoints.weights import Inventory, Rows, runs
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.interface import Kernels, Matrix
 from leadout.policy.costs import CostCurve

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 from leadout.engine.cache.pages import Context
-from leadout.engine.requests.request import GREEDY, Request
 from leadout.engine.execution.runs import Run
+from leadout.engine.requests.request import GREEDY, Request
 from leadout.engine.selftest import models
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from leadout.kernels.constants import INTEGER_BLOCK, PAGE_SIZE
-from leadout.kernels.cpu import attention, delta, experts, integer, matmul, rounding, rows, sampling
+from leadout.kernels.cpu import attention, delta, experts, layer, matmul, rounding, rows, sampling
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
 from leadout.kernels.interface import (
@@ -20,7 +20,9 @@ from leadout.kernels.interface import (
     DeltaShape,
     DeltaStates,
     DeltaWeights,
+    DenseLayer,
     Draws,
+    FusedLayer,
     Gating,
     KVPages,
     Matrix,
@@ -86,10 +88,10 @@ class CpuKernels:
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         if isinstance(table, RoundedMatrix):
             return from_numpy(rounding.gather(*_arrays(token_ids, table.data), table.bits, table.inputs))
-        return from_numpy(matmul.gather(token_ids.numpy(), *_operands(table)))
+        return from_numpy(matmul.gather(token_ids.numpy(), *_packed(table)[:2]))
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        padded = self._multiply(x.numpy(), _one_group(len(x)), weight)
+        padded = layer.multiply(x.numpy(), _one_group(len(x)), _packed(weight), self._threads)
         return from_numpy(np.ascontiguousarray(padded[:, : weight.outputs]))
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -113,7 +115,8 @@ class CpuKernels:
     def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
         order, places, groups = _arrays(*routes.grouping)
         by_expert = x.numpy()[order // (len(order) // len(x))]
-        return from_numpy(self._multiply(by_expert, groups, weights)[places, : weights.outputs])
+        padded = layer.multiply(by_expert, groups, _packed(weights), self._threads)
+        return from_numpy(padded[places, : weights.outputs])
 
     def combine(self, products: Tensor, routes: Routes) -> Tensor:
         return from_numpy(experts.combine(*_arrays(products, routes.weights)))
@@ -128,19 +131,32 @@ class CpuKernels:
         return from_numpy(attention.rotate_and_cache(*arrays))
 
     def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
-        sinks = _NO_SINKS if sight.sinks is None else sight.sinks
-        arrays = _arrays(queries, batch.positions, batch.starts, batch.page_tables, *pages, sinks)
-        numbers = float(sight.scale), sight.window, sight.causal, float(sight.softcap)
-        return from_numpy(attention.attend(*arrays, numbers, self._threads))
+        arrays = _arrays(queries, batch.positions, batch.starts, batch.page_tables, *pages)
+        return from_numpy(attention.attend(*arrays, *_sinks_and_sight(sight), self._threads))
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         tokens, shares = sampling.sample(*_arrays(logits, *draws))
         return from_numpy(tokens), from_numpy(shares)
 
-    def _multiply(self, x: np.ndarray, groups: np.ndarray, weight: Matrix) -> np.ndarray:
-        if isinstance(weight, RoundedMatrix):
-            return integer.multiply(x, groups, weight.data.numpy(), weight.bits, weight.outputs, self._threads)
-        return matmul.multiply(x, groups, *_operands(weight), weight.outputs, self._threads)
+    def fuse(self, dense: DenseLayer) -> FusedLayer:
+        sinks, sight = _sinks_and_sight(dense.sight)
+        extras = (None if each is None else each.numpy() for each in (dense.qkv_bias, dense.head_norms))
+        matrices = tuple(map(_packed, (dense.qkv, dense.out, dense.gate_up, dense.down)))
+        vectors = *_arrays(dense.attention_norm, dense.mlp_norm), sinks, *extras
+        numbers = dense.eps, rows.KINDS[dense.gating], sight, self._threads
+
+        def run(x: Tensor, residual: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
+            stream = x.numpy(), residual.numpy(), rotation.numpy()
+            places = (
+                batch.positions.numpy(),
+                batch.slots.numpy(),
+                batch.starts.numpy(),
+                batch.page_tables.numpy(),
+            )
+            cache = pages.keys.numpy(), pages.values.numpy()
+            return from_numpy(layer.dense_layer(*stream, places, cache, matrices, vectors, numbers))
+
+        return run
 
     def _panels(self, matrices: Tensor, columns: int = PANEL_COLUMNS) -> Tensor:
         count, outputs, inputs = matrices.shape
@@ -173,8 +189,14 @@ def _one_group(count: int) -> np.ndarray:
     return np.array([[0, 0, count]])
 
 
-def _operands(matrix: Matrix) -> tuple[np.ndarray, np.ndarray | None]:
-    return matrix.data.numpy(), None if matrix.scales is None else matrix.scales.numpy()
+def _packed(matrix: Matrix) -> layer.Packed:
+    scales = None if matrix.scales is None else matrix.scales.numpy()
+    return matrix.data.numpy(), matrix.bits if isinstance(matrix, RoundedMatrix) else scales, matrix.outputs
+
+
+def _sinks_and_sight(sight: Sight) -> tuple[np.ndarray, tuple[float, int, bool, float]]:
+    sinks = _NO_SINKS if sight.sinks is None else sight.sinks
+    return sinks.contiguous().numpy(), (float(sight.scale), sight.window, sight.causal, float(sight.softcap))
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:

@@ -9,6 +9,8 @@ A token's block is TOKEN_WORDS words: signed codes, then as floats its step and 
 Integer sums are exact, and blocks are added in order, so the products are batch-invariant.
 """
 
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -21,6 +23,7 @@ from leadout.kernels.cpu.compiler import FEATURES
 from leadout.kernels.cpu.memory import (
     BFLOAT16,
     F32,
+    I8,
     I16,
     I32,
     I64,
@@ -38,6 +41,7 @@ CODE_WORDS = INTEGER_BLOCK // 4
 TOKEN_WORDS = CODE_WORDS + 2
 _LANES = PANEL_COLUMNS // 2  # of one register
 _WORDS, _FLOATS = ir.VectorType(I32, _LANES), ir.VectorType(F32, _LANES)
+_HALVES, _BYTES = ir.VectorType(I16, 2 * _LANES), ir.VectorType(I8, 4 * _LANES)
 _CACHE_LINE, _LEAD_BYTES = 64, 4096
 
 
@@ -69,9 +73,7 @@ def _block_of(bits: int) -> Any:
                 emit_splat(b, b.load(b.gep(token, [I64(k)])), _LANES) for k in range(TOKEN_WORDS)
             )
             for column, (words, steps, lows) in in_registers.items():
-                dot = _WORDS(None)
-                for word, code in zip(words, codes, strict=True):
-                    dot = _emit_dot(b, dot, word, code)
+                dot = _emit_dot(b, [*zip(words, codes, strict=True)], bits)
                 out = b.gep(sums, [b.add(b.mul(row.index, I64(PANEL_COLUMNS)), I64(column))])
                 value = emit_multiply_add(b, b.bitcast(total, _FLOATS), lows, emit_load(b, out, _FLOATS))
                 scaled = b.fmul(b.sitofp(dot, _FLOATS), b.bitcast(step, _FLOATS))
@@ -82,19 +84,33 @@ def _block_of(bits: int) -> Any:
     )
 
 
-def _emit_dot(b: ir.IRBuilder, total: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
-    """Adds to each word of `total` the four products of the others' bytes."""
+def _emit_dot(b: ir.IRBuilder, factors: Sequence[tuple[ir.Value, ir.Value]], bits: int) -> ir.Value:
+    """In each word, the sum of the products of the factors' bytes: unsigned ones by signed ones."""
     if "avx512vnni" in FEATURES:
-        return emit_call(b, "llvm.x86.avx512.vpdpbusd.512", _WORDS, total, unsigned, signed)
-    # Written so that LLVM finds the CPU's multiply-add of pairs of 16 bits.
-    halves, wide = ir.VectorType(I16, 2 * _LANES), ir.VectorType(I32, 2 * _LANES)
-    left, right, eight = b.bitcast(unsigned, halves), b.bitcast(signed, halves), halves([8] * halves.count)
-    evens = b.and_(left, halves([0xFF] * halves.count)), b.ashr(b.shl(right, eight), eight)
-    for factors in evens, (b.lshr(left, eight), b.ashr(right, eight)):
-        products = b.mul(*(b.sext(each, wide) for each in factors))
-        pairs = (b.shuffle_vector(products, products, _WORDS([*range(i, wide.count, 2)])) for i in (0, 1))
-        total = b.add(total, b.add(*pairs))
-    return total
+        return reduce(
+            lambda total, pair: emit_call(b, "llvm.x86.avx512.vpdpbusd.512", _WORDS, total, *pair),
+            factors,
+            _WORDS(None),
+        )
+    if bits == 4 and "avx2" in FEATURES and _LANES == 8:  # a block's sums then fit in 16 bits
+        pairs = (
+            emit_call(b, "llvm.x86.avx2.pmadd.ub.sw", _HALVES, *(b.bitcast(each, _BYTES) for each in pair))
+            for pair in factors
+        )
+        return _emit_pair_sums(b, reduce(b.add, pairs), _HALVES([1] * _HALVES.count))
+    sums, eight = [], _HALVES([8] * _HALVES.count)
+    for unsigned, signed in factors:
+        left, right = b.bitcast(unsigned, _HALVES), b.bitcast(signed, _HALVES)
+        evens = b.and_(left, _HALVES([0xFF] * _HALVES.count)), b.ashr(b.shl(right, eight), eight)
+        sums += [_emit_pair_sums(b, *evens), _emit_pair_sums(b, b.lshr(left, eight), b.ashr(right, eight))]
+    return reduce(b.add, sums)
+
+
+def _emit_pair_sums(b: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    """Each word's two products, added. LLVM knows this pattern for one instruction."""
+    wide = ir.VectorType(I32, _HALVES.count)
+    products = b.mul(b.sext(left, wide), b.sext(right, wide))
+    return b.add(*(b.shuffle_vector(products, products, _WORDS([*range(i, wide.count, 2)])) for i in (0, 1)))
 
 
 block_of_8_bits, block_of_4_bits = _block_of(8), _block_of(4)

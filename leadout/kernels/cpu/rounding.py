@@ -11,8 +11,17 @@ from leadout.kernels.cpu.blocks import CODE_WORDS, TOKEN_WORDS
 from leadout.kernels.cpu.compiler import helper, kernel
 from leadout.kernels.cpu.memory import at, cast, read
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
-from leadout.kernels.cpu.vector import LANES, largest_lane, load, maximum, minimum, nearest, splat, total
-from leadout.kernels.cpu.vector import store_bytes
+from leadout.kernels.cpu.vector import (
+    LANES,
+    largest_lane,
+    load,
+    maximum,
+    minimum,
+    nearest,
+    splat,
+    store_bytes,
+    total,
+)
 
 Array = np.ndarray
 _TINY = 1e-30

@@ -6,14 +6,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from leadout.engine.checkpoints.hub import Source
+from leadout.engine.checkpoints.weights import Weights
 from leadout.engine.drafters.detection import Raw
 from leadout.engine.drafters.networks.network import Design, Network, filled_in, require_same
-from leadout.engine.checkpoints.hub import Source
 from leadout.engine.models.attention import window_of
 from leadout.engine.models.gemma4 import Gemma4, layer_config
 from leadout.engine.models.interface import Inputs, Model
 from leadout.engine.models.layers import Linear, amended
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 
 _KINDS = ("sliding_attention", "full_attention")  # of the layers whose caches it is handed, in order

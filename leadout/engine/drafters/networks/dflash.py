@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.engine.checkpoints.hub import Source
+from leadout.engine.checkpoints.weights import Weights
 from leadout.engine.drafters.detection import Raw, trained_guesses
 from leadout.engine.drafters.networks.network import (
     Design,
@@ -15,13 +17,11 @@ from leadout.engine.drafters.networks.network import (
     filled_in,
     require_same,
 )
-from leadout.engine.checkpoints.hub import Source
 from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
 from leadout.engine.models.interface import Inputs, Model
 from leadout.engine.models.layers import AddNorm, Linear, Norm
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 
 

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.engine.checkpoints.hub import Source
+from leadout.engine.checkpoints.tensor_files import Naming, TensorFiles
+from leadout.engine.checkpoints.weights import Weights
 from leadout.engine.drafters.detection import Raw
 from leadout.engine.drafters.networks.network import (
     Design,
@@ -15,14 +18,11 @@ from leadout.engine.drafters.networks.network import (
     filled_in,
     require_same,
 )
-from leadout.engine.checkpoints.hub import Source
 from leadout.engine.models.attention import Attention, window_of
 from leadout.engine.models.decoder import Layer
 from leadout.engine.models.interface import Inputs
 from leadout.engine.models.layers import AddNorm, GatedMlp, Linear, Norm, TokenTable
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.checkpoints.tensor_files import Naming, TensorFiles
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 
 _NAMING = Naming({"midlayer.": "layers.0."}, foreign=("t2d", "verifier_"))

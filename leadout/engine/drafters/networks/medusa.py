@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.engine.drafters.detection import Raw
-from leadout.engine.drafters.networks.network import Design, Network, require_same
 from leadout.engine.checkpoints.hub import Source
-from leadout.engine.models.layers import Linear, amended
 from leadout.engine.checkpoints.tensor_files import Naming, TensorFiles
 from leadout.engine.checkpoints.weights import Weights
+from leadout.engine.drafters.detection import Raw
+from leadout.engine.drafters.networks.network import Design, Network, require_same
+from leadout.engine.models.layers import Linear, amended
 from leadout.errors import StartupError
 
 _NAMING = Naming({"medusa_head.": ""}, foreign=("model.",))

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.engine.checkpoints.hub import Source
+from leadout.engine.checkpoints.tensor_files import Naming
+from leadout.engine.checkpoints.weights import Weights
 from leadout.engine.drafters.detection import Raw
 from leadout.engine.drafters.networks.network import Design, Network
-from leadout.engine.checkpoints.hub import Source
 from leadout.engine.models.interface import Inputs
 from leadout.engine.models.layers import AddNorm, Linear, Norm, amended
 from leadout.engine.models.qwen3_5 import qwen3_5_layer, zero_centred
 from leadout.engine.models.rotation import rotation_table
-from leadout.engine.checkpoints.tensor_files import Naming
-from leadout.engine.checkpoints.weights import Weights
 from leadout.errors import StartupError
 
 

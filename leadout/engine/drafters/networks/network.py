@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from leadout.engine.drafters.detection import Raw
 from leadout.engine.checkpoints.hub import Source
-from leadout.engine.models.interface import Model
-from leadout.engine.models.layers import TokenTable
 from leadout.engine.checkpoints.tensor_files import Naming
 from leadout.engine.checkpoints.weights import Weights
+from leadout.engine.drafters.detection import Raw
+from leadout.engine.models.interface import Model
+from leadout.engine.models.layers import TokenTable
 from leadout.errors import StartupError
 from leadout.kernels.interface import Matrix
 

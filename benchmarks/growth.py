@@ -1,0 +1,55 @@
+"""How time and memory grow with the context and with the streams, beside the work, over HTTP.
+
+python -m benchmarks.growth
+"""
+
+from statistics import fmean
+
+from benchmarks.serving import ask, prompt_of, serving
+from leadout.bench.figures import busy_time
+from leadout.bench.servers import Arm
+from leadout.bench.workloads import built_in
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.settings import EngineSettings
+
+MODEL, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
+CONTEXTS, STREAMS = (400, 4000), (8, 80)
+REPLY = {"max_tokens": 32, "ignore_eos": True}
+
+
+def main() -> None:
+    target = Blueprint.draw_up(EngineSettings(MODEL)).target
+    config, weight_bytes = target.config, target.footprint.weight_bytes
+    width, layers = config.hidden_size, config.num_hidden_layers
+    cached_bytes = 4 * layers * width * config.num_key_value_heads // config.num_attention_heads  # a token
+    layer_weights = weight_bytes / 2 - width * config.vocab_size
+
+    with serving(f"--model={MODEL}", f"--draft-model={DRAFTER}") as served:
+        auto, bypass = Arm("auto", served.server), Arm("bypass", served.server, 0)
+        ask(auto, built_in("mix").take(1, 0))
+        print("| context | s to the first token | GFLOP | ms a token | MB read | MB gained | MB of KV |")
+        for length in CONTEXTS:
+            before = served.memory()
+            (reply,) = ask(bypass, [{"prompt": prompt_of(length, MODEL)} | REPLY])
+            arithmetic = 2 * length * (layer_weights + layers * width * length)
+            print(
+                f"| {length:,} | {reply.latency - (reply.decode_time or 0):.1f} | {arithmetic / 1e9:,.0f} "
+                f"| {1e3 * (reply.decode_time or 0) / (reply.tokens - 1):.0f} "
+                f"| {(weight_bytes + length * cached_bytes) / 1e6:.0f} "
+                f"| {(served.memory() - before) / 1e6:.0f} | {length * cached_bytes / 1e6:.0f} |",
+                flush=True,
+            )
+        print("\n| streams | s for all | mean latency, s | MB gained |")
+        for streams in STREAMS:
+            # The same eight prompts, so that the work is in proportion. No prefix is shared.
+            before, bodies = served.memory(), built_in("mix").take(8, 0) * (streams // 8)
+            replies = ask(auto, [body | REPLY for body in bodies])
+            print(
+                f"| {streams} | {busy_time(replies):.1f} | {fmean(each.latency for each in replies):.1f} "
+                f"| {(served.memory() - before) / 1e6:.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The table at the top of docs/benchmarks.md. It starts leadout itself; the peers must be running.
+
+make bench PEERS="none=http://127.0.0.1:8100 3=http://127.0.0.1:8103"
+"""
+
+import argparse
+import asyncio
+from collections.abc import Sequence
+from statistics import fmean
+
+from benchmarks.limits import arithmetic_rate, read_rate
+from benchmarks.serving import Served, ask, prompt_of, serving
+from leadout.bench.figures import Figure, Row
+from leadout.bench.loads import Streams
+from leadout.bench.options import parse_cells, parse_peer
+from leadout.bench.report import Report, build_report
+from leadout.bench.runner import Run, Settings
+from leadout.bench.servers import Arm, Server
+from leadout.bench.terminal import progress_bar
+
+WORKLOADS, IDLE_S = ["code,prose,editing@1", "mix@8"], 30
+
+
+def throughput(servers: list[Server], workloads: list[str], repeats: int, max_tokens: int) -> Report:
+    settings = Settings(block_sizes=[0], repeats=repeats, sampling={"max_tokens": max_tokens})
+    run = Run(servers, parse_cells(workloads, [], []), settings)
+    asyncio.run(run.execute(progress_bar()))
+    return build_report(run)
+
+
+def print_throughput(report: Report) -> None:
+    """One stream is timed from its first token on. Several are timed with their prefill."""
+    peers = [server.name for server in report.servers[1:]]
+    _print_row(["tokens a second", *report.arms, "over the best peer"], heading=True)
+    for workload, load in dict.fromkeys((row.workload, row.load) for row in report.rows):
+        rates = {row.arm: _rate(row) for row in report.rows if (row.workload, row.load) == (workload, load)}
+        best = max((rates[peer].value for peer in peers), default=0)
+        ratio = f"{rates[report.policy_arm].value / best:.2f}x" if best else ""
+        _print_row([f"{workload}, {load}", *(_shown(rates[arm]) for arm in report.arms), ratio])
+    print(
+        f"\nOf {report.texts.compared} texts compared, {len(report.texts.mismatches)} differed.",
+        *report.warnings,
+    )
+
+
+def print_first_tokens(servers: Sequence[Server], lengths: Sequence[int], repeats: int) -> None:
+    """The longer a prompt, the fewer its repeats."""
+    arms = [Arm(server.name, server) for server in servers]
+    _print_row(["seconds to the first token", *(arm.name for arm in arms)], heading=True)
+    for length in lengths:
+        body = {"prompt": prompt_of(length, str(servers[0].model)), "max_tokens": 1}
+        times: dict[str, list[float]] = {arm.name: [] for arm in arms}
+        for repeat in range(max(repeats * min(lengths) // length, 1)):
+            for arm in arms[:: -1 if repeat % 2 else 1]:
+                times[arm.name] += [reply.latency for reply in ask(arm, [body])]
+        figures = (Figure(value=fmean(each), low=min(each), high=max(each)) for each in times.values())
+        _print_row([f"{length:,} tokens", *map(_shown, figures)])
+
+
+def print_idle(served: Served) -> None:
+    print(f"\nIdle, it takes {served.idle_share(IDLE_S):.1%} of a core and {served.memory() / 1e9:.1f} GB.")
+
+
+def _rate(row: Row) -> Figure:
+    rate = row.decode_tokens_per_second if row.load == Streams(1) else row.tokens_per_second
+    if rate is None or row.failed:
+        raise SystemExit(f"{row.arm} failed: {row.errors}")
+    return rate
+
+
+def _shown(figure: Figure) -> str:
+    spread = (figure.high - figure.low) / 2 / figure.value
+    return f"{figure.value:.1f}" + (f" ±{spread:.0%}" if spread else "")
+
+
+def _print_row(cells: Sequence[str], heading: bool = False) -> None:
+    row = f"| {' | '.join(cells)} |"
+    print(f"\n{row}\n{'|---' * len(cells)}|" if heading else row, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `leadout serve`.")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
+    parser.add_argument("--workload", action="append", help=f"by default {' and '.join(WORKLOADS)}")
+    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--max-tokens", type=int, default=48)
+    parser.add_argument(
+        "--prompt-lengths", type=int, nargs="*", default=[200, 2000], help="for the first token"
+    )
+    options, for_serve = parser.parse_known_args()
+    peers = [parse_peer(spec, None) for spec in options.peer]
+
+    print(
+        f"This machine reads {read_rate() / 1e9:.1f} GB/s, and multiplies at {arithmetic_rate() / 1e9:.0f} GFLOP/s."
+    )
+    with serving(*for_serve) as served:
+        servers = [served.server, *peers]
+        print_throughput(
+            throughput(servers, options.workload or WORKLOADS, options.repeats, options.max_tokens)
+        )
+        if options.prompt_lengths:  # a drafter can only delay the first token, so the first peer will do
+            print_first_tokens(servers[:2], options.prompt_lengths, options.repeats)
+        print_idle(served)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Where the time of one stream's step goes, for the default pair in one process.
+
+python -m benchmarks.step
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest.mock import patch
+
+from leadout import LLM, SamplingParams
+from leadout.bench.workloads import built_in
+from leadout.engine.drafters.guessing import ModelDrafter
+from leadout.engine.engine import Engine
+from leadout.kernels.cpu import layer, matmul, rounding, rows, sampling
+
+TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
+KERNELS = {
+    "layers": [(layer, "dense_layer")],
+    "head": [(layer, "multiply")],
+    "embedding, last norm and sampling": [
+        (matmul, "gather"),
+        (rounding, "gather"),
+        (rows, "add_norm"),
+        (sampling, "sample"),
+    ],
+}
+
+
+class Profile:
+    """Seconds by what was running. A step that reads a prompt is left out."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self.counts: Counter[str] = Counter()
+        self._step: dict[str, float] = {}
+        self._model = "target"
+
+    def kernel(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any) -> Any:
+            began, result = time.perf_counter(), function(*args)
+            key = f"{self._model}: {name}"
+            self._step[key] = self._step.get(key, 0) + time.perf_counter() - began
+            return result
+
+        return timed
+
+    def drafting(self, propose: Callable[..., Any]) -> Callable[..., Any]:
+        def marked(*args: Any) -> Any:
+            with patch.object(self, "_model", "drafter"):
+                return propose(*args)
+
+        return marked
+
+    def stepping(self, step: Callable[[Engine], Any]) -> Callable[[Engine], Any]:
+        def timed(engine: Engine) -> Any:
+            settled = any(job.generated > 1 for job in engine.scheduler.running)
+            self._step, began = {}, time.perf_counter()
+            steps = step(engine)
+            self._step["Python"] = time.perf_counter() - began - sum(self._step.values())
+            if settled:
+                self.seconds = {
+                    key: self.seconds.get(key, 0) + self._step.get(key, 0)
+                    for key in self.seconds | self._step
+                }
+                self.counts.update(steps=1, tokens=sum(len(each.tokens) for each in steps.values()))
+            return steps
+
+        return timed
+
+
+def main() -> None:
+    llm = LLM(TARGET, speculative_config={"model": DRAFTER, "num_speculative_tokens": 8})
+    for name, size in ("bypass", 0), ("auto", None):
+        profile, params = Profile(), SamplingParams(max_tokens=32, temperature=0, block_size=size)
+        with ExitStack() as patches:
+            patches.enter_context(patch.object(Engine, "step", profile.stepping(Engine.step)))
+            patches.enter_context(
+                patch.object(ModelDrafter, "propose", profile.drafting(ModelDrafter.propose))
+            )
+            for kind, places in KERNELS.items():
+                for place in places:
+                    patches.enter_context(patch.object(*place, profile.kernel(kind, getattr(*place))))
+            for body in built_in("mix").take(5 if size is None else 1, 0):
+                llm.chat(body["messages"], params, progress=False)
+        steps, total = profile.counts["steps"], sum(profile.seconds.values())
+        print(
+            f"\n{name}: {1e3 * total / steps:.1f} ms and {profile.counts['tokens'] / steps:.2f} tokens a step"
+        )
+        for key, seconds in sorted(profile.seconds.items()):
+            print(f"| {key} | {1e3 * seconds / steps:.1f} | {seconds / total:.1%} |")
+
+
+if __name__ == "__main__":
+    main()
