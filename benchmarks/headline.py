@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Sequence
 from statistics import fmean
 
-from benchmarks.limits import arithmetic_rate, read_rate
+from benchmarks.limits import print_limits
 from benchmarks.serving import Served, ask, prompt_of, serving
 from leadout.bench.figures import Figure, Row
 from leadout.bench.loads import Streams
@@ -90,9 +90,7 @@ def main() -> None:
     options, for_serve = parser.parse_known_args()
     peers = [parse_peer(spec, None) for spec in options.peer]
 
-    print(
-        f"This machine reads {read_rate() / 1e9:.1f} GB/s, and multiplies at {arithmetic_rate() / 1e9:.0f} GFLOP/s."
-    )
+    print_limits()
     with serving(*for_serve) as served:
         servers = [served.server, *peers]
         print_throughput(

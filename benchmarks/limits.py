@@ -74,5 +74,10 @@ def arithmetic_rate() -> float:
     return 2 * max(chains, len(square) ** 3 / _least_seconds(partial(torch.mm, square, square)))
 
 
+def print_limits() -> None:
+    reading, multiplying = read_rate() / 1e9, arithmetic_rate() / 1e9
+    print(f"This machine reads {reading:.1f} GB/s, and multiplies at {multiplying:.0f} GFLOP/s.", flush=True)
+
+
 if __name__ == "__main__":
-    print(f"Reads {read_rate() / 1e9:.1f} GB/s, and multiplies at {arithmetic_rate() / 1e9:.0f} GFLOP/s")
+    print_limits()

@@ -36,7 +36,7 @@ class Blueprint:
         tokenizer, drafter = target.tokenizer(), None
         if (speculative := settings.speculative_config) and speculative.method != "ngram":
             drafter = drafter_for(target, speculative, tokenizer) if settings.largest_block else None
-            drafter = drafter and drafter.rounded(speculative.bits)
+            drafter = drafter and drafter.rounded(speculative.bits_for(drafter.footprint.weight_bytes))
         limits = Limits(
             target.config.vocab_size, target.context, target.end_tokens(tokenizer), _defaults(target)
         )

@@ -20,6 +20,7 @@ Placement = Literal["auto", "dedicated", "shared", "inline"]
 
 LARGEST_BLOCK = 64
 BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
+_CPU_CACHE_BYTES = 32_000_000  # rounding a smaller drafter costs acceptance, and saves no time
 _ALWAYS_INLINE = ("mtp", "medusa", "ngram")
 _DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))  # six tokens, which a CPU verifies for the price of one
 
@@ -94,10 +95,11 @@ class SpeculativeSettings:
         )
         return [Row(end, row[2]) for row, end in zip(rows, ends, strict=True)]
 
-    @property
-    def bits(self) -> int:
+    def bits_for(self, weight_bytes: int) -> int:
         """Of the drafter's weights on a CPU, or 0 for as they are. No drafter can change a reply."""
-        usual = self.quantization == "auto" and self.method == "draft_model"
+        usual = (
+            self.quantization == "auto" and self.method == "draft_model" and weight_bytes > _CPU_CACHE_BYTES
+        )
         return BITS.get("int8" if usual else self.quantization, 0)
 
     @property

@@ -47,12 +47,13 @@ def python(tmp_path, *arguments, **variables):
 
 def test_a_cpu_with_only_sse2(tmp_path):
     tests = [HERE / f"test_{name}.py" for name in ("backends", "delta", "experts", "sampling")]
-    assert " passed" in python(tmp_path, "-m", "pytest", *tests, "-k", "cpu", NUMBA_CPU_NAME="generic")
+    chosen = *tests, HERE / "test_integers.py", "-k", "cpu or integers"
+    assert " passed" in python(tmp_path, "-m", "pytest", *chosen, NUMBA_CPU_NAME="generic")
 
 
 def test_the_tile_shape_of_avx512(tmp_path):
-    tests = HERE / "test_backends.py", HERE / "test_experts.py"
-    assert " passed" in python(tmp_path, "-c", WITH_WIDE_TILES, *tests, "-k", "cpu")
+    tests = HERE / "test_backends.py", HERE / "test_experts.py", HERE / "test_integers.py"
+    assert " passed" in python(tmp_path, "-c", WITH_WIDE_TILES, *tests, "-k", "cpu or integers")
 
 
 def test_avx512_code_uses_its_wide_registers(tmp_path):

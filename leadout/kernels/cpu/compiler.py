@@ -46,7 +46,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     """
     only_prange = ParallelOptions(False)
     only_prange.enabled = only_prange.prange = True
-    jit = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=only_prange)
+    parallel = only_prange if "prange" in function.__code__.co_names else False
+    jit = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)
     # Numba reads this global as it decorates. Put it back, since the user's own code shares it.
     theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     try:

@@ -1,0 +1,113 @@
+"""`quantization`, and the fused layer: each must leave a row's bits independent of how it was computed."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.nn.functional import cosine_similarity
+
+from leadout import LLM, SamplingParams, StartupError
+from leadout.engine.blueprint import Blueprint
+from leadout.engine.cache.memory import CardBudget
+from leadout.engine.execution.parallel import Group
+from leadout.engine.execution.runner import Runner
+from leadout.engine.models.decoder import Layer
+from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.kernels.cpu import CpuKernels
+from leadout.kernels.interface import RoundedMatrix
+from tests.engine.test_families import blueprint_of, expected, logits_of
+from tests.engine.test_memory import Card
+from tests.engine.test_same_text import GREEDY, PROMPTS, SEEDED, tokens
+from tests.families import random_model, save_family
+from tests.real_models import SMALL
+from tests.tiny import quantize
+
+
+def load(folder, quantization):
+    blueprint = blueprint_of(folder, quantization=quantization)
+    return Runner.load(blueprint, blueprint.target)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text", "gemma4_moe", "gpt_oss"])
+def test_logits_are_near_transformers_and_the_same_in_any_pass(tmp_path, family):
+    folder, wanted, likeness = save_family(family, tmp_path), expected(random_model(family)), {}
+    for quantization in "int8", "int4":
+        logits = logits_of(runner := load(folder, quantization))
+        assert torch.equal(logits, logits_of(runner, [(60, 0, 0)]))
+        likeness[quantization] = cosine_similarity(logits, wanted).median()
+    assert 0.5 < likeness["int4"] < 0.99 < likeness["int8"] < 1
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("params", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+def test_a_drafter_changes_no_token(target, drafter, quantization, params):
+    plain = LLM(target, quantization=quantization, enable_prefix_caching=False)
+    drafting = LLM(target, quantization=quantization, speculative_config={"model": drafter})
+    replies = drafting.generate(PROMPTS, replace(params, block_size=4))
+    assert tokens(replies) == [plain.generate([prompt], params)[0].token_ids for prompt in PROMPTS]
+    assert sum(reply.speculation.accepted for reply in replies)
+
+
+def test_real_weights_give_nearly_the_same_odds():
+    text = (
+        "The quick brown fox jumps over the lazy dog. Paris is the capital of France, and Rome that of Italy."
+    )
+
+    def surprise(quantization):
+        llm = LLM(SMALL, quantization=quantization, max_model_len=64, max_num_seqs=1)
+        (reply,) = llm.generate(text, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        scored = zip(reply.prompt_token_ids[1:], reply.prompt_logprobs[1:], strict=True)
+        return torch.tensor([-scores[token].logprob for token, scores in scored])
+
+    exact = surprise(None)
+    assert 0 < (surprise("int8") - exact).abs().mean() < 0.1
+    assert 0.1 < (surprise("int4") - exact).abs().mean() < 0.7
+
+
+@pytest.mark.parametrize(("setting", "bits"), [("auto", None), ("int8", 8), ("int4", 4)])
+def test_a_tiny_draft_model_is_rounded_only_if_asked(target, drafter, setting, bits):
+    llm = LLM(target, speculative_config={"model": drafter, "quantization": setting})
+    matrix = llm._engine.speculator.drafter._runner.model.layers[0].mlp.down.matrix
+    assert getattr(matrix, "bits", None) == bits
+    assert not isinstance(llm._engine._runner.model.layers[0].mlp.down.matrix, RoundedMatrix)
+
+
+@pytest.mark.parametrize(("setting", "bits"), [("auto", 8), ("none", 0)])
+def test_a_larger_one_is_rounded_unless_told_otherwise(setting, bits):
+    speculative = SpeculativeSettings("draft_model", SMALL, quantization=setting)
+    blueprint = Blueprint.draw_up(EngineSettings(SMALL, speculative_config=speculative))
+    assert (blueprint.target.bits, blueprint.drafter.bits) == (0, bits)
+
+
+def test_tables_keep_8_bits_and_routers_all_theirs(tmp_path):
+    checkpoint = blueprint_of(folder := save_family("qwen3_moe", tmp_path), quantization="int4").target
+    model = checkpoint.load(CpuKernels(), Group())
+    mixture = model.layers[0].mlp
+    assert (model.head.matrix.bits, mixture.experts.down.bits) == (8, 4)
+    assert not isinstance(mixture.router.matrix, RoundedMatrix)
+    assert (
+        checkpoint.rank_footprint.weight_bytes < blueprint_of(folder).target.rank_footprint.weight_bytes / 3
+    )
+
+
+def test_what_cannot_be_rounded_is_refused(tmp_path):
+    with pytest.raises(StartupError, match=r"quantization.*int8"):
+        EngineSettings("any", quantization="awq")
+    blueprint = blueprint_of(folder := save_family("qwen3", tmp_path), quantization="int8")
+    with pytest.raises(StartupError, match="only on a CPU"):
+        CardBudget(blueprint, blueprint.target, Card())
+    with pytest.raises(StartupError, match="quantized already"):
+        blueprint_of(quantize(folder, "channel"), quantization="int8")
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [("llama", None), ("llama", "int4"), ("mistral", None), ("qwen2", None), ("qwen3", None)],
+)
+def test_a_fused_layer_has_the_bits_of_its_separate_kernels(tmp_path, family, quantization):
+    fused = load(folder := save_family(family, tmp_path), quantization)
+    assert all(layer._fused for layer in fused.model.layers)
+    with patch.object(Layer, "_fused", None):
+        apart = logits_of(load(folder, quantization))
+    assert torch.equal(logits_of(fused), apart)
