@@ -58,6 +58,8 @@ def place(config: Config, gpus: float) -> Config:
     placed = Config.parse(config.tree)
     args, deployments = placed.application["args"], placed.deployments
     args["device"] = asked_device(config) or ("gpu" if gpus else "cpu")
+    if args["device"] == "gpu":
+        config.settings.require_fit_for_gpu()
     shares = {"Target": 1.0, "Drafter": 1.0}
     if config.settings.has_drafter_actor:
         placement = args["speculative_config"]["placement"] = _placement(placed, gpus)

@@ -97,10 +97,9 @@ class SpeculativeSettings:
 
     def bits_for(self, weight_bytes: int) -> int:
         """Of the drafter's weights on a CPU, or 0 for as they are. No drafter can change a reply."""
-        usual = (
-            self.quantization == "auto" and self.method == "draft_model" and weight_bytes > _CPU_CACHE_BYTES
-        )
-        return BITS.get("int8" if usual else self.quantization, 0)
+        if self.quantization == "auto":
+            return 8 if self.method == "draft_model" and weight_bytes > _CPU_CACHE_BYTES else 0
+        return BITS.get(self.quantization, 0)
 
     @property
     def in_own_actor(self) -> bool:

@@ -61,11 +61,9 @@ class FeatureCache:
         except (OSError, sqlite3.Error) as error:
             raise LeadoutError(f"{path} cannot be used as the feature cache: {error}") from error
         found = json.loads(stored[0])
-        if (
-            found["version"] != VERSION
-            or difference(found["source"], source)
-            or not {*taps} <= {*found["taps"]}
-        ):
+        if found["version"] != VERSION:
+            raise LeadoutError(f"{path} is a cache of version {found['version']}, not {VERSION}. Remove it.")
+        if difference(found["source"], source) or not {*taps} <= {*found["taps"]}:
             raise LeadoutError(f"{path} holds the features of other prompts, layers or weights. Remove it.")
         path.chmod(0o600)  # it holds users' text, and may have been there before
         self._arguments = path, found["source"], taps, width  # so that a worker need not see the prompts

@@ -1,13 +1,18 @@
 """`quantization`, and the fused layer: each must leave a row's bits independent of how it was computed."""
 
+import re
 from dataclasses import replace
+from pydoc_data.topics import topics
 from unittest.mock import patch
 
 import pytest
 import torch
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import pad
+from transformers import AutoModelForCausalLM
 
 from leadout import LLM, SamplingParams, StartupError
+from leadout.cluster.placement import place
+from leadout.config import Config
 from leadout.engine.blueprint import Blueprint
 from leadout.engine.cache.memory import CardBudget
 from leadout.engine.execution.parallel import Group
@@ -29,14 +34,32 @@ def load(folder, quantization):
     return Runner.load(blueprint, blueprint.target)
 
 
+def in_steps(values, bits):
+    blocks = pad(values, (0, -values.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    least, most = blocks.aminmax(dim=-1, keepdim=True)
+    low, step = (0, torch.maximum(most, -least) / 127) if bits == 8 else (least, (most - least) / 15)
+    rounded = ((blocks - low) / step.clamp(min=1e-30)).round() * step + low
+    return rounded.flatten(-2)[..., : values.shape[-1]]
+
+
+@torch.no_grad()
+def round_as_llama_cpp(model, bits):
+    """Its Q8_0 and Q4_1, by their definitions."""
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1 and not re.search("conv|bias", name):
+            weight.copy_(in_steps(weight, 8 if re.search("embed|lm_head", name) else bits))
+    for linear in (each for each in model.modules() if isinstance(each, torch.nn.Linear)):
+        linear.register_forward_pre_hook(lambda _, inputs: in_steps(*inputs, 8))
+    return model
+
+
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_moe_text", "gemma4_moe", "gpt_oss"])
-def test_logits_are_near_transformers_and_the_same_in_any_pass(tmp_path, family):
-    folder, wanted, likeness = save_family(family, tmp_path), expected(random_model(family)), {}
-    for quantization in "int8", "int4":
-        logits = logits_of(runner := load(folder, quantization))
-        assert torch.equal(logits, logits_of(runner, [(60, 0, 0)]))
-        likeness[quantization] = cosine_similarity(logits, wanted).median()
-    assert 0.5 < likeness["int4"] < 0.99 < likeness["int8"] < 1
+def test_logits_are_near_transformers_and_the_same_in_any_pass(tmp_path, family, bits):
+    logits = logits_of(runner := load(save_family(family, tmp_path), f"int{bits}"))
+    assert torch.equal(logits, logits_of(runner, [(60, 0, 0)]))
+    exact, rounded = expected(random_model(family)), expected(round_as_llama_cpp(random_model(family), bits))
+    assert 0 < (logits - exact).abs().median() < 2 * (rounded - exact).abs().median()
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
@@ -49,20 +72,20 @@ def test_a_drafter_changes_no_token(target, drafter, quantization, params):
     assert sum(reply.speculation.accepted for reply in replies)
 
 
-def test_real_weights_give_nearly_the_same_odds():
-    text = (
-        "The quick brown fox jumps over the lazy dog. Paris is the capital of France, and Rome that of Italy."
-    )
+@pytest.mark.parametrize("bits", [8, 4])
+@torch.no_grad()
+def test_real_weights_lose_about_what_llama_cpps_formats_do(bits):
+    llm = LLM(SMALL, quantization=f"int{bits}", max_model_len=256, max_num_seqs=1)
+    (reply,) = llm.generate(topics["objects"][:700], SamplingParams(max_tokens=1, prompt_logprobs=0))
+    ids, oracle = reply.prompt_token_ids, AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+    ours = torch.tensor([each[i].logprob for i, each in zip(ids[1:], reply.prompt_logprobs[1:], strict=True)])
 
-    def surprise(quantization):
-        llm = LLM(SMALL, quantization=quantization, max_model_len=64, max_num_seqs=1)
-        (reply,) = llm.generate(text, SamplingParams(max_tokens=1, prompt_logprobs=0))
-        scored = zip(reply.prompt_token_ids[1:], reply.prompt_logprobs[1:], strict=True)
-        return torch.tensor([-scores[token].logprob for token, scores in scored])
+    def logprobs():
+        return oracle(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ours)), ids[1:]]
 
-    exact = surprise(None)
-    assert 0 < (surprise("int8") - exact).abs().mean() < 0.1
-    assert 0.1 < (surprise("int4") - exact).abs().mean() < 0.7
+    exact = logprobs()
+    round_as_llama_cpp(oracle, bits)
+    assert 0 < (ours - exact).abs().mean() < 1.25 * (logprobs() - exact).abs().mean()
 
 
 @pytest.mark.parametrize(("setting", "bits"), [("auto", None), ("int8", 8), ("int4", 4)])
@@ -97,6 +120,8 @@ def test_what_cannot_be_rounded_is_refused(tmp_path):
     blueprint = blueprint_of(folder := save_family("qwen3", tmp_path), quantization="int8")
     with pytest.raises(StartupError, match="only on a CPU"):
         CardBudget(blueprint, blueprint.target, Card())
+    with pytest.raises(StartupError, match="only on a CPU"):
+        place(Config.parse({"model": str(folder), "quantization": "int4"}), gpus=1)
     with pytest.raises(StartupError, match="quantized already"):
         blueprint_of(quantize(folder, "channel"), quantization="int8")
 
