@@ -156,7 +156,7 @@ def _score(rows: Array, count: int, keys: Array, head: int, page_table: Any, len
     last = (length - 1) // PAGE_SIZE
     for page in range(last + 1):
         panel = at(keys, (page_table[page], head)), PAGE_SIZE
-        ahead = at(keys, (page_table[min(page + 2, last)], head)), PAGE_SIZE
+        ahead = at(keys, (page_table[min(page + 2, last)], head)), 2 * PAGE_SIZE, PAGE_SIZE
         corner = at(out, (0, page * PAGE_SIZE)), out.shape[1]
         _score_tile(count, keys.shape[2], (at(rows, 0), rows.shape[1], 1), panel, None, corner, False, ahead)
 
@@ -171,5 +171,5 @@ def _mix_values(
         depth = min(PAGE_SIZE, length - page * PAGE_SIZE)
         for column in range(0, width, LANES):
             panel = at(values, (page_table[page], head, 0, column)), width
-            ahead = at(values, (page_table[min(page + 2, last)], head, 0, column)), width
+            ahead = at(values, (page_table[min(page + 2, last)], head, 0, column)), 2 * width, width
             _value_tile(count, depth, x, panel, None, (at(out, (0, column)), width), page > 0, ahead)

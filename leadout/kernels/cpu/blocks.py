@@ -10,7 +10,7 @@ Integer sums are exact, and blocks are added in order, so the products are batch
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -42,11 +42,16 @@ TOKEN_WORDS = CODE_WORDS + 2
 _LANES = PANEL_COLUMNS // 2  # of one register
 _WORDS, _FLOATS = ir.VectorType(I32, _LANES), ir.VectorType(F32, _LANES)
 _HALVES, _BYTES = ir.VectorType(I16, 2 * _LANES), ir.VectorType(I8, 4 * _LANES)
-_CACHE_LINE, _LEAD_BYTES = 64, 4096
+_CACHE_LINE = 64
+_VNNI = "avx512vnni" in FEATURES
+_AVX2 = "avx2" in FEATURES and _LANES == 8
 
 
 def _block_of(bits: int) -> Any:
-    """Builds block(rows, tokens, weights, sums), which adds to `sums`, [rows, PANEL_COLUMNS]."""
+    """Builds block(rows, tokens, weights, sums, ahead, gap), which adds to `sums`, [rows, PANEL_COLUMNS].
+
+    It prefetches half a block from `ahead`, and half from `gap` bytes beyond that.
+    """
     stored_words = CODE_WORDS * bits // 8
     steps_at = 4 * stored_words * PANEL_COLUMNS
 
@@ -56,6 +61,8 @@ def _block_of(bits: int) -> Any:
 
         words = [emit_load(b, after(4 * (k * PANEL_COLUMNS + column)), _WORDS) for k in range(stored_words)]
         steps = emit_read(b, after(steps_at + 2 * column), BFLOAT16, _LANES)
+        if bits == 8 and _AVX2:  # its product takes signed codes, which need no low
+            return [b.xor(word, _WORDS([0x80808080] * _LANES)) for word in words], steps, _FLOATS(None)
         if bits == 8:
             return words, steps, b.fmul(steps, _FLOATS([-128.0] * _LANES))
         words += [b.lshr(word, _WORDS([4] * _LANES)) for word in words]
@@ -63,9 +70,10 @@ def _block_of(bits: int) -> Any:
         return [b.and_(word, _WORDS([0x0F0F0F0F] * _LANES)) for word in words], steps, lows
 
     def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
-        rows, tokens, weights, sums = args
-        for line in range(0, steps_at + 4 * PANEL_COLUMNS, _CACHE_LINE):
-            emit_prefetch(b, b.gep(weights, [I64(_LEAD_BYTES + line)]))
+        rows, tokens, weights, sums, ahead, gap = args
+        for line in range(0, steps_at // 2 + 2 * PANEL_COLUMNS, _CACHE_LINE):
+            for stream in ahead, b.gep(ahead, [gap]):
+                emit_prefetch(b, b.gep(stream, [I64(line)]))
         in_registers = {column: load(b, weights, column) for column in (0, _LANES)}
         with cgutils.for_range(b, rows) as row:
             token = b.gep(tokens, [b.mul(row.index, I64(TOKEN_WORDS))])
@@ -79,31 +87,39 @@ def _block_of(bits: int) -> Any:
                 scaled = b.fmul(b.sitofp(dot, _FLOATS), b.bitcast(step, _FLOATS))
                 emit_store(b, out, emit_multiply_add(b, scaled, steps, value))
 
-    return intrinsic(
-        lambda _, rows, tokens, weights, sums: (types.void(types.int64, tokens, weights, sums), generate)
-    )
+    @intrinsic
+    def block(_: Any, rows: Any, tokens: Any, weights: Any, sums: Any, ahead: Any, gap: Any) -> Any:
+        return types.void(types.int64, tokens, weights, sums, ahead, types.int64), generate
+
+    return block
 
 
 def _emit_dot(b: ir.IRBuilder, factors: Sequence[tuple[ir.Value, ir.Value]], bits: int) -> ir.Value:
-    """In each word, the sum of the products of the factors' bytes: unsigned ones by signed ones."""
-    if "avx512vnni" in FEATURES:
-        return reduce(
-            lambda total, pair: emit_call(b, "llvm.x86.avx512.vpdpbusd.512", _WORDS, total, *pair),
-            factors,
-            _WORDS(None),
-        )
-    if bits == 4 and "avx2" in FEATURES and _LANES == 8:  # a block's sums then fit in 16 bits
-        pairs = (
-            emit_call(b, "llvm.x86.avx2.pmadd.ub.sw", _HALVES, *(b.bitcast(each, _BYTES) for each in pair))
-            for pair in factors
-        )
-        return _emit_pair_sums(b, reduce(b.add, pairs), _HALVES([1] * _HALVES.count))
+    """In each word, the sum of the products of the factors' bytes: a weight's by a token's."""
+    if _VNNI:
+        total = _WORDS(None)
+        for pair in factors:
+            total = emit_call(b, "llvm.x86.avx512.vpdpbusd.512", _WORDS, total, *pair)
+        return total
+    if _AVX2:
+        return _emit_avx2_dot(b, [[b.bitcast(each, _BYTES) for each in pair] for pair in factors], bits)
     sums, eight = [], _HALVES([8] * _HALVES.count)
     for unsigned, signed in factors:
         left, right = b.bitcast(unsigned, _HALVES), b.bitcast(signed, _HALVES)
         evens = b.and_(left, _HALVES([0xFF] * _HALVES.count)), b.ashr(b.shl(right, eight), eight)
         sums += [_emit_pair_sums(b, *evens), _emit_pair_sums(b, b.lshr(left, eight), b.ashr(right, eight))]
     return reduce(b.add, sums)
+
+
+def _emit_avx2_dot(b: ir.IRBuilder, factors: Sequence[Sequence[ir.Value]], bits: int) -> ir.Value:
+    """It multiplies unsigned bytes by signed ones, and adds pairs of those in 16 bits, which must suffice."""
+    pairs_of, ones = partial(emit_call, b, "llvm.x86.avx2.pmadd.ub.sw", _HALVES), _HALVES([1] * _HALVES.count)
+    widened = partial(emit_call, b, "llvm.x86.avx2.pmadd.wd", _WORDS)
+    if bits == 4:
+        return widened(reduce(b.add, (pairs_of(*each) for each in factors)), ones)
+    signed = partial(emit_call, b, "llvm.x86.avx2.psign.b", _BYTES)
+    pairs = (pairs_of(signed(token, token), signed(weight, token)) for weight, token in factors)
+    return reduce(b.add, (widened(each, ones) for each in pairs))
 
 
 def _emit_pair_sums(b: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:

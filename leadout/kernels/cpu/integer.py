@@ -6,7 +6,7 @@ from numba import prange
 from leadout.kernels.constants import INTEGER_BLOCK
 from leadout.kernels.cpu.blocks import block_of_4_bits, block_of_8_bits
 from leadout.kernels.cpu.compiler import helper, kernel
-from leadout.kernels.cpu.matmul import panels_per_job
+from leadout.kernels.cpu.matmul import next_panel, panels_per_job
 from leadout.kernels.cpu.memory import at, claim
 from leadout.kernels.cpu.rounding import round_tokens
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
@@ -38,25 +38,29 @@ def _take_jobs(
         while job < first_job + across * down:
             band, first_panel = (job - first_job) // across, job % across * run
             top, bottom = first_row + band * rows // down, first_row + (band + 1) * rows // down
-            for panel in range(first_panel, min(first_panel + run, each)):
-                _multiply_panel(tokens, top, bottom - top, panels, expert * each + panel, bits, sums)
+            end = min(first_panel + run, each)
+            for panel in range(first_panel, end):
+                following, job = next_panel(jobs, job, panel, end, run, across)
+                turn = expert * each + panel, expert * each + following
+                _multiply_panel(tokens, top, bottom - top, panels, turn, bits, sums)
                 for row in range(top, bottom):
                     source, destination = at(sums, row - top), at(out, (row, panel * PANEL_COLUMNS))
                     for column in range(PANEL_COLUMNS):
                         destination[column] = source[column]
-            job = claim(jobs)
         first_job += across * down
 
 
 @helper
 def _multiply_panel(
-    tokens: Array, top: int, rows: int, panels: Array, panel: int, bits: int, sums: Array
+    tokens: Array, top: int, rows: int, panels: Array, this_and_next: tuple[int, int], bits: int, sums: Array
 ) -> None:
-    out = at(sums, 0)
+    (panel, following), out, (_, blocks, size) = this_and_next, at(sums, 0), panels.shape
     for i in range(rows * PANEL_COLUMNS):
         out[i] = 0
-    for block in range(len(tokens)):
+    for block in range(blocks):
+        its_tokens, weights = at(tokens, (block, top)), at(panels, (panel, block))
+        ahead = at(at(panels, following), block * size // 2)
         if bits == 8:
-            block_of_8_bits(rows, at(tokens, (block, top)), at(panels, (panel, block)), out)
+            block_of_8_bits(rows, its_tokens, weights, out, ahead, blocks * size // 2)
         else:
-            block_of_4_bits(rows, at(tokens, (block, top)), at(panels, (panel, block)), out)
+            block_of_4_bits(rows, its_tokens, weights, out, ahead, blocks * size // 2)

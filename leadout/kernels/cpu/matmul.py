@@ -20,8 +20,7 @@ from leadout.kernels.cpu.tile import PANEL_COLUMNS, TILE_ROWS, tile_of
 Array = np.ndarray
 _tile = tile_of(PANEL_COLUMNS)
 
-_STRETCH = 1024  # inputs of one panel that are used together
-_LONE_TILE_LEAD = 2048  # how many weights ahead a single tile prefetches
+_LONGEST_STRETCH = 1024  # inputs of one panel that are used together
 _TILES_PER_JOB = 8  # more rows than this would push each other out of the L2 cache
 _WEIGHTS_PER_JOB = 1 << 18
 _LEAST_JOBS_PER_THREAD = 4
@@ -79,13 +78,12 @@ def _take_jobs(
         while job < first_job + across * down:
             band, first_panel = (job - first_job) // across, job % across * run
             top, bottom = band * count // down, (band + 1) * count // down
-            for panel in range(first_panel, min(first_panel + run, each)):
+            band_rows, end = min(rows, bottom * height) - top * height, min(first_panel + run, each)
+            for panel in range(first_panel, end):
+                following, job = next_panel(jobs, job, panel, end, run, across)
                 corner = at(out, (first_row + top * height, panel * PANEL_COLUMNS)), out.shape[1]
-                band_rows = min(rows, bottom * height) - top * height
-                _multiply_panel(
-                    tiles, first_tile + top, band_rows, panels, scales, expert * each + panel, corner
-                )
-            job = claim(jobs)
+                turn = expert * each + panel, expert * each + following
+                _multiply_panel(tiles, first_tile + top, band_rows, panels, scales, turn, corner)
         first_job, first_tile = first_job + across * down, first_tile + count
 
 
@@ -93,6 +91,15 @@ def _take_jobs(
 def panels_per_job(panels: int, inputs: int, threads: int) -> int:
     most = panels // (threads * _LEAST_JOBS_PER_THREAD)
     return max(1, min(most, _WEIGHTS_PER_JOB // (inputs * PANEL_COLUMNS)))
+
+
+@helper
+def next_panel(jobs: Array, job: int, panel: int, end: int, run: int, across: int) -> tuple[int, int]:
+    """The one to prefetch, and its job. A job is claimed one panel early for that."""
+    if panel + 1 < end:
+        return panel + 1, job
+    job = claim(jobs)
+    return job % across * run, job
 
 
 @helper
@@ -115,15 +122,23 @@ def _transpose_into_tiles(x: Array, groups: Array) -> Array:
 
 @helper
 def _multiply_panel(
-    tiles: Array, first: int, rows: int, panels: Array, scales: Array | None, panel: int, out: tuple[Any, int]
+    tiles: Array,
+    first: int,
+    rows: int,
+    panels: Array,
+    scales: Array | None,
+    this_and_next: tuple[int, int],
+    out: tuple[Any, int],
 ) -> None:
     (_, inputs, height), (corner, stride), width = tiles.shape, out, panels.shape[2]
-    count = -(-rows // height)
+    (panel, following), count = this_and_next, -(-rows // height)
     share = -(-width // count)  # of the next stretch, which each tile prefetches for each input
-    for start in range(0, inputs, _STRETCH):
-        depth, weights = min(_STRETCH, inputs - start), at(panels, (panel, start))
+    # Stretches are nearly equal, or a short one would fetch too little of the next.
+    stretch = -(-inputs // (-(-inputs // _LONGEST_STRETCH) * SCALE_BLOCK)) * SCALE_BLOCK
+    for start in range(0, inputs, stretch):
+        depth, weights = min(stretch, inputs - start), at(panels, (panel, start))
+        ahead = at(weights, depth * width) if start + depth < inputs else at(panels, following)
         for turn in range(count):
-            lead = _LONE_TILE_LEAD if count == 1 else depth * (width + turn * share)
             _tile(
                 min(height, rows - turn * height),
                 depth,
@@ -132,7 +147,7 @@ def _multiply_panel(
                 None if scales is None else _scales_from(scales, panel, start),
                 (at(corner, turn * height * stride), stride),
                 start > 0,
-                (at(weights, lead), share),
+                (at(ahead, turn * depth * share // 2), share, depth * width // 2),
             )
 
 

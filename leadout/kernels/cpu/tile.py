@@ -47,7 +47,8 @@ def tile_of(columns: int) -> Any:
     Operands are a pointer and its strides: `x` by row and by k, `panel` by k, and `out` by row.
     `scales`, unless None, multiply the panel, and their stride is by block of k. The panel's stride
     counts weights, of which MXFP4 has two to an element.
-    `resume` continues the sums already in `out`. `ahead`, with its stride by k, is prefetched.
+    `resume` continues the sums already in `out`. `ahead` is prefetched as two streams, by turns, which memory
+    serves faster than one. Its strides are by pair of k, and by stream.
     """
 
     @intrinsic
@@ -90,7 +91,7 @@ def _emit_tile(
 
     def accumulate(start: ir.Value, end: ir.Value, factors: ir.Value | None) -> None:
         with cgutils.for_range(b, end, start) as k:
-            emit_prefetch(b, element(ahead, k.index))
+            emit_prefetch(b, element(ahead, b.lshr(k.index, I64(1)), b.and_(k.index, I64(1))))
             weights = _emit_weights(b, element(panel, k.index), stored, columns)
             if factors is not None:
                 weights = b.fmul(weights, factors)
