@@ -50,7 +50,7 @@ def print_first_tokens(servers: Sequence[Server], lengths: Sequence[int], repeat
     for length in lengths:
         body = {"prompt": prompt_of(length, str(servers[0].model)), "max_tokens": 1}
         times: dict[str, list[float]] = {arm.name: [] for arm in arms}
-        for repeat in range(max(repeats * min(lengths) // length, 1)):
+        for repeat in range(max(repeats * min(lengths) // length, 2)):
             for arm in arms[:: -1 if repeat % 2 else 1]:
                 times[arm.name] += [reply.latency for reply in ask(arm, [body])]
         figures = (Figure(value=fmean(each), low=min(each), high=max(each)) for each in times.values())
@@ -58,7 +58,7 @@ def print_first_tokens(servers: Sequence[Server], lengths: Sequence[int], repeat
 
 
 def print_idle(served: Served) -> None:
-    print(f"\nIdle, it takes {served.idle_share(IDLE_S):.1%} of a core and {served.memory() / 1e9:.1f} GB.")
+    print(f"Idle, it takes {served.idle_share(IDLE_S):.1%} of a core and {served.memory() / 1e9:.1f} GB.")
 
 
 def _rate(row: Row) -> Figure:
@@ -93,12 +93,12 @@ def main() -> None:
     print_limits()
     with serving(*for_serve) as served:
         servers = [served.server, *peers]
+        print_idle(served)
         print_throughput(
             throughput(servers, options.workload or WORKLOADS, options.repeats, options.max_tokens)
         )
         if options.prompt_lengths:  # a drafter can only delay the first token, so the first peer will do
             print_first_tokens(servers[:2], options.prompt_lengths, options.repeats)
-        print_idle(served)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import aiohttp
@@ -29,14 +28,8 @@ class Served:
     def __init__(self, process: psutil.Process) -> None:
         self._process, self.server = process, Server.at(f"127.0.0.1:{PORT}", "leadout", None)
 
-    def cpu_seconds(self) -> Counter[str]:
-        """So far, by process."""
-        seconds: dict[str, float] = {}
-        for each in self._processes():
-            with suppress(psutil.Error):
-                name = " ".join(each.cmdline()).partition("ray::")[2].strip() or each.name()
-                seconds[name] = seconds.get(name, 0) + sum(each.cpu_times()[:2])
-        return Counter(seconds)
+    def cpu_seconds(self) -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in self._processes())
 
     def memory(self) -> int:
         """The proportional set size of all its processes."""
@@ -46,7 +39,7 @@ class Served:
         """Of one core."""
         before = self.cpu_seconds()
         time.sleep(seconds)
-        return (self.cpu_seconds() - before).total() / seconds
+        return (self.cpu_seconds() - before) / seconds
 
     def _processes(self) -> list[psutil.Process]:
         return [self._process, *self._process.children(recursive=True)]

@@ -14,12 +14,12 @@ from leadout import LLM, SamplingParams
 from leadout.bench.workloads import built_in
 from leadout.engine.drafters.guessing import ModelDrafter
 from leadout.engine.engine import Engine
-from leadout.kernels.cpu import layer, matmul, rounding, rows, sampling
+from leadout.kernels.cpu import layer, matmul, product, rounding, rows, sampling
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 KERNELS = {
     "layers": [(layer, "dense_layer")],
-    "head": [(layer, "multiply")],
+    "head": [(product, "multiply")],
     "embedding, last norm and sampling": [
         (matmul, "gather"),
         (rounding, "gather"),

@@ -13,6 +13,7 @@ from leadout.cluster.rollout import Running
 from leadout.config import Config, Tree
 from leadout.errors import LeadoutError, StartupError
 
+_DECIDE_THE_TEXT = "model", "revision", "dtype", "kv_cache_dtype", "quantization", "tensor_parallel_size"
 _HOW = {
     "Router": "a new one starts before an old one drains",
     "Target": "one at a time, each draining first",
@@ -101,7 +102,7 @@ class Apply:
             say(f"{name} restarts: {_HOW[name]}.")
         outage = running.roll(config, room) if "Target" in restarts else None
         old, new = running.application["args"], config.application["args"]
-        if not outage and any(old.get(key) != new.get(key) for key in ("model", "revision")):
+        if not outage and any(old.get(key) != new.get(key) for key in _DECIDE_THE_TEXT):
             say("The model changes, so new requests wait until the first new Target has loaded.")
         if outage:
             say(outage)

@@ -37,6 +37,12 @@ _CALM = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_enable_metrics_collection": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # or it lists the folder of logs ten times a second
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
 }
 
 

@@ -22,7 +22,7 @@ class Handover(NamedTuple):
     policy: Policy
     block_size: int | None  # the request's own
     most_waiting: int | None  # None for a request that was admitted before
-    model: Source  # in a rolling restart, a Router may meet a Target of another config
+    model: tuple[Source, object]  # and its precision: in a rolling restart, a Target may have another config
     router: str
     suspect: bool  # it may be what killed its earlier targets
     rate: float  # the items a second that this Router can take from this Target, over all its requests

@@ -56,6 +56,11 @@ class Blueprint:
         return build if isinstance(build, type) and issubclass(build, Network) else None
 
     @property
+    def model(self) -> tuple[Source, object]:
+        """Targets that agree on this give the same text, so one can go on with another's reply."""
+        return self.target.source, self.target.precision
+
+    @property
     def pair(self) -> tuple[object, ...]:
         """What a Target and a Drafter must agree on. In a rolling restart, either may be the older."""
         return self.target.source, self.drafter and self.drafter.source, self.method, self.taps

@@ -20,7 +20,7 @@ Placement = Literal["auto", "dedicated", "shared", "inline"]
 
 LARGEST_BLOCK = 64
 BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
-_CPU_CACHE_BYTES = 32_000_000  # rounding a smaller drafter costs acceptance, and saves no time
+_SMALLEST_ROUNDED_BYTES = 32_000_000  # a smaller drafter is read from the CPU's cache, and would gain nothing
 _ALWAYS_INLINE = ("mtp", "medusa", "ngram")
 _DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))  # six tokens, which a CPU verifies for the price of one
 
@@ -98,7 +98,7 @@ class SpeculativeSettings:
     def bits_for(self, weight_bytes: int) -> int:
         """Of the drafter's weights on a CPU, or 0 for as they are. No drafter can change a reply."""
         if self.quantization == "auto":
-            return 8 if self.method == "draft_model" and weight_bytes > _CPU_CACHE_BYTES else 0
+            return 8 if self.method == "draft_model" and weight_bytes > _SMALLEST_ROUNDED_BYTES else 0
         return BITS.get(self.quantization, 0)
 
     @property
@@ -165,7 +165,7 @@ class EngineSettings:
         speculative = self.speculative_config
         _require(
             self.quantization is None and not (speculative and speculative.quantization in BITS),
-            "quantization runs only on a CPU. On a GPU, leave it out and set model to an FP8 checkpoint.",
+            "quantization runs only on a CPU. Set device: cpu, or leave it out and use an FP8 checkpoint.",
         )
 
     @property

@@ -228,7 +228,7 @@ def _identity(checkpoint: Checkpoint) -> list[Any]:
     """A folder's files may have been replaced under the same name."""
     source = checkpoint.source
     version = source.commit or [each.stat().st_mtime_ns for each in source.weight_files()]
-    return [source.name, version, str(checkpoint.dtype), str(checkpoint.cache_dtype), checkpoint.bits]
+    return [source.name, version, *checkpoint.precision]
 
 
 def _size(path: Path) -> int:

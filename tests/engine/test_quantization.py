@@ -24,7 +24,7 @@ from leadout.kernels.interface import RoundedMatrix
 from tests.engine.test_families import blueprint_of, expected, logits_of
 from tests.engine.test_memory import Card
 from tests.engine.test_same_text import GREEDY, PROMPTS, SEEDED, tokens
-from tests.families import random_model, save_family
+from tests.families import FAMILIES, edit_config, random_model, save_family
 from tests.real_models import SMALL
 from tests.tiny import quantize
 
@@ -126,13 +126,28 @@ def test_what_cannot_be_rounded_is_refused(tmp_path):
         blueprint_of(quantize(folder, "channel"), quantization="int8")
 
 
+def test_fp8_tensors_that_the_config_does_not_mention_keep_their_scales(tmp_path):
+    declared = logits_of(load(folder := quantize(save_family("qwen3", tmp_path), "channel"), None))
+    edit_config(folder, quantization_config=None)
+    assert (logits_of(load(folder, "int8")) - declared).abs().median() < 0.1 * declared.std()
+
+
 @pytest.mark.parametrize(
-    ("family", "quantization"),
-    [("llama", None), ("llama", "int4"), ("mistral", None), ("qwen2", None), ("qwen3", None)],
+    "setting",
+    [{"quantization": "int8"}, {"dtype": "float32"}, {"kv_cache_dtype": "fp8"}, {"tensor_parallel_size": 2}],
+)
+def test_a_target_of_another_precision_is_another_model(target, setting):
+    assert blueprint_of(target, **setting).model != blueprint_of(target).model
+    assert blueprint_of(target, enforce_eager=True).model == blueprint_of(target).model
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"), [*((each, None) for each in FAMILIES), ("llama", "int4")]
 )
 def test_a_fused_layer_has_the_bits_of_its_separate_kernels(tmp_path, family, quantization):
     fused = load(folder := save_family(family, tmp_path), quantization)
-    assert all(layer._fused for layer in fused.model.layers)
+    if family in ("llama", "mistral", "qwen2", "qwen3"):
+        assert all(layer._fused for layer in fused.model.layers)
     with patch.object(Layer, "_fused", None):
         apart = logits_of(load(folder, quantization))
     assert torch.equal(logits_of(fused), apart)

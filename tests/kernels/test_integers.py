@@ -66,6 +66,15 @@ def test_blocks_that_are_zero_or_constant_survive(bits):
     assert torch.equal(KERNELS.linear(torch.zeros(1, 64), matrix), torch.zeros(1, 3))
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("place", [0, 17, 31])
+def test_a_weight_that_is_no_number_is_not_hidden(bits, place):
+    (weight := normal(0, 1, 2, 32))[0, 0, place] = torch.nan
+    assert KERNELS.linear(normal(1, 1, 32), KERNELS.pack_rounded(weight, bits)).isnan().tolist() == [
+        [True, False]
+    ]
+
+
 @given(bits, st.integers(1, 80), seeds)
 def test_each_expert_gives_its_own_product(bits, tokens, seed):
     x, weights = normal(seed, tokens, 72), normal(seed + 1, 5, 40, 72)

@@ -26,7 +26,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 COMPILE_PRODUCT = """
 from numba import types
-from leadout.kernels.cpu import attention, matmul
+from leadout.kernels.cpu import attention, integer, matmul
 floats, halves, ints = types.float32[:, ::1], types.int16[:, :, :, ::1], types.int64[::1]
 queries, tables = types.float32[:, :, ::1], types.int64[:, ::1]
 matmul.multiply.compile((floats, tables, types.uint16[:, :, ::1], types.none, types.int64, types.int64))
@@ -35,6 +35,8 @@ attention.attend.compile((queries, ints, ints, tables, halves, halves, sinks, si
 for function in matmul._multiply_panel, attention._score:
     lines = function.inspect_asm(function.signatures[0]).splitlines()
     print(sum("vfmadd" in line and "zmm" in line for line in lines))
+integer.multiply.compile((floats, tables, types.uint8[:, :, ::1], types.int64, types.int64, types.int64))
+print(integer._multiply_panel.inspect_asm(integer._multiply_panel.signatures[0]).count("vpdpbusd"))
 """
 
 
@@ -57,9 +59,9 @@ def test_the_tile_shape_of_avx512(tmp_path):
 
 
 def test_avx512_code_uses_its_wide_registers(tmp_path):
-    features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"
+    features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
     counts = python(
         tmp_path, "-c", COMPILE_PRODUCT, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features
     )
-    product, scores = map(int, counts.split())
-    assert product >= 2 * sum(range(13)) and scores >= sum(range(13))
+    product, scores, integers = map(int, counts.split())
+    assert product >= 2 * sum(range(13)) and scores >= sum(range(13)) and integers >= 32

@@ -108,7 +108,7 @@ class Target:
     def _refusal(self, handover: Handover) -> Refusal | None:
         request, blueprint = handover.request, self._blueprint
         too_long = len(request.prompt) + len(request.resumed) >= blueprint.limits.context
-        if handover.model != blueprint.target.source or too_long or self._thread.watchdog.hung:
+        if handover.model != blueprint.model or too_long or self._thread.watchdog.hung:
             return "unfit"
         waiting = self._thread.depth - blueprint.settings.max_num_seqs
         return "full" if handover.most_waiting is not None and waiting >= handover.most_waiting else None

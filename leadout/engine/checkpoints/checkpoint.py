@@ -35,7 +35,7 @@ class Checkpoint:
     cache_dtype: torch.dtype
     context: int  # the most tokens in a sequence
     naming: Naming
-    footprint: Footprint  # of the whole model
+    footprint: Footprint  # of the whole model, as stored
     rank_footprint: Footprint  # of its largest rank
     settings: EngineSettings
     ranks: int = 1
@@ -87,7 +87,7 @@ class Checkpoint:
         )
 
     def rounded(self, bits: int) -> "Checkpoint":
-        """One that is quantized already stays so. The footprint is an upper bound until it is `divided`."""
+        """One that is quantized already stays so. `divided` then weighs its ranks as rounded."""
         return self if self.fp8_layout else replace(self, bits=bits)
 
     def divided(self, ranks: int, setting: str) -> "Checkpoint":
@@ -99,6 +99,11 @@ class Checkpoint:
         except StartupError as error:
             raise StartupError(f"{setting} {ranks} does not suit {self.source.name}: {error}") from error
         return replace(self, ranks=ranks, rank_footprint=largest)
+
+    @property
+    def precision(self) -> tuple[str, str, int, int]:
+        """What decides its logits, beside its weights and the hardware."""
+        return str(self.dtype), str(self.cache_dtype), self.bits, self.ranks
 
     def token_tables(self) -> "Checkpoint":
         """With no weights but its embedding and head."""

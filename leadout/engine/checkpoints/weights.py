@@ -21,7 +21,7 @@ Rows = Mapping[str, Share | list[Share]]  # for each tensor's name, the run or r
 # Only the files know which weights are FP8, but by custom those of the layers' large projections are.
 CUSTOMARY_FP8 = re.compile(r"_proj(_qkv|_z)?\.weight$")
 # Under `quantization`, what chooses experts or sets a recurrence's rates is small, and is left exact.
-_NEVER_ROUNDED = re.compile(r"(\.gate|_gate|router|router\.proj|in_proj_[ab]|centroids)\.weight$")
+_NEVER_ROUNDED = re.compile(r"(\.gate|\.gate\.wg|_gate|router|router\.proj|in_proj_[ab]|centroids)\.weight$")
 _TOKEN_TABLE = re.compile(r"(embed_\w+|lm_head|wte|wpe)\.weight$")
 
 
@@ -130,13 +130,13 @@ class Loader:
 
     def matrix(self, rows: Rows, inputs: Share) -> Matrix:
         values, scales = self._stacked(runs(rows), inputs)
-        return self._rounded(rows, values[None]) or self.kernels.pack(values, scales)
+        return self._rounded(rows, values[None], scales) or self.kernels.pack(values, scales)
 
     def experts(self, each: Sequence[Rows], inputs: Share) -> Matrix:
         values, scales = self._stacked([run for rows in each for run in runs(rows)], inputs)
         values = values.unflatten(0, (len(each), -1))
         scales = None if scales is None else scales.unflatten(0, (len(each), -1))
-        return self._rounded(each[0], values) or self.kernels.pack_experts(values, scales)
+        return self._rounded(each[0], values, scales) or self.kernels.pack_experts(values, scales)
 
     def vector(self, rows: Rows) -> Tensor:
         parts = [self._files.read(name)[share.cut].to(self.dtype) for name, share in runs(rows)]
@@ -151,10 +151,14 @@ class Loader:
     def tie(self, copy: str, original: str) -> None:
         pass
 
-    def _rounded(self, rows: Rows, values: Tensor) -> Matrix | None:
-        if isinstance(self.kernels, RoundingKernels) and (bits := _bits_for(next(iter(rows)), self._bits)):
-            return self.kernels.pack_rounded(values, bits)
-        return None
+    def _rounded(self, rows: Rows, values: Tensor, scales: Tensor | None) -> Matrix | None:
+        """One with scales is narrow already, even if the config does not say so."""
+        bits = _bits_for(next(iter(rows)), self._bits) if scales is None else 0
+        return (
+            self.kernels.pack_rounded(values, bits)
+            if bits and isinstance(self.kernels, RoundingKernels)
+            else None
+        )
 
     def _stacked(self, rows: list[tuple[str, Share]], inputs: Share) -> tuple[Tensor, Tensor | None]:
         parts = [self._part(name, share, inputs) for name, share in rows]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from leadout.kernels.constants import INTEGER_BLOCK, PAGE_SIZE
-from leadout.kernels.cpu import attention, delta, experts, layer, matmul, rounding, rows, sampling
+from leadout.kernels.cpu import attention, delta, experts, layer, matmul, product, rounding, rows, sampling
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
 from leadout.kernels.interface import (
@@ -91,7 +91,7 @@ class CpuKernels:
         return from_numpy(matmul.gather(token_ids.numpy(), *_packed(table)[:2]))
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        padded = layer.multiply(x.numpy(), _one_group(len(x)), _packed(weight), self._threads)
+        padded = product.multiply(x.numpy(), _one_group(len(x)), _packed(weight), self._threads)
         return from_numpy(np.ascontiguousarray(padded[:, : weight.outputs]))
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -115,7 +115,7 @@ class CpuKernels:
     def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
         order, places, groups = _arrays(*routes.grouping)
         by_expert = x.numpy()[order // (len(order) // len(x))]
-        padded = layer.multiply(by_expert, groups, _packed(weights), self._threads)
+        padded = product.multiply(by_expert, groups, _packed(weights), self._threads)
         return from_numpy(padded[places, : weights.outputs])
 
     def combine(self, products: Tensor, routes: Routes) -> Tensor:
@@ -189,7 +189,7 @@ def _one_group(count: int) -> np.ndarray:
     return np.array([[0, 0, count]])
 
 
-def _packed(matrix: Matrix) -> layer.Packed:
+def _packed(matrix: Matrix) -> product.Packed:
     scales = None if matrix.scales is None else matrix.scales.numpy()
     return matrix.data.numpy(), matrix.bits if isinstance(matrix, RoundedMatrix) else scales, matrix.outputs
 

@@ -3,30 +3,13 @@
 It runs the same kernels as the separate calls do, so the bits are the same.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import types
-from numba.extending import overload
 
-from leadout.kernels.cpu import attention, integer, matmul, rows
+from leadout.kernels.cpu import attention, rows
 from leadout.kernels.cpu.compiler import helper, kernel
+from leadout.kernels.cpu.product import Packed, multiply
 
 Array = np.ndarray
-Packed = tuple[
-    Array, Any, int
-]  # panels, then their bits if they are rounded or else any scales, then outputs
-
-
-def multiply(x: Array, groups: Array, weight: Packed, threads: int) -> Array:
-    """By whichever kernel reads this weight."""
-    return (integer if isinstance(weight[1], int) else matmul).multiply(x, groups, *weight, threads)
-
-
-@overload(multiply)
-def _(x, groups, weight, threads):  # type: ignore[no-untyped-def]  # Numba compares it with the lambda's
-    product = (integer if isinstance(weight[1], types.Integer) else matmul).multiply
-    return lambda x, groups, weight, threads: product(x, groups, *weight, threads)
 
 
 @kernel

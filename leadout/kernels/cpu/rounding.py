@@ -45,7 +45,7 @@ def round_weight(weight: Array, panels: Array, bits: int) -> None:
 def _round_block(values: Any, count: int, bits: int, codes: Any, numbers: Any) -> None:
     front, back = _halves(values, count)
     if bits == 8:
-        step = _keep(numbers, _magnitude(front, back) / 126.5)
+        step = _keep(numbers, _magnitude(front, back) / 126.5 + 0 * total(front + back))  # a NaN stays one
         low = -128 * step
     else:
         step, low = _fit(front, back)
