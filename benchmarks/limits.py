@@ -63,8 +63,9 @@ def read_rate() -> float:
     memory = mmap.mmap(-1, BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory.madvise(mmap.MADV_HUGEPAGE)
     (numbers := np.frombuffer(memory, np.float32)).fill(1)
-    ways = [partial(_read, numbers, usable_cores(), streams) for streams in (1, 2, 3, 4, 7)]
-    return BYTES / min(map(_least_seconds, [*ways, torch.from_numpy(numbers).sum]))
+    ways: list[Callable[[], object]] = [torch.from_numpy(numbers).sum]
+    ways += [partial(_read, numbers, usable_cores(), streams) for streams in (1, 2, 3, 4, 7)]
+    return BYTES / min(map(_least_seconds, ways))
 
 
 def arithmetic_rate() -> float:
