@@ -79,7 +79,7 @@ def memory() -> None:
     )
     with tempfile.TemporaryDirectory() as name:
         folder, chance = Path(name), random.Random(0)
-        model = save(random_llama(hidden_size=256, num_hidden_layers=6), folder / "target")
+        model = save(random_llama(hidden_size=288, num_hidden_layers=6), folder / "target")
         for count in 200, 2000:
             texts = ("".join(chance.choices("abcdefgh ", k=100)) for _ in range(count))
             lines = (json.dumps({"prompt": text, "max_tokens": 16, "ignore_eos": True}) for text in texts)

@@ -5,7 +5,7 @@ nor on whether it came by prefill, decode or verification. "Same text" rests on 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -161,8 +161,9 @@ class DenseLayer(NamedTuple):
     eps: float
 
 
-# From `x`, the residual stream that it is added to in place, the rotation and the cache, to the next `x`.
-FusedLayer = Callable[[Tensor, Tensor, Tensor, Batch, KVPages], Tensor]
+# Runs a range of the layers. It takes `x`, the residual stream that is added to in place, the rotation, and
+# every layer's batch and pages. It returns the next `x`.
+FusedLayers = Callable[[range, Tensor, Tensor, Tensor, Sequence[tuple[Batch, KVPages]]], Tensor]
 
 
 class Kernels(Protocol):
@@ -263,8 +264,8 @@ class RoundingKernels(Protocol):
 class FusingKernels(Protocol):
     """What a back end adds if its calls are dear, and it has no graphs to hide that."""
 
-    def fuse(self, dense: DenseLayer) -> FusedLayer:
-        """One call, with the same bits as the separate ones."""
+    def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
+        """The result has the same bits as that of the separate calls."""
 
 
 def rounded_bytes(inputs: int, bits: int) -> int:

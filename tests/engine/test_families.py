@@ -69,7 +69,7 @@ def test_logits_by_prefill_decode_and_verification(tmp_path, family):
         assert torch.equal(logits, logits_of(runner, [(60, 0, 0)]))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gemma4_small"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5", "gemma4_small"])
 def test_taps_are_transformers_hidden_states(tmp_path, family):
     states = random_model(family)(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
     blueprint = blueprint_of(save_family(family, tmp_path))

@@ -17,7 +17,6 @@ from leadout.engine.blueprint import Blueprint
 from leadout.engine.cache.memory import CardBudget
 from leadout.engine.execution.parallel import Group
 from leadout.engine.execution.runner import Runner
-from leadout.engine.models.decoder import Layer
 from leadout.engine.settings import EngineSettings, SpeculativeSettings
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.interface import RoundedMatrix
@@ -145,9 +144,8 @@ def test_a_target_of_another_precision_is_another_model(target, setting):
     ("family", "quantization"), [*((each, None) for each in FAMILIES), ("llama", "int4")]
 )
 def test_a_fused_layer_has_the_bits_of_its_separate_kernels(tmp_path, family, quantization):
-    fused = load(folder := save_family(family, tmp_path), quantization)
-    if family in ("llama", "mistral", "qwen2", "qwen3"):
-        assert all(layer._fused for layer in fused.model.layers)
-    with patch.object(Layer, "_fused", None):
-        apart = logits_of(load(folder, quantization))
-    assert torch.equal(logits_of(fused), apart)
+    fused = load(save_family(family, tmp_path), quantization)
+    assert bool(fused.model._fused) == (family in ("llama", "mistral", "mistral3", "qwen2", "qwen3"))
+    together = logits_of(fused)
+    with patch.object(fused.model, "_fused", None):
+        assert torch.equal(logits_of(fused), together)

@@ -60,7 +60,7 @@ class Attention:
             self.norm_weights = torch.cat([row.expand(n, -1) for row, n in zip(each, counts, strict=False)])
 
     def __call__(self, x: Tensor, rotation: Tensor, cache: LayerCache) -> Tensor:
-        # A step that is added here belongs in `DenseLayer` too, or must keep `Layer` from fusing.
+        # A step that is added here belongs in `DenseLayer` too, or must be ruled out in fusing.py.
         return self.out(self.attend(self.rotate(self.normalise(self.project(x)), rotation, cache), cache))
 
     def project(self, x: Tensor) -> Tensor:

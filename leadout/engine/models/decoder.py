@@ -1,7 +1,7 @@
 """What the families have in common: an embedding, layers along a residual stream, a norm and a head."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 from leadout.engine.checkpoints.weights import Weights
 from leadout.engine.models.attention import Attention
 from leadout.engine.models.delta import GatedDelta
+from leadout.engine.models.fusing import fuse
 from leadout.engine.models.interface import Inputs, LayerCache, Model
 from leadout.engine.models.layers import AddNorm, GatedMlp, TokenTable
 from leadout.engine.models.rotation import rotation_table
-from leadout.kernels.interface import DenseLayer, FusedLayer, FusingKernels
 
 
 class Layer:
@@ -34,39 +34,8 @@ class Layer:
     def __call__(
         self, x: Tensor, residual: Tensor, rotation: Tensor, cache: LayerCache
     ) -> tuple[Tensor, Tensor]:
-        if self._fused:
-            return self._fused(x, residual, rotation, cache.batch, cache.store), residual
         x = self.attention(self.attention_norm(x, residual), rotation, cache)
         return self.mlp(self.mlp_norm(x, residual)), residual
-
-    @cached_property
-    def _fused(self) -> FusedLayer | None:
-        attention, mlp, kernels = self.attention, self.mlp, self.mlp_norm.kernels
-        if (
-            not isinstance(kernels, FusingKernels)
-            or type(attention) is not Attention
-            or type(mlp) is not GatedMlp
-        ):
-            return None
-        simple = all(
-            each.bias is None and not each.partial for each in (attention.out, mlp.gate_up, mlp.down)
-        )
-        if not (simple and attention.cache_shape):
-            return None
-        dense = DenseLayer(
-            attention_norm=self.attention_norm.weight,
-            qkv=attention.qkv.matrix,
-            qkv_bias=attention.qkv.bias,
-            head_norms=attention.norm_weights,
-            sight=attention.sight,
-            out=attention.out.matrix,
-            mlp_norm=self.mlp_norm.weight,
-            gate_up=mlp.gate_up.matrix,
-            gating=mlp.gating,
-            down=mlp.down.matrix,
-            eps=attention.eps,
-        )
-        return kernels.fuse(dense)
 
 
 class Decoder(Model):
@@ -86,6 +55,7 @@ class Decoder(Model):
             weights.tie("lm_head.weight", "model.embed_tokens.weight")
         self.cache_shapes = [shape for each in self.layers if (shape := each.attention.cache_shape)]
         self.rotations = self._rotations(config, context)
+        self._fused = fuse(self.layers, self.kernels) if {*map(type, self.layers)} == {Layer} else None
 
     def forward(self, inputs: Inputs, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         return self.run(self.embedding.embed(inputs.token_ids), inputs, taps)
@@ -93,10 +63,17 @@ class Decoder(Model):
     def run(self, x: Tensor, inputs: Inputs, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """`forward`, from embeddings."""
         residual, tapped = torch.zeros_like(x), {}
-        for index, (layer, given) in enumerate(zip(self.layers, self._arguments(x, inputs), strict=True)):
-            if index in taps:
-                tapped[index] = x + residual
-            x, residual = layer(x, residual, *given)
+        given = [] if self._fused else [*self._arguments(x, inputs)]
+        for start, stop in pairwise(sorted({0, *taps, len(self.layers)})):
+            if start in taps:
+                tapped[start] = x + residual
+            if self._fused:
+                x = self._fused(
+                    range(start, stop), x, residual, self.rotations[inputs.positions], inputs.cache
+                )
+            else:
+                for index in range(start, stop):
+                    x, residual = self.layers[index](x, residual, *given[index])
         tapped[len(self.layers)] = hidden = self.norm(x, residual)
         return hidden, [tapped[tap] for tap in taps]
 

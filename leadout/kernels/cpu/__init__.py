@@ -2,8 +2,10 @@
 
 import math
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
@@ -22,7 +24,7 @@ from leadout.kernels.interface import (
     DeltaWeights,
     DenseLayer,
     Draws,
-    FusedLayer,
+    FusedLayers,
     Gating,
     KVPages,
     Matrix,
@@ -138,25 +140,37 @@ class CpuKernels:
         tokens, shares = sampling.sample(*_arrays(logits, *draws))
         return from_numpy(tokens), from_numpy(shares)
 
-    def fuse(self, dense: DenseLayer) -> FusedLayer:
+    def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
+        weights = [self._operands(each) for each in layers]
+
+        def run(
+            which: range,
+            x: Tensor,
+            residual: Tensor,
+            rotation: Tensor,
+            caches: Sequence[tuple[Batch, KVPages]],
+        ) -> Tensor:
+            (stream, *shared), seen = _arrays(x, residual, rotation), None
+            for index in which:
+                batch, (keys, values) = caches[index]
+                if batch is not seen:  # layers of one kind share theirs
+                    seen, places = (
+                        batch,
+                        (*_arrays(batch.positions, batch.slots, batch.starts, batch.page_tables),),
+                    )
+                stream = layer.dense_layer(
+                    stream, *shared, places, (keys.numpy(), values.numpy()), *weights[index]
+                )
+            return from_numpy(stream)
+
+        return run
+
+    def _operands(self, dense: DenseLayer) -> tuple[Any, ...]:
         sinks, sight = _sinks_and_sight(dense.sight)
         extras = (None if each is None else each.numpy() for each in (dense.qkv_bias, dense.head_norms))
         matrices = tuple(map(_packed, (dense.qkv, dense.out, dense.gate_up, dense.down)))
         vectors = *_arrays(dense.attention_norm, dense.mlp_norm), sinks, *extras
-        numbers = dense.eps, rows.KINDS[dense.gating], sight, self._threads
-
-        def run(x: Tensor, residual: Tensor, rotation: Tensor, batch: Batch, pages: KVPages) -> Tensor:
-            stream = x.numpy(), residual.numpy(), rotation.numpy()
-            places = (
-                batch.positions.numpy(),
-                batch.slots.numpy(),
-                batch.starts.numpy(),
-                batch.page_tables.numpy(),
-            )
-            cache = pages.keys.numpy(), pages.values.numpy()
-            return from_numpy(layer.dense_layer(*stream, places, cache, matrices, vectors, numbers))
-
-        return run
+        return matrices, vectors, (dense.eps, rows.KINDS[dense.gating], sight, self._threads)
 
     def _panels(self, matrices: Tensor, columns: int = PANEL_COLUMNS) -> Tensor:
         count, outputs, inputs = matrices.shape
