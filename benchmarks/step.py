@@ -1,19 +1,24 @@
-"""Where the time of one stream's step goes, for the default pair in one process.
+"""Where the time of one stream's step goes, for the default pair in one process, beside the machine's limits.
 
 python -m benchmarks.step
 """
 
 import time
+import timeit
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
+from uuid import uuid4
 
+from benchmarks.limits import print_limits
 from leadout import LLM, SamplingParams
 from leadout.bench.workloads import built_in
+from leadout.engine.blueprint import Blueprint
 from leadout.engine.drafters.guessing import ModelDrafter
 from leadout.engine.engine import Engine
+from leadout.engine.settings import EngineSettings
 from leadout.kernels.cpu import layer, matmul, product, rounding, rows, sampling
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
@@ -71,8 +76,30 @@ class Profile:
         return timed
 
 
+def print_rates(llm: LLM) -> None:
+    """Of plain decoding and of prefill. Like the limits, each is the best of a few tries."""
+    target = Blueprint.draw_up(EngineSettings(TARGET)).target
+    weight_bytes, table = target.footprint.weight_bytes, target.config.vocab_size * target.config.hidden_size
+
+    def seconds(prompt: int, reply: int) -> float:
+        def once() -> None:
+            params = SamplingParams(max_tokens=reply, block_size=0, ignore_eos=True, cache_salt=uuid4().hex)
+            llm.generate([[*range(100, 100 + prompt)]], params, progress=False)
+
+        return min(timeit.repeat(once, number=1, repeat=4))
+
+    reading, multiplying = (
+        8 * weight_bytes / seconds(1, 8),
+        128 * (weight_bytes - 2 * table) / seconds(128, 1),
+    )
+    print(f"Decoding reads {reading / 1e9:.1f} GB/s, and prefill does {multiplying / 1e9:.0f} GFLOP/s.")
+
+
 def main() -> None:
     llm = LLM(TARGET, speculative_config={"model": DRAFTER, "num_speculative_tokens": 8})
+    for _ in range(3):  # by turns, since a shared host's limits drift
+        print_limits()
+        print_rates(llm)
     for name, size in ("bypass", 0), ("auto", None):
         profile, params = Profile(), SamplingParams(max_tokens=32, temperature=0, block_size=size)
         with ExitStack() as patches:
