@@ -38,6 +38,8 @@ class NoWaiting(TorchFunctionMode):
 class Recorder(CpuKernels):
     """Holds each replay to what a graph would have frozen: the addresses and shapes of its inputs."""
 
+    fuse = None  # as on a card, each kernel is a call of its own
+
     def __init__(self):
         super().__init__()
         self.inputs, self.captures, self.replays, self.from_python = None, 0, 0, 0

@@ -151,7 +151,7 @@ def test_a_drafter_actor_has_room_for_several_targets(draw_up, monkeypatch, plac
 
 def test_the_rehearsal_is_as_large_as_any_pass_that_the_engine_runs(target, drafter, monkeypatch):
     class Measuring(CpuKernels):
-        largest = np.zeros(4)
+        largest, fuse = np.zeros(4), None  # fused layers would not call `attend`
 
         def attend(self, queries, batch, *rest):
             self.largest = np.maximum(self.largest, [len(queries), *batch.page_tables.shape, 0])

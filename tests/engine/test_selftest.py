@@ -171,6 +171,8 @@ print(compiling.build(90, launches))
 class StandIn(CpuKernels):
     """Quick enough for a card's sizes."""
 
+    fuse = None
+
     def __init__(self, gpu, dtype, batch_invariant=True):
         super().__init__()
 

@@ -35,15 +35,17 @@ def served(llm, examples, block_size):
 
 
 @pytest.mark.parametrize("method", ["dflash", "eagle3", "medusa", "draft_model"])
-def test_served_acceptance_is_that_of_the_evaluation(train, seen, pupil_target, tmp_path, method):
+def test_served_acceptance_is_that_of_the_evaluation(
+    train, seen, pupil_target, tmp_path, method, monkeypatch
+):
+    monkeypatch.setattr("leadout.train.cache.DTYPE", torch.float32)  # rounded features may turn a near tie
     train(tmp_path / "out", method=method, block_size=3, cache=tmp_path / "cache")
     cache, best = seen["fitting"]._plan.cache, seen["fitting"]._best
     assert best.tokens_per_step() > 1.25
     llm = LLM(pupil_target, speculative_config={"model": tmp_path / "out", "num_speculative_tokens": 3})
     examples = [cache[number] for number in cache.numbers(held_out=True)]
     for _ in "the first meets no prefix", "all meet their own":
-        # The cached features are rounded, which may turn a near tie.
-        assert served(llm, examples, 3) == pytest.approx(best.tokens_per_step(), rel=0.025)
+        assert served(llm, examples, 3) == pytest.approx(best.tokens_per_step())
 
 
 @pytest.mark.parametrize(
