@@ -22,6 +22,7 @@ _tile = tile_of(PANEL_COLUMNS)
 
 _LONGEST_STRETCH = 1024  # inputs of one panel that are used together
 _TILES_PER_JOB = 8  # more rows than this would push each other out of the L2 cache
+_INPUTS_AT_ONCE = 128  # that are transposed, so that the writes stay in the L1 cache
 _WEIGHTS_PER_JOB = 1 << 18
 _LEAST_JOBS_PER_THREAD = 4
 
@@ -54,7 +55,13 @@ def multiply(
     x: Array, groups: Array, panels: Array, scales: Array | None, outputs: int, threads: int
 ) -> Array:
     """x @ weight.T, with its columns padded to whole panels. A group is (expert, first row, end row)."""
-    tiles = _transpose_into_tiles(x, groups)
+    spans, height = _cut_into_tiles(groups, len(x))
+    tiles = np.empty((len(spans), x.shape[1], height), np.float32)
+    if len(spans) == 1:  # not worth waking the threads
+        _transpose(x, spans, tiles, 0)
+    else:
+        for tile in prange(len(spans)):
+            _transpose(x, spans, tiles, tile)
     out = np.empty((len(x), -(-outputs // PANEL_COLUMNS) * PANEL_COLUMNS), np.float32)
     jobs = np.zeros(1, np.int64)
     for _ in prange(threads):
@@ -103,21 +110,29 @@ def next_panel(jobs: Array, job: int, panel: int, end: int, run: int, across: in
 
 
 @helper
-def _transpose_into_tiles(x: Array, groups: Array) -> Array:
-    """[tile, input, row]: rows that lie a power of two apart would evict each other from the L1 cache."""
-    inputs, most = x.shape[1], 1
+def _cut_into_tiles(groups: Array, rows: int) -> tuple[Array, int]:
+    """(first row, rows) for each tile, and the height of a full one."""
+    most = 1
     for group in range(len(groups)):
         most = max(most, groups[group, 2] - groups[group, 1])
     height = -(-most // -(-most // TILE_ROWS))
-    tiles, tile = np.empty((len(x) // height + len(groups), inputs, height), np.float32), 0
+    spans, count = np.empty((rows // height + len(groups), 2), np.int64), 0
     for group in range(len(groups)):
         for top in range(groups[group, 1], groups[group, 2], height):
-            for row in range(min(height, groups[group, 2] - top)):
-                source, out = at(x, top + row), at(tiles, (tile, 0, row))
-                for k in range(inputs):
-                    out[k * height] = source[k]
-            tile += 1
-    return tiles
+            spans[count, 0], spans[count, 1] = top, min(height, groups[group, 2] - top)
+            count += 1
+    return spans[:count], height
+
+
+@helper
+def _transpose(x: Array, spans: Array, tiles: Array, tile: int) -> None:
+    """To [tile, input, row]: rows a power of two apart would evict each other from the L1 cache."""
+    _, inputs, height = tiles.shape
+    for start in range(0, inputs, _INPUTS_AT_ONCE):
+        for row in range(spans[tile, 1]):
+            source, out = at(x, (spans[tile, 0] + row, start)), at(tiles, (tile, start, row))
+            for k in range(min(_INPUTS_AT_ONCE, inputs - start)):
+                out[k * height] = source[k]
 
 
 @helper
