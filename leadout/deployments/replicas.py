@@ -28,6 +28,13 @@ def settle_in() -> None:
     logging.getLogger("leadout").addHandler(logging.StreamHandler(sys.__stderr__))
     logging.getLogger("leadout").setLevel(logging.INFO)
     _stay_on_loopback()
+    sys.unraisablehook = _report_all_but_exits
+
+
+def _report_all_but_exits(ignored: "sys.UnraisableHookArgs") -> None:
+    """Ray raises SystemExit at each SIGTERM. A second one lands in a destructor, and reads like a crash."""
+    if not isinstance(ignored.exc_value, SystemExit):
+        sys.__unraisablehook__(ignored)
 
 
 def _stay_on_loopback() -> None:
