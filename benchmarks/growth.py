@@ -6,11 +6,11 @@ python -m benchmarks.growth
 from statistics import fmean
 
 from benchmarks.serving import ask, prompt_of, serving
-from leadout.bench.figures import busy_time
-from leadout.bench.servers import Arm
-from leadout.bench.workloads import built_in
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.tools.bench.figures import busy_time
+from leadout.tools.bench.servers import Arm
+from leadout.tools.bench.workloads import built_in
 
 MODEL, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 CONTEXTS, STREAMS = (400, 4000), (8, 80)
@@ -18,7 +18,7 @@ REPLY = {"max_tokens": 32, "ignore_eos": True}
 
 
 def main() -> None:
-    target = Blueprint.draw_up(EngineSettings(MODEL)).target
+    target = ResolvedConfig.resolve(EngineSettings(MODEL)).target
     config, weight_bytes = target.config, target.footprint.weight_bytes
     width, layers = config.hidden_size, config.num_hidden_layers
     cached_bytes = 4 * layers * width * config.num_key_value_heads // config.num_attention_heads  # a token

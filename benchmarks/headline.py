@@ -10,13 +10,13 @@ from statistics import fmean
 
 from benchmarks.limits import print_limits
 from benchmarks.serving import Served, ask, prompt_of, serving
-from leadout.bench.figures import Figure, Row
-from leadout.bench.loads import Streams
-from leadout.bench.options import parse_cells, parse_peer
-from leadout.bench.report import Report, build_report
-from leadout.bench.runner import Run, Settings
-from leadout.bench.servers import Arm, Server
-from leadout.bench.terminal import progress_bar
+from leadout.tools.bench.figures import Figure, Row
+from leadout.tools.bench.loads import Streams
+from leadout.tools.bench.options import parse_cells, parse_peer
+from leadout.tools.bench.report import Report, build_report
+from leadout.tools.bench.runner import Run, Settings
+from leadout.tools.bench.servers import Arm, Server
+from leadout.tools.bench.terminal import progress_bar
 
 WORKLOADS, IDLE_S = ["code,prose,editing@1", "mix@8"], 30
 

@@ -13,10 +13,10 @@ from tempfile import TemporaryDirectory
 import psutil
 import torch
 
-from leadout.engine.blueprint import Blueprint
+from leadout.engine.config import EngineSettings
 from leadout.engine.engine import Engine
-from leadout.engine.requests.request import Request, Sampling
-from leadout.engine.settings import EngineSettings
+from leadout.engine.request import Request, Sampling
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.machine import return_freed_memory
 from tests.families import FULL, LINEAR, save_family
 
@@ -43,7 +43,7 @@ class Subject:
         with TemporaryDirectory() as folder:
             shape = SHAPE | {"layer_types": layers, "num_hidden_layers": len(layers)}
             save_family("qwen3_5_text", folder, dtype=torch.bfloat16, **shape)
-            self._engine = Engine.load(Blueprint.draw_up(EngineSettings(folder, max_num_seqs=1)))
+            self._engine = Engine.load(ResolvedConfig.resolve(EngineSettings(folder, max_num_seqs=1)))
         self._gained = 0
 
     def ask(self, prompt: list[int]) -> None:

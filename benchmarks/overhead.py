@@ -11,9 +11,9 @@ from uuid import uuid4
 from benchmarks.serving import ask, serving
 from benchmarks.step import DRAFTER, TARGET
 from leadout import LLM, SamplingParams
-from leadout.bench.prompt_file import Body
-from leadout.bench.servers import Arm
-from leadout.bench.workloads import built_in
+from leadout.tools.bench.prompt_file import Body
+from leadout.tools.bench.servers import Arm
+from leadout.tools.bench.workloads import built_in
 
 # Fixed sizes, so that both sides run the same passes.
 BLOCK_SIZES, PROMPTS, MAX_TOKENS = (0, 4), 16, 32

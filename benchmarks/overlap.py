@@ -13,11 +13,11 @@ from leadout.cluster.environment import prepare_environment
 from leadout.deployments.drafter.draft_server import DraftServer
 from leadout.deployments.target.draft_client import RemoteDrafter
 from leadout.deployments.wire import Address
-from leadout.engine.drafters.draft_model import DraftModel
-from leadout.engine.drafters.interface import Drafter
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.requests.request import Request, Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.request import Request, Sampling
+from leadout.engine.spec.draft_model import DraftModel
+from leadout.engine.spec.interface import Drafter
 from leadout.policy.admission import Decision
 
 VERIFY_S, GUESS_S, BLOCK_SIZE, ACCURACY = 0.010, 0.0015, 4, 0.85

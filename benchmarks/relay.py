@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.stand_ins import StandIn
 from leadout.cluster.environment import prepare_environment
-from leadout.engine.execution.runs import Drawn, Run
+from leadout.engine.worker.input_batch import Drawn, Run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 PASS_S, STREAMS, LENGTHS, FIRST_TOKEN_TRIALS = 0.002, 32, (500, 5000), 100
@@ -37,7 +37,7 @@ def application() -> Any:
 
     class StandInTarget(Target):
         def __init__(self, *args: Any) -> None:
-            from leadout.engine.cache.pages import PagePool
+            from leadout.engine.kv_cache.pages import PagePool
 
             model = Babbler(lambda _: PASS_S, time.sleep, time.monotonic, pool=PagePool(1 << 14, False))
             with patch("leadout.deployments.ranks.Ranks.load", return_value=model):

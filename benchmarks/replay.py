@@ -15,19 +15,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.stand_ins import StandIn
-from leadout.bench.workloads import built_in
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache.pages import Context, PagePool
-from leadout.engine.drafters.draft_model import DraftModel
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.execution.runner import Runner
-from leadout.engine.execution.runs import Run
-from leadout.engine.requests.params import SamplingParams
-from leadout.engine.requests.request import Request, Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.kv_cache.pages import Context, PagePool
+from leadout.engine.request import Request, Sampling
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.sampling_params import SamplingParams
+from leadout.engine.spec.draft_model import DraftModel
+from leadout.engine.worker.input_batch import Run
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve
 from leadout.text.chat import chat_prompt
+from leadout.tools.bench.workloads import built_in
 
 SETTINGS = EngineSettings(
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
@@ -58,17 +58,17 @@ CASES = Case("default"), Case("temperature 1", "1"), Case("useless", useless=Tru
 
 
 def record() -> dict[str, Any]:
-    blueprint = Blueprint.draw_up(SETTINGS)
-    assert blueprint.drafter is not None
-    drafter, tokenizer = Runner.load(blueprint, blueprint.drafter), blueprint.target.tokenizer()
-    engine = Engine(SETTINGS, Runner.load(blueprint, blueprint.target), None)
+    resolved = ResolvedConfig.resolve(SETTINGS)
+    assert resolved.drafter is not None
+    drafter, tokenizer = ModelRunner.load(resolved, resolved.drafter), resolved.target.tokenizer()
+    engine = Engine(SETTINGS, ModelRunner.load(resolved, resolved.target), None)
     costs = {"verify": asdict(engine.costs), "draft": asdict(drafter.measure_costs())}
     prompts = [chat_prompt(tokenizer, body["messages"]).tokens for body in built_in("mix").bodies]
 
     def takes(temperature: float) -> Iterator[Take]:
         replies: dict[str, list[int]] = {}
         requests = [
-            blueprint.limits.admit(
+            resolved.limits.admit(
                 prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=REPLY_TOKENS)
             )
             for seed, prompt in enumerate(prompts)
@@ -119,7 +119,7 @@ class Replay:
         if case.useless:
             self.takes = [take._replace(guesses=[0] * len(take.guesses)) for take in self.takes]
 
-        def runner(role: str) -> Runner:
+        def runner(role: str) -> ModelRunner:
             curve, pool = CostCurve(**recording[role]), PagePool(case.pages, reuse_prefixes=True)
             playing: dict[str, Any] = {"takes": self.takes, "guessing": role == "draft", "curve": curve}
             return Player(curve.seconds, self._wait, self._clock, pool=pool, **playing).as_runner()
@@ -143,7 +143,7 @@ class Replay:
         take, depth = self.takes[seed], self._engine.scheduler.depth + 1
         ends = frozenset(take.reply[-1:] if len(take.reply) < REPLY_TOKENS else ())
         request = Request(take.prompt, REPLY_TOKENS, Sampling(0, 0, 1, seed), ends, next(self._salts))
-        arrival = Arrival(depth, len(take.prompt), REPLY_TOKENS, self._block_size, self._engine.outlook())
+        arrival = Arrival(depth, len(take.prompt), REPLY_TOKENS, self._block_size, self._engine.forecast())
         self._engine.add(request.decided(SETTINGS.policy().decide(arrival)))
         return request.id
 

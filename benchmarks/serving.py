@@ -14,12 +14,12 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from leadout.bench.client import Reply
-from leadout.bench.prompt_file import Body
-from leadout.bench.servers import Arm, Server
-from leadout.bench.workloads import built_in
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.tools.bench.client import Reply
+from leadout.tools.bench.prompt_file import Body
+from leadout.tools.bench.servers import Arm, Server
+from leadout.tools.bench.workloads import built_in
 
 PORT = 8400
 
@@ -81,7 +81,7 @@ def ask(arm: Arm, bodies: Sequence[Body]) -> list[Reply]:
 
 def prompt_of(length: int, model: str) -> str:
     """So many tokens of the built-in prompts."""
-    tokenizer = Blueprint.draw_up(EngineSettings(model)).target.tokenizer()
+    tokenizer = ResolvedConfig.resolve(EngineSettings(model)).target.tokenizer()
     texts = [body["messages"][-1]["content"] for body in built_in("mix").bodies]
     tokens = tokenizer.encode("\n".join(random.Random(0).choices(texts, k=length)))
     return b"".join(map(tokenizer.token_bytes, tokens[:length])).decode(errors="ignore")

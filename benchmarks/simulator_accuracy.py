@@ -12,17 +12,17 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from leadout.bench.figures import Row
-from leadout.bench.loads import Streams
-from leadout.bench.report import Report
-from leadout.bench.workloads import built_in
-from leadout.engine.blueprint import Blueprint
-from leadout.simulate.profile import profile_from_status
-from leadout.simulate.simulation import Simulation
-from leadout.simulate.system import System
-from leadout.simulate.trace import Request
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.text.chat import chat_prompt
 from leadout.text.tokenizer import Tokenizer
+from leadout.tools.bench.figures import Row
+from leadout.tools.bench.loads import Streams
+from leadout.tools.bench.report import Report
+from leadout.tools.bench.workloads import built_in
+from leadout.tools.simulate.profile import profile_from_status
+from leadout.tools.simulate.simulation import Simulation
+from leadout.tools.simulate.system import System
+from leadout.tools.simulate.trace import Request
 
 
 def predict(system: System, tokenizer: Tokenizer, report: Report, row: Row, streams: int) -> float:
@@ -42,7 +42,7 @@ def predict(system: System, tokenizer: Tokenizer, report: Report, row: Row, stre
 
 def main(status: Path, bench: Path) -> None:
     system = System.load(None, profile_from_status(json.loads(status.read_bytes())), 0).with_replicas(1, 1)
-    tokenizer = Blueprint.draw_up(system.settings).target.tokenizer()
+    tokenizer = ResolvedConfig.resolve(system.settings).target.tokenizer()
     report = Report.model_validate_json(bench.read_bytes())
     print(
         "| streams | arm | measured tok/s | range of the repeats | simulated | error |\n" + "|---" * 6 + "|"

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from leadout.engine.cache.pages import PagePool
-from leadout.engine.execution.runner import Runner
-from leadout.engine.execution.runs import Drawn, Run
+from leadout.engine.kv_cache.pages import PagePool
+from leadout.engine.worker.input_batch import Drawn, Run
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.policy.costs import CostCurve
 
 _SIZES = [*range(1, 17), 32]
@@ -26,8 +26,8 @@ class StandIn:
     vocabulary: int = 1 << 20
     passes: list[tuple[float, float, int]] = field(default_factory=list)  # start, end, tokens
 
-    def as_runner(self) -> Runner:
-        return cast(Runner, self)
+    def as_runner(self) -> ModelRunner:
+        return cast(ModelRunner, self)
 
     def measure_costs(self) -> CostCurve:
         return CostCurve(_SIZES, [self.seconds(size) for size in _SIZES])

@@ -14,12 +14,12 @@ from uuid import uuid4
 
 from benchmarks.limits import print_limits
 from leadout import LLM, SamplingParams
-from leadout.bench.workloads import built_in
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.guessing import ModelDrafter
+from leadout.engine.config import EngineSettings
 from leadout.engine.engine import Engine
-from leadout.engine.settings import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.model_drafter import ModelDrafter
 from leadout.kernels.cpu import layer, matmul, product, rounding, rows, sampling
+from leadout.tools.bench.workloads import built_in
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 KERNELS = {
@@ -78,7 +78,7 @@ class Profile:
 
 def print_rates(llm: LLM) -> None:
     """Of plain decoding and of prefill. Like the limits, each is the best of a few tries."""
-    target = Blueprint.draw_up(EngineSettings(TARGET)).target
+    target = ResolvedConfig.resolve(EngineSettings(TARGET)).target
     weight_bytes, table = target.footprint.weight_bytes, target.config.vocab_size * target.config.hidden_size
 
     def seconds(prompt: int, reply: int) -> float:

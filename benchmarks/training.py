@@ -18,13 +18,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.detection import completed
+from leadout.engine.config import EngineSettings, SpeculativeSettings, with_checkpoint_defaults
 from leadout.engine.engine import Engine
-from leadout.engine.requests.request import Request
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.request import Request
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.policy.admission import Arrival
-from leadout.train.cache import Example, FeatureCache
+from leadout.training.cache import Example, FeatureCache
 
 STRETCH = 16  # tokens
 
@@ -55,10 +54,10 @@ def acceptance(drafter: str, path: Path, size: int | None) -> None:
     facts = json.loads(sqlite3.connect(path).execute("SELECT facts FROM about").fetchone()[0])
     given = {"model": drafter, "placement": "inline"} | ({"num_speculative_tokens": size} if size else {})
     settings = EngineSettings(
-        facts["source"]["model"][0], speculative_config=SpeculativeSettings(**completed(given))
+        facts["source"]["model"][0], speculative_config=SpeculativeSettings(**with_checkpoint_defaults(given))
     )
-    engine, size = Engine.load(blueprint := Blueprint.draw_up(settings)), settings.largest_block
-    cache = FeatureCache(path, facts["source"], facts["taps"], blueprint.target.config.hidden_size)
+    engine, size = Engine.load(resolved := ResolvedConfig.resolve(settings)), settings.largest_block
+    cache = FeatureCache(path, facts["source"], facts["taps"], resolved.target.config.hidden_size)
     examples = [cache[number] for number in cache.numbers(held_out=True)]
     print(f"Tokens a step at block size {size}, on {len(examples)} held-out prompts")
     for name, salt, after, bypass in [

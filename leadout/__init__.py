@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from leadout.cluster.app import build_app
     from leadout.engine.completion import Completion
     from leadout.engine.llm import LLM
-    from leadout.engine.requests.params import SamplingParams, StructuredOutputsParams
+    from leadout.engine.sampling_params import SamplingParams
     from leadout.errors import InvalidRequestError, LeadoutError, StartupError
+    from leadout.structured_output.params import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -28,8 +29,8 @@ _HOMES = {
     "LeadoutError": "leadout.errors",
     "InvalidRequestError": "leadout.errors",
     "StartupError": "leadout.errors",
-    "SamplingParams": "leadout.engine.requests.params",
-    "StructuredOutputsParams": "leadout.engine.requests.params",
+    "SamplingParams": "leadout.engine.sampling_params",
+    "StructuredOutputsParams": "leadout.structured_output.params",
     "build_app": "leadout.cluster.app",
 }
 

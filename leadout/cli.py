@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from leadout.bench.command import bench
 from leadout.cluster.environment import prepare_environment
 from leadout.cluster.render import File, render
 from leadout.errors import LeadoutError
 from leadout.machine import API_KEY
-from leadout.simulate.command import simulate
-from leadout.status import status
-from leadout.train.command import train
+from leadout.tools.bench.command import bench
+from leadout.tools.simulate.command import simulate
+from leadout.tools.status import status
+from leadout.training.command import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache.pages import Context
-from leadout.engine.execution.parallel import ConnectedGroup
-from leadout.engine.execution.runner import Runner
-from leadout.engine.execution.runs import Run
-from leadout.engine.requests.request import Sampling
-from leadout.engine.settings import EngineSettings
+from leadout.distributed.parallel import ConnectedTensorParallelGroup
+from leadout.engine.config import EngineSettings
+from leadout.engine.kv_cache.pages import Context
+from leadout.engine.request import Sampling
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.input_batch import Run
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
@@ -19,8 +19,8 @@ TOKENS = torch.randint(257, [24], generator=torch.Generator().manual_seed(0)).to
 
 
 def load(folder, kernels=None, **settings):
-    blueprint = Blueprint.draw_up(EngineSettings(folder, max_model_len=64, **settings))
-    return Runner.load(blueprint, blueprint.target, kernels)
+    resolved = ResolvedConfig.resolve(EngineSettings(folder, max_model_len=64, **settings))
+    return ModelRunner.load(resolved, resolved.target, kernels)
 
 
 def logits_of(runner, sizes=(19, 1, 4)):
@@ -34,32 +34,32 @@ def logits_of(runner, sizes=(19, 1, 4)):
     return torch.cat(rows)
 
 
-def join(blueprint, rank, lines):
-    size, batch_invariant = blueprint.target.ranks, blueprint.settings.batch_invariant
-    group = ConnectedGroup(rank, size, lines, "127.0.0.1", CPU, batch_invariant)
-    return Runner.load(blueprint, blueprint.target, ReferenceKernels(CPU), group)
+def join(resolved, rank, lines):
+    size, batch_invariant = resolved.target.ranks, resolved.settings.batch_invariant
+    group = ConnectedTensorParallelGroup(rank, size, lines, "127.0.0.1", CPU, batch_invariant)
+    return ModelRunner.load(resolved, resolved.target, ReferenceKernels(CPU), group)
 
 
-def follow(blueprint, rank, line):
+def follow(resolved, rank, line):
     torch.set_num_threads(1)
     with suppress(EOFError):
-        join(blueprint, rank, [line]).follow()
+        join(resolved, rank, [line]).follow()
 
 
 @contextmanager
-def ranks(blueprint):
+def ranks(resolved):
     """Rank 0's runner, and the processes of the others."""
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload([__name__])  # so that torch is imported once
     lines, processes = [], []
     try:
-        for rank in range(1, blueprint.target.ranks):
+        for rank in range(1, resolved.target.ranks):
             ours, theirs = forks.Pipe()
             lines.append(ours)
-            processes.append(forks.Process(target=follow, args=(blueprint, rank, theirs)))
+            processes.append(forks.Process(target=follow, args=(resolved, rank, theirs)))
             processes[-1].start()
             theirs.close()
-        yield join(blueprint, 0, lines), processes
+        yield join(resolved, 0, lines), processes
     finally:
         for process in processes:
             process.kill()

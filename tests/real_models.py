@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from leadout.engine.checkpoints.hub import Source
+from leadout.loader.hub import Source
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from leadout.engine.checkpoints.checkpoint import Checkpoint
-from leadout.engine.checkpoints.hub import Source
-from leadout.engine.settings import EngineSettings
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.config import EngineSettings
+from leadout.loader.hub import Source
 
 
 def _shape(layers, hidden, heads, kv_heads, head_size, vocabulary, context, dtype="bfloat16"):

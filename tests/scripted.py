@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from leadout import LLM
-from leadout.engine.drafters.interface import Draft
+from leadout.engine.spec.interface import Draft
 from leadout.policy.costs import CostCurve
 
 

@@ -15,17 +15,17 @@ import yaml
 from typer.main import get_command
 
 import leadout
-from leadout.bench.prompt_file import read_prompts
+from leadout.api.bodies import ChatBody, CompletionBody, TokenizeBody
 from leadout.cli import app
 from leadout.cluster.environment import _SIGNPOST
 from leadout.config import Config, RouterSettings
 from leadout.config.settings import ARGS, Recording
 from leadout.config.tree import IMPORT_PATH
-from leadout.deployments.router.bodies import ChatBody, CompletionBody, TokenizeBody
-from leadout.engine.requests.reply import SpeculationReport
-from leadout.engine.settings import SpeculativeSettings
+from leadout.engine.config import SpeculativeSettings
+from leadout.engine.reply import SpeculationReport
 from leadout.errors import StartupError
-from leadout.simulate.trace import read_trace
+from leadout.tools.bench.prompt_file import read_prompts
+from leadout.tools.simulate.trace import read_trace
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in REPOSITORY.glob("docs/*.md"))]
@@ -37,7 +37,7 @@ SOURCE_FOLDERS = ".ci", "benchmarks", "docs", "examples", "leadout", "monitoring
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
     """A config is then checked as it is where its drafter is out of reach."""
-    monkeypatch.setattr("leadout.engine.checkpoints.hub._download", Mock(side_effect=StartupError("no hub")))
+    monkeypatch.setattr("leadout.loader.hub._download", Mock(side_effect=StartupError("no hub")))
 
 
 @cache

@@ -62,9 +62,11 @@ class Announcer:
         """Adds to the board's own list, which outlives a redeploy or a restart of the controller."""
         self._unposted.append(change)
         try:
-            from leadout.board import Board  # it loads Ray, which checking a policy's settings need not
+            from leadout.cluster_store import (
+                ClusterStore,  # it loads Ray, which checking a policy's settings need not
+            )
 
-            board = Board(application, "scaling")
+            board = ClusterStore(application, "scaling")
             changes = [*board.read().get("autoscaler", []), *self._unposted]
             board.post("autoscaler", changes[-_CHANGES_KEPT:])
         except Exception:

@@ -15,7 +15,7 @@ from leadout.deployments.drafter.drafter import Drafter
 from leadout.deployments.replica_choice import CallersChoice
 from leadout.deployments.router.router import Router
 from leadout.deployments.target.target import Target
-from leadout.engine.blueprint import Blueprint
+from leadout.engine.resolved_config import ResolvedConfig
 
 # Serve's defaults suit short requests.
 _FOR_LONG_STREAMS: dict[str, Any] = {
@@ -45,8 +45,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     config, cluster = Config.parse(dict(args)), Cluster.joined()
     # A config that names its device may have been rendered for nodes that are still on their way.
     config = cluster.fit(config) if config.device == "auto" and cluster.nodes else place(config, cluster.gpus)
-    blueprint, cards = find_blueprint(args) or Blueprint.draw_up(config.settings), drafter_cards(config)
-    blueprint = replace(blueprint, settings=blueprint.settings.for_device(config.device))
+    resolved, cards = find_blueprint(args) or ResolvedConfig.resolve(config.settings), drafter_cards(config)
+    resolved = replace(resolved, settings=resolved.settings.for_device(config.device))
 
     def deploy(name: str, replica: Any, **options: Any) -> serve.Deployment:
         placed = {
@@ -55,10 +55,10 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         return serve.deployment(replica, **_FOR_LONG_STREAMS | placed | options)
 
     drafters = (
-        deploy("Drafter", Drafter).bind(blueprint, cards > 0) if "Drafter" in config.deployments else None
+        deploy("Drafter", Drafter).bind(resolved, cards > 0) if "Drafter" in config.deployments else None
     )
     routing = {"request_router_class": CallersChoice, "request_routing_stats_period_s": 2}
-    targets = deploy("Target", Target, request_router_config=routing).bind(blueprint, drafters, cards)
+    targets = deploy("Target", Target, request_router_config=routing).bind(resolved, drafters, cards)
     # By default Serve stops a replica before it starts the next version.
     router = deploy("Router", serve.ingress()(KeyedRouter), max_surge_percent=100)
-    return router.bind(blueprint, targets, drafters)
+    return router.bind(resolved, targets, drafters)

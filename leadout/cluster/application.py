@@ -15,9 +15,9 @@ from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.environment import EVERY_NODE
-from leadout.cluster.narrator import warn
 from leadout.cluster.notes import leave_key
 from leadout.cluster.placement import HEAD
+from leadout.cluster.progress import warn
 from leadout.config import Config, Tree
 from leadout.errors import StartupError
 from leadout.machine import API_KEY

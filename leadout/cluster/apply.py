@@ -7,8 +7,8 @@ from leadout.cluster import application
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.connection import joined_ray
 from leadout.cluster.environment import follow_signpost
-from leadout.cluster.narrator import Narrator
 from leadout.cluster.notes import leave_key
+from leadout.cluster.progress import Progress
 from leadout.cluster.rollout import Running
 from leadout.config import Config, Tree
 from leadout.errors import LeadoutError, StartupError
@@ -30,7 +30,7 @@ class Apply:
     wait: bool
 
     def __post_init__(self) -> None:
-        self._narrator = Narrator()
+        self._narrator = Progress()
 
     def run(self, config: Config) -> None:
         if self.address is None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from leadout.cluster.capacity import require_cards
 from leadout.cluster.hardware import local_cards
-from leadout.cluster.narrator import warn
 from leadout.cluster.placement import cards_taken, claims, drafter_cards, place
+from leadout.cluster.progress import warn
 from leadout.config import Config, Tree
 from leadout.config.reading import read
 from leadout.config.tree import as_written, our_application

@@ -8,10 +8,10 @@ from leadout.cluster.hardware import CARD_GIB
 from leadout.cluster.placement import claims
 from leadout.cluster.preflight import share_memory
 from leadout.config import Config
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache.footprint import FULL, RECURRENT, Room, kind_of
-from leadout.engine.cache.memory import Card, CardBudget, room_wanted
-from leadout.engine.checkpoints.checkpoint import Checkpoint
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.kv_cache.spec import FULL, RECURRENT, CacheSize, kind_of
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.memory_budget import Card, CardBudget, room_wanted
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.machine import gigabytes
 
@@ -24,7 +24,7 @@ class _EmptyCard(Card):
         return 0
 
 
-def _holds(checkpoint: Checkpoint, room: Room) -> str:
+def _holds(checkpoint: Checkpoint, room: CacheSize) -> str:
     kinds, tokens = {*map(kind_of, checkpoint.footprint.shapes)}, f"{room.pages * PAGE_SIZE:,} tokens"
     if kinds <= {FULL}:
         return tokens
@@ -33,18 +33,18 @@ def _holds(checkpoint: Checkpoint, room: Room) -> str:
 
 
 def estimate(placed: Config, given_gib: float | None, local_gib: float | None) -> Iterator[str]:
-    blueprint, taken = Blueprint.draw_up(placed.settings), claims(placed)
-    target = blueprint.target
-    settings = share_memory(blueprint, placed).settings if placed.device == "cpu" else placed.settings
+    resolved, taken = ResolvedConfig.resolve(placed.settings), claims(placed)
+    target = resolved.target
+    settings = share_memory(resolved, placed).settings if placed.device == "cpu" else placed.settings
     room = room_wanted(settings, target.rank_footprint, target.context, torch.device("cpu"))
-    for role, checkpoint in zip(("Target", "Drafter"), blueprint.checkpoints, strict=False):
+    for role, checkpoint in zip(("Target", "Drafter"), resolved.checkpoints, strict=False):
         card = taken.get(role, taken["Target"]).card
         line = f"{checkpoint.source.name}: {gigabytes(checkpoint.rank_footprint.weight_bytes)} of weights"
         line += " for each rank" * (checkpoint.ranks > 1)
         if placed.device == "cpu":
             yield f"{line}, and a cache of {_holds(checkpoint, room)} in this machine's RAM"
         elif gib := given_gib or (CARD_GIB.get(card) if card else local_gib):
-            room = CardBudget(blueprint, checkpoint, _EmptyCard(gib)).estimate()
+            room = CardBudget(resolved, checkpoint, _EmptyCard(gib)).estimate()
             yield f"{line}, and a cache of about {_holds(checkpoint, room)} on a card of {gib:.0f} GiB"
         else:
             yield f"{line}. To see whether that fits, give --gpu-memory."

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from leadout.board import Board
+from leadout.cluster_store import ClusterStore
 from leadout.machine import API_KEY
 
 if TYPE_CHECKING:
-    from leadout.engine.blueprint import Blueprint
+    from leadout.engine.resolved_config import ResolvedConfig
 
 # A cluster holds one Serve config, and a config one application of ours.
-_ACCESS, _BLUEPRINTS = Board("", "access"), Board("", "blueprints")
+_ACCESS, _BLUEPRINTS = ClusterStore("", "access"), ClusterStore("", "blueprints")
 
 
 def leave_key(key: str | None) -> None:
@@ -29,10 +29,10 @@ def adopt_key() -> None:
         os.environ[API_KEY] = key
 
 
-def leave_blueprint(args: Mapping[str, Any], blueprint: "Blueprint") -> None:
-    _BLUEPRINTS.post(json.dumps(args, sort_keys=True), base64.b64encode(pickle.dumps(blueprint)).decode())
+def leave_blueprint(args: Mapping[str, Any], resolved: "ResolvedConfig") -> None:
+    _BLUEPRINTS.post(json.dumps(args, sort_keys=True), base64.b64encode(pickle.dumps(resolved)).decode())
 
 
-def find_blueprint(args: Mapping[str, Any]) -> "Blueprint | None":
+def find_blueprint(args: Mapping[str, Any]) -> "ResolvedConfig | None":
     left = _BLUEPRINTS.read().get(json.dumps(args, sort_keys=True)) if ray.is_initialized() else None
     return pickle.loads(base64.b64decode(left)) if left else None

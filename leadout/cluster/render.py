@@ -8,7 +8,7 @@ import typer
 import yaml
 
 from leadout.cluster.environment import prepare_environment
-from leadout.cluster.narrator import warn
+from leadout.cluster.progress import warn
 from leadout.machine import API_KEY
 
 render = typer.Typer(no_args_is_help=True, help="Print a file that launches a config on a cluster.")

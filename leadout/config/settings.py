@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from leadout.config.validation import conform, keys_of, validate
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
 from leadout.policy.admission import PolicyName, Row
 
 Device = Literal["auto", "gpu", "cpu"]

@@ -15,8 +15,7 @@ from leadout.autoscale import Autoscaler
 from leadout.config.reading import read
 from leadout.config.settings import ARGS, Device, RouterSettings, engine_settings, router_settings
 from leadout.config.validation import Tree, conform, keys_of, refuse_unknown, validate
-from leadout.engine.drafters.detection import completed
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.config import EngineSettings, SpeculativeSettings, with_checkpoint_defaults
 from leadout.errors import StartupError
 
 IMPORT_PATH, AUTOSCALER = "leadout:build_app", "leadout.autoscale:Autoscaler"
@@ -73,7 +72,7 @@ class Config:
         application = our_application(tree)
         application["args"] = _override(application.get("args", {}), args)
         if isinstance(speculative := application["args"].get("speculative_config"), dict):
-            application["args"]["speculative_config"] = completed(speculative)
+            application["args"]["speculative_config"] = with_checkpoint_defaults(speculative)
         settings = engine_settings(application["args"])
         _complete(application, settings)
         validate(ServeDeploySchema, copy.deepcopy(tree), "")
@@ -161,8 +160,8 @@ def _override(args: Mapping[str, Any], overrides: Mapping[str, Any]) -> Tree:
         return (
             kept | dict(overrides) | ({"speculative_config": old} if old and "model" not in overrides else {})
         )
-    new = completed(new) if "method" not in new else new
-    method = completed(old).get("method", SpeculativeSettings.method)
+    new = with_checkpoint_defaults(new) if "method" not in new else new
+    method = with_checkpoint_defaults(old).get("method", SpeculativeSettings.method)
     if new.get("method", method) != method:
         old = {}
     elif "model" in overrides or "model" in new:

@@ -18,10 +18,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from leadout.deployments.replicas import Location, actor_location, settle_in
 from leadout.deployments.wire import Address, dial, open_line, pick_up
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoints.checkpoint import Checkpoint
-from leadout.engine.execution.parallel import ConnectedGroup
-from leadout.engine.execution.runner import Runner
+from leadout.distributed.parallel import ConnectedTensorParallelGroup
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
 
@@ -38,13 +38,18 @@ class Rank:
         return actor_location()
 
     def follow(
-        self, blueprint: Blueprint, of_target: bool, rank: int, locations: Sequence[Location], leader: Address
+        self,
+        resolved: ResolvedConfig,
+        of_target: bool,
+        rank: int,
+        locations: Sequence[Location],
+        leader: Address,
     ) -> NoReturn:
-        checkpoint = blueprint.checkpoints[0 if of_target else 1]
+        checkpoint = resolved.checkpoints[0 if of_target else 1]
         # Kept even after a failure, so that rank 0 hears of its cause before it finds the sockets closed.
         self._line = dial(leader)
-        self._group = _join(blueprint, rank, locations, [self._line])
-        Runner.load(blueprint, checkpoint, group=self._group).follow()
+        self._group = _join(resolved, rank, locations, [self._line])
+        ModelRunner.load(resolved, checkpoint, group=self._group).follow()
 
 
 class Ranks:
@@ -54,23 +59,23 @@ class Ranks:
         self._actors: list[Any] = []
         self._locations: list[Location] = []
 
-    def load(self, blueprint: Blueprint, checkpoint: Checkpoint) -> Runner:
+    def load(self, resolved: ResolvedConfig, checkpoint: Checkpoint) -> ModelRunner:
         if checkpoint.ranks == 1:
-            return Runner.load(blueprint, checkpoint)
+            return ModelRunner.load(resolved, checkpoint)
         self._actors = _start_actors(checkpoint.ranks)
         self._locations = ray.get([actor.location.remote() for actor in self._actors])
         locations, host = [actor_location(), *self._locations], ray.util.get_node_ip_address()
         listener, address = open_line(host)
         following = {
             rank: actor.follow.remote(
-                blueprint, checkpoint is blueprint.target, rank, locations, address
+                resolved, checkpoint is resolved.target, rank, locations, address
             ).future()
             for rank, actor in enumerate(self._actors, 1)
         }
 
-        def lead() -> Runner:
+        def lead() -> ModelRunner:
             lines = _answer(listener, address.key, len(self._actors))
-            return Runner.load(blueprint, checkpoint, group=_join(blueprint, 0, locations, lines))
+            return ModelRunner.load(resolved, checkpoint, group=_join(resolved, 0, locations, lines))
 
         # On a thread, which is abandoned if it is left waiting for a rank that has failed.
         leading = ThreadPoolExecutor(1).submit(lead)
@@ -124,8 +129,8 @@ def _answer(listener: socket.socket, key: bytes, callers: int) -> list[Connectio
 
 
 def _join(
-    blueprint: Blueprint, rank: int, locations: Sequence[Location], lines: list[Connection]
-) -> ConnectedGroup:
+    resolved: ResolvedConfig, rank: int, locations: Sequence[Location], lines: list[Connection]
+) -> ConnectedTensorParallelGroup:
     """This must come before anything uses CUDA, which reads its list of cards once."""
     mine = locations[rank]
     if mine["gpus"]:
@@ -139,8 +144,8 @@ def _join(
                     "Two ranks were given the same GPU, which NCCL refuses. Use placement: dedicated."
                 )
             torch.cuda.set_device(cards.index(mine["gpus"][0]))
-    host, batch_invariant = ray.util.get_node_ip_address(), blueprint.settings.batch_invariant
-    return ConnectedGroup(rank, len(locations), lines, host, default_device(), batch_invariant)
+    host, batch_invariant = ray.util.get_node_ip_address(), resolved.settings.batch_invariant
+    return ConnectedTensorParallelGroup(rank, len(locations), lines, host, default_device(), batch_invariant)
 
 
 def _cause(ending: Future[Any]) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from leadout.engine.drafters.interface import Ask, Features
+from leadout.engine.spec.interface import Ask, Features
 from leadout.machine import listen
 
 _STALL_LIMIT_S = 10

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from leadout.engine.requests.reply import Reply, SpeculationReport
-from leadout.engine.requests.request import FinishReason, Score
+from leadout.engine.reply import Reply, SpeculationReport
+from leadout.engine.request import FinishReason, TokenLogprobs
 from leadout.text.parser import ToolCall
 
 
@@ -42,7 +42,7 @@ class Completion(Choice):
 
 
 def complete(replies: Sequence[Reply], errors: dict[str, str], spell: Callable[[int], str]) -> Completion:
-    def listed(score: Score) -> Logprobs:
+    def listed(score: TokenLogprobs) -> Logprobs:
         ranked = ((token, logprob, rank) for rank, (token, logprob) in enumerate(score.top, 1))
         return {token: Logprob(logprob, rank, spell(token)) for token, logprob, rank in (score[:3], *ranked)}
 

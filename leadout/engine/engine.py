@@ -4,33 +4,33 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoints.checkpoint import Checkpoint
-from leadout.engine.drafters.interface import Drafter
-from leadout.engine.drafters.loading import load_backlogs, load_inline
-from leadout.engine.execution.runner import Runner, draw_timed
-from leadout.engine.execution.runs import Drawn, Run
-from leadout.engine.execution.steering import Rule, Tally
-from leadout.engine.features import Backlogs
-from leadout.engine.grammars.grammar import Matchers
-from leadout.engine.grammars.guides import Guides
-from leadout.engine.requests.request import Effort, FinishReason, Request, Score, Step
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.config import EngineSettings
+from leadout.engine.guides import Guides
+from leadout.engine.request import EngineOutput, FinishReason, Request, StepTiming, TokenLogprobs
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.scheduler import Block, Job, Scheduler
-from leadout.engine.settings import EngineSettings
+from leadout.engine.spec.hidden_states import HiddenStateBuffer
+from leadout.engine.spec.interface import Drafter
+from leadout.engine.spec.loading import load_backlogs, load_inline
 from leadout.engine.speculator import Speculator
-from leadout.policy.admission import Outlook
+from leadout.engine.worker.input_batch import Drawn, Run
+from leadout.engine.worker.model_runner import ModelRunner, draw_timed
+from leadout.engine.worker.sampler import Rule, Tally
+from leadout.policy.admission import Forecast
 from leadout.policy.costs import CostCurve
+from leadout.structured_output.grammar import Matchers
 
 
 class Engine:
     def __init__(
         self,
         settings: EngineSettings,
-        runner: Runner,
+        runner: ModelRunner,
         drafter: Drafter | None,
         clock: Callable[[], float] = time.monotonic,
         matchers: Matchers | None = None,
-        backlogs: Backlogs | None = None,
+        backlogs: HiddenStateBuffer | None = None,
     ) -> None:
         self._settings, self._runner, self._clock = settings, runner, clock
         self.pool, self.costs = runner.pool, runner.measure_costs()
@@ -46,25 +46,25 @@ class Engine:
     @classmethod
     def load(
         cls,
-        blueprint: Blueprint,
+        resolved: ResolvedConfig,
         drafter: Drafter | None = None,
-        load: Callable[[Blueprint, Checkpoint], Runner] = Runner.load,
+        load: Callable[[ResolvedConfig, Checkpoint], ModelRunner] = ModelRunner.load,
         matchers: Matchers | None = None,
     ) -> "Engine":
         """Loads the target, and any configured drafter that it is not given."""
-        runner = load(blueprint, blueprint.target)
-        if advice := blueprint.advice():
+        runner = load(resolved, resolved.target)
+        if advice := resolved.advice():
             logging.getLogger(__name__).warning(advice)
-        if drafter is None and blueprint.method:
-            drafter = load_inline(blueprint, runner)
-        backlogs = load_backlogs(blueprint, runner.passes.kernels) if blueprint.network else None
-        matchers = matchers or blueprint.matchers()
-        return cls(blueprint.settings, runner, drafter, matchers=matchers, backlogs=backlogs)
+        if drafter is None and resolved.method:
+            drafter = load_inline(resolved, runner)
+        backlogs = load_backlogs(resolved, runner.passes.kernels) if resolved.network else None
+        matchers = matchers or resolved.matchers()
+        return cls(resolved.settings, runner, drafter, matchers=matchers, backlogs=backlogs)
 
     def add(self, request: Request) -> None:
         job = self._jobs[request.id] = Job(request, self._clock())
-        if request.steering:
-            job.tally = Tally(request.steering, request.sampling.temperature, self._runner.vocabulary)
+        if request.logits_options:
+            job.tally = Tally(request.logits_options, request.sampling.temperature, self._runner.vocabulary)
         self.scheduler.waiting.append(job)
 
     def remove(self, request_id: str) -> None:
@@ -75,8 +75,8 @@ class Engine:
             if self.speculator:
                 self.speculator.release(job)
 
-    def outlook(self) -> Outlook | None:
-        return self.speculator.outlook(self._settings.max_num_seqs) if self.speculator else None
+    def forecast(self) -> Forecast | None:
+        return self.speculator.forecast(self._settings.max_num_seqs) if self.speculator else None
 
     def longest_step(self) -> float:
         """Seconds that a step could take with the requests now running, by the timed costs."""
@@ -86,7 +86,7 @@ class Engine:
         catching_up = drafter.seconds(sum(lengths), sum(length**2 for length in lengths))
         return self.costs.seconds(tokens, tokens * max(lengths, default=0)) + catching_up
 
-    def step(self) -> dict[str, Step]:
+    def step(self) -> dict[str, EngineOutput]:
         """One target pass. Returns the requests that gained tokens, or ended."""
         chunks, began = self.scheduler.schedule(), self._clock()
         chunks = self._guides.ready(chunks, self.costs.seconds(len(chunks)))
@@ -95,18 +95,18 @@ class Engine:
                 job.started = began
         steps = self._run(chunks, began) if chunks else {}
         for job, error in self._guides.failures().items():
-            steps.setdefault(job, Step([], 0, False, "error", job.reused, error=error))
+            steps.setdefault(job, EngineOutput([], 0, False, "error", job.reused, error=error))
         for job, step in steps.items():
             if step.finish_reason:
                 self.remove(job.request.id)
         return {job.request.id: step for job, step in steps.items()}
 
-    def _run(self, chunks: Mapping[Job, int], began: float) -> dict[Job, Step]:
+    def _run(self, chunks: Mapping[Job, int], began: float) -> dict[Job, EngineOutput]:
         blocks = self._guess(chunks)
         runs = [self._run_of(job, size, blocks.get(job, Block()).guesses) for job, size in chunks.items()]
         guessed = self._clock()
         results = draw_timed(self._runner, runs, self.costs, self._clock)
-        effort = Effort(drafting_s=guessed - began, verifying_s=self._clock() - guessed)
+        timing = StepTiming(drafting_s=guessed - began, verifying_s=self._clock() - guessed)
 
         steps, features = {}, {}
         for (job, size), drawn in zip(chunks.items(), results, strict=True):
@@ -117,7 +117,7 @@ class Engine:
             if truth.features is not None:
                 features[job] = truth.features[:kept]
             if tokens or finish_reason:
-                steps[job] = _report(job, block, tokens, finish_reason, truth.scores, effort)
+                steps[job] = _report(job, block, tokens, finish_reason, truth.scores, timing)
             if tokens and not finish_reason:
                 self._guides.advance(job, tokens)
         if self.speculator:
@@ -166,12 +166,14 @@ def _report(
     block: Block,
     tokens: list[int],
     finish_reason: FinishReason | None,
-    scores: Sequence[Score],
-    effort: Effort,
-) -> Step:
+    scores: Sequence[TokenLogprobs],
+    timing: StepTiming,
+) -> EngineOutput:
     """It also takes what the job has held since its last step."""
     assert job.started is not None
-    effort = effort._replace(queued_s=job.started - job.arrived, preemptions=job.preemptions)
+    timing = timing._replace(queued_s=job.started - job.arrived, preemptions=job.preemptions)
     logprobs = scores[: len(tokens)], job.prompt_scores
     job.preemptions, job.prompt_scores = 0, []
-    return Step(tokens, len(block.guesses), block.copied, finish_reason, job.reused, effort, *logprobs)
+    return EngineOutput(
+        tokens, len(block.guesses), block.copied, finish_reason, job.reused, timing, *logprobs
+    )

@@ -8,17 +8,16 @@ from typing import Any, cast
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from leadout.engine.blueprint import Blueprint
 from leadout.engine.completion import Completion, complete
-from leadout.engine.drafters.detection import completed
+from leadout.engine.config import EngineSettings, SpeculativeSettings, with_checkpoint_defaults
 from leadout.engine.engine import Engine
-from leadout.engine.requests.intake import Intake
-from leadout.engine.requests.params import SamplingParams
-from leadout.engine.requests.reply import Reply
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.input_processor import InputProcessor
+from leadout.engine.reply import Reply
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import InvalidRequestError, StartupError
 from leadout.kernels.backends import default_device
-from leadout.policy.admission import Arrival, Outlook, PolicyName
+from leadout.policy.admission import Arrival, Forecast, PolicyName
 from leadout.text.chat import ChatPrompt, chat_prompt
 
 Prompt = str | Sequence[int]
@@ -38,15 +37,19 @@ class LLM:
         **settings: Any,
     ) -> None:
         try:
-            speculative = SpeculativeSettings(**completed(speculative_config)) if speculative_config else None
+            speculative = (
+                SpeculativeSettings(**with_checkpoint_defaults(speculative_config))
+                if speculative_config
+                else None
+            )
             checked = EngineSettings(fspath(model), speculative_config=speculative, **settings)
         except TypeError as error:
             raise StartupError(f"A setting has an unknown name or the wrong type: {error}") from error
         self._policy = checked.policy(policy)
-        self._blueprint = Blueprint.draw_up(checked.for_device(default_device().type))
-        self._tokenizer = self._blueprint.target.tokenizer()
-        self._intake = Intake(self._blueprint.limits, matchers := self._blueprint.matchers())
-        self._engine = Engine.load(self._blueprint, matchers=matchers)
+        self._resolved = ResolvedConfig.resolve(checked.for_device(default_device().type))
+        self._tokenizer = self._resolved.target.tokenizer()
+        self._intake = InputProcessor(self._resolved.limits, matchers := self._resolved.matchers())
+        self._engine = Engine.load(self._resolved, matchers=matchers)
 
     def generate(
         self, prompts: str | Sequence[Prompt], sampling_params: Params = None, *, progress: bool = True
@@ -94,21 +97,25 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
-        depth, outlook = sum(params.n for params in each), self._engine.outlook()
-        groups = [self._admit(*pair, depth, outlook) for pair in zip(prompts, each, strict=True)]
+        depth, forecast = sum(params.n for params in each), self._engine.forecast()
+        groups = [self._admit(*pair, depth, forecast) for pair in zip(prompts, each, strict=True)]
         errors = self._run({reply.request.id: reply for replies in groups for reply in replies}, progress)
         spell = cache(lambda token: self._tokenizer.token_bytes(token).decode(errors="replace"))
         return [complete(replies, errors, spell) for replies in groups]
 
     def _admit(
-        self, prompt: Sequence[int] | ChatPrompt, params: SamplingParams, depth: int, outlook: Outlook | None
+        self,
+        prompt: Sequence[int] | ChatPrompt,
+        params: SamplingParams,
+        depth: int,
+        forecast: Forecast | None,
     ) -> list[Reply]:
         replies = []
         for request in self._intake.requests(prompt, params):
-            arrival = Arrival(depth, len(request.prompt), request.max_tokens, params.block_size, outlook)
+            arrival = Arrival(depth, len(request.prompt), request.max_tokens, params.block_size, forecast)
             decided = request.decided(self._policy.decide(arrival))
             parser = prompt.parser() if isinstance(prompt, ChatPrompt) else None
-            replies.append(Reply(decided, params, self._tokenizer, self._blueprint.method, parser))
+            replies.append(Reply(decided, params, self._tokenizer, self._resolved.method, parser))
         return replies
 
     def _run(self, replies: Mapping[str, Reply], show_progress: bool) -> dict[str, str]:

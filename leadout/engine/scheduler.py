@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from leadout.engine.cache.pages import Context, PagePool
-from leadout.engine.execution.steering import Tally
-from leadout.engine.requests.request import FinishReason, Request, Score
+from leadout.engine.kv_cache.pages import Context, PagePool
+from leadout.engine.request import FinishReason, Request, TokenLogprobs
+from leadout.engine.worker.sampler import Tally
 from leadout.kernels.constants import PAGE_SIZE
 
 
@@ -23,7 +23,9 @@ class Job:
     preemptions: int = 0  # that no step has reported yet
     context: Context = field(init=False)
     tally: Tally | None = None
-    prompt_scores: list[Score] = field(default_factory=list)  # so far, until its first step takes them
+    prompt_scores: list[TokenLogprobs] = field(
+        default_factory=list
+    )  # so far, until its first step takes them
 
     def __post_init__(self) -> None:
         self.context = Context([*self.request.prompt, *self.request.resumed], self.request.cache_salt)

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from leadout.engine.cache.pages import PagePool
-from leadout.engine.drafters.interface import Ask, Draft, Drafter
-from leadout.engine.drafters.ngram import NgramDrafter
-from leadout.engine.features import Backlogs
+from leadout.engine.config import SpeculativeSettings
+from leadout.engine.kv_cache.pages import PagePool
 from leadout.engine.scheduler import Block, Job
-from leadout.engine.settings import SpeculativeSettings
+from leadout.engine.spec.hidden_states import HiddenStateBuffer
+from leadout.engine.spec.interface import Ask, Draft, Drafter
+from leadout.engine.spec.ngram import NgramDrafter
 from leadout.kernels.constants import PAGE_SIZE
-from leadout.policy.acceptance import Lean
-from leadout.policy.admission import Outlook
+from leadout.policy.acceptance import RequestBias
+from leadout.policy.admission import Forecast
 from leadout.policy.allocation import Pass
 from leadout.policy.costs import CostCurve, Delay
-from leadout.policy.payoff import Lately, Payoff
+from leadout.policy.payoff import Payoff, RecentStats
 from leadout.policy.planner import Order, Planner, Stream
 
 
@@ -27,8 +27,8 @@ class _Track:
 
     read: int  # tokens that the drafter has seen
     drafted: bool = False  # whether any of its guesses were verified
-    drafter_lean: Lean = field(default_factory=Lean)
-    copy_lean: Lean = field(default_factory=Lean)
+    drafter_lean: RequestBias = field(default_factory=RequestBias)
+    copy_lean: RequestBias = field(default_factory=RequestBias)
     draft: Draft = field(default_factory=Draft)
     copy: Draft = field(default_factory=Draft)
 
@@ -41,7 +41,7 @@ class Speculator:
         pool: PagePool,
         verify: CostCurve,
         clock: Callable[[], float],
-        backlogs: Backlogs | None = None,
+        backlogs: HiddenStateBuffer | None = None,
     ) -> None:
         """`backlogs` is for a drafter that reads the target's features."""
         self._backlogs = backlogs
@@ -52,7 +52,7 @@ class Speculator:
             NgramDrafter(settings.lookup_lengths) if settings.copy_first or not self._has_model else None
         )
         self._planner = Planner(self._largest_block, settings.min_block_size, clock)
-        self.delay, self.lately, self._payoff = Delay(), Lately(), Payoff()
+        self.delay, self.lately, self._payoff = Delay(), RecentStats(), Payoff()
         self._tracks: dict[Job, _Track] = {}
         self._drafted_pages: OrderedDict[bytes, None] = OrderedDict()  # likely in the drafter's prefix cache
         self._drafting_s, self._saturated = 0.0, False
@@ -141,12 +141,12 @@ class Speculator:
         while len(self._drafted_pages) > self._pool.size:
             self._drafted_pages.popitem(last=False)
 
-    def outlook(self, deepest: int) -> Outlook:
-        return self._planner.outlook(self._pass({}), deepest)
+    def forecast(self, deepest: int) -> Forecast:
+        return self._planner.forecast(self._pass({}), deepest)
 
     def odds(self) -> list[float]:
         """Of the drafter's guess at each position, if those before it are right."""
-        return self._planner.drafted.by_position(Lean())
+        return self._planner.drafted.by_position(RequestBias())
 
     def _note_features(self, features: Mapping[Job, Tensor]) -> None:
         """Of the tokens just committed. A prompt that was admitted to speculate is never trimmed unread."""
@@ -271,7 +271,7 @@ def _ask(job: Job, order: Order) -> Ask:
         order.size,
         order.patience,
         order.offset,
-        request.steering,
+        request.logits_options,
     )
 
 

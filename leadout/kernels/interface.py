@@ -29,7 +29,7 @@ class Matrix:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoundedMatrix(Matrix):
+class QuantizedMatrix(Matrix):
     """One that was rounded to integers. Its products round their tokens too, to 8 bits."""
 
     bits: int
@@ -43,7 +43,7 @@ class KVPages(NamedTuple):
     values: Tensor
 
 
-class Sight(NamedTuple):
+class AttentionParams(NamedTuple):
     """Which keys a query sees, and how it weighs them."""
 
     scale: float
@@ -103,7 +103,7 @@ class DeltaStates(NamedTuple):
         )
 
 
-class Seat(NamedTuple):
+class StateSlot(NamedTuple):
     """What stands in a recurrent layer's page table for each sequence.
 
     A state cannot be truncated, so it is stored only as far as the tokens are certain. The inputs of the
@@ -135,7 +135,7 @@ class Batch(NamedTuple):
     page_tables: Tensor  # [sequences, most pages]; a page that no query's window reaches is never read
 
 
-class Draws(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to draw a token from each row of logits. Every field has one entry a row."""
 
     temperatures: Tensor  # float32; 0 is greedy
@@ -152,7 +152,7 @@ class DenseLayer(NamedTuple):
     qkv: Matrix
     qkv_bias: Tensor | None
     head_norms: Tensor | None  # as for `norm`
-    sight: Sight
+    sight: AttentionParams
     out: Matrix
     mlp_norm: Tensor
     gate_up: Matrix
@@ -233,7 +233,7 @@ class Kernels(Protocol):
         empty sequence touches no state.
         """
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+    def rope_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
         """Apply RoPE, write keys and values to their slots, and return the queries.
 
         `qkv` is [tokens, query heads + 2 * KV heads, head size], perhaps with no query heads. With no
@@ -241,10 +241,10 @@ class Kernels(Protocol):
         with i + rotated / 2, and those from `rotated` on, which may be all, are left as they are.
         """
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: AttentionParams) -> Tensor:
         """Attention over the cached keys and values, as [tokens, heads * head size]."""
 
-    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, draws: SamplingMetadata) -> tuple[Tensor, Tensor]:
         """argmax(logits / T + noise) among the tokens that top-k and then top-p keep, ties included.
 
         Also returns each choice's share of softmax(logits / T + noise), where greedy rows have T = 1
@@ -253,10 +253,10 @@ class Kernels(Protocol):
 
 
 @runtime_checkable
-class RoundingKernels(Protocol):
+class QuantizingKernels(Protocol):
     """What a back end adds if it can serve `quantization`."""
 
-    def pack_rounded(self, weights: Tensor, bits: int) -> Matrix:
+    def pack_quantized(self, weights: Tensor, bits: int) -> Matrix:
         """[experts, outputs, inputs], in 8 or 4 bits each. A plain weight is a single expert."""
 
 
@@ -268,6 +268,6 @@ class FusingKernels(Protocol):
         """The result has the same bits as that of the separate calls."""
 
 
-def rounded_bytes(inputs: int, bits: int) -> int:
+def quantized_bytes(inputs: int, bits: int) -> int:
     """Of one output's weights. Each block has a step, and with 4 bits a lowest value too."""
     return math.ceil(inputs / INTEGER_BLOCK) * (INTEGER_BLOCK * bits // 8 + (2 if bits == 8 else 4))

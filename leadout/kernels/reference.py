@@ -16,17 +16,17 @@ from leadout.kernels import constants
 from leadout.kernels.constants import MIX_FIRST, MIX_SECOND, PAGE_SIZE, STRIDE
 from leadout.kernels.interface import (
     Activation,
+    AttentionParams,
     Batch,
     DeltaShape,
     DeltaStates,
     DeltaWeights,
-    Draws,
     Gating,
     KVPages,
     Matrix,
     Routes,
-    Seat,
-    Sight,
+    SamplingMetadata,
+    StateSlot,
 )
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -107,7 +107,7 @@ class ReferenceKernels:
         for table, (start, end) in zip(batch.page_tables, pairwise(batch.starts.tolist()), strict=True):
             if start == end:
                 continue
-            seat = Seat(*table[: len(Seat._fields)].tolist())
+            seat = StateSlot(*table[: len(StateSlot._fields)].tolist())
             rows = torch.cat([states.logs[seat.slot, : seat.replayed], x[start:end]])
             matrix, recent = (
                 part[seat.source].clone() if seat.source >= 0 else torch.zeros_like(part[0])
@@ -125,7 +125,7 @@ class ReferenceKernels:
             out[start:end] = torch.stack(outputs[seat.replayed :])
         return out
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+    def rope_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
         half = rotation.shape[1] // 2
         cos, sin = rotation[:, None, :half], rotation[:, None, half:]
         first, second, rest = qkv.tensor_split([half, 2 * half], dim=-1)
@@ -140,7 +140,7 @@ class ReferenceKernels:
             cache[batch.slots[real]] = new[real].clamp(-limit, limit).to(cache.dtype)
         return rotated[:, : -2 * kv_heads].contiguous()
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: AttentionParams) -> Tensor:
         positions, offsets = batch.positions.tolist(), torch.arange(PAGE_SIZE, device=self.device)
         out = torch.zeros_like(queries).flatten(1)
         for page_table, (start, end) in zip(batch.page_tables, pairwise(batch.starts.tolist()), strict=True):
@@ -154,7 +154,7 @@ class ReferenceKernels:
                 out[row] = _attend_once(queries[row].clone(), keys, values, sight)
         return out
 
-    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, draws: SamplingMetadata) -> tuple[Tensor, Tensor]:
         settings = zip(*(field.tolist() for field in draws), strict=True)
         scores = torch.stack([_scores(row, *draw) for row, draw in zip(logits, settings, strict=True)])
         return scores.argmax(-1), scores.softmax(-1).amax(-1).float()
@@ -189,7 +189,7 @@ def _scores(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: 
     return (logits + noise).masked_fill(logits < ranked[-1], -torch.inf)
 
 
-def _attend_once(query: Tensor, keys: Tensor, values: Tensor, sight: Sight) -> Tensor:
+def _attend_once(query: Tensor, keys: Tensor, values: Tensor, sight: AttentionParams) -> Tensor:
     scores = torch.einsum("hgd,thd->hgt", query.unflatten(0, (keys.shape[1], -1)), keys) * sight.scale
     if sight.softcap:
         scores = sight.softcap * (scores / sight.softcap).tanh()

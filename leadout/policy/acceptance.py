@@ -37,7 +37,7 @@ class _Rate:
 
 
 @dataclass
-class Lean:
+class RequestBias:
     """How far one request's guesses run above or below the average of all requests."""
 
     by_position: float = 0.0
@@ -59,20 +59,20 @@ class Acceptance:
         """From a third, while the odds are only a hope, up to 1."""
         return (self._graded + _FIRST_HOPE_EVIDENCE) / (self._graded + 3 * _FIRST_HOPE_EVIDENCE)
 
-    def by_position(self, lean: Lean) -> list[float]:
+    def by_position(self, lean: RequestBias) -> list[float]:
         """A position that has not been tried lately is taken to be like the one before it."""
         odds, now = [self._first.mean], self._clock()
         for rate in self._later:
             odds.append(rate.leaning_on(odds[-1], now))
         return [_probability(each + lean.by_position) for each in odds]
 
-    def by_confidence(self, lean: Lean) -> list[float]:
+    def by_confidence(self, lean: RequestBias) -> list[float]:
         """For each `confidence_bin`. Until it has been tried, a drafter is taken at its word."""
         now = self._clock()
         odds = (rate.leaning_on((i + 0.5) / CONFIDENCE_BINS, now) for i, rate in enumerate(self._bins))
         return [_probability(each + lean.by_confidence) for each in odds]
 
-    def learn(self, lean: Lean, confidences: Sequence[float], hits: Sequence[bool]) -> None:
+    def learn(self, lean: RequestBias, confidences: Sequence[float], hits: Sequence[bool]) -> None:
         """Called each step. `hits` runs up to the first miss, or as far as the true tokens are known."""
         # A lean fades, so that a request that lost its drafter in a hard passage gets it back.
         lean.by_position *= _LEAN_FADE

@@ -25,7 +25,7 @@ class Row:
             raise ValueError("max_depth must be at least 1, and block_size at least 0")
 
 
-class Outlook(NamedTuple):
+class Forecast(NamedTuple):
     """What a target's planner expects of a typical request."""
 
     block_sizes: tuple[int, ...]  # the best at queue depth 1, 2, ...; bypass beyond the last
@@ -39,7 +39,7 @@ class Arrival(NamedTuple):
     prompt_tokens: int
     max_tokens: int
     override: int | None = None
-    outlook: Outlook | None = None
+    forecast: Forecast | None = None
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,13 @@ class Policy:
         return Decision(min(row.block_size, self.largest_block), f"queue depth {depth}", "load")
 
     def _foresee(self, arrival: Arrival) -> tuple[int, str, Cause]:
-        depth, outlook, met = arrival.depth, arrival.outlook, f"queue depth {arrival.depth}"
-        if outlook is None:
+        depth, forecast, met = arrival.depth, arrival.forecast, f"queue depth {arrival.depth}"
+        if forecast is None:
             return self.largest_block, f"{met}: left to the target's planner", "policy"
-        if not outlook.block_sizes:
-            return 0, f"{met}: drafting does not pay at {outlook.acceptance:.0%} acceptance", "acceptance"
-        if depth > len(outlook.block_sizes):
-            return 0, f"{met}: drafting pays only up to depth {len(outlook.block_sizes)}", "load"
-        if arrival.max_tokens * outlook.savings[depth - 1] < arrival.prompt_tokens * outlook.catch_up:
+        if not forecast.block_sizes:
+            return 0, f"{met}: drafting does not pay at {forecast.acceptance:.0%} acceptance", "acceptance"
+        if depth > len(forecast.block_sizes):
+            return 0, f"{met}: drafting pays only up to depth {len(forecast.block_sizes)}", "load"
+        if arrival.max_tokens * forecast.savings[depth - 1] < arrival.prompt_tokens * forecast.catch_up:
             return 0, f"{met}: the reply is too short to repay drafting its prompt", "short_reply"
-        return outlook.block_sizes[depth - 1], met, "load"
+        return forecast.block_sizes[depth - 1], met, "load"

@@ -26,7 +26,7 @@ class Allocation(NamedTuple):
     rate: float  # expected tokens a second
 
 
-class Patience(NamedTuple):
+class StopThresholds(NamedTuple):
     """Tells a drafter when it has become too unsure to go on.
 
     A guess costs little in a pass that is run anyway, so each position has two floors for the probability

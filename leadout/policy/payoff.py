@@ -9,7 +9,7 @@ _LEAST_SAVING = 0.01
 _HALF_LIFE_S = 10.0  # of decoding
 
 
-class Lately:
+class RecentStats:
     """Fading sums over the last steps, for the operator to read."""
 
     def __init__(self) -> None:

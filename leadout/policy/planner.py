@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from leadout.policy.acceptance import Acceptance, Lean, confidence_bin
-from leadout.policy.admission import Outlook
-from leadout.policy.allocation import Offer, Pass, Patience, floors, net_value
+from leadout.policy.acceptance import Acceptance, RequestBias, confidence_bin
+from leadout.policy.admission import Forecast
+from leadout.policy.allocation import Offer, Pass, StopThresholds, floors, net_value
 
 _IN_STEP = 2  # a drafter that drafted the last step is at most this many tokens behind
 _MARGIN_TO_START = 1.05  # drafting must promise this gain to start, but none to go on, so it cannot flap
@@ -26,8 +26,8 @@ class Stream:
     generated: int
     left: int  # tokens until its length limit
     copy_confidences: Sequence[float]  # of the guesses that could be copied from its context
-    drafter_lean: Lean
-    copy_lean: Lean
+    drafter_lean: RequestBias
+    copy_lean: RequestBias
     weight: float = 1.0
 
 
@@ -35,7 +35,7 @@ class Order(NamedTuple):
     """What to ask of the drafter for one stream. With size 0, the stream offers its copied guesses."""
 
     size: int = 0
-    patience: Patience | None = None
+    patience: StopThresholds | None = None
     probe: bool = False
     offset: int = 0  # tokens at the start that a probe leaves out
 
@@ -93,8 +93,8 @@ class Planner:
             self._replies, _REPLIES_REMEMBERED
         )
 
-    def outlook(self, empty: Pass, deepest: int) -> Outlook:
-        offer = Offer(self.drafted.by_position(Lean()), _TYPICAL_CONTEXT, needs_drafting=True)
+    def forecast(self, empty: Pass, deepest: int) -> Forecast:
+        offer = Offer(self.drafted.by_position(RequestBias()), _TYPICAL_CONTEXT, needs_drafting=True)
         sizes, savings = [], []
         for depth in range(1, deepest + 1):
             rates = replace(empty, tokens=depth, attended=depth * offer.context).rates_in_unison(offer)
@@ -104,7 +104,7 @@ class Planner:
             sizes.append(size)
             savings.append(1 / rates[0] - 1 / rates[size])
         catch_up = empty.draft.reading(_TYPICAL_CONTEXT) / _TYPICAL_CONTEXT
-        return Outlook(tuple(sizes), tuple(savings), catch_up, offer.odds[0])
+        return Forecast(tuple(sizes), tuple(savings), catch_up, offer.odds[0])
 
     def _choose_sources(
         self, streams: Sequence[Stream], odds: Sequence[Sequence[float]], steady: Pass, trust: float
@@ -153,7 +153,7 @@ class Planner:
         """A sure drafter may go beyond the planned size, and an unsure one stops short of it."""
         size = next((j for j in range(planned, len(joining)) if joining[j] > 1), len(joining))
         alone[: self._smallest_block] = [0.0] * self._smallest_block
-        return Order(size, Patience(self.drafted.by_confidence(stream.drafter_lean), joining, alone))
+        return Order(size, StopThresholds(self.drafted.by_confidence(stream.drafter_lean), joining, alone))
 
     def _choose_probe(self, streams: Sequence[Stream], steady: Pass) -> int | None:
         """The stream to try the drafter on, if the budget allows and good news could make drafting pay."""
@@ -176,6 +176,6 @@ class Planner:
         )
 
 
-def _odds(source: Acceptance, lean: Lean, confidences: Sequence[float]) -> list[float]:
+def _odds(source: Acceptance, lean: RequestBias, confidences: Sequence[float]) -> list[float]:
     table = source.by_confidence(lean) if confidences else []
     return [table[confidence_bin(confidence)] for confidence in confidences]

@@ -11,7 +11,7 @@ _MOST_PREFIXES = 100_000
 _MOST_STRIKES, _MOST_LOSSES = 3, 5
 
 
-class Ledger:
+class LoadTable:
     """Where this Router's requests are, and where recent prefixes went. Safe to share between threads."""
 
     def __init__(self) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from leadout.errors import InvalidRequestError
 from leadout.text.formats import HARMONY, HERMES, LLAMA, Thinking
-from leadout.text.grammar import CallDemand, reply_grammar
 from leadout.text.parser import Field, ReplyParser, Shape
 from leadout.text.tokenizer import Tokenizer
+from leadout.text.tool_grammar import CallDemand, reply_grammar
 
 Json = Mapping[str, Any]
 

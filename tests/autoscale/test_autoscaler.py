@@ -12,7 +12,7 @@ from ray.serve import autoscaling_policy
 from ray.serve._private.common import DeploymentID
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
-from leadout import board
+from leadout import cluster_store as board
 from leadout.autoscale import Autoscaler
 
 UP, DOWN = 10, 120
@@ -83,7 +83,7 @@ class Controller:
 
     def posted(self):
         self.autoscaler._announcer._thread.submit(int).result()
-        return board.Board("app", "scaling").read().get("autoscaler", [])
+        return board.ClusterStore("app", "scaling").read().get("autoscaler", [])
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from leadout.bench.command import bench
 from leadout.errors import LeadoutError
+from leadout.tools.bench.command import bench
 
 ONE_CELL = ["--workload", "code", "--max-tokens", "7"]
-LAUNCH = "import typer; from leadout.bench.command import bench; typer.run(bench)"
+LAUNCH = "import typer; from leadout.tools.bench.command import bench; typer.run(bench)"
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def run(tmp_path, monkeypatch):
 
     def invoke(url, *arguments, plots=False):
         if not plots:
-            monkeypatch.setattr("leadout.bench.page._plots", lambda report: [])
+            monkeypatch.setattr("leadout.tools.bench.page._plots", lambda report: [])
         result = CliRunner().invoke(app, ["--url", url, *arguments])
         if not isinstance(result.exception, LeadoutError | SystemExit | None):
             raise result.exception
@@ -210,6 +210,6 @@ def test_ctrl_c_keeps_the_results_so_far(serve, tmp_path):
 
 
 def test_importing_the_command_loads_nothing_heavy():
-    code = "import sys, leadout.bench.command; print(*sys.modules)"
+    code = "import sys, leadout.tools.bench.command; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"aiohttp", "matplotlib", "numpy", "pydantic", "ray", "torch"}

@@ -4,7 +4,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from leadout.bench.loads import Poisson, Streams, Swing
+from leadout.tools.bench.loads import Poisson, Streams, Swing
 
 
 def peak_company(load, count):

@@ -5,21 +5,21 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.bench.client import Reply
-from leadout.bench.figures import Figure, busy_time
-from leadout.bench.loads import Streams, Swing
-from leadout.bench.prediction import (
+from leadout.tools.bench.client import Reply
+from leadout.tools.bench.figures import Figure, busy_time
+from leadout.tools.bench.loads import Streams, Swing
+from leadout.tools.bench.prediction import (
     Costs,
     expected_tokens,
     pass_time,
     per_token_acceptance,
     predicted_speedup,
 )
-from leadout.bench.report import build_report
-from leadout.bench.runner import Cell, Measurement, Run, Settings
-from leadout.bench.servers import Arm, Server
-from leadout.bench.tables import policy_yaml, show
-from leadout.bench.workloads import built_in
+from leadout.tools.bench.report import build_report
+from leadout.tools.bench.runner import Cell, Measurement, Run, Settings
+from leadout.tools.bench.servers import Arm, Server
+from leadout.tools.bench.tables import policy_yaml, show
+from leadout.tools.bench.workloads import built_in
 
 SERVER = Server(name="server", url="http://127.0.0.1")
 ARMS = [Arm("bypass", SERVER, 0), Arm("block 3", SERVER, 3), Arm("block 8", SERVER, 8)]

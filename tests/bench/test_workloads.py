@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.bench.prompt_file import chat, read_prompts
-from leadout.bench.workloads import built_in, from_file
 from leadout.errors import LeadoutError
+from leadout.tools.bench.prompt_file import chat, read_prompts
+from leadout.tools.bench.workloads import built_in, from_file
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 

@@ -4,7 +4,7 @@ import torch
 from leadout.cluster import preflight
 from leadout.cluster.application import warn_if_open
 from leadout.config import Config
-from leadout.engine.blueprint import Blueprint
+from leadout.engine.resolved_config import ResolvedConfig
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_a_card_is_weighed_only_if_the_replicas_will_use_it(
     monkeypatch.setattr(preflight, "room_on_one_machine", lambda *given: devices.append(given[-1].type))
     config = Config.parse({"model": target, **args})
     config.deployments["Target"]["ray_actor_options"] = options
-    preflight.share_memory(Blueprint.draw_up(config.settings), config, gpus)
+    preflight.share_memory(ResolvedConfig.resolve(config.settings), config, gpus)
     assert devices == [weighed]
 
 

@@ -10,8 +10,8 @@ import pytest
 from leadout import LLM, SamplingParams
 from leadout.deployments.drafter.draft_server import DraftServer
 from leadout.deployments.target.draft_client import RemoteDrafter
-from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
+from leadout.engine.spec.loading import load_model_drafter
 from tests.serving import eventually
 
 
@@ -29,12 +29,12 @@ def test_overlap_changes_neither_text_nor_guesses_with_real_models(target, draft
     prompts, params = ["a", "bcd", "efghij"], SamplingParams(seed=2, max_tokens=80, block_size=2)
     inline = llm.generate(prompts, params)
 
-    model, remote = load_model_drafter(llm._blueprint), RemoteDrafter()
+    model, remote = load_model_drafter(llm._resolved), RemoteDrafter()
     server = DraftServer(model, "127.0.0.1", overlap=True)
     with pytest.raises(AuthenticationError):
         remote.connect(server.address._replace(key=b"wrong"))
     remote.connect(server.address)
-    llm._engine = Engine.load(llm._blueprint, remote)
+    llm._engine = Engine.load(llm._resolved, remote)
     verify = llm._engine._runner.draw
     llm._engine._runner.draw = lambda runs: time.sleep(0.005) or verify(runs)  # time enough to draft ahead
     assert llm.generate(prompts, params) == inline

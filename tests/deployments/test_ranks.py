@@ -28,8 +28,8 @@ import ray, torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from leadout.cluster.connection import embedded_ray
 from leadout.deployments import ranks
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.settings import EngineSettings
+from leadout.engine.resolved_config import Blueprint
+from leadout.engine.config import EngineSettings
 from leadout.errors import StartupError
 from tests.passes import logits_of
 

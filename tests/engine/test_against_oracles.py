@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from leadout import LLM, SamplingParams
-from leadout.engine.drafters.interface import Draft
+from leadout.engine.spec.interface import Draft
 from leadout.kernels.reference import gumbel_noise
 from tests.drafters import GUESSES, make_pair
 

@@ -4,12 +4,12 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from leadout import LLM, SamplingParams
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache.pages import Context
-from leadout.engine.execution.runner import Runner
-from leadout.engine.execution.runs import Run
-from leadout.engine.requests.request import Sampling
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
+from leadout.engine.kv_cache.pages import Context
+from leadout.engine.request import Sampling
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.input_batch import Run
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
 from tests.real_models import LARGE, MEDIUM, SMALL
@@ -48,8 +48,8 @@ def test_logits_by_prefill_decode_and_verification(tmp_path, kernels, shape, dty
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = oracle(torch.tensor([tokens])).logits[0]
 
-    blueprint = Blueprint.draw_up(EngineSettings(folder, max_num_seqs=1))
-    runner, context, rows = Runner.load(blueprint, blueprint.target, kernels), Context(tokens), []
+    resolved = ResolvedConfig.resolve(EngineSettings(folder, max_num_seqs=1))
+    runner, context, rows = ModelRunner.load(resolved, resolved.target, kernels), Context(tokens), []
     for size, rejected in (25, 0), (17, 0), (1, 0), (3, 5), (1, 8), (13, 0):
         run = tokens[context.cached : context.cached + size] + [7] * rejected
         runner.pool.reserve(context, context.cached + len(run))

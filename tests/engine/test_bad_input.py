@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from leadout import LLM, LeadoutError, SamplingParams
-from leadout.engine.cache import memory
-from leadout.engine.settings import SpeculativeSettings
+from leadout.engine.config import SpeculativeSettings
+from leadout.engine.worker import memory_budget as memory
 from tests.tiny import byte_tokenizer, compressed_tensors, random_llama, save
 
 

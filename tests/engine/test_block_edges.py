@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout import LLM, SamplingParams, StructuredOutputsParams
-from leadout.engine.requests.reply import Reply
-from leadout.engine.requests.request import Score, Step
+from leadout.engine.reply import Reply
+from leadout.engine.request import EngineOutput, TokenLogprobs
 from leadout.policy.admission import Decision
 from tests.scripted import at_every_block_size, gist, scripted
 from tests.tiny import END, byte_tokenizer
@@ -102,13 +102,15 @@ def test_characters_of_several_bytes_and_a_grammar_that_finishes_mid_block(llm, 
 def test_pieces_join_to_the_same_reply_however_the_steps_are_cut(llm, parts, data):
     tokens = BYTES.encode("".join(parts))
     params = SamplingParams(stop="STOP", ignore_eos=True, skip_special_tokens=data.draw(st.booleans()))
-    reply = Reply(llm._blueprint.limits.admit(PROMPT, params), params, llm._tokenizer, None)
+    reply = Reply(llm._resolved.limits.admit(PROMPT, params), params, llm._tokenizer, None)
     pieces = []
     while not reply.finish_reason:
         size = data.draw(st.integers(1, 9))
         block, tokens = tokens[:size], tokens[size:]
-        scores = [Score(token, -1.0, 1, []) for token in block]
-        pieces.append(reply.add(Step(block, 0, False, None if tokens else "length", 0, logprobs=scores)))
+        scores = [TokenLogprobs(token, -1.0, 1, []) for token in block]
+        pieces.append(
+            reply.add(EngineOutput(block, 0, False, None if tokens else "length", 0, logprobs=scores))
+        )
     expected = "".join(part for part in parts if part != "<end>" or not params.skip_special_tokens)
     assert "".join(piece.content for piece in pieces) == reply.text == expected.partition("STOP")[0]
     assert [score.token for piece in pieces for score in piece.logprobs] == reply.tokens

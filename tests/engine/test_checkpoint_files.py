@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoints.tensor_files import Naming, TensorFiles
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
+from leadout.loader.tensor_files import Naming, TensorFiles
 from tests.families import FULL, SLIDING, edit_config, edit_tensors, save_family
 from tests.passes import load, logits_of
 
@@ -19,7 +19,7 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 
 def check(folder, **settings):
-    Blueprint.draw_up(EngineSettings(str(folder), **settings)).target.fetch_weights()
+    ResolvedConfig.resolve(EngineSettings(str(folder), **settings)).target.fetch_weights()
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_the_token_tables_need_only_their_own_shards(tmp_path):
     shards = dict.fromkeys(tensors, "absent.safetensors") | dict.fromkeys(tables, "tables.safetensors")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     whole.unlink()
-    target = Blueprint.draw_up(EngineSettings(str(tmp_path))).target
+    target = ResolvedConfig.resolve(EngineSettings(str(tmp_path))).target
     assert target.token_tables().fetch_weights().shapes.keys() >= tables.keys()
     with pytest.raises(StartupError, match=r"has no absent\.safetensors"):
         target.fetch_weights()

@@ -1,12 +1,12 @@
 import pytest
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.interface import Ask
-from leadout.engine.drafters.loading import load_model_drafter
-from leadout.engine.drafters.ngram import NgramDrafter
-from leadout.engine.requests.request import Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
-from leadout.policy.allocation import Patience
+from leadout.engine.config import EngineSettings, SpeculativeSettings
+from leadout.engine.request import Sampling
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.interface import Ask
+from leadout.engine.spec.loading import load_model_drafter
+from leadout.engine.spec.ngram import NgramDrafter
+from leadout.policy.allocation import StopThresholds
 
 
 def ask(tokens, size=4, request="a", patience=None):
@@ -44,7 +44,7 @@ def model(target, drafter):
     settings = EngineSettings(
         target, max_model_len=128, max_num_seqs=1, max_num_batched_tokens=16, speculative_config=speculative
     )
-    return load_model_drafter(Blueprint.draw_up(settings))
+    return load_model_drafter(ResolvedConfig.resolve(settings))
 
 
 def afresh(model, tokens):
@@ -77,7 +77,7 @@ def test_a_block_drafted_ahead_needs_no_further_pass(model, monkeypatch):
 
 
 def test_an_unsure_drafter_stops_early_and_later_in_company(model):
-    patience = Patience(odds_by_confidence=[0.5] * 10, joining=[0] + [0.1] * 5, alone=[0] + [0.35] * 5)
+    patience = StopThresholds(odds_by_confidence=[0.5] * 10, joining=[0] + [0.1] * 5, alone=[0] + [0.35] * 5)
 
     def lengths(*patiences):
         drafts = model.propose([ask([1, 2], 6, str(i), each) for i, each in enumerate(patiences)])

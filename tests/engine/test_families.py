@@ -7,16 +7,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache.pages import Context
-from leadout.engine.checkpoints.weights import Inventory
-from leadout.engine.execution.parallel import Group, Share
-from leadout.engine.execution.runner import Runner
-from leadout.engine.execution.runs import Run
-from leadout.engine.requests.request import Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.distributed.parallel import Shard, TensorParallelGroup
+from leadout.engine.config import EngineSettings, SpeculativeSettings
+from leadout.engine.kv_cache.pages import Context
+from leadout.engine.request import Sampling
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.input_batch import Run
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
+from leadout.loader.weights import Inventory
 from leadout.text import formats
 from tests.engine.test_fp8 import widened
 from tests.families import FAMILIES, YARN, edit_config, edit_tensors, random_model, save_family
@@ -35,12 +35,14 @@ WIDE |= {"linear_key_head_dim": 40, "linear_value_head_dim": 24}
 def blueprint_of(folder, **settings):
     guesses = SpeculativeSettings(method="ngram", num_speculative_tokens=5)
     small = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 64}
-    return Blueprint.draw_up(EngineSettings(str(folder), speculative_config=guesses, **small, **settings))
+    return ResolvedConfig.resolve(
+        EngineSettings(str(folder), speculative_config=guesses, **small, **settings)
+    )
 
 
 def load(folder, kernels=None):
-    blueprint = blueprint_of(folder)
-    return Runner.load(blueprint, blueprint.target, kernels)
+    resolved = blueprint_of(folder)
+    return ModelRunner.load(resolved, resolved.target, kernels)
 
 
 def logits_of(runner, passes=PASSES):
@@ -72,8 +74,8 @@ def test_logits_by_prefill_decode_and_verification(tmp_path, family):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5", "gemma4_small"])
 def test_taps_are_transformers_hidden_states(tmp_path, family):
     states = random_model(family)(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
-    blueprint = blueprint_of(save_family(family, tmp_path))
-    runner = Runner.load(blueprint, blueprint.target, taps=range(len(states)))
+    resolved = blueprint_of(save_family(family, tmp_path))
+    runner = ModelRunner.load(resolved, resolved.target, aux_layers=range(len(states)))
     runner.pool.reserve(context := Context(TOKENS), len(TOKENS))
     (drawn,) = runner.draw([Run(context, TOKENS, 1, Sampling(0, 0, 1, 0), tapped=True)])
     assert_close(drawn.features, torch.cat(states, dim=-1)[0], atol=2e-3, rtol=1e-4)
@@ -113,18 +115,20 @@ def test_fp8_experts_may_be_fused_too(tmp_path, layout):
 def test_quantised_weights_stay_narrow_and_the_footprint_knows(tmp_path, family, held_as):
     folder = save_family(family, tmp_path, dtype=torch.bfloat16)
     checkpoint = blueprint_of(folder if held_as else quantize(folder, "channel")).target
-    layers = checkpoint.load(ReferenceKernels(CPU), Group()).layers
+    layers = checkpoint.load(ReferenceKernels(CPU), TensorParallelGroup()).layers
     matrices = [each for layer in layers for each in (layer.mlp.experts.gate_up, layer.mlp.experts.down)]
     assert {each.data.dtype for each in matrices} == {held_as or torch.float8_e4m3fn}
     assert held_as or layers[0].attention.qkvz.matrix.data.dtype == torch.float8_e4m3fn
     held = sum(each.data.nbytes + each.scales.nbytes for each in matrices)
     checkpoint.build(
-        checkpoint.config, whole := Inventory(checkpoint.dtype, checkpoint.fp8_layout, Group()), 1
+        checkpoint.config,
+        whole := Inventory(checkpoint.dtype, checkpoint.fp8_layout, TensorParallelGroup()),
+        1,
     )
-    counted = Inventory(checkpoint.dtype, checkpoint.fp8_layout, Group())
+    counted = Inventory(checkpoint.dtype, checkpoint.fp8_layout, TensorParallelGroup())
     for name, shape in whole.shapes.items():
         if ".experts." in name and len(shape) == 2:
-            counted.matrix({name: Share.whole(shape[0])}, Share.whole(shape[1]))
+            counted.matrix({name: Shard.whole(shape[0])}, Shard.whole(shape[1]))
     assert counted.bytes == held
 
 
@@ -149,7 +153,9 @@ def test_two_ranks(tmp_path, family, shape, layout):
 def test_gemma_rounds_its_embedding_scale_as_transformers_does(tmp_path):
     checkpoint = blueprint_of(save_family("gemma4", tmp_path, dtype=torch.bfloat16)).target
     embedding = random_model("gemma4").bfloat16().get_input_embeddings()
-    ours = checkpoint.load(ReferenceKernels(CPU), Group()).embedding.embed(ids := torch.tensor(TOKENS))
+    ours = checkpoint.load(ReferenceKernels(CPU), TensorParallelGroup()).embedding.embed(
+        ids := torch.tensor(TOKENS)
+    )
     assert torch.equal(ours.bfloat16(), embedding(ids))
 
 
@@ -166,7 +172,7 @@ def test_yarn_in_the_older_spelling_lengthens_the_context(tmp_path):
     del config["rope_parameters"]
     scaling = {"type": "yarn", "factor": YARN["factor"], "original_max_position_embeddings": 1024}
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4, "rope_scaling": scaling}))
-    assert Blueprint.draw_up(EngineSettings(str(tmp_path))).target.context == 4096
+    assert ResolvedConfig.resolve(EngineSettings(str(tmp_path))).target.context == 4096
     assert_close(logits_of(load(tmp_path)), expected(random_model("qwen3")), atol=1e-3, rtol=0)
 
 
@@ -184,7 +190,7 @@ def test_parsers_and_end_tokens(tmp_path, family, template, thinking, calling):
     shutil.copy(chat_templates() / f"{template}.jinja", tmp_path / "chat_template.jinja")
     edit_config(tmp_path, eos_token_id=[1, 106])
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 50}')
-    blueprint = blueprint_of(tmp_path)
-    tokenizer = blueprint.target.tokenizer()
+    resolved = blueprint_of(tmp_path)
+    tokenizer = resolved.target.tokenizer()
     assert (tokenizer.thinking, tokenizer.calling) == (thinking, calling)
-    assert blueprint.limits.end_tokens == {END, 1, 50, 106}
+    assert resolved.limits.end_tokens == {END, 1, 50, 106}

@@ -12,8 +12,8 @@ from transformers import DynamicCache
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from leadout import LLM, SamplingParams
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
@@ -79,8 +79,8 @@ def test_the_footprint_is_what_is_held_and_counts_a_byte_a_weight(tmp_path, layo
             return super().pack(weight, scales)
 
     folder = save(random_llama(**WHOLE_BLOCKS).bfloat16(), tmp_path)
-    wide = Blueprint.draw_up(EngineSettings(folder)).target.footprint
-    narrow = Blueprint.draw_up(
+    wide = ResolvedConfig.resolve(EngineSettings(folder)).target.footprint
+    narrow = ResolvedConfig.resolve(
         EngineSettings(quantize(folder, layout), kv_cache_dtype="fp8")
     ).target.footprint
     load(folder, Weighing(CPU))
@@ -93,7 +93,7 @@ def test_ranks_that_would_cut_a_block_are_refused_before_any_download(tmp_path):
     folder = quantize(save(random_llama(head_dim=64), tmp_path), "block")
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(StartupError, match=r"tensor_parallel_size 2 .*384 inputs would be cut at 192"):
-        Blueprint.draw_up(EngineSettings(folder, tensor_parallel_size=2))
+        ResolvedConfig.resolve(EngineSettings(folder, tensor_parallel_size=2))
 
 
 @both_kernels

@@ -10,11 +10,11 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from leadout import LLM, SamplingParams
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.models.generic import _compute_buffers
-from leadout.engine.models.interception import Interception
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
+from leadout.models.interception import Interception
+from leadout.models.transformers_fallback import _compute_buffers
 from tests.families import edit_tensors
 from tests.passes import TOKENS, load, logits_of
 from tests.real_models import DISTILGPT2, GPT2
@@ -112,7 +112,7 @@ def test_a_file_in_gpt2s_published_layout_is_read_whole_and_held_once(tmp_path):
     tensors = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(file).items()}
     save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 128, 128)}, file)
     assert_close(logits_of(load(folder)), model(torch.tensor([TOKENS])).logits[0], atol=2e-4, rtol=0)
-    checkpoint = pickle.loads(pickle.dumps(Blueprint.draw_up(EngineSettings(folder)).target))
+    checkpoint = pickle.loads(pickle.dumps(ResolvedConfig.resolve(EngineSettings(folder)).target))
     assert checkpoint.footprint.weight_bytes == 4 * model.num_parameters()
     del tensors["h.1.ln_2.bias"]
     save_file(tensors, file)
@@ -148,15 +148,15 @@ def test_what_cannot_be_right_is_refused_before_any_weight_is_read(
 ):
     config = AutoConfig.for_model(kind, architectures=[architecture], **SHAPE | keys)
     with pytest.raises(StartupError, match=message):
-        Blueprint.draw_up(EngineSettings(save(config, tmp_path)))
+        ResolvedConfig.resolve(EngineSettings(save(config, tmp_path)))
 
 
 def test_several_ranks_and_a_context_that_would_change_the_rotation_are_refused(tmp_path):
     folder = save(random_model("phi3"), tmp_path)
     with pytest.raises(StartupError, match=r"tensor_parallel_size 2 does not suit.*cannot be divided"):
-        Blueprint.draw_up(EngineSettings(folder, tensor_parallel_size=2))
+        ResolvedConfig.resolve(EngineSettings(folder, tensor_parallel_size=2))
     with pytest.raises(StartupError, match=r"max_model_len.*64"):
-        Blueprint.draw_up(EngineSettings(folder, max_model_len=65))
+        ResolvedConfig.resolve(EngineSettings(folder, max_model_len=65))
 
 
 @pytest.mark.slow
@@ -176,7 +176,7 @@ def test_gpt2_with_distilgpt2_on_real_weights():
 def test_what_the_class_ignores_may_be_stored_but_not_another_tied_head(tmp_path, monkeypatch):
     model = random_model("gemma2")
     monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"])
-    target = Blueprint.draw_up(EngineSettings(save(model, tmp_path))).target
+    target = ResolvedConfig.resolve(EngineSettings(save(model, tmp_path))).target
     edit_tensors(tmp_path, lambda old: old | {"model.layers.2.eh_proj.weight": torch.ones(2, 2)})
     target.fetch_weights()
     edit_tensors(tmp_path, lambda old: old | {"lm_head.weight": -old["model.embed_tokens.weight"]})

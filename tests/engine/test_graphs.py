@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache.pages import Context
-from leadout.engine.drafters.loading import load_model_drafter
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.execution.graphs import GraphedPasses
-from leadout.engine.execution.runner import Runner
-from leadout.engine.execution.runs import Run
-from leadout.engine.models.interface import Model
-from leadout.engine.requests.request import Request, Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.kv_cache.pages import Context
+from leadout.engine.request import Request, Sampling
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.loading import load_model_drafter
+from leadout.engine.worker.cuda_graph import GraphedPasses
+from leadout.engine.worker.input_batch import Run
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
+from leadout.models.interface import Model
 from leadout.policy.admission import Decision
 
 
@@ -81,24 +81,24 @@ class Recorder(CpuKernels):
             self.inputs += [(each.data_ptr(), each.shape) for each in tensors]
 
 
-def graphed(blueprint, checkpoint, kernels):
-    runner = Runner.load(blueprint, checkpoint, kernels)
+def graphed(resolved, checkpoint, kernels):
+    runner = ModelRunner.load(resolved, checkpoint, kernels)
     parts = runner.model, kernels, runner.stores, runner.vocabulary, runner.capacity
-    passes = GraphedPasses(*parts, kernels.capture, blueprint.taps)
+    passes = GraphedPasses(*parts, kernels.capture, resolved.aux_layers)
     assert not any(tensor.view(torch.uint8).any() for store in runner.stores for tensor in store.tensors)
     return replace(runner, passes=passes)
 
 
 @pytest.fixture(scope="module")
-def blueprint(target, drafter):
+def resolved(target, drafter):
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=5)
     limits = {"max_model_len": 200, "max_num_seqs": 4, "max_num_batched_tokens": 30}
-    return Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **limits))
+    return ResolvedConfig.resolve(EngineSettings(target, speculative_config=speculative, **limits))
 
 
 @pytest.fixture(scope="module")
-def runners(blueprint):
-    return Runner.load(blueprint, blueprint.target), graphed(blueprint, blueprint.target, Recorder())
+def runners(resolved):
+    return ModelRunner.load(resolved, resolved.target), graphed(resolved, resolved.target, Recorder())
 
 
 samplings = st.builds(
@@ -132,20 +132,20 @@ def test_any_passes_draw_the_same_bits_as_eager_ones(runners, passes):
 class Echo(Model):
     """Keeps nothing, and gives back the features that it reads, beside their positions."""
 
-    hidden_size = feature_size = 3
-    cache_shapes, taps = (), (0, 1)
+    hidden_size = input_hidden_size = 3
+    cache_shapes, aux_layers = (), (0, 1)
 
-    def forward(self, inputs, taps=()):
-        return inputs.features, [inputs.features, inputs.positions[:, None].float()][: len(taps)]
+    def forward(self, inputs, aux_layers=()):
+        return inputs.features, [inputs.features, inputs.positions[:, None].float()][: len(aux_layers)]
 
     def logits(self, hidden):
         return hidden
 
 
-def test_features_come_out_for_the_runs_that_ask_and_outlive_the_next_pass(blueprint, monkeypatch):
-    monkeypatch.setattr(Blueprint, "taps", (2, 0))
+def test_features_come_out_for_the_runs_that_ask_and_outlive_the_next_pass(resolved, monkeypatch):
+    monkeypatch.setattr(ResolvedConfig, "taps", (2, 0))
     tokens, greedy, results = [5, 6, 7], Sampling(0, 0, 1, 0), []
-    for runner in Runner.load(blueprint, blueprint.target), graphed(blueprint, blueprint.target, Recorder()):
+    for runner in ModelRunner.load(resolved, resolved.target), graphed(resolved, resolved.target, Recorder()):
         runs = [Run(Context([]), [9, 9], 1, greedy), Run(Context([]), tokens, 1, greedy, tapped=True)]
         assert all(runner.pool.reserve(run.context, 3) for run in runs)
         plain, tapped = runner.draw(runs)
@@ -161,7 +161,7 @@ def test_features_come_out_for_the_runs_that_ask_and_outlive_the_next_pass(bluep
 def test_features_go_into_a_model_that_keeps_nothing(runners):
     lent, given = runners[0].lend(Echo()), torch.eye(3)
     parts = lent.model, lent.passes.kernels, [], lent.vocabulary, lent.capacity
-    for runner in lent, replace(lent, passes=GraphedPasses(*parts, lambda work: work, Echo.taps)):
+    for runner in lent, replace(lent, passes=GraphedPasses(*parts, lambda work: work, Echo.aux_layers)):
         assert runner.measure_costs().seconds(1) > 0
         runs = [
             Run(
@@ -184,16 +184,16 @@ def generate(engine, block_sizes):
     return replies
 
 
-def test_prefill_drafting_and_every_block_size_replay_what_was_captured_at_the_start(blueprint):
+def test_prefill_drafting_and_every_block_size_replay_what_was_captured_at_the_start(resolved):
     kernels, block_sizes = Recorder(), [5, 0, 3, 1, 5, 2, 4]
 
     def load(*model):
         return graphed(*model, kernels)
 
-    engine = Engine.load(blueprint, load_model_drafter(blueprint, load), load)
+    engine = Engine.load(resolved, load_model_drafter(resolved, load), load)
     captures, kernels.replays, kernels.from_python = kernels.captures, 0, 0
     replies = generate(engine, block_sizes)
     assert (kernels.captures, kernels.from_python) == (captures, 0)
     assert kernels.replays > 100
-    assert replies == generate(Engine.load(blueprint), block_sizes)
+    assert replies == generate(Engine.load(resolved), block_sizes)
     assert max(map(len, replies["0"])) > 2

@@ -13,7 +13,7 @@ import pytest
 OLD, NEW = "a" * 40, "b" * 40
 FETCH = """
 import sys
-from leadout.engine.checkpoints.hub import Source
+from leadout.loader.hub import Source
 from leadout.errors import StartupError
 try:
     source = Source.resolve(sys.argv[1], sys.argv[2] or None)

@@ -12,21 +12,21 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache import memory
-from leadout.engine.cache.footprint import CachePlan, Footprint, Room
-from leadout.engine.cache.memory import CardBudget, budget_for, room_granted, room_on_one_machine
-from leadout.engine.drafters.loading import load_model_drafter
+from leadout.distributed.parallel import TensorParallelGroup
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.execution.parallel import Group
-from leadout.engine.execution.runner import Runner
-from leadout.engine.models.interface import KVShape
-from leadout.engine.requests.request import Request, Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.kv_cache.spec import CachePlan, CacheSize, CacheSpec
+from leadout.engine.request import Request, Sampling
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.loading import load_model_drafter
+from leadout.engine.worker import memory_budget as memory
+from leadout.engine.worker.memory_budget import CardBudget, budget_for, room_granted, room_on_one_machine
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.errors import StartupError
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.interface import DeltaShape
 from leadout.kernels.reference import ReferenceKernels
+from leadout.models.interface import KVShape
 from leadout.policy.admission import Decision
 from tests.passes import CPU
 from tests.real_sizes import CONFIGS
@@ -55,7 +55,7 @@ class Card:
 
 
 @pytest.fixture(scope="module")
-def draw_up(target, tmp_path_factory):
+def resolve(target, tmp_path_factory):
     """Llama 3's configs, without their weights."""
     folders = {}
     for name, sizes in SIZES.items():
@@ -65,21 +65,23 @@ def draw_up(target, tmp_path_factory):
         (folder / "config.json").write_text(json.dumps(config))
         folders[name] = str(folder)
 
-    def draw_up(name, placement=None, **settings):
+    def resolve(name, placement=None, **settings):
         speculative = placement and SpeculativeSettings(model=folders["1B"], placement=placement)
-        return Blueprint.draw_up(EngineSettings(folders[name], speculative_config=speculative, **settings))
+        return ResolvedConfig.resolve(
+            EngineSettings(folders[name], speculative_config=speculative, **settings)
+        )
 
-    return draw_up
+    return resolve
 
 
 def sizes(footprint):
     return footprint.weight_bytes, footprint.page_bytes
 
 
-def fill(blueprint, checkpoint, card, peak=GB // 4):
+def fill(resolved, checkpoint, card, peak=GB // 4):
     """Loads a model and its cache, and returns the pages."""
     budget, (weight_bytes, page_bytes) = (
-        CardBudget(blueprint, checkpoint, card),
+        CardBudget(resolved, checkpoint, card),
         sizes(checkpoint.rank_footprint),
     )
     budget.estimate()
@@ -89,28 +91,28 @@ def fill(blueprint, checkpoint, card, peak=GB // 4):
     return pages
 
 
-def test_footprints_match_the_published_sizes(draw_up):
-    assert sizes(draw_up("8B").target.footprint) == (pytest.approx(2 * 8.03e9, rel=1e-3), 16 * 131072)
-    assert sizes(draw_up("70B", tensor_parallel_size=2).target.rank_footprint) == (
+def test_footprints_match_the_published_sizes(resolve):
+    assert sizes(resolve("8B").target.footprint) == (pytest.approx(2 * 8.03e9, rel=1e-3), 16 * 131072)
+    assert sizes(resolve("70B", tensor_parallel_size=2).target.rank_footprint) == (
         pytest.approx(70.55e9, rel=1e-3),
         16 * 327680 / 2,
     )
 
 
-def test_the_cache_takes_what_the_weights_and_the_largest_pass_leave(draw_up):
-    blueprint, card = draw_up("8B"), Card()
-    pages = fill(blueprint, blueprint.target, card)
+def test_the_cache_takes_what_the_weights_and_the_largest_pass_leave(resolve):
+    resolved, card = resolve("8B"), Card()
+    pages = fill(resolved, resolved.target, card)
     assert 70 * GB < card.tensors < 0.9 * 80 * GB - GB // 2
-    page_bytes = blueprint.target.footprint.page_bytes
-    fewer = fill(blueprint, blueprint.target, Card(), peak=5 * GB // 4)
+    page_bytes = resolved.target.footprint.page_bytes
+    fewer = fill(resolved, resolved.target, Card(), peak=5 * GB // 4)
     assert (pages - fewer) * page_bytes == pytest.approx(2 * GB, abs=page_bytes)
-    halved = draw_up("8B", kv_cache_dtype="fp8")
+    halved = resolve("8B", kv_cache_dtype="fp8")
     assert fill(halved, halved.target, Card()) // 2 == pages
 
 
 @pytest.fixture(scope="module")
-def pair(draw_up):
-    return draw_up("8B", "shared", max_model_len=2048, max_num_seqs=4096)
+def pair(resolve):
+    return resolve("8B", "shared", max_model_len=2048, max_num_seqs=4096)
 
 
 @given(st.integers(20, 180), st.tuples(*[st.integers(0, 2 * GB)] * 2), st.booleans(), st.booleans())
@@ -127,25 +129,25 @@ def test_a_target_and_its_drafter_keep_within_one_share_in_either_order(pair, si
     assert any(peaks) or max(pages) < 1.6 * min(pages)
 
 
-def test_a_drafter_on_its_own_card_takes_that_cards_share(draw_up):
-    blueprint, card = draw_up("8B", "dedicated", max_model_len=8192, kv_cache_memory_bytes=4 * GB), Card()
-    assert fill(blueprint, blueprint.target, Card()) == 4 * GB // blueprint.target.footprint.page_bytes
-    fill(blueprint, blueprint.drafter, card)
+def test_a_drafter_on_its_own_card_takes_that_cards_share(resolve):
+    resolved, card = resolve("8B", "dedicated", max_model_len=8192, kv_cache_memory_bytes=4 * GB), Card()
+    assert fill(resolved, resolved.target, Card()) == 4 * GB // resolved.target.footprint.page_bytes
+    fill(resolved, resolved.drafter, card)
     assert 70 * GB < card.tensors < 72 * GB
 
 
 @pytest.mark.parametrize(
     ("placement", "targets"), [("shared", 16), ("dedicated", 16), ("inline", 1), ("auto", 1)]
 )
-def test_a_drafter_actor_has_room_for_several_targets(draw_up, monkeypatch, placement, targets):
+def test_a_drafter_actor_has_room_for_several_targets(resolve, monkeypatch, placement, targets):
     monkeypatch.setattr(memory, "available_memory", lambda: 44 * GB)
-    blueprint = draw_up("8B", placement, max_model_len=1600, max_num_seqs=2)
-    assert [fill(blueprint, each, Card()) for each in blueprint.checkpoints] == [200, 200 * targets]
-    with budget_for(blueprint, blueprint.drafter, CPU) as budget:
+    resolved = resolve("8B", placement, max_model_len=1600, max_num_seqs=2)
+    assert [fill(resolved, each, Card()) for each in resolved.checkpoints] == [200, 200 * targets]
+    with budget_for(resolved, resolved.drafter, CPU) as budget:
         assert (budget.usual, budget.room(None)) == ((200, 2), (200 * targets, 2 * targets))
     monkeypatch.setattr(memory, "available_memory", lambda: 4 * GB)
-    with budget_for(blueprint, blueprint.drafter, CPU) as budget:
-        weight_bytes, page_bytes = sizes(blueprint.drafter.footprint)
+    with budget_for(resolved, resolved.drafter, CPU) as budget:
+        weight_bytes, page_bytes = sizes(resolved.drafter.footprint)
         assert budget.usual.pages == 200 <= budget.room(None).pages < (4 * GB - weight_bytes) / page_bytes
 
 
@@ -161,8 +163,8 @@ def test_the_rehearsal_is_as_large_as_any_pass_that_the_engine_runs(target, draf
             self.largest = np.maximum(self.largest, [0, 0, 0, len(logits)])
             return super().sample(logits, *rest)
 
-    def load(blueprint, checkpoint):
-        runner = Runner.load(blueprint, checkpoint, kernels := Measuring())
+    def load(resolved, checkpoint):
+        runner = ModelRunner.load(resolved, checkpoint, kernels := Measuring())
         rehearsed[kernels], kernels.largest = kernels.largest, np.zeros(4)
         return runner
 
@@ -171,8 +173,8 @@ def test_the_rehearsal_is_as_large_as_any_pass_that_the_engine_runs(target, draf
     monkeypatch.setattr(Card, "peak", lambda card, work: work() or 0)
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=5)
     limits = {"max_model_len": 100, "max_num_seqs": 4, "max_num_batched_tokens": 12}
-    blueprint = Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **limits))
-    engine = Engine.load(blueprint, load_model_drafter(blueprint, load), load)
+    resolved = ResolvedConfig.resolve(EngineSettings(target, speculative_config=speculative, **limits))
+    engine = Engine.load(resolved, load_model_drafter(resolved, load), load)
     for seed, length in enumerate([1, 2, 3, 60, 1, 40]):
         engine.add(Request([seed + 1] * length, 40, Sampling(1.0, 0, 1.0, seed), decision=Decision(5, "")))
     while engine.scheduler.depth:
@@ -189,107 +191,107 @@ def test_weights_pass_through_ram_one_matrix_at_a_time(target):
             return super().pack(weight, scales)
 
     seen = []
-    Blueprint.draw_up(EngineSettings(target)).target.load(Forgetful(CPU), Group())
+    ResolvedConfig.resolve(EngineSettings(target)).target.load(Forgetful(CPU), TensorParallelGroup())
     assert len(seen) == 10
 
 
-def test_a_card_that_is_partly_in_use(draw_up):
-    blueprint, card = draw_up("8B"), Card(others=40 * GB)
-    fill(blueprint, blueprint.target, card)
+def test_a_card_that_is_partly_in_use(resolve):
+    resolved, card = resolve("8B"), Card(others=40 * GB)
+    fill(resolved, resolved.target, card)
     assert GB < card.free() < 2 * GB
     with pytest.raises(StartupError, match=r"20.00 GB is free. Set max_model_len.*Something else is using"):
-        fill(blueprint, blueprint.target, Card(others=60 * GB))
+        fill(resolved, resolved.target, Card(others=60 * GB))
 
 
-def test_too_small_a_card_is_refused_with_the_numbers_before_loading(draw_up, monkeypatch):
+def test_too_small_a_card_is_refused_with_the_numbers_before_loading(resolve, monkeypatch):
     monkeypatch.setattr(memory, "Card", lambda device: Card())
-    blueprint = draw_up("70B")
+    resolved = resolve("70B")
     refusal = (
         r"141.11 GB for weights.*72.00 GB is free.*80.00 GB.*gpu_memory_utilization is 0.9.*tensor_parallel"
     )
     with pytest.raises(StartupError, match=refusal):
-        room_on_one_machine(blueprint, 1, 0, CUDA)
-    with pytest.raises(StartupError, match=refusal), budget_for(blueprint, blueprint.target, CUDA):
+        room_on_one_machine(resolved, 1, 0, CUDA)
+    with pytest.raises(StartupError, match=refusal), budget_for(resolved, resolved.target, CUDA):
         pytest.fail("It began to load.")
-    assert room_on_one_machine(draw_up("70B", "auto", tensor_parallel_size=4), 1, 1, CUDA) is None
+    assert room_on_one_machine(resolve("70B", "auto", tensor_parallel_size=4), 1, 1, CUDA) is None
 
 
-def test_running_out_while_loading_names_the_numbers(draw_up, monkeypatch):
+def test_running_out_while_loading_names_the_numbers(resolve, monkeypatch):
     monkeypatch.setattr(memory, "Card", lambda device: Card(others=70 * GB))
-    blueprint = draw_up("8B")
+    resolved = resolve("8B")
     with (
         pytest.raises(StartupError, match=r"need 16.06 GB, and 10.00 GB of the card's 80.00 GB was free"),
-        budget_for(blueprint, blueprint.target, CUDA),
+        budget_for(resolved, resolved.target, CUDA),
     ):
         raise torch.OutOfMemoryError
 
 
-def test_replicas_and_ranks_on_one_machine_share_its_ram(draw_up, monkeypatch):
+def test_replicas_and_ranks_on_one_machine_share_its_ram(resolve, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 44 * GB)
-    blueprint = draw_up("8B", "shared", max_model_len=2048, tensor_parallel_size=2)
-    assert room_on_one_machine(blueprint, 1, 1, CPU) is None
-    pages = room_on_one_machine(blueprint, 2, 1, CPU).pages
-    target, drafter = blueprint.target.footprint, blueprint.drafter.footprint
+    resolved = resolve("8B", "shared", max_model_len=2048, tensor_parallel_size=2)
+    assert room_on_one_machine(resolved, 1, 1, CPU) is None
+    pages = room_on_one_machine(resolved, 2, 1, CPU).pages
+    target, drafter = resolved.target.footprint, resolved.drafter.footprint
     caches = 2 * pages * (target.page_bytes + drafter.page_bytes)  # the one drafter caches for both
     assert 2 * target.weight_bytes + drafter.weight_bytes + caches == pytest.approx(41.3 * GB, abs=0.05 * GB)
     with pytest.raises(StartupError, match="does not fit in memory"):
-        room_on_one_machine(blueprint, 3, 1, CPU)
+        room_on_one_machine(resolved, 3, 1, CPU)
 
 
 @pytest.fixture(scope="module")
 def published(target, tmp_path_factory):
-    def draw_up(name, fp8=False, **settings):
+    def resolve(name, fp8=False, **settings):
         folder = shutil.copytree(target, tmp_path_factory.mktemp("published") / name)
         config = CONFIGS[name] | ({"quantization_config": FP8_LAYOUTS["block"][0]} if fp8 else {})
         (folder / "config.json").write_text(json.dumps(config))
-        blueprint = Blueprint.draw_up(EngineSettings(str(folder), **settings).for_device("cuda"))
+        resolved = ResolvedConfig.resolve(EngineSettings(str(folder), **settings).for_device("cuda"))
         return (
-            blueprint,
-            CachePlan(blueprint.settings, blueprint.target.context),
-            [blueprint.target.footprint],
+            resolved,
+            CachePlan(resolved.settings, resolved.target.context),
+            [resolved.target.footprint],
         )
 
-    return draw_up
+    return resolve
 
 
 def test_recurrent_states_get_fewer_seats_than_requests_rather_than_most_of_the_cache(published):
-    blueprint, plan, models = published("Qwen3.6-27B", fp8=True, max_num_seqs=256)
-    seat = plan.bytes(models, Room(0, 2)) - plan.bytes(models, Room(0, 1))
+    resolved, plan, models = published("Qwen3.6-27B", fp8=True, max_num_seqs=256)
+    seat = plan.bytes(models, CacheSize(0, 2)) - plan.bytes(models, CacheSize(0, 1))
     assert 3 * 144 * 2**20 < seat < 3.2 * 144 * 2**20  # with two snapshots
-    room = CardBudget(blueprint, blueprint.target, Card()).estimate()
+    room = CardBudget(resolved, resolved.target, Card()).estimate()
     assert 32 < room.seats < 64 and room.pages * 16 >= 262_144
     assert 70 * GB < models[0].weight_bytes + plan.bytes(models, room) < 72 * GB
 
 
 def test_sliding_layers_let_a_long_context_fit(published):
-    blueprint, plan, models = published("gemma-4-31B", fp8=True)
+    resolved, plan, models = published("gemma-4-31B", fp8=True)
     assert plan.bytes(models, plan.least) == pytest.approx(23.3 * GB, rel=0.01)  # 236 if all were full
-    room = CardBudget(blueprint, blueprint.target, Card()).estimate()
+    room = CardBudget(resolved, resolved.target, Card()).estimate()
     assert room.pages * 16 >= 262_144 and room.seats > 8
 
-    blueprint, *_ = published("gemma-4-31B")
+    resolved, *_ = published("gemma-4-31B")
     with pytest.raises(StartupError, match=r"Set max_model_len to \d+") as refusal:
-        CardBudget(blueprint, blueprint.target, Card()).estimate()
-    blueprint, *_ = published(
+        CardBudget(resolved, resolved.target, Card()).estimate()
+    resolved, *_ = published(
         "gemma-4-31B", max_model_len=int(re.findall(r"to (\d+) or", str(refusal.value))[0])
     )
-    assert CardBudget(blueprint, blueprint.target, Card()).estimate().seats >= 4
+    assert CardBudget(resolved, resolved.target, Card()).estimate().seats >= 4
 
 
 @pytest.mark.parametrize("name", ["Qwen3.6-27B", "gpt-oss-20b"])
 def test_a_long_context_on_a_cpu_leaves_seats_to_batch_with(published, monkeypatch, name):
-    blueprint, plan, models = published(name)
+    resolved, plan, models = published(name)
     scarce = models[0].weight_bytes + memory._WORKING_BYTES + plan.bytes(models, plan.least)
     for free, seats in (200 * GB, 16), (scarce, 1):
         monkeypatch.setattr(memory, "available_memory", lambda free=free: free)
-        with budget_for(blueprint, blueprint.target, CPU) as budget:
+        with budget_for(resolved, resolved.target, CPU) as budget:
             assert budget.room(None) == (plan.least.pages, seats)
 
 
 def test_the_documented_examples_batch_on_one_card(published):
     for name, settings in ("Qwen3.6-35B-A3B", {"fp8": True}), ("gemma-4-31B", {"max_model_len": 16384}):
-        blueprint, *_ = published(name, **settings)
-        assert CardBudget(blueprint, blueprint.target, Card()).estimate().seats >= 4
+        resolved, *_ = published(name, **settings)
+        assert CardBudget(resolved, resolved.target, Card()).estimate().seats >= 4
 
 
 layers = st.lists(
@@ -300,7 +302,7 @@ layers = st.lists(
 @given(st.lists(layers, min_size=1, max_size=2), st.integers(1, 9000), st.integers(0, 10**8), st.booleans())
 def test_any_layers_get_room_for_one_request_within_the_budget_or_are_refused(shapes, context, free, reuse):
     plan = CachePlan(settings := EngineSettings("any", enable_prefix_caching=reuse), context)
-    models = [Footprint(0, tuple(each), torch.float16) for each in shapes]
+    models = [CacheSpec(0, tuple(each), torch.float16) for each in shapes]
     if plan.bytes(models, plan.least) > free:
         with pytest.raises(StartupError, match="does not fit"):
             room_granted(settings, plan.most, models, context, free, working=0)

@@ -10,10 +10,10 @@ import torch
 from leadout import LLM, SamplingParams
 from leadout.deployments.drafter.draft_server import DraftServer
 from leadout.deployments.target.draft_client import RemoteDrafter
-from leadout.engine.drafters.interface import Ask, Draft, Features
-from leadout.engine.drafters.loading import load_model_drafter
 from leadout.engine.engine import Engine
-from leadout.engine.requests.request import Sampling
+from leadout.engine.request import Sampling
+from leadout.engine.spec.interface import Ask, Draft, Features
+from leadout.engine.spec.loading import load_model_drafter
 from leadout.policy.allocation import Pass
 from leadout.policy.planner import Order
 from tests.drafters import GUESSES, make_pair
@@ -133,14 +133,14 @@ def test_preemption_and_a_socket_change_no_guess(kind, tmp_path):
     llm, params = LLM(target, speculative_config=speculative, **SMALL), replace(HOT, block_size=GUESSES)
     inline = llm.generate(PROMPTS, params)
 
-    drafter, remote = load_model_drafter(llm._blueprint), RemoteDrafter()
+    drafter, remote = load_model_drafter(llm._resolved), RemoteDrafter()
     server = DraftServer(drafter, "127.0.0.1", overlap=True)
     remote.connect(server.address)
-    llm._engine = Engine.load(llm._blueprint, remote)
+    llm._engine = Engine.load(llm._resolved, remote)
     assert llm.generate(PROMPTS, params) == inline
     eventually(lambda: drafter.pool.used == server.requests == 0)
 
-    room = 12 * llm._blueprint.target.footprint.page_bytes
+    room = 12 * llm._resolved.target.footprint.page_bytes
     tight = LLM(target, speculative_config=speculative, kv_cache_memory_bytes=room, **SMALL)
     prompts, params = [[token] * 20 for token in range(1, 6)], replace(params, max_tokens=50)
     assert tokens(tight.generate(prompts, params)) == tokens(llm.generate(prompts, params))
@@ -255,5 +255,5 @@ def test_eagle3_attends_no_further_than_it_was_trained_to(tmp_path):
     edit_config(speculative["model"], max_position_embeddings=64)
     for context, window in (64, 0), (192, 64):
         llm = LLM(target, speculative_config=speculative, max_model_len=context)
-        assert [shape.window for shape in llm._blueprint.drafter.footprint.shapes] == [window]
+        assert [shape.window for shape in llm._resolved.drafter.footprint.shapes] == [window]
     assert llm.generate(PROMPTS[2:], replace(HOT, block_size=2))[0].speculation.accepted

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from leadout import LLM, SamplingParams
-from leadout.engine.blueprint import Blueprint
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.execution import runner
-from leadout.engine.execution.graphs import GraphedPasses
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker import model_runner as runner
+from leadout.engine.worker.cuda_graph import GraphedPasses
 from leadout.errors import StartupError
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
@@ -42,8 +42,8 @@ def test_graphs_give_the_same_guesses(kind, tmp_path, monkeypatch):
     pair, prompts = make_pair(kind, READERS[kind], tmp_path), [TOKENS, TOKENS[:3], TOKENS[5:]]
     eager = guesses(LLM(pair.target, speculative_config=pair.speculative, **SMALL), prompts)
 
-    def graphed(model, kernels, stores, vocabulary, taps, capacity, eager):
-        return GraphedPasses(model, kernels, stores, vocabulary, capacity, lambda work: work, taps)
+    def graphed(model, kernels, stores, vocabulary, aux_layers, capacity, eager):
+        return GraphedPasses(model, kernels, stores, vocabulary, capacity, lambda work: work, aux_layers)
 
     monkeypatch.setattr(runner, "_passes", graphed)
     assert guesses(LLM(pair.target, speculative_config=pair.speculative, **SMALL), prompts) == eager
@@ -69,11 +69,13 @@ def test_a_target_on_two_ranks_gives_the_same_guesses(kind, tmp_path):
     pair = make_pair(kind, READERS[kind], tmp_path)
     llm = LLM(pair.target, speculative_config=pair.speculative, **SMALL)
     expected = guesses(llm, [TOKENS])
-    with ranks(blueprint := Blueprint.draw_up(replace(llm._blueprint.settings, tensor_parallel_size=2))) as (
+    with ranks(
+        resolved := ResolvedConfig.resolve(replace(llm._resolved.settings, tensor_parallel_size=2))
+    ) as (
         first,
         _,
     ):
-        llm._engine = Engine.load(blueprint, load=lambda *_: first)
+        llm._engine = Engine.load(resolved, load=lambda *_: first)
         assert guesses(llm, [TOKENS]) == expected
 
 
@@ -81,4 +83,6 @@ def test_gemmas_assistant_needs_the_whole_cache(tmp_path):
     pair = make_pair("assistant", "gemma4", tmp_path)
     speculative = SpeculativeSettings(method="mtp", **pair.speculative)
     with pytest.raises(StartupError, match="needs a tensor_parallel_size of 1"):
-        Blueprint.draw_up(EngineSettings(pair.target, tensor_parallel_size=2, speculative_config=speculative))
+        ResolvedConfig.resolve(
+            EngineSettings(pair.target, tensor_parallel_size=2, speculative_config=speculative)
+        )

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout import LLM, InvalidRequestError, SamplingParams, StartupError
-from leadout.engine.execution import passes
+from leadout.engine.worker import passes
 from leadout.kernels.reference import gumbel_noise
 from tests.scripted import gist
 from tests.tiny import END, random_llama, save

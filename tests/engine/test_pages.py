@@ -5,8 +5,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leadout.engine.cache.pages import Context, PagePool
-from leadout.engine.requests.request import Request, Sampling
+from leadout.engine.kv_cache.pages import Context, PagePool
+from leadout.engine.request import Request, Sampling
 from leadout.engine.scheduler import Job, Scheduler
 from leadout.kernels.constants import PAGE_SIZE
 

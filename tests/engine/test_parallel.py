@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from leadout.engine.blueprint import Blueprint
+from leadout.distributed.parallel import TensorParallelGroup
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.execution.parallel import Group
-from leadout.engine.requests.request import Request, Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.request import Request, Sampling
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.kernels.reference import ReferenceKernels
 from leadout.policy.admission import Decision
 from tests.passes import CPU, TOKENS, load, logits_of, ranks
@@ -24,7 +24,7 @@ SMALL = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 8}
 
 @given(st.integers(8, 5000), st.sampled_from([1, 128]), st.integers(1, 8))
 def test_shares_cover_a_dimension_evenly(total, unit, size):
-    shares = Group(0, size).shares(total, unit)
+    shares = TensorParallelGroup(0, size).shares(total, unit)
     assert [index for share in shares for index in range(share.start, share.stop)] == [*range(total)]
     assert all(0 < share.size < total / size + unit for share in shares)
     assert total < unit * size or all(share.start % unit == 0 for share in shares)
@@ -51,14 +51,17 @@ def test_shares_cover_a_dimension_evenly(total, unit, size):
 def test_ranks_give_one_ranks_logits_and_the_same_bits_in_any_batch(tmp_path, size, shape, layout):
     folder = save(random_llama(**shape), tmp_path)
     folder = quantize(folder, layout) if layout else folder
-    with ranks(Blueprint.draw_up(EngineSettings(folder, tensor_parallel_size=size, **SMALL))) as (runner, _):
+    with ranks(ResolvedConfig.resolve(EngineSettings(folder, tensor_parallel_size=size, **SMALL))) as (
+        runner,
+        _,
+    ):
         logits = logits_of(runner)
         assert_close(logits, logits_of(load(folder)), atol=1e-3, rtol=0)
         assert torch.equal(logits, logits_of(runner, sizes=(1, 2, 14, 7)))
 
 
 def test_each_rank_loads_only_its_share(target):
-    checkpoint = Blueprint.draw_up(EngineSettings(target, tensor_parallel_size=2)).target
+    checkpoint = ResolvedConfig.resolve(EngineSettings(target, tensor_parallel_size=2)).target
     whole, held = checkpoint.footprint, []
 
     class Weighing(ReferenceKernels):
@@ -68,7 +71,7 @@ def test_each_rank_loads_only_its_share(target):
 
     for rank in range(2):
         held.append(0)
-        checkpoint.load(Weighing(CPU), Group(rank, 2))
+        checkpoint.load(Weighing(CPU), TensorParallelGroup(rank, 2))
     norms = 5 * 54 * 4
     assert sum(held) + norms == whole.weight_bytes
     assert checkpoint.rank_footprint.weight_bytes == max(held) + norms
@@ -78,8 +81,8 @@ def test_each_rank_loads_only_its_share(target):
 def test_the_text_is_the_same_with_speculation_on_and_off(target, drafter):
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=3)
     settings = EngineSettings(target, tensor_parallel_size=2, speculative_config=speculative, **SMALL)
-    with ranks(blueprint := Blueprint.draw_up(settings)) as (runner, _):
-        engine, replies = Engine.load(blueprint, load=lambda *_: runner), {"0": [], "3": []}
+    with ranks(resolved := ResolvedConfig.resolve(settings)) as (runner, _):
+        engine, replies = Engine.load(resolved, load=lambda *_: runner), {"0": [], "3": []}
         for size in replies:
             engine.add(
                 Request(TOKENS[:10], 30, Sampling(1.0, 0, 1.0, 1), decision=Decision(int(size), ""), id=size)
@@ -93,7 +96,7 @@ def test_the_text_is_the_same_with_speculation_on_and_off(target, drafter):
 
 
 def test_ranks_listen_on_their_node_alone_and_a_dead_one_fails_the_pass(target):
-    with ranks(Blueprint.draw_up(EngineSettings(target, tensor_parallel_size=2, **SMALL))) as (
+    with ranks(ResolvedConfig.resolve(EngineSettings(target, tensor_parallel_size=2, **SMALL))) as (
         runner,
         others,
     ):

@@ -13,13 +13,13 @@ from transformers import AutoModelForCausalLM
 from leadout import LLM, SamplingParams, StartupError
 from leadout.cluster.placement import place
 from leadout.config import Config
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache.memory import CardBudget
-from leadout.engine.execution.parallel import Group
-from leadout.engine.execution.runner import Runner
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.distributed.parallel import TensorParallelGroup
+from leadout.engine.config import EngineSettings, SpeculativeSettings
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.memory_budget import CardBudget
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
-from leadout.kernels.interface import RoundedMatrix
+from leadout.kernels.interface import QuantizedMatrix
 from tests.engine.test_families import blueprint_of, expected, logits_of
 from tests.engine.test_memory import Card
 from tests.engine.test_same_text import GREEDY, PROMPTS, SEEDED, tokens
@@ -29,8 +29,8 @@ from tests.tiny import quantize
 
 
 def load(folder, quantization):
-    blueprint = blueprint_of(folder, quantization=quantization)
-    return Runner.load(blueprint, blueprint.target)
+    resolved = blueprint_of(folder, quantization=quantization)
+    return ModelRunner.load(resolved, resolved.target)
 
 
 def in_steps(values, bits):
@@ -92,22 +92,22 @@ def test_a_tiny_draft_model_is_rounded_only_if_asked(target, drafter, setting, b
     llm = LLM(target, speculative_config={"model": drafter, "quantization": setting})
     matrix = llm._engine.speculator.drafter._runner.model.layers[0].mlp.down.matrix
     assert getattr(matrix, "bits", None) == bits
-    assert not isinstance(llm._engine._runner.model.layers[0].mlp.down.matrix, RoundedMatrix)
+    assert not isinstance(llm._engine._runner.model.layers[0].mlp.down.matrix, QuantizedMatrix)
 
 
 @pytest.mark.parametrize(("setting", "bits"), [("auto", 8), ("none", 0)])
 def test_a_larger_one_is_rounded_unless_told_otherwise(setting, bits):
     speculative = SpeculativeSettings("draft_model", SMALL, quantization=setting)
-    blueprint = Blueprint.draw_up(EngineSettings(SMALL, speculative_config=speculative))
-    assert (blueprint.target.bits, blueprint.drafter.bits) == (0, bits)
+    resolved = ResolvedConfig.resolve(EngineSettings(SMALL, speculative_config=speculative))
+    assert (resolved.target.bits, resolved.drafter.bits) == (0, bits)
 
 
 def test_tables_keep_8_bits_and_routers_all_theirs(tmp_path):
     checkpoint = blueprint_of(folder := save_family("qwen3_moe", tmp_path), quantization="int4").target
-    model = checkpoint.load(CpuKernels(), Group())
+    model = checkpoint.load(CpuKernels(), TensorParallelGroup())
     mixture = model.layers[0].mlp
     assert (model.head.matrix.bits, mixture.experts.down.bits) == (8, 4)
-    assert not isinstance(mixture.router.matrix, RoundedMatrix)
+    assert not isinstance(mixture.router.matrix, QuantizedMatrix)
     assert (
         checkpoint.rank_footprint.weight_bytes < blueprint_of(folder).target.rank_footprint.weight_bytes / 3
     )
@@ -116,9 +116,9 @@ def test_tables_keep_8_bits_and_routers_all_theirs(tmp_path):
 def test_what_cannot_be_rounded_is_refused(tmp_path):
     with pytest.raises(StartupError, match=r"quantization.*int8"):
         EngineSettings("any", quantization="awq")
-    blueprint = blueprint_of(folder := save_family("qwen3", tmp_path), quantization="int8")
+    resolved = blueprint_of(folder := save_family("qwen3", tmp_path), quantization="int8")
     with pytest.raises(StartupError, match="only on a CPU"):
-        CardBudget(blueprint, blueprint.target, Card())
+        CardBudget(resolved, resolved.target, Card())
     with pytest.raises(StartupError, match="only on a CPU"):
         place(Config.parse({"model": str(folder), "quantization": "int4"}), gpus=1)
     with pytest.raises(StartupError, match="quantized already"):

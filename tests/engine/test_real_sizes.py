@@ -6,11 +6,11 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from leadout.engine.checkpoints.weights import Inventory
-from leadout.engine.execution.parallel import Group
-from leadout.engine.models.gemma4 import layer_config
-from leadout.engine.models.layers import amended
-from leadout.engine.models.rotation import rotation_table
+from leadout.distributed.parallel import TensorParallelGroup
+from leadout.loader.weights import Inventory
+from leadout.models.gemma4 import layer_config
+from leadout.models.layers.basic import amended
+from leadout.models.layers.rope import rope_table
 from tests.real_sizes import CONFIGS, PARAMETERS, inspect
 from tests.tiny import FP8_LAYOUTS
 
@@ -18,7 +18,9 @@ from tests.tiny import FP8_LAYOUTS
 @pytest.mark.parametrize("name", CONFIGS)
 def test_parameters_and_rotations(tmp_path, name):
     checkpoint = pickle.loads(pickle.dumps(inspect(name, tmp_path).divided(4, "tensor_parallel_size")))
-    checkpoint.build(checkpoint.config, inventory := Inventory(checkpoint.dtype, None, Group()), 1)
+    checkpoint.build(
+        checkpoint.config, inventory := Inventory(checkpoint.dtype, None, TensorParallelGroup()), 1
+    )
     counted = sum(math.prod(shape) for key, shape in inventory.shapes.items() if "layer_scalar" not in key)
     config = AutoConfig.from_pretrained(tmp_path).get_text_config()
     with torch.device("meta"):
@@ -30,7 +32,7 @@ def test_parameters_and_rotations(tmp_path, name):
         ours, kind = layer_config(ours, 5), ("full_attention",)
     given = positions.expand(3, 1, -1) if "Qwen" in name else positions[None]
     cos, sin = type(oracle.model.rotary_emb)(config)(torch.zeros(1), given, *kind)
-    table = rotation_table(ours, 9000)[positions]
+    table = rope_table(ours, 9000)[positions]
     half = table.shape[1] // 2
     assert_close(table, torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1), atol=1e-5, rtol=0)
 

@@ -7,16 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout import SamplingParams
-from leadout.engine.blueprint import Blueprint
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.policy.admission import Decision
 
 
 @pytest.fixture(scope="module")
-def blueprint(target, drafter):
+def resolved(target, drafter):
     speculative = SpeculativeSettings(model=drafter)
-    return Blueprint.draw_up(
+    return ResolvedConfig.resolve(
         EngineSettings(
             target, enable_prefix_caching=False, max_num_batched_tokens=16, speculative_config=speculative
         )
@@ -24,8 +24,8 @@ def blueprint(target, drafter):
 
 
 @pytest.fixture(scope="module")
-def engine(blueprint):
-    return Engine.load(blueprint)
+def engine(resolved):
+    return Engine.load(resolved)
 
 
 def run(engine, request):
@@ -38,8 +38,8 @@ def run(engine, request):
 
 @settings(max_examples=25)
 @given(seed=st.integers(0, 99), cut=st.integers(0, 39), block_size=st.integers(0, 8), revisable=st.booleans())
-def test_it_goes_on_from_any_token_with_the_same_text(blueprint, engine, seed, cut, block_size, revisable):
-    request = blueprint.limits.admit([seed, 7, 9], SamplingParams(seed=seed, max_tokens=40, ignore_eos=True))
+def test_it_goes_on_from_any_token_with_the_same_text(resolved, engine, seed, cut, block_size, revisable):
+    request = resolved.limits.admit([seed, 7, 9], SamplingParams(seed=seed, max_tokens=40, ignore_eos=True))
     whole = run(engine, request)
     decision = Decision(block_size, "", revisable=revisable)
     assert run(engine, replace(request, resumed=whole[:cut], decision=decision)) == whole[cut:]

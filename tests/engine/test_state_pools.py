@@ -7,17 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.engine.cache.footprint import FULL, RECURRENT, CachePlan, Room, kind_of
-from leadout.engine.cache.pages import Context
-from leadout.engine.drafters.draft_model import DraftModel
-from leadout.engine.drafters.interface import Ask
-from leadout.engine.execution.runs import Drawn, Run
-from leadout.engine.models.interface import KVShape
-from leadout.engine.requests.request import Request, Sampling
+from leadout.engine.config import EngineSettings, SpeculativeSettings
+from leadout.engine.kv_cache.pages import Context
+from leadout.engine.kv_cache.spec import FULL, RECURRENT, CachePlan, CacheSize, kind_of
+from leadout.engine.request import Request, Sampling
 from leadout.engine.scheduler import Job, Scheduler
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.spec.draft_model import DraftModel
+from leadout.engine.spec.interface import Ask
+from leadout.engine.worker.input_batch import Drawn, Run
 from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.interface import DeltaShape, Seat
+from leadout.kernels.interface import DeltaShape, StateSlot
+from leadout.models.interface import KVShape
 from leadout.policy.costs import CostCurve
 
 ATTENTION, DELTA, BLOCK, GREEDY = KVShape(1, 1), DeltaShape(1, 1, 1, 1, 2), 4, Sampling(0, 0, 1, 0)
@@ -26,7 +26,7 @@ SETTINGS = EngineSettings(
 )
 
 
-class Ledger:
+class LoadTable:
     """A runner whose stores hold, in place of numbers, the tokens that those would depend on."""
 
     model, max_length, vocabulary = None, 192, 10
@@ -61,7 +61,10 @@ class Ledger:
                 assert slots[slot] == (context.salt, history[: at + 1])
 
     def _recur(self, histories, placed):
-        states, seats = self.slots[RECURRENT], {each: Seat(*table) for each, (_, table) in placed.items()}
+        states, seats = (
+            self.slots[RECURRENT],
+            {each: StateSlot(*table) for each, (_, table) in placed.items()},
+        )
         written = [slot for seat in seats.values() for slot in (seat.slot, seat.snapshot) if slot >= 0]
         assert len({*written}) == len(written)
         for context, seat in seats.items():
@@ -97,9 +100,9 @@ prompts = st.lists(st.sampled_from([[1] * 32, [2] * 16, [1] * 5]), min_size=1, m
     lambda pieces: [token for piece in pieces for token in piece]
 )
 ledgers = st.builds(
-    Ledger,
+    LoadTable,
     st.sets(st.sampled_from([ATTENTION, DELTA, *(KVShape(1, 1, size) for size in (1, 16, 23))]), min_size=1),
-    st.builds(Room, st.integers(12, 40), st.integers(1, 4)),
+    st.builds(CacheSize, st.integers(12, 40), st.integers(1, 4)),
     st.integers(4, 70),
     st.integers(0, 1),
 )
@@ -165,7 +168,7 @@ def test_sliding_layers_hold_only_a_window_and_the_chunk_in_hand():
 @pytest.mark.parametrize("margin", [0, 1])
 def test_snapshots_lie_where_later_requests_begin(margin):
     def hits(*chats):
-        ledger = Ledger([ATTENTION, DELTA], Room(100, 4), 48, margin)
+        ledger = LoadTable([ATTENTION, DELTA], CacheSize(100, 4), 48, margin)
         return [ledger.chat(*each) + margin * PAGE_SIZE for each in chats][1:]
 
     system, question, reply = [1] * 70, [2] * 60, [3] * 40
@@ -178,13 +181,13 @@ def test_snapshots_lie_where_later_requests_begin(margin):
 
 @pytest.mark.parametrize("shapes", [[ATTENTION], [KVShape(1, 1, 20)]])
 def test_a_margin_must_match_beyond_what_is_reused(shapes):
-    ledger = Ledger(shapes, Room(20, 4), margin=1)
+    ledger = LoadTable(shapes, CacheSize(20, 4), margin=1)
     assert [ledger.chat(each) for each in ([1] * 64, [1] * 64, [1] * 48 + [2] * 20)] == [0, 48, 32]
 
 
 @pytest.mark.parametrize("margin", [0, 1])
 def test_a_long_text_leaves_other_windows_cached(margin):
-    ledger = Ledger([ATTENTION, KVShape(1, 1, 20)], Room(200, 4), 32, margin)
+    ledger = LoadTable([ATTENTION, KVShape(1, 1, 20)], CacheSize(200, 4), 32, margin)
     prompt, reply, long = [1] * 70, [3] * 104, [2] * 800
     ledger.chat(prompt, reply)
     ledger.chat(long)

@@ -6,20 +6,20 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.cache.footprint import CachePlan, Room
-from leadout.engine.cache.pages import Context
-from leadout.engine.drafters.interface import Ask
-from leadout.engine.drafters.loading import load_model_drafter
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.execution.graphs import GraphedPasses
-from leadout.engine.execution.runner import Runner
-from leadout.engine.execution.runs import Run
-from leadout.engine.models.interface import Model
-from leadout.engine.requests.request import Request, Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.kv_cache.pages import Context
+from leadout.engine.kv_cache.spec import CachePlan, CacheSize
+from leadout.engine.request import Request, Sampling
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.interface import Ask
+from leadout.engine.spec.loading import load_model_drafter
+from leadout.engine.worker.cuda_graph import GraphedPasses
+from leadout.engine.worker.input_batch import Run
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
+from leadout.models.interface import Model
 from leadout.policy.admission import Decision
 from tests.families import save_family
 from tests.passes import CPU, load, logits_of, ranks
@@ -33,24 +33,24 @@ REQUESTS = [
 
 
 @pytest.fixture(scope="module", params=["qwen3_5_moe_text", "gemma4_small", "mistral"])
-def blueprint(request, tmp_path_factory):
+def resolved(request, tmp_path_factory):
     """Recurrent and full layers, sliding and full ones, or sliding ones alone."""
     target, drafter = (
         save_family(request.param, tmp_path_factory.mktemp("model"), blur=b) for b in (0, 0.03)
     )
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=4)
-    return Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **LIMITS))
+    return ResolvedConfig.resolve(EngineSettings(target, speculative_config=speculative, **LIMITS))
 
 
 @pytest.fixture(scope="module")
-def expected(blueprint):
+def expected(resolved):
     """Each request alone, with no drafter and no prefix cache."""
-    engine = Engine.load(changed(blueprint, enable_prefix_caching=False))
+    engine = Engine.load(changed(resolved, enable_prefix_caching=False))
     return [text(*serve(engine, [request])) for request in REQUESTS]
 
 
-def changed(blueprint, **settings):
-    return replace(blueprint, settings=replace(blueprint.settings, **settings))
+def changed(resolved, **settings):
+    return replace(resolved, settings=replace(resolved.settings, **settings))
 
 
 def serve(engine, requests, block_size=0):
@@ -68,15 +68,15 @@ def text(steps):
     return [pair for step in steps for pair in zip(step.tokens, step.logprobs, strict=True)]
 
 
-def graphed(blueprint, checkpoint):
-    runner = Runner.load(blueprint, checkpoint, kernels := CpuKernels())
+def graphed(resolved, checkpoint):
+    runner = ModelRunner.load(resolved, checkpoint, kernels := CpuKernels())
     parts = runner.model, kernels, runner.stores, runner.vocabulary, runner.capacity
     return replace(runner, passes=GraphedPasses(*parts, lambda work: work))
 
 
-@pytest.mark.parametrize("load", [Runner.load, graphed])
-def test_with_a_drafter_cold_and_after_a_prefix_hit(blueprint, expected, load):
-    engine = Engine.load(blueprint, load_model_drafter(blueprint, load), load)
+@pytest.mark.parametrize("load", [ModelRunner.load, graphed])
+def test_with_a_drafter_cold_and_after_a_prefix_hit(resolved, expected, load):
+    engine = Engine.load(resolved, load_model_drafter(resolved, load), load)
     cold = serve(engine, REQUESTS, 4)
     assert [*map(text, cold)] == expected
     accepted = {len(step.tokens) - 1 for steps in cold for step in steps if step.drafted == 4}
@@ -93,29 +93,29 @@ def test_with_a_drafter_cold_and_after_a_prefix_hit(blueprint, expected, load):
     assert steps[0].reused >= 96 and text(steps) == expected[1][41:]
 
 
-def test_when_the_cache_holds_only_one_long_request(blueprint, expected, caplog):
+def test_when_the_cache_holds_only_one_long_request(resolved, expected, caplog):
     caplog.set_level("INFO", "leadout")
-    plan = CachePlan(blueprint.settings, 128)
-    for room in plan.least, Room(10, 3):
-        size = plan.bytes([blueprint.target.footprint], room)
-        engine = Engine.load(changed(blueprint, kv_cache_memory_bytes=size))
+    plan = CachePlan(resolved.settings, 128)
+    for room in plan.least, CacheSize(10, 3):
+        size = plan.bytes([resolved.target.footprint], room)
+        engine = Engine.load(changed(resolved, kv_cache_memory_bytes=size))
         assert [*map(text, serve(engine, REQUESTS, 4))] == expected
     assert "seats for 1 long requests at once, although max_num_seqs is 4" in caplog.text
 
 
-def test_under_preemption(blueprint, expected):
-    engine = Engine.load(blueprint, load=cramped)
+def test_under_preemption(resolved, expected):
+    engine = Engine.load(resolved, load=cramped)
     assert [*map(text, serve(engine, REQUESTS, 4))] == expected
     assert engine.scheduler.preemptions > 0
 
 
-def cramped(blueprint, checkpoint):
-    runner, plan = Runner.load(blueprint, checkpoint), CachePlan(blueprint.settings, 128)
-    return replace(runner, pool=plan.pool(runner.model.cache_shapes, Room(9, 4), None, 0))
+def cramped(resolved, checkpoint):
+    runner, plan = ModelRunner.load(resolved, checkpoint), CachePlan(resolved.settings, 128)
+    return replace(runner, pool=plan.pool(runner.model.cache_shapes, CacheSize(9, 4), None, 0))
 
 
-def test_after_a_failover_and_when_scoring_a_known_prompt(blueprint, expected):
-    engine, request = Engine.load(blueprint), REQUESTS[1]
+def test_after_a_failover_and_when_scoring_a_known_prompt(resolved, expected):
+    engine, request = Engine.load(resolved), REQUESTS[1]
     tokens = [token for token, _ in expected[1]]
     for cut in (30, 1, 10, 43):
         assert text(*serve(engine, [replace(request, resumed=tokens[:cut])], 4)) == expected[1][cut:]
@@ -125,10 +125,10 @@ def test_after_a_failover_and_when_scoring_a_known_prompt(blueprint, expected):
     assert steps[0].prompt_logprobs[-44:] == [score for _, score in expected[1]]
 
 
-def test_as_a_drafter_that_drafts_ahead(blueprint):
+def test_as_a_drafter_that_drafts_ahead(resolved):
     model, fresh = (
-        load_model_drafter(blueprint),
-        load_model_drafter(changed(blueprint, enable_prefix_caching=False)),
+        load_model_drafter(resolved),
+        load_model_drafter(changed(resolved, enable_prefix_caching=False)),
     )
     tokens, sampling = TEXT[:40], Sampling(1.0, 0, 1.0, 5)
     for right in (4, 0, 5, 2, 5, 5, 1, 0):
@@ -140,20 +140,20 @@ def test_as_a_drafter_that_drafts_ahead(blueprint):
         tokens = tokens + longer.tokens[:right] + [1] * (right < 5)
 
 
-def test_the_cache_takes_the_bytes_that_were_planned(blueprint):
+def test_the_cache_takes_the_bytes_that_were_planned(resolved):
     plan, runner = (
-        CachePlan(blueprint.settings, 128),
-        Runner.load(blueprint, blueprint.target, ReferenceKernels(CPU)),
+        CachePlan(resolved.settings, 128),
+        ModelRunner.load(resolved, resolved.target, ReferenceKernels(CPU)),
     )
     held = sum(tensor.nbytes for store in runner.stores for tensor in store.tensors)
-    assert held == plan.bytes([blueprint.target.footprint], plan.most)
+    assert held == plan.bytes([resolved.target.footprint], plan.most)
 
 
 def test_a_borrower_sees_a_whole_window_before_the_anchor(tmp_path):
     class Looker(Model):
         hidden_size, cache_shapes = 1, ()
 
-        def forward(self, inputs, taps=()):
+        def forward(self, inputs, aux_layers=()):
             seen.append(inputs.cache[0].batch)
             return torch.zeros(1, 1), []
 
@@ -172,7 +172,10 @@ def test_a_borrower_sees_a_whole_window_before_the_anchor(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
 def test_across_ranks(tmp_path, family):
     folder = save_family(family, tmp_path)
-    with ranks(Blueprint.draw_up(EngineSettings(folder, tensor_parallel_size=2, **LIMITS))) as (runner, _):
+    with ranks(ResolvedConfig.resolve(EngineSettings(folder, tensor_parallel_size=2, **LIMITS))) as (
+        runner,
+        _,
+    ):
         engine = Engine(EngineSettings(folder, **LIMITS), runner, None)
         assert_close(logits_of(runner), logits_of(load(folder)), atol=1e-3, rtol=0)
         (first,), (again,) = serve(engine, REQUESTS[1:2]), serve(engine, REQUESTS[1:2])

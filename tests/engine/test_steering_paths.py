@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from leadout import SamplingParams, StructuredOutputsParams
-from leadout.engine.blueprint import Blueprint
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.requests.intake import Intake
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.input_processor import InputProcessor
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.policy.admission import Decision
 from tests.engine.test_graphs import Recorder, graphed
 from tests.passes import TOKENS, ranks
@@ -27,12 +27,14 @@ STEERED = replace(
 def blueprint_of(target, drafter, **settings):
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=3)
     limits = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 16}
-    return Blueprint.draw_up(EngineSettings(target, speculative_config=speculative, **limits, **settings))
+    return ResolvedConfig.resolve(
+        EngineSettings(target, speculative_config=speculative, **limits, **settings)
+    )
 
 
-def replies(blueprint, engine, block_size):
+def replies(resolved, engine, block_size):
     """The tokens and the scores of a plain request and a steered one, side by side."""
-    intake, results = Intake(blueprint.limits, blueprint.matchers()), {}
+    intake, results = InputProcessor(resolved.limits, resolved.matchers()), {}
     for params in PLAIN, STEERED:
         (request,) = intake.requests(TOKENS, params)
         engine.add(request.decided(Decision(block_size, "")))
@@ -46,15 +48,15 @@ def replies(blueprint, engine, block_size):
 
 
 def test_in_graphs(target, drafter):
-    blueprint, kernels = blueprint_of(target, drafter), Recorder()
-    engine = Engine.load(blueprint, load=lambda *model: graphed(*model, kernels))
+    resolved, kernels = blueprint_of(target, drafter), Recorder()
+    engine = Engine.load(resolved, load=lambda *model: graphed(*model, kernels))
     kernels.replays = 0
-    assert replies(blueprint, engine, 3) == replies(blueprint, Engine.load(blueprint), 0)
+    assert replies(resolved, engine, 3) == replies(resolved, Engine.load(resolved), 0)
     assert kernels.replays > 5
 
 
 @pytest.mark.slow
 def test_over_two_ranks(target, drafter):
-    with ranks(blueprint := blueprint_of(target, drafter, tensor_parallel_size=2)) as (runner, _):
-        engine = Engine.load(blueprint, load=lambda *_: runner)
-        assert replies(blueprint, engine, 3) == replies(blueprint, engine, 0)
+    with ranks(resolved := blueprint_of(target, drafter, tensor_parallel_size=2)) as (runner, _):
+        engine = Engine.load(resolved, load=lambda *_: runner)
+        assert replies(resolved, engine, 3) == replies(resolved, engine, 0)

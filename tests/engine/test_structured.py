@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from leadout import LLM, InvalidRequestError, SamplingParams
 from leadout import StructuredOutputsParams as Structured
-from leadout.engine.grammars import guides
-from leadout.engine.requests.reply import Reply
+from leadout.engine import guides
+from leadout.engine.reply import Reply
 from leadout.policy.admission import Decision
 from tests.real_models import SMALL
 from tests.scripted import at_every_block_size, gist, scripted
@@ -196,7 +196,7 @@ def test_the_matchers_parent_is_replaced_if_it_dies_and_ends_with_its_owner(targ
         assert llm.generate("Hi", held_to(choice=["yes"]))[0].text == "yes"
         (parent := llm._intake.matchers._parent).kill()
         parent.wait()
-    matchers = llm._blueprint.matchers()
+    matchers = llm._resolved.matchers()
     matchers.warm_up()
     parent = matchers._parent
     matchers._callers.close()  # as the system would, had this process been killed

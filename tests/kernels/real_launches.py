@@ -10,13 +10,13 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from leadout.engine.checkpoints.weights import CUSTOMARY_FP8, Inventory, runs
-from leadout.engine.execution.parallel import Group
-from leadout.engine.models.interface import Inputs, KVShape, LayerCache
+from leadout.distributed.parallel import TensorParallelGroup
 from leadout.engine.selftest.compiling import build
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
-from leadout.kernels.interface import Batch, Seat
+from leadout.kernels.interface import Batch, StateSlot
+from leadout.loader.weights import CUSTOMARY_FP8, Inventory, runs
+from leadout.models.interface import Inputs, KVShape, LayerCache
 from tests.real_sizes import inspect
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
@@ -24,7 +24,7 @@ FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128,
 
 class ShapesOnly(Inventory):
     def __init__(self, gpu, dtype, layout):
-        super().__init__(dtype, layout, Group())
+        super().__init__(dtype, layout, TensorParallelGroup())
         self.kernels, self._empty = GpuKernels(gpu, dtype), gpu.empty
 
     def matrix(self, rows, inputs):
@@ -59,7 +59,7 @@ def run_passes(name, gpu):
             if isinstance(shape, KVShape):
                 width, store = 2048, kernels.allocate_pages(4096, *shape[:2], torch.float16)
             else:
-                width, store = len(Seat._fields), kernels.allocate_states(shape, 8, 8, 15)
+                width, store = len(StateSlot._fields), kernels.allocate_states(shape, 8, 8, 15)
             cache.append(
                 LayerCache(Batch(flat, flat, flat, flat.new_empty(9), flat.new_empty(8, width)), store)
             )

@@ -15,7 +15,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu import CpuKernels
-from leadout.kernels.interface import Batch, Sight
+from leadout.kernels.interface import AttentionParams, Batch
 from leadout.kernels.reference import ReferenceKernels
 
 backends = pytest.mark.parametrize(
@@ -29,7 +29,7 @@ ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
-PLAIN_SIGHT = Sight(0.3)
+PLAIN_SIGHT = AttentionParams(0.3)
 
 
 def assert_batch_invariant(function, *inputs):
@@ -145,7 +145,7 @@ def attend_in_passes(kernels, sequences, kv_heads, dtype, chunk, sight=PLAIN_SIG
         qkv, rotation = (
             torch.cat([sequences[i][part][span] for i, span in spans.items()]) for part in (0, 1)
         )
-        queries = kernels.rotate_and_cache(qkv, rotation, batch, pages)
+        queries = kernels.rope_and_cache(qkv, rotation, batch, pages)
         if sight.window:  # were a page before the window read, the process would crash
             batch.page_tables[:, : max(0, start - sight.window + 1) // PAGE_SIZE] = 1 << 40
         attended = kernels.attend(queries, batch, pages, sight)
@@ -210,7 +210,7 @@ def test_each_sight_matches_transformers(kernels, lengths, group, window, causal
     layer = SimpleNamespace(num_key_value_groups=group, sinks=3 * torch.randn(2 * group), training=False)
     extras = {"softcap": 1.5} if extra == "softcap" else {"sinks": layer.sinks}
     oracle = (modeling_gemma2 if extra == "softcap" else modeling_gpt_oss).eager_attention_forward
-    sight = Sight(0.3, window, causal, **extras)
+    sight = AttentionParams(0.3, window, causal, **extras)
     in_a_crowd = attend_in_passes(kernels, sequences, 2, torch.float32, chunk, sight)
     for (qkv, _), result in zip(sequences, in_a_crowd, strict=True):
         query, key = torch.arange(len(qkv))[:, None], torch.arange(len(qkv))
@@ -237,9 +237,9 @@ def test_partial_rotation_with_queries_and_cache_together_or_apart(kernels, rota
     turned = torch.complex(qkv[:, :6, :half], qkv[:, :6, half:rotated]) * turn
     expected[:, :6, :rotated] = torch.cat([turned.real, turned.imag], -1)
     together, apart = (kernels.allocate_pages(1, 2, 20, torch.float32) for _ in range(2))
-    queries = kernels.rotate_and_cache(qkv, rotation, batch, together)
-    assert torch.equal(kernels.rotate_and_cache(qkv[:, :4], rotation, batch, None), queries)
-    assert kernels.rotate_and_cache(qkv[:, 4:], rotation, batch, apart).shape == (5, 0, 20)
+    queries = kernels.rope_and_cache(qkv, rotation, batch, together)
+    assert torch.equal(kernels.rope_and_cache(qkv[:, :4], rotation, batch, None), queries)
+    assert kernels.rope_and_cache(qkv[:, 4:], rotation, batch, apart).shape == (5, 0, 20)
     attended = plain_attention(expected, torch.tensor([[1.0] * 10 + [0.0] * 10]), 2, torch.float32)
     for pages in together, apart:
         assert_close(kernels.attend(queries, batch, pages, PLAIN_SIGHT), attended)
@@ -274,7 +274,7 @@ def test_padding_changes_neither_the_real_rows_nor_the_cache(kernels):
         slots = torch.tensor([0, 1, 2, 32, 33] + [-1] * padding)
         tables = torch.nn.functional.pad(torch.tensor([[0], [2]]), [0, padding, 0, padding])
         batch = Batch(0 * positions, positions, slots, torch.tensor([0, 3, 5] + [5] * padding), tables)
-        queries = kernels.rotate_and_cache(qkv[: len(slots)], rotation[: len(slots)], batch, pages)
+        queries = kernels.rope_and_cache(qkv[: len(slots)], rotation[: len(slots)], batch, pages)
         return kernels.attend(queries, batch, pages, PLAIN_SIGHT), pages
 
     qkv, rotation = torch.randn(8, 8, 16), torch.randn(8, 16)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from leadout.kernels.cpu import CpuKernels
-from leadout.kernels.interface import Batch, DeltaShape, DeltaWeights, Seat
+from leadout.kernels.interface import Batch, DeltaShape, DeltaWeights, StateSlot
 from tests.kernels.test_backends import backends, seeds
 
 GUESSES = 4
@@ -40,7 +40,7 @@ def run(kernels, weights, states, seats, runs, padding=0):
 
 def prefill(kernels, shape, weights, x):
     states = kernels.allocate_states(shape, 1, 0, 0)
-    return run(kernels, weights, states, [Seat(-1, 0, 0, len(x))], [x])[0], states.matrices[0]
+    return run(kernels, weights, states, [StateSlot(-1, 0, 0, len(x))], [x])[0], states.matrices[0]
 
 
 @backends
@@ -82,7 +82,7 @@ def test_rejections_and_snapshots_leave_the_bits_of_a_prefill(kernels, shape, ra
         for i, text in enumerate(texts):
             new, accepted = random.randint(1, 5), random.randint(0, GUESSES)
             certain = replayed[i] + new
-            seat = Seat(i + 1 if turn else -1, i + 1, replayed[i], certain)
+            seat = StateSlot(i + 1 if turn else -1, i + 1, replayed[i], certain)
             if turn == 0 or random.random() < 0.5:
                 seat = seat._replace(snapshot=3 + i, snapshot_after=random.randint(1, certain))
                 snapshots[i] = stored[i] + seat.snapshot_after
@@ -97,7 +97,7 @@ def test_rejections_and_snapshots_leave_the_bits_of_a_prefill(kernels, shape, ra
             assert torch.equal(output[: rows.stop - rows.start], whole[rows])
     assert all(part[0].isnan().all() for part in states)  # the empty sequence's slot
     for i, length in enumerate(snapshots):
-        (output,) = run(kernels, weights, states, [Seat(3 + i, 0, 0, 40 - length)], [texts[i][length:]])
+        (output,) = run(kernels, weights, states, [StateSlot(3 + i, 0, 0, 40 - length)], [texts[i][length:]])
         assert torch.equal(output, expected[i][length:])
 
 
@@ -105,4 +105,10 @@ def test_guesses_that_would_overrun_the_log_are_refused():
     kernels, shape = CpuKernels(), DeltaShape(1, 1, 4, 4, 4)
     states = kernels.allocate_states(shape, 1, 0, GUESSES)
     with pytest.raises(ValueError, match="do not fit its log"):
-        run(kernels, random_weights(shape), states, [Seat(-1, 0, 0, 1)], [random_inputs(shape, GUESSES + 2)])
+        run(
+            kernels,
+            random_weights(shape),
+            states,
+            [StateSlot(-1, 0, 0, 1)],
+            [random_inputs(shape, GUESSES + 2)],
+        )

@@ -22,7 +22,7 @@ from leadout.kernels.gpu import GpuKernels, experts, matmul
 from leadout.kernels.gpu.attention import LANES, SPLIT
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.sampling import _gumbel_noise
-from leadout.kernels.interface import Batch, DeltaShape, Draws, Seat, Sight
+from leadout.kernels.interface import AttentionParams, Batch, DeltaShape, SamplingMetadata, StateSlot
 from leadout.kernels.reference import gumbel_noise
 
 GPU = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else INTERPRETER
@@ -37,11 +37,11 @@ def as_in_the_self_test():
 
 def draws(rows, temperature, top_k, top_p, seed=0):
     columns = [torch.full([rows], value) for value in (float(temperature), top_k, float(top_p), seed)]
-    return Draws(*columns, torch.arange(rows))
+    return SamplingMetadata(*columns, torch.arange(rows))
 
 
 def sample(logits, settings):
-    on_card = Draws(*(field.to(GPU.device) for field in settings))
+    on_card = SamplingMetadata(*(field.to(GPU.device) for field in settings))
     return [each.cpu() for each in GpuKernels(GPU, torch.float32).sample(logits.to(GPU.device), on_card)]
 
 
@@ -118,7 +118,9 @@ def test_attention_over_any_ragged_batch(sequences, kv_heads, group, head_size, 
 def test_attention_with_any_sight(sequences, group, window, causal, softcap, sinks, rotated, seed):
     torch.manual_seed(seed)
     qkv = [torch.randn(cached + new, group + 2, 10) for cached, new in sequences]
-    sight = Sight(0.4, window, causal, softcap, None if sinks is None else sinks + torch.randn(group))
+    sight = AttentionParams(
+        0.4, window, causal, softcap, None if sinks is None else sinks + torch.randn(group)
+    )
     ours, theirs = (
         Cached(each, qkv, 1, torch.float16, sight, rotated)
         for each in (GpuKernels(GPU, torch.float32), REFERENCE)
@@ -133,7 +135,10 @@ def test_attention_with_any_sight(sequences, group, window, causal, softcap, sin
 @pytest.mark.slow
 @pytest.mark.parametrize("window", [20, LANES * SPLIT + 30])
 def test_a_window_that_wraps_round_the_lanes(window):
-    qkv, sight = [torch.randn(LANES * SPLIT + (9 if window == 20 else SPLIT + 31), 3, 4)], Sight(1, window)
+    qkv, sight = (
+        [torch.randn(LANES * SPLIT + (9 if window == 20 else SPLIT + 31), 3, 4)],
+        AttentionParams(1, window),
+    )
     ours, theirs = (
         Cached(k, qkv, 1, torch.float16, sight) for k in (GpuKernels(GPU, torch.float32), REFERENCE)
     )
@@ -148,10 +153,12 @@ def test_queries_alone_and_keys_alone_attend_as_they_do_together():
     qkv[2, 0, 5] = 1e6  # which must saturate either way
     batch = Batch(ids, ids, ids, ids.new_tensor([0, 5]), ids[None, :1])
     pages, apart = (kernels.allocate_pages(1, 1, 6, torch.float16) for _ in range(2))
-    together = kernels.attend(kernels.rotate_and_cache(qkv, rotation, batch, pages), batch, pages, Sight(1))
-    assert kernels.rotate_and_cache(qkv[:, 2:], rotation, batch, apart).shape == (5, 0, 6)
-    queries = kernels.rotate_and_cache(qkv[:, :2], rotation, batch, None)
-    assert torch.equal(kernels.attend(queries, batch, apart, Sight(1)), together)
+    together = kernels.attend(
+        kernels.rope_and_cache(qkv, rotation, batch, pages), batch, pages, AttentionParams(1)
+    )
+    assert kernels.rope_and_cache(qkv[:, 2:], rotation, batch, apart).shape == (5, 0, 6)
+    queries = kernels.rope_and_cache(qkv[:, :2], rotation, batch, None)
+    assert torch.equal(kernels.attend(queries, batch, apart, AttentionParams(1)), together)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +233,7 @@ def test_the_delta_rule_leaves_the_states_of_the_reference_after_any_passes(shap
         replayed = data.draw(st.integers(0, logged if source == 1 else 0))
         certain = data.draw(st.integers(max(replayed + new - guesses, 0), replayed + new))
         after = data.draw(st.integers(0, certain))
-        seat = Seat(source, 1, replayed, certain, 2 if after else -1, after)
+        seat = StateSlot(source, 1, replayed, certain, 2 if after else -1, after)
         runs = [(seat, torch.randn(new, shape.channels + 2 * shape.value_heads))]
         assert_close(ours.run(runs, padding=1).cpu(), theirs.run(runs, padding=1))
         assert_close([part.cpu() for part in ours.states], [*theirs.states], equal_nan=True)
@@ -294,9 +301,9 @@ def test_launches_depend_only_on_shapes_and_a_block_of_16_makes_the_products_of_
         )
         x = kernels.embed(ids, matrix)
         x = kernels.linear(kernels.add_norm(x, x, x[0], 1e-6), matrix)
-        queries = kernels.rotate_and_cache(x.view(tokens, 32, 128), x[:, :128], batch, pages)
-        kernels.attend(queries, batch, pages, Sight(0.1)), kernels.gated(x, "silu")
-        kernels.sample(x, Draws(floats, ids, floats, ids, ids))
+        queries = kernels.rope_and_cache(x.view(tokens, 32, 128), x[:, :128], batch, pages)
+        kernels.attend(queries, batch, pages, AttentionParams(0.1)), kernels.gated(x, "silu")
+        kernels.sample(x, SamplingMetadata(floats, ids, floats, ids, ids))
 
     launches = []
     layer(1), layer(16)

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 pytest.importorskip("triton")
 
-from leadout.engine.execution.runner import Runner
 from leadout.engine.selftest.interpreter import INTERPRETER, interpreting
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.reference import ReferenceKernels
 from tests.engine.test_families import blueprint_of, logits_of
@@ -61,9 +61,9 @@ def test_what_the_published_models_launch_compiles_and_fits_an_h100():
     ],
 )
 def test_a_family_gives_the_reference_logits_whatever_the_passes(tmp_path, family, dtype, tolerance):
-    blueprint = blueprint_of(save_family(family, tmp_path), dtype=dtype)
+    resolved = blueprint_of(save_family(family, tmp_path), dtype=dtype)
     ours, theirs = (
-        Runner.load(blueprint, blueprint.target, kernels)
+        ModelRunner.load(resolved, resolved.target, kernels)
         for kernels in (GpuKernels(INTERPRETER, getattr(torch, dtype)), RoundingReference(INTERPRETER.device))
     )
     passes = (WINDOW, 0, 0), (1, 1, 2), (1, 0, 0)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from leadout.kernels.cpu import CpuKernels
-from leadout.kernels.interface import Draws
+from leadout.kernels.interface import SamplingMetadata
 from leadout.kernels.reference import ReferenceKernels, gumbel_noise
 
 CPU, REFERENCE = CpuKernels(), ReferenceKernels(torch.device("cpu"))
@@ -15,7 +15,7 @@ CPU, REFERENCE = CpuKernels(), ReferenceKernels(torch.device("cpu"))
 
 def draws(rows, temperature=1.0, top_k=0, top_p=1.0, seed=0):
     columns = [torch.full([rows], value) for value in (float(temperature), top_k, float(top_p), seed)]
-    return Draws(*columns, torch.arange(rows))
+    return SamplingMetadata(*columns, torch.arange(rows))
 
 
 @given(

@@ -3,11 +3,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from leadout.policy.admission import Arrival, Outlook, Policy, Row
-from leadout.policy.routing import Ledger, Losses
+from leadout.policy.admission import Arrival, Forecast, Policy, Row
+from leadout.policy.routing import LoadTable, Losses
 
 TABLE = [Row(1, 12), Row(4, 3)]
-OUTLOOK = Outlook(block_sizes=(5, 2), savings=(0.05, 0.02), catch_up=0.002, acceptance=0.8)
+OUTLOOK = Forecast(block_sizes=(5, 2), savings=(0.05, 0.02), catch_up=0.002, acceptance=0.8)
 
 
 @pytest.mark.parametrize(
@@ -20,10 +20,10 @@ OUTLOOK = Outlook(block_sizes=(5, 2), savings=(0.05, 0.02), catch_up=0.002, acce
         ("off", Arrival(1, 10, 10), 0, "policy off"),
         ("off", Arrival(1, 10, 10, override=20), 8, "set by the request"),
         ("auto", Arrival(1, 10, 10, override=0), 0, "set by the request"),
-        ("auto", Arrival(2, 100, 32, outlook=OUTLOOK), 2, "queue depth 2"),
-        ("auto", Arrival(3, 100, 32, outlook=OUTLOOK), 0, "only up to depth 2"),
-        ("auto", Arrival(1, 1000, 32, outlook=OUTLOOK), 0, "too short to repay"),
-        ("auto", Arrival(1, 10, 32, outlook=Outlook((), (), 0.002, 0.04)), 0, "at 4% acceptance"),
+        ("auto", Arrival(2, 100, 32, forecast=OUTLOOK), 2, "queue depth 2"),
+        ("auto", Arrival(3, 100, 32, forecast=OUTLOOK), 0, "only up to depth 2"),
+        ("auto", Arrival(1, 1000, 32, forecast=OUTLOOK), 0, "too short to repay"),
+        ("auto", Arrival(1, 10, 32, forecast=Forecast((), (), 0.002, 0.04)), 0, "at 4% acceptance"),
     ],
 )
 def test_decisions(name, arrival, size, reason):
@@ -34,7 +34,7 @@ def test_decisions(name, arrival, size, reason):
 
 
 def test_depth_outranks_a_cached_prefix():
-    ledger, prompt = Ledger(), [1] * 40
+    ledger, prompt = LoadTable(), [1] * 40
 
     def send(stack, name, tokens):
         stack.enter_context(ledger.open(name, tokens, ""))
@@ -49,7 +49,7 @@ def test_depth_outranks_a_cached_prefix():
 
 
 def test_a_request_that_left_while_being_routed_is_not_counted():
-    ledger = Ledger()
+    ledger = LoadTable()
     with ledger.open("gone", [1], ""):
         ledger.rank("gone", "x")
     ledger.rank("gone", "x")
@@ -58,7 +58,7 @@ def test_a_request_that_left_while_being_routed_is_not_counted():
 
 
 def test_other_routers_requests_and_failures_count_against_a_target():
-    ledger = Ledger()
+    ledger = LoadTable()
     with ledger.open("a", [1], ""):
         assert ledger.rank("a", "xyz", {"x": math.inf, "y": 2}) == ["z", "y", "x"]
 

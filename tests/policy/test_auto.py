@@ -8,10 +8,10 @@ from itertools import count, pairwise
 import pytest
 
 from benchmarks.stand_ins import StandIn
-from leadout.engine.drafters.draft_model import DraftModel
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.requests.request import Request, Sampling
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.request import Request, Sampling
+from leadout.engine.spec.draft_model import DraftModel
 from leadout.policy.admission import Arrival
 from leadout.policy.allocation import Offer, Pass
 from leadout.policy.costs import CostCurve
@@ -43,7 +43,7 @@ class World:
         seed = next(self.seeds)
         tokens = [*range(seed, seed + prompt)] if isinstance(prompt, int) else prompt
         arrival = Arrival(
-            self.engine.scheduler.depth + 1, len(tokens), length, block_size, self.engine.outlook()
+            self.engine.scheduler.depth + 1, len(tokens), length, block_size, self.engine.forecast()
         )
         request = Request(
             tokens, length, Sampling(0, 0, 1, seed), decision=self.settings.policy().decide(arrival)

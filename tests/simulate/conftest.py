@@ -1,8 +1,8 @@
 import pytest
 import yaml
 
-from leadout.simulate.profile import H100_ESTIMATE
-from leadout.simulate.system import System
+from leadout.tools.simulate.profile import H100_ESTIMATE
+from leadout.tools.simulate.system import System
 
 
 @pytest.fixture

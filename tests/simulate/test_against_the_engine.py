@@ -6,14 +6,14 @@ from itertools import islice
 import pytest
 
 from benchmarks.stand_ins import StandIn
-from leadout.engine.drafters.draft_model import DraftModel
 from leadout.engine.engine import Engine
-from leadout.engine.requests.request import Request, Sampling
+from leadout.engine.request import Request, Sampling
+from leadout.engine.spec.draft_model import DraftModel
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve
-from leadout.simulate import trace
-from leadout.simulate.profile import H100_ESTIMATE, Profile
-from leadout.simulate.simulation import Simulation
+from leadout.tools.simulate import trace
+from leadout.tools.simulate.profile import H100_ESTIMATE, Profile
+from leadout.tools.simulate.simulation import Simulation
 
 CPU = Profile(
     verify=[(1, 0.2), (6, 0.21), (8, 0.3), (16, 0.5), (32, 0.95)],
@@ -49,7 +49,7 @@ def seconds_on_the_engine(system, requests, streams):
     while True:
         for seed, (_, prompt, reply) in islice(coming, streams - engine.scheduler.depth):
             request = Request([*range(prompt)], reply, Sampling(0, 0, 1, seed), frozenset(), str(seed))
-            arrival = Arrival(engine.scheduler.depth + 1, prompt, reply, None, engine.outlook())
+            arrival = Arrival(engine.scheduler.depth + 1, prompt, reply, None, engine.forecast())
             engine.add(request.decided(system.policy.decide(arrival)))
         if not engine.scheduler.depth:
             return now

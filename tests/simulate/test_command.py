@@ -9,8 +9,8 @@ import pytest
 
 from leadout import cli
 from leadout.errors import LeadoutError
-from leadout.simulate.profile import read_profile
-from leadout.simulate.trace import Request, read_trace, shaped
+from leadout.tools.simulate.profile import read_profile
+from leadout.tools.simulate.trace import Request, read_trace, shaped
 
 HEADER = "time,prompt_tokens,reply_tokens\n"
 COSTS = {

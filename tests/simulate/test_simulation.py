@@ -3,10 +3,10 @@ from itertools import pairwise
 
 import pytest
 
-from leadout.simulate.profile import Profile
-from leadout.simulate.report import compare, full_rate
-from leadout.simulate.simulation import Simulation
-from leadout.simulate.trace import Request, shaped
+from leadout.tools.simulate.profile import Profile
+from leadout.tools.simulate.report import compare, full_rate
+from leadout.tools.simulate.simulation import Simulation
+from leadout.tools.simulate.trace import Request, shaped
 
 # A pass of up to 16 tokens takes 0.1 s, and a pass of the drafter a tenth of that.
 FLAT = Profile(verify=[(1, 0.1), (16, 0.1)], draft=[(1, 0.01), (16, 0.01)], acceptance=[0.5], kv_tokens=4096)

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
-from leadout.engine.checkpoints.hub import Source
+from leadout.loader.hub import Source
 from leadout.text.chat import chat_prompt
 from leadout.text.tokenizer import Tokenizer
 from tests.real_models import SMALL, chat_templates

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoints.hub import Source
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import InvalidRequestError, StartupError
+from leadout.loader.hub import Source
 from leadout.text import formats
 from leadout.text.chat import chat_prompt
 from leadout.text.tokenizer import Tokenizer
@@ -105,7 +105,7 @@ def test_settings_override_what_is_detected(target):
     settings = EngineSettings(
         target, chat_template=template, tool_call_parser="qwen3_xml", reasoning_parser="gemma4"
     )
-    chosen = Blueprint.draw_up(settings).target.tokenizer()
+    chosen = ResolvedConfig.resolve(settings).target.tokenizer()
     assert chosen.decode(chat_prompt(chosen, [USER]).tokens) == "<think><tool_call>Go on."
     assert (chosen.thinking, chosen.calling) == (formats.GEMMA_THOUGHT, formats.QWEN_XML)
 

@@ -8,9 +8,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from leadout.engine.grammars.grammar import grammar_of
-from leadout.engine.requests.params import StructuredOutputsParams
 from leadout.errors import InvalidRequestError
+from leadout.structured_output.grammar import grammar_of
+from leadout.structured_output.params import StructuredOutputsParams
 from tests.text.families import (
     FAMILIES,
     THINKERS,

@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from leadout.engine.settings import EngineSettings
-from leadout.train.command import Options
-from leadout.train.folder import Folder
-from leadout.train.job import Job
+from leadout.engine.config import EngineSettings
+from leadout.training.command import Options
+from leadout.training.folder import Folder
+from leadout.training.job import Job
 from tests.tiny import random_llama, save
 
 
@@ -49,7 +49,7 @@ def prompts(tmp_path_factory):
 @pytest.fixture
 def train(pupil_target, prompts, monkeypatch):
     """Each step takes one second on its clock, and nothing else takes any, so a run is the same anywhere."""
-    from leadout.train import design, fitting
+    from leadout.training import design, fitting
 
     steps, step = [], fitting.Fitting._step
     monkeypatch.setattr(fitting.Fitting, "_step", lambda *given: steps.append(1) or step(*given))

@@ -15,16 +15,16 @@ from typer.testing import CliRunner
 
 from leadout import LLM, SamplingParams
 from leadout.cli import app
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.execution import runner
-from leadout.engine.execution.runner import Runner
-from leadout.engine.settings import EngineSettings
+from leadout.engine.config import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker import model_runner as runner
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.errors import LeadoutError
-from leadout.train import job
-from leadout.train.cache import Example, FeatureCache
-from leadout.train.fitting import Fitting
-from leadout.train.folder import Folder
-from leadout.train.traffic import Traffic
+from leadout.training import job
+from leadout.training.cache import Example, FeatureCache
+from leadout.training.fitting import Fitting
+from leadout.training.folder import Folder
+from leadout.training.traffic import Traffic
 from tests.serving import BIN, eventually
 from tests.tiny import random_llama, save
 from tests.train.conftest import bodies, write_lines
@@ -33,7 +33,7 @@ from tests.train.conftest import bodies, write_lines
 @pytest.fixture
 def gathered(monkeypatch):
     """Stops a run before it fits, and gives its examples and the tokens that the target ran."""
-    found, draw = {"ran": 0}, Runner.draw
+    found, draw = {"ran": 0}, ModelRunner.draw
 
     def counted(runner, runs):
         found["ran"] += sum(len(run.tokens) for run in runs)
@@ -42,7 +42,7 @@ def gathered(monkeypatch):
     def keep(_, cache):
         found["examples"] = [cache[n] for n in sorted([*cache.numbers(False), *cache.numbers(True)])]
 
-    monkeypatch.setattr(Runner, "draw", counted)
+    monkeypatch.setattr(ModelRunner, "draw", counted)
     monkeypatch.setattr(job.Job, "_fit", keep)
     monkeypatch.setattr(job.Job, "_report", lambda *_: None)
     return found
@@ -91,7 +91,7 @@ def test_chats_are_rendered_as_the_server_renders_them(pupil_target, tmp_path):
     tools = [{"type": "function", "function": {"name": "look_up"}}]
     chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
     file = write_lines(tmp_path / "p.jsonl", [chat])
-    (question,) = Traffic(file, Blueprint.draw_up(EngineSettings(pupil_target)), 2048).questions(
+    (question,) = Traffic(file, ResolvedConfig.resolve(EngineSettings(pupil_target)), 2048).questions(
         pytest.fail, bool
     )
     (served,) = LLM(pupil_target).chat(chat["messages"], SamplingParams(max_tokens=1), tools=tools)
@@ -129,9 +129,9 @@ def test_reading_useless_prompts_stops_by_the_clock(train, gathered, tmp_path, m
 
 
 def test_replies_that_were_cut_short_are_finished_by_the_next_run(train, gathered, tmp_path, monkeypatch):
-    file, draw = write_lines(tmp_path / "p.jsonl", bodies(32, 40)), Runner.draw
+    file, draw = write_lines(tmp_path / "p.jsonl", bodies(32, 40)), ModelRunner.draw
     with monkeypatch.context() as patch, suppress(LeadoutError):  # it may have too few
-        patch.setattr(Runner, "draw", lambda *given: train.steps.append(1) or draw(*given))
+        patch.setattr(ModelRunner, "draw", lambda *given: train.steps.append(1) or draw(*given))
         train(tmp_path / "first", 40, prompts=file, cache=tmp_path / "cache")
     train(tmp_path / "second", prompts=file, cache=tmp_path / "cache")
     assert [len(each.tokens) - each.prompt_length for each in gathered["examples"]] == [40] * 32
@@ -148,7 +148,7 @@ def test_kinds_that_take_turns_are_all_held_out(tmp_path):
 
 
 def test_too_few_free_devices_are_found_before_any_work(train, gathered, tmp_path, monkeypatch):
-    from leadout.train import workers
+    from leadout.training import workers
 
     with pytest.raises(LeadoutError, match="--workers is 9999"):
         train(tmp_path / "out", workers=9999)

@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from leadout import LLM, SamplingParams
-from leadout.train import report
-from leadout.train.fitting import Fitting
-from leadout.train.optimiser import orthogonalise
+from leadout.training import report
+from leadout.training.fitting import Fitting
+from leadout.training.optimiser import orthogonalise
 from tests.tiny import random_llama, save
 
 
@@ -38,7 +38,7 @@ def served(llm, examples, block_size):
 def test_served_acceptance_is_that_of_the_evaluation(
     train, seen, pupil_target, tmp_path, method, monkeypatch
 ):
-    monkeypatch.setattr("leadout.train.cache.DTYPE", torch.float32)  # rounded features may turn a near tie
+    monkeypatch.setattr("leadout.training.cache.DTYPE", torch.float32)  # rounded features may turn a near tie
     train(tmp_path / "out", method=method, block_size=3, cache=tmp_path / "cache")
     cache, best = seen["fitting"]._plan.cache, seen["fitting"]._best
     assert best.tokens_per_step() > 1.25

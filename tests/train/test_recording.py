@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from leadout.bench.prompt_file import read_prompts, stream_prompts
+from leadout.api.bodies import ChatBody, CompletionBody
 from leadout.config import router_settings
 from leadout.deployments.router import recorder
-from leadout.deployments.router.bodies import ChatBody, CompletionBody
 from leadout.deployments.router.recorder import Recorder
-from leadout.engine.requests.request import Request, Sampling
+from leadout.engine.request import Request, Sampling
 from leadout.errors import StartupError
+from leadout.tools.bench.prompt_file import read_prompts, stream_prompts
 from tests.serving import BIN, eventually, serving
 from tests.train.conftest import bodies
 

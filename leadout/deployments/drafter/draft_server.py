@@ -10,8 +10,8 @@ from queue import SimpleQueue
 
 from leadout.deployments.watchdog import Watchdog
 from leadout.deployments.wire import Propose, Release, open_line, pick_up
-from leadout.engine.drafters.guessing import ModelDrafter
-from leadout.engine.drafters.interface import Ask
+from leadout.engine.spec.interface import Ask
+from leadout.engine.spec.model_drafter import ModelDrafter
 
 
 class DraftServer:

@@ -8,15 +8,15 @@ from leadout.deployments.drafter.draft_server import DraftServer
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import replica_location, settle_in
 from leadout.deployments.wire import Address
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.drafters.loading import load_model_drafter
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.loading import load_model_drafter
 
 
 class Drafter:
-    def __init__(self, blueprint: Blueprint, has_own_device: bool) -> None:
+    def __init__(self, resolved: ResolvedConfig, has_own_device: bool) -> None:
         settle_in()
-        self._location, self._ranks, self._pair = replica_location(), Ranks(), blueprint.pair
-        self._model = load_model_drafter(blueprint, self._ranks.load)
+        self._location, self._ranks, self._pair = replica_location(), Ranks(), resolved.pair
+        self._model = load_model_drafter(resolved, self._ranks.load)
         self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
 
     async def address(self) -> tuple[object, Address]:

@@ -3,25 +3,25 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-from leadout.deployments.router.bodies import DetokenizeBody, Generation, Json, TokenizeBody
-from leadout.deployments.router.choices import token_name
-from leadout.deployments.router.responses import Envelope
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.requests.intake import Intake
-from leadout.engine.requests.params import SamplingParams
-from leadout.engine.requests.reply import Reply
-from leadout.engine.requests.request import MOST_PROMPT_LOGPROBS
+from leadout.api.bodies import DetokenizeBody, Generation, Json, TokenizeBody
+from leadout.api.choices import token_name
+from leadout.deployments.router.responses import ResponseBuilder
+from leadout.engine.input_processor import InputProcessor
+from leadout.engine.reply import Reply
+from leadout.engine.request import MOST_PROMPT_LOGPROBS
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import InvalidRequestError, UnknownModelError
 from leadout.text.chat import ChatPrompt
 
 
 class Desk:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.model = blueprint.settings.model_name
-        self._limits = blueprint.limits
-        self._method = blueprint.method
-        self._tokenizer = blueprint.target.tokenizer()
-        self._intake = Intake(self._limits, blueprint.matchers())
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        self.model = resolved.settings.model_name
+        self._limits = resolved.limits
+        self._method = resolved.method
+        self._tokenizer = resolved.target.tokenizer()
+        self._intake = InputProcessor(self._limits, resolved.matchers())
         self._intake.matchers.warm_up()
         # Many, so that a few slow requests hold up no others. Few, for calls that read any text to its end.
         self._preparing, self._tokenizing = ThreadPoolExecutor(32), ThreadPoolExecutor(2)
@@ -30,7 +30,7 @@ class Desk:
         if name not in (None, self.model):
             raise UnknownModelError(f"This server serves {self.model}, not {name}.", "model")
 
-    async def prepare(self, body: Generation, params: SamplingParams, name: str) -> Envelope:
+    async def prepare(self, body: Generation, params: SamplingParams, name: str) -> ResponseBuilder:
         """Its replies are empty, one for each choice of each prompt."""
         return await asyncio.wrap_future(self._preparing.submit(self._prepare, body, params, name))
 
@@ -52,7 +52,7 @@ class Desk:
         self.require_model(body.model)
         return await asyncio.wrap_future(self._tokenizing.submit(answer))
 
-    def _prepare(self, body: Generation, params: SamplingParams, name: str) -> Envelope:
+    def _prepare(self, body: Generation, params: SamplingParams, name: str) -> ResponseBuilder:
         replies = []
         for prompt in body.prompts(self._tokenizer, self._limits.context):
             for request in self._intake.requests(prompt, params, body.constraint_param):
@@ -65,4 +65,4 @@ class Desk:
                     f"logprobs could list over {MOST_PROMPT_LOGPROBS} tokens. Stream, or lower max_tokens.",
                     "logprobs",
                 )
-        return Envelope(body, name, self.model, replies, self._tokenizer)
+        return ResponseBuilder(body, name, self.model, replies, self._tokenizer)

@@ -17,13 +17,13 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import RunningReplica
 
 from leadout.config import RouterSettings
-from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt
+from leadout.deployments.messages import HEARTBEAT_S, Acknowledgement, GenerateRequest
 from leadout.deployments.replica_choice import Ranking
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.requests.request import Request, Step
+from leadout.engine.request import EngineOutput, Request
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import OverloadedError, UnavailableError
 from leadout.policy.admission import Decision
-from leadout.policy.routing import Ledger, Losses
+from leadout.policy.routing import LoadTable, Losses
 
 _RECEIPT_S, _SILENCE_S = HEARTBEAT_S, 2.5 * HEARTBEAT_S
 _SHUNNED_S, _RETRY_PAUSE_S = 60.0, 0.25
@@ -31,14 +31,14 @@ _ITEMS_A_SECOND = 300  # that a Router and its proxy relay with time to spare
 _FAILURES = RayError, RayServeException, StopAsyncIteration, TimeoutError
 
 # A Decision comes each time that a target takes the request, so every one after the first is a failover.
-News = Decision | list[Step]
+News = Decision | list[EngineOutput]
 
 
 class Dispatcher:
-    def __init__(self, blueprint: Blueprint, targets: DeploymentHandle, router: str) -> None:
-        self._blueprint, self._router = blueprint, router
+    def __init__(self, resolved: ResolvedConfig, targets: DeploymentHandle, router: str) -> None:
+        self._resolved, self._router = resolved, router
         self._targets = targets.options(method_name="generate", stream=True)
-        self._ledger, self.deadlines = Ledger(), Deadlines()
+        self._ledger, self.deadlines = LoadTable(), Deadlines()
         self._shunned: dict[str, float] = {}  # until when
         self._attempts, self._targets_seen = count(), 1
         self.homeless = 0  # requests that no target has taken yet
@@ -46,11 +46,11 @@ class Dispatcher:
 
     def configure(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self.policy = self._blueprint.settings.policy(settings.policy, settings.table)
+        self.policy = self._resolved.settings.policy(settings.policy, settings.table)
 
     def require_room(self) -> None:
         """Each target bounds its own queue. This refuses sooner, and also while there is no target."""
-        places = self._blueprint.settings.max_num_seqs + self._settings.max_waiting_requests
+        places = self._resolved.settings.max_num_seqs + self._settings.max_waiting_requests
         if len(self._ledger) >= places * self._targets_seen:
             raise _overloaded()
 
@@ -61,12 +61,12 @@ class Dispatcher:
         if refusable:
             self.require_room()
         tokens: list[int] = []
-        losses, model = Losses(), self._blueprint.model
+        losses, model = Losses(), self._resolved.model
         with self._ledger.open(request.id, request.prompt, request.cache_salt):
             while not losses.guilty:
                 most_waiting = self._settings.max_waiting_requests if refusable and not losses.total else None
                 resumed, rate = replace(request, resumed=tuple(tokens)), _ITEMS_A_SECOND / self._targets_seen
-                handover = Handover(
+                handover = GenerateRequest(
                     resumed, self.policy, block_size, most_waiting, model, self._router, losses.suspect, rate
                 )
                 async with aclosing(self._attempt(handover)) as attempt:
@@ -80,7 +80,7 @@ class Dispatcher:
                 losses.note(len(tokens))
         raise UnavailableError(f"{losses.total} target replicas failed while serving this request.")
 
-    async def _attempt(self, handover: Handover) -> AsyncGenerator[News, None]:
+    async def _attempt(self, handover: GenerateRequest) -> AsyncGenerator[News, None]:
         """Ends early if its target dies, gives up or falls silent."""
         with suppress(*_FAILURES), ExitStack() as call:
             decision, stream = await self._place(handover, call)
@@ -91,7 +91,9 @@ class Dispatcher:
                 if steps:
                     yield steps
 
-    async def _place(self, handover: Handover, attempt: ExitStack) -> tuple[Decision, AsyncIterator[Any]]:
+    async def _place(
+        self, handover: GenerateRequest, attempt: ExitStack
+    ) -> tuple[Decision, AsyncIterator[Any]]:
         """Waits a bounded time for a target to take the request. Closing `attempt` takes it back."""
         request, limit = handover.request, self._settings.failover_timeout_s
         deadline, ranking = time.monotonic() + limit, Ranking(partial(self._rank, request.id))
@@ -107,7 +109,7 @@ class Dispatcher:
                     stream: Any = Context().run(self._targets.remote, offer, ranking=ranking)
                     call.callback(stream.cancel)
                     async with self.deadlines.within(min(left, _RECEIPT_S)):
-                        receipt: Receipt | None = await anext(stream)
+                        receipt: Acknowledgement | None = await anext(stream)
                     while receipt is None:
                         deadline = time.monotonic() + limit
                         async with self.deadlines.within(_RECEIPT_S):

@@ -6,10 +6,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from leadout.deployments.router.account import Account
+from leadout.api.account import Account
 from leadout.deployments.router.dispatch import Dispatcher
-from leadout.engine.requests.reply import Piece, Reply
-from leadout.engine.requests.request import FinishReason
+from leadout.engine.reply import Reply, ReplyDelta
+from leadout.engine.request import FinishReason
 from leadout.policy.admission import Decision
 
 
@@ -17,7 +17,7 @@ from leadout.policy.admission import Decision
 class Gain:
     """What one choice has gained since the reader last looked."""
 
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[ReplyDelta] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from leadout.board import Board
+from leadout.api.metrics import Counts
+from leadout.cluster_store import ClusterStore
 from leadout.deployments.replicas import ask_all
-from leadout.deployments.router.metrics import Counts
 from leadout.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,10 @@ class Overview:
         context = serve.get_replica_context()
         self._application, self._router = context.app_name, context.replica_id.unique_id
         self._targets, self._drafters = targets, drafters
-        self._counts, self._scaling = Board(context.app_name, "metrics"), Board(context.app_name, "scaling")
+        self._counts, self._scaling = (
+            ClusterStore(context.app_name, "metrics"),
+            ClusterStore(context.app_name, "scaling"),
+        )
         self._errands = ThreadPoolExecutor(1)  # so that a stalled head ties up one thread, and no more
         self._warm = False
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from queue import Full, Queue
 
+from leadout.api.bodies import CompletionBody, Generation
 from leadout.config.settings import Recording
-from leadout.deployments.router.bodies import CompletionBody, Generation
-from leadout.engine.requests.reply import Reply
+from leadout.engine.reply import Reply
 
 logger = logging.getLogger(__name__)
 

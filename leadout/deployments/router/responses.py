@@ -8,16 +8,16 @@ from dataclasses import asdict
 from functools import partial
 from itertools import zip_longest
 
-from leadout.deployments.router.bodies import ChatBody, CompletionBody, Generation, Json, StreamOptions
-from leadout.deployments.router.choices import ChatChoice, TextChoice
+from leadout.api.bodies import ChatBody, CompletionBody, Generation, Json, StreamOptions
+from leadout.api.choices import ChatChoice, TextChoice
+from leadout.api.errors import explain
 from leadout.deployments.router.exchange import Gain
-from leadout.deployments.router.refusals import explain
-from leadout.engine.requests.reply import Piece, Reply
+from leadout.engine.reply import Reply, ReplyDelta
 from leadout.errors import LeadoutError
 from leadout.text.tokenizer import Tokenizer
 
 
-class Envelope:
+class ResponseBuilder:
     def __init__(
         self, body: Generation, name: str, model: str, replies: Sequence[Reply], tokenizer: Tokenizer
     ):
@@ -47,7 +47,9 @@ class Envelope:
             # One at a time, since no other thread runs while JSON is being encoded.
             choices = ",".join(
                 _json(
-                    self._choice(i, choice.write(Piece(r.text, r.reasoning, r.tool_calls, r.logprobs)), True)
+                    self._choice(
+                        i, choice.write(ReplyDelta(r.text, r.reasoning, r.tool_calls, r.logprobs)), True
+                    )
                 )
                 for i, (choice, r) in enumerate(zip(self._choices, self.replies, strict=True))
             )
@@ -82,7 +84,7 @@ class Envelope:
 
     def _chunks(self, unread: Mapping[int, Gain]) -> Iterator[Json]:
         for index, gain in unread.items():
-            if piece := Piece.joined(gain.pieces):
+            if piece := ReplyDelta.joined(gain.pieces):
                 yield self._chunk(index, self._choices[index].write(piece))
             if gain.finish_reason:
                 yield self._chunk(index, self._choices[index].ending(), finished=True)

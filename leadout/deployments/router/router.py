@@ -10,20 +10,20 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from leadout.api.access import Access
+from leadout.api.account import Account
+from leadout.api.bodies import Generation
+from leadout.api.metrics import Metrics
 from leadout.config import router_settings
 from leadout.deployments.replicas import drain_notice, settle_in
-from leadout.deployments.router.access import Access
-from leadout.deployments.router.account import Account
-from leadout.deployments.router.bodies import Generation
 from leadout.deployments.router.desk import Desk
 from leadout.deployments.router.dispatch import Dispatcher
 from leadout.deployments.router.exchange import Exchange, Gain
-from leadout.deployments.router.metrics import Metrics
 from leadout.deployments.router.overview import Overview
 from leadout.deployments.router.recorder import Recorder
-from leadout.deployments.router.responses import Envelope
+from leadout.deployments.router.responses import ResponseBuilder
 from leadout.deployments.router.routes import build_routes
-from leadout.engine.blueprint import Blueprint
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.machine import API_KEY
 
 _SHARING_PERIOD_S = 1.0
@@ -31,13 +31,15 @@ _LAST_WORDS_S = 2.0  # before the kill, for an error to reach each client
 
 
 class Router:
-    def __init__(self, blueprint: Blueprint, targets: DeploymentHandle, drafters: DeploymentHandle | None):
+    def __init__(
+        self, resolved: ResolvedConfig, targets: DeploymentHandle, drafters: DeploymentHandle | None
+    ):
         settle_in()
-        self.blueprint, self.overview = blueprint, Overview(targets, drafters)
-        self.desk, self.access = Desk(blueprint), Access(os.environ.get(API_KEY))
-        self._dispatcher = Dispatcher(blueprint, targets, serve.get_replica_context().replica_id.unique_id)
-        self._metrics = Metrics(blueprint.settings.model_name, blueprint.settings.largest_block)
-        self._counted, self._recorder = asyncio.Event(), Recorder(blueprint.settings.model)
+        self.resolved, self.overview = resolved, Overview(targets, drafters)
+        self.desk, self.access = Desk(resolved), Access(os.environ.get(API_KEY))
+        self._dispatcher = Dispatcher(resolved, targets, serve.get_replica_context().replica_id.unique_id)
+        self._metrics = Metrics(resolved.settings.model_name, resolved.settings.largest_block)
+        self._counted, self._recorder = asyncio.Event(), Recorder(resolved.settings.model)
         self._chores = [asyncio.create_task(chore) for chore in (self._share_counts(), self._end_in_time())]
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -57,7 +59,7 @@ class Router:
 
     async def answer(
         self, reading: Awaitable[Generation]
-    ) -> AsyncGenerator[Envelope | dict[int, Gain], None]:
+    ) -> AsyncGenerator[ResponseBuilder | dict[int, Gain], None]:
         """Yields the envelope as soon as targets have the request, and then what its choices gain."""
         with Account(self._metrics, self._counted.set) as account:
             body = await reading
@@ -66,16 +68,16 @@ class Router:
             self._dispatcher.require_room()
             envelope = await self.desk.prepare(body, params, account.id)
             with closing(Exchange(self._dispatcher, account, params.block_size)) as exchange:
-                await exchange.begin(envelope.replies, self.blueprint.settings.max_num_seqs)
+                await exchange.begin(envelope.replies, self.resolved.settings.max_num_seqs)
                 yield envelope
                 async for unread in exchange.gains():
                     yield unread
             self._recorder.offer(body, envelope.replies[0])
 
     async def status(self) -> dict[str, Any]:
-        method, largest = self.blueprint.method, self.blueprint.settings.largest_block
+        method, largest = self.resolved.method, self.resolved.settings.largest_block
         return {
-            "model": self.blueprint.settings.model_name,
+            "model": self.resolved.settings.model_name,
             "policy": self._dispatcher.policy.name,
             "speculation": {"method": method, "num_speculative_tokens": largest} if method else None,
             "waiting": self._dispatcher.homeless,

@@ -12,17 +12,17 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from leadout.deployments.router.access import Gate
-from leadout.deployments.router.bodies import (
+from leadout.api.access import Gate
+from leadout.api.bodies import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     Generation,
     TokenizeBody,
 )
-from leadout.deployments.router.reading import Body
-from leadout.deployments.router.refusals import explain
-from leadout.deployments.router.responses import Envelope
+from leadout.api.body_parsing import Body
+from leadout.api.errors import explain
+from leadout.deployments.router.responses import ResponseBuilder
 from leadout.errors import LeadoutError, UnavailableError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _REFERENCE = "#/components/schemas/{model}"
 def build_routes(router: "Router") -> FastAPI:
     app, desk, bodies = FastAPI(title="leadout", redoc_url=None), router.desk, list[type[Body]]()
     model = {"id": desk.model, "object": "model", "created": int(time.time()), "owned_by": "leadout"}
-    model["max_model_len"] = router.blueprint.limits.context
+    model["max_model_len"] = router.resolved.limits.context
 
     def post(path: str, kind: type[Body]) -> Any:
         """FastAPI would read a body without limits, so ours are only described to it."""
@@ -44,7 +44,7 @@ def build_routes(router: "Router") -> FastAPI:
 
     async def respond(kind: type[Generation], request: Request) -> Response:
         gains: AsyncGenerator[Any, None] = router.answer(kind.read(request.stream()))
-        envelope: Envelope = await anext(gains)
+        envelope: ResponseBuilder = await anext(gains)
         if envelope.streamed:
             return _EventStream(envelope, gains)
         async with aclosing(gains):
@@ -100,7 +100,7 @@ def build_routes(router: "Router") -> FastAPI:
 class _EventStream(StreamingResponse):
     """Closes the reply however the response ends, so that a client that leaves frees its pages at once."""
 
-    def __init__(self, envelope: Envelope, gains: AsyncGenerator[Any, None]) -> None:
+    def __init__(self, envelope: ResponseBuilder, gains: AsyncGenerator[Any, None]) -> None:
         super().__init__(
             envelope.events(gains), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
         )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from leadout.deployments.wire import Address, Propose, Release, dial
-from leadout.engine.drafters.interface import Ask, Draft
+from leadout.engine.spec.interface import Ask, Draft
 from leadout.policy.costs import CostCurve
 
 logger = logging.getLogger(__name__)

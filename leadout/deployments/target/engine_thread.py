@@ -9,26 +9,26 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 
-from leadout.deployments.handover import HEARTBEAT_S
+from leadout.deployments.messages import HEARTBEAT_S
 from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
-from leadout.engine.requests.request import Request, Step
+from leadout.engine.request import EngineOutput, Request
 
 logger = logging.getLogger(__name__)
 
 
 class _Outbox:
     def __init__(self) -> None:
-        self._steps: list[Step] = []
+        self._steps: list[EngineOutput] = []
         self.filled, self.finished = asyncio.Event(), asyncio.Event()
 
-    def put(self, step: Step) -> None:
+    def put(self, step: EngineOutput) -> None:
         self._steps.append(step)
         self.filled.set()
         if step.finish_reason:
             self.finished.set()
 
-    def take(self) -> list[Step]:
+    def take(self) -> list[EngineOutput]:
         steps, self._steps = self._steps, []
         self.filled.clear()
         return steps
@@ -51,7 +51,9 @@ class EngineThread:
         self._orders.put(order)
 
     @contextmanager
-    def running(self, request: Request, pause_s: Callable[[], float]) -> Iterator[AsyncIterator[list[Step]]]:
+    def running(
+        self, request: Request, pause_s: Callable[[], float]
+    ) -> Iterator[AsyncIterator[list[EngineOutput]]]:
         """The request is in the engine for as long as the block lasts."""
         outbox = self._outboxes[request.id] = _Outbox()
         self.between_steps(partial(self._engine.add, request))
@@ -61,7 +63,9 @@ class EngineThread:
             del self._outboxes[request.id]
             self.between_steps(partial(self._engine.remove, request.id))
 
-    async def _collect(self, outbox: _Outbox, pause_s: Callable[[], float]) -> AsyncIterator[list[Step]]:
+    async def _collect(
+        self, outbox: _Outbox, pause_s: Callable[[], float]
+    ) -> AsyncIterator[list[EngineOutput]]:
         """Serve's cost is per item, so steps gather for a pause after each. The first and last never wait.
 
         A hung engine ends the stream early, so that the Router takes the request elsewhere.
@@ -85,7 +89,7 @@ class EngineThread:
             logger.exception("The engine failed. This replica exits, and Serve will replace it.")
             os._exit(1)
 
-    def _deliver(self, steps: Mapping[str, Step]) -> None:
+    def _deliver(self, steps: Mapping[str, EngineOutput]) -> None:
         for request_id, step in steps.items():
             if request_id in self._outboxes:
                 self._outboxes[request_id].put(step)

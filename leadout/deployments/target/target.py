@@ -13,17 +13,17 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.autoscale.autoscaler import TargetLoad
-from leadout.deployments.handover import HEARTBEAT_S, Handover, Receipt, Refusal
+from leadout.deployments.messages import HEARTBEAT_S, Acknowledgement, GenerateRequest, Refusal
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import ask_all, replica_location, settle_in
 from leadout.deployments.target.draft_client import RemoteDrafter
 from leadout.deployments.target.engine_thread import EngineThread
-from leadout.engine.blueprint import Blueprint
 from leadout.engine.engine import Engine
-from leadout.engine.requests.request import Request, Step
+from leadout.engine.request import EngineOutput, Request
+from leadout.engine.resolved_config import ResolvedConfig
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve
-from leadout.policy.payoff import Lately
+from leadout.policy.payoff import RecentStats
 
 _SEARCH_PERIOD_S, _WATCH_PERIOD_S = 0.5, 3.0
 _LONGEST_PAUSE_S = 1.0
@@ -31,24 +31,26 @@ _RECEIPT_LEAD_S = 0.25  # for a suspect's receipt to leave before the suspect ca
 
 
 class Target:
-    def __init__(self, blueprint: Blueprint, drafters: DeploymentHandle | None, drafter_gpus: float) -> None:
+    def __init__(
+        self, resolved: ResolvedConfig, drafters: DeploymentHandle | None, drafter_gpus: float
+    ) -> None:
         settle_in()
-        self._blueprint, self._location, self._drafter_gpus = blueprint, replica_location(), drafter_gpus
+        self._resolved, self._location, self._drafter_gpus = resolved, replica_location(), drafter_gpus
         self._drafter, self._ranks = RemoteDrafter(), Ranks()
-        self._engine = Engine.load(blueprint, self._drafter if drafters else None, self._ranks.load)
-        self._thread, self._outlook = EngineThread(self._engine), self._engine.outlook()
+        self._engine = Engine.load(resolved, self._drafter if drafters else None, self._ranks.load)
+        self._thread, self._outlook = EngineThread(self._engine), self._engine.forecast()
         self._senders: Counter[str] = Counter()  # requests here, by Router
         self._one_suspect = asyncio.Lock()
         self._watcher = asyncio.create_task(self._follow(drafters)) if drafters else None
 
     async def generate(
-        self, handover: Handover, ranking: object = None
-    ) -> AsyncIterator[Receipt | list[Step] | None]:
+        self, handover: GenerateRequest, ranking: object = None
+    ) -> AsyncIterator[Acknowledgement | list[EngineOutput] | None]:
         if refusal := self._refusal(handover):
-            yield Receipt(self._location["replica"], refusal)
+            yield Acknowledgement(self._location["replica"], refusal)
             return
         request, sender = self._admit(handover), Counter([handover.router])
-        receipt = Receipt(self._location["replica"], request.decision)
+        receipt = Acknowledgement(self._location["replica"], request.decision)
         self._senders += sender
         try:
             with ExitStack() as trial:
@@ -79,13 +81,13 @@ class Target:
             "kv_pages": engine.pool.size,
             "preemptions": engine.scheduler.preemptions,
             "drafter_connected": self._drafter.address is not None,
-            **(engine.speculator.lately if engine.speculator else Lately()).figures(),
+            **(engine.speculator.lately if engine.speculator else RecentStats()).figures(),
             "costs": _costs(engine),
         }
 
     async def record_routing_stats(self) -> dict[str, int]:
         """Serve calls this every few seconds, and passes the answer on to every Router."""
-        self._outlook = self._engine.outlook()
+        self._outlook = self._engine.forecast()
         return dict(self._senders)
 
     async def record_autoscaling_stats(self) -> TargetLoad:
@@ -105,26 +107,26 @@ class Target:
         if self._watcher and self._watcher.done():
             raise RuntimeError("The search for drafters has stopped.") from self._watcher.exception()
 
-    def _refusal(self, handover: Handover) -> Refusal | None:
-        request, blueprint = handover.request, self._blueprint
-        too_long = len(request.prompt) + len(request.resumed) >= blueprint.limits.context
-        if handover.model != blueprint.model or too_long or self._thread.watchdog.hung:
+    def _refusal(self, handover: GenerateRequest) -> Refusal | None:
+        request, resolved = handover.request, self._resolved
+        too_long = len(request.prompt) + len(request.resumed) >= resolved.limits.context
+        if handover.model != resolved.model or too_long or self._thread.watchdog.hung:
             return "unfit"
-        waiting = self._thread.depth - blueprint.settings.max_num_seqs
+        waiting = self._thread.depth - resolved.settings.max_num_seqs
         return "full" if handover.most_waiting is not None and waiting >= handover.most_waiting else None
 
-    def _admit(self, handover: Handover) -> Request:
+    def _admit(self, handover: GenerateRequest) -> Request:
         """Within this replica's limits, which in a rolling restart may not be the Router's."""
-        request, blueprint = handover.request, self._blueprint
-        max_tokens = min(request.max_tokens, blueprint.limits.context - len(request.prompt))
+        request, resolved = handover.request, self._resolved
+        max_tokens = min(request.max_tokens, resolved.limits.context - len(request.prompt))
         known, left = len(request.prompt) + len(request.resumed), max_tokens - len(request.resumed)
         arrival = Arrival(self._thread.depth + 1, known, left, handover.block_size, self._outlook)
-        policy = replace(handover.policy, largest_block=blueprint.settings.largest_block)
+        policy = replace(handover.policy, largest_block=resolved.settings.largest_block)
         return replace(request, max_tokens=max_tokens, decision=policy.decide(arrival))
 
-    def _pause(self, handover: Handover) -> float:
+    def _pause(self, handover: GenerateRequest) -> float:
         """Seconds between the items of one stream."""
-        streams = min(self._senders[handover.router], self._blueprint.settings.max_num_seqs)
+        streams = min(self._senders[handover.router], self._resolved.settings.max_num_seqs)
         return min(streams / handover.rate, _LONGEST_PAUSE_S)
 
     async def _follow(self, drafters: DeploymentHandle) -> None:
@@ -132,7 +134,7 @@ class Target:
         while True:
             with suppress(OSError, EOFError, AuthenticationError):  # it has just gone, or stalled: look again
                 offers = await ask_all(drafters, "address")
-                addresses = sorted(address for pair, address in offers if pair == self._blueprint.pair)
+                addresses = sorted(address for pair, address in offers if pair == self._resolved.pair)
                 rank = serve.get_replica_context().rank.rank
                 mine = addresses[rank % len(addresses)] if addresses else None
                 if mine != self._drafter.address:

@@ -13,7 +13,14 @@ from triton.runtime import driver
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Batch, DeltaShape, DeltaWeights, Draws, Gating, Sight
+from leadout.kernels.interface import (
+    AttentionParams,
+    Batch,
+    DeltaShape,
+    DeltaWeights,
+    Gating,
+    SamplingMetadata,
+)
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
 _TENSOR_MEMORY_COLUMNS = 512
@@ -95,12 +102,12 @@ def _attention(gpu: Gpu) -> None:
     kernels, flat = GpuKernels(gpu, bfloat16), gpu.empty(64, dtype=int64)
     batch = Batch(flat, flat, flat, gpu.empty(65, dtype=int64), gpu.empty(64, 2560, dtype=int64))
     for heads, kv_heads, size, window in _HEADS:
-        sight = Sight(0.1, window, sinks=gpu.empty(heads) if window else None)
+        sight = AttentionParams(0.1, window, sinks=gpu.empty(heads) if window else None)
         for dtype in float16, float8_e4m3fn, float32:
             pages = kernels.allocate_pages(4096, kv_heads, size, dtype)
             qkv = gpu.empty(64, heads + 2 * kv_heads, size)
             kernels.attend(
-                kernels.rotate_and_cache(qkv, gpu.empty(64, size), batch, pages), batch, pages, sight
+                kernels.rope_and_cache(qkv, gpu.empty(64, size), batch, pages), batch, pages, sight
             )
 
 
@@ -130,7 +137,7 @@ def _delta(gpu: Gpu) -> None:
 def _sampling(gpu: Gpu) -> None:
     floats, integers = gpu.empty(16), gpu.empty(16, dtype=int64)
     for vocabulary in 49152, 151936, 151665:
-        draws = Draws(floats, integers, floats, integers, integers)
+        draws = SamplingMetadata(floats, integers, floats, integers, integers)
         GpuKernels(gpu, bfloat16).sample(gpu.empty(16, vocabulary), draws)
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from leadout.engine.execution.graphs import GraphedPasses
-from leadout.engine.requests.request import GREEDY, Request, Sampling, Step
+from leadout.engine.request import GREEDY, EngineOutput, Request, Sampling
 from leadout.engine.selftest import models
 from leadout.engine.selftest.kernels import REFERENCE
+from leadout.engine.worker.cuda_graph import GraphedPasses
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.interface import Kernels
@@ -45,13 +45,13 @@ def speculation_against_plain(gpu: Gpu) -> str:
     )
 
 
-def _on_a_card(gpu: Gpu, shape: models.Shape, drafts: bool, **settings: Any) -> list[list[Step]]:
+def _on_a_card(gpu: Gpu, shape: models.Shape, drafts: bool, **settings: Any) -> list[list[EngineOutput]]:
     return _generate(shape, GpuKernels(gpu, torch.bfloat16), _LONG, drafts, dtype="bfloat16", **settings)
 
 
 def _generate(
     shape: models.Shape, kernels: Kernels, load: Any, drafts: bool, **settings: Any
-) -> list[list[Step]]:
+) -> list[list[EngineOutput]]:
     (lengths, reply, blocks), generator = load, torch.Generator().manual_seed(0)
     engine, runner = models.load(shape, kernels, drafts, **settings)
     if kernels.device.type == "cuda" and isinstance(runner.passes, GraphedPasses) == bool(
@@ -68,7 +68,7 @@ def _generate(
     return models.generate(engine, requests)
 
 
-def _same_tokens(*runs: Sequence[Sequence[Step]]) -> str:
+def _same_tokens(*runs: Sequence[Sequence[EngineOutput]]) -> str:
     first, second = ([token for steps in run for step in steps for token in step.tokens] for run in runs)
     if first != second:
         at = next(i for i, pair in enumerate(zip(first, second, strict=True)) if pair[0] != pair[1])
@@ -76,7 +76,7 @@ def _same_tokens(*runs: Sequence[Sequence[Step]]) -> str:
     return f"{len(first)} tokens equal"
 
 
-def _guesses(run: Sequence[Sequence[Step]]) -> str:
+def _guesses(run: Sequence[Sequence[EngineOutput]]) -> str:
     steps = [step for steps in run for step in steps]
     accepted, drafted = sum(len(step.tokens) - 1 for step in steps), sum(step.drafted for step in steps)
     if not 0 < accepted < drafted:

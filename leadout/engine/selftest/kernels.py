@@ -18,7 +18,7 @@ from leadout.kernels.constants import FLOAT8_MAX, MXFP4_BLOCK, PAGE_SIZE, SCALE_
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.attention import LANES, SPLIT
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Batch, Draws, Kernels, KVPages, Seat, Sight
+from leadout.kernels.interface import AttentionParams, Batch, Kernels, KVPages, SamplingMetadata, StateSlot
 from leadout.kernels.reference import ReferenceKernels
 
 FLOAT8, REFERENCE = torch.float8_e4m3fn, ReferenceKernels(torch.device("cpu"))
@@ -142,7 +142,7 @@ def windows(gpu: Gpu) -> str:
         cases += [(2, 8, 64, 128, True), (4, 2, 256, 1024, True), (1, 8, 512, 0, True), (2, 4, 128, 0, False)]
     for kv_heads, group, size, window, causal in cases:
         qkv = [torch.randn(length, (group + 2) * kv_heads, size) for length in (SPLIT + 9, 3 * window + 3)]
-        sight = Sight(size**-0.5, window, causal, 3.0, torch.randn(kv_heads * group))
+        sight = AttentionParams(size**-0.5, window, causal, 3.0, torch.randn(kv_heads * group))
         ours, theirs = (
             Cached(k, qkv, kv_heads, torch.float16, sight, rotated=size // 4)
             for k in (GpuKernels(gpu, torch.float16), REFERENCE)
@@ -178,13 +178,13 @@ def delta(gpu: Gpu) -> str:
     """One pass, against a prefill with a rejected guess, a replay, and a start from a snapshot."""
     shape = interface.DeltaShape(*((16, 48, 128, 128, 4) if _is_a_card(gpu) else (1, 2, 6, 5, 4)))
     kernels, x = GpuKernels(gpu, torch.float32), torch.randn(23, shape.channels + 2 * shape.value_heads)
-    ours, whole = Recurrent(kernels, shape), [(Seat(-1, 0, 0, 22), x[:22])]
+    ours, whole = Recurrent(kernels, shape), [(StateSlot(-1, 0, 0, 22), x[:22])]
     together = ours.run(whole, padding=2)
     error = _error(together, Recurrent(REFERENCE, shape).run(whole, padding=2), 3e-5)
-    _same(ours.run([(Seat(-1, 1, 0, 17, 2, 16), x[[*range(19), 22]])])[:19], together[:19])
-    resumed = ours.run([(Seat(1, 1, 2, 3), x[19:21]), (Seat(2, 0, 0, 2), x[16:18])], padding=1)
+    _same(ours.run([(StateSlot(-1, 1, 0, 17, 2, 16), x[[*range(19), 22]])])[:19], together[:19])
+    resumed = ours.run([(StateSlot(1, 1, 2, 3), x[19:21]), (StateSlot(2, 0, 0, 2), x[16:18])], padding=1)
     _same(resumed[:4], together[[19, 20, 16, 17]])
-    _same(ours.run([(Seat(1, 1, 1, 2), x[21:22])]), together[21:22])
+    _same(ours.run([(StateSlot(1, 1, 1, 2), x[21:22])]), together[21:22])
     return _agrees([error])
 
 
@@ -203,16 +203,16 @@ def sampling(gpu: Gpu) -> str:
         columns = torch.tensor(settings * 2).T.contiguous()
         seeds = torch.randint(-(2**63), 2**63 - 1, [rows := columns.shape[1]])
         positions = 999 * torch.arange(rows)
-        draws = Draws(columns[0], columns[1].long(), columns[2], seeds, positions)
+        draws = SamplingMetadata(columns[0], columns[1].long(), columns[2], seeds, positions)
         logits = 3 * torch.randn(rows, vocabulary)
         logits[len(settings) :].round_()  # for ties
         on_card = logits.to(gpu.device), *(field.to(gpu.device) for field in draws)
-        tokens, shares = kernels.sample(on_card[0], Draws(*on_card[1:]))
+        tokens, shares = kernels.sample(on_card[0], SamplingMetadata(*on_card[1:]))
         expected_tokens, expected_shares = REFERENCE.sample(logits, draws)
         _same(tokens, expected_tokens, "the tokens are not the reference's")
         errors.append(_error(shares, expected_shares, 2e-3))
         alone = [each[3:4].clone() for each in on_card]
-        _same(kernels.sample(alone[0], Draws(*alone[1:]))[1], shares[3:4])
+        _same(kernels.sample(alone[0], SamplingMetadata(*alone[1:]))[1], shares[3:4])
     return f"the reference's tokens, and its confidences within {max(errors):.0e}"
 
 
@@ -225,13 +225,13 @@ class Cached:
         qkv: Sequence[Tensor],
         kv_heads: int,
         dtype: torch.dtype,
-        sight: Sight | None = None,
+        sight: AttentionParams | None = None,
         rotated: int | None = None,
     ) -> None:
         self._kernels, self._lengths, size = kernels, [len(each) for each in qkv], qkv[0].shape[2]
         width, generator = math.ceil(max(self._lengths) / PAGE_SIZE), torch.Generator().manual_seed(0)
         self._tables = torch.randperm(len(qkv) * width, generator=generator).view(-1, width)
-        self._sight = sight or Sight(size**-0.5)
+        self._sight = sight or AttentionParams(size**-0.5)
         if self._sight.sinks is not None:
             self._sight = self._sight._replace(sinks=self._sight.sinks.to(kernels.device))
         self._pages: KVPages = kernels.allocate_pages(self._tables.numel() + 1, kv_heads, size, dtype)
@@ -243,7 +243,7 @@ class Cached:
         )
         inputs = torch.cat([*qkv, qkv[0][:1]]), torch.cat([angles.cos(), angles.sin()], 1)
         rows, rotation = (each.to(kernels.device) for each in inputs)
-        self.queries = kernels.rotate_and_cache(rows, rotation, batch, self._pages).split([*self._lengths, 1])
+        self.queries = kernels.rope_and_cache(rows, rotation, batch, self._pages).split([*self._lengths, 1])
 
     def attend(self, runs: dict[int, int], back: int = 0, padding: int = 0) -> Tensor:
         """For each {sequence: tokens}, those that end `back` before its end."""
@@ -278,10 +278,10 @@ class Recurrent:
         for part in self.states:
             part.fill_(torch.nan)
 
-    def run(self, runs: Sequence[tuple[Seat, Tensor]], padding: int = 0) -> Tensor:
+    def run(self, runs: Sequence[tuple[StateSlot, Tensor]], padding: int = 0) -> Tensor:
         x = torch.nn.functional.pad(torch.cat([rows for _, rows in runs]), [0, 1, 0, padding])
         starts = [0, *accumulate([len(rows) for _, rows in runs] + [0] * padding)]
-        seats = [seat for seat, _ in runs] + [Seat(0, 0, 0, 0, 0)] * padding
+        seats = [seat for seat, _ in runs] + [StateSlot(0, 0, 0, 0, 0)] * padding
         fields: list[Any] = [*[[0] * len(x)] * 3, starts, seats]
         batch = Batch(*(torch.tensor(field, device=self._kernels.device) for field in fields))
         return self._kernels.gated_delta(

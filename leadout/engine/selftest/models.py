@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.engine.blueprint import Blueprint
-from leadout.engine.checkpoints.checkpoint import Checkpoint
-from leadout.engine.checkpoints.hub import Source
-from leadout.engine.checkpoints.weights import Inventory, Rows, runs
-from leadout.engine.drafters.loading import load_model_drafter
+from leadout.distributed.parallel import Shard, TensorParallelGroup
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.execution.parallel import Group, Share
-from leadout.engine.execution.runner import Runner
-from leadout.engine.models import Model
-from leadout.engine.requests.request import Limits, Request, Step
-from leadout.engine.settings import EngineSettings, SpeculativeSettings
+from leadout.engine.request import EngineOutput, Limits, Request
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.loading import load_model_drafter
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.interface import Kernels, Matrix
+from leadout.loader.hub import Source
+from leadout.loader.weights import Inventory, Rows, runs
+from leadout.models.interface import Model
 from leadout.policy.costs import CostCurve
 
 Shape = Mapping[str, Any]  # the keys of a Llama's config.json
@@ -47,7 +47,7 @@ def llama(
     }
 
 
-def load(shape: Shape, kernels: Kernels, drafts: bool, **settings: Any) -> tuple[Engine, Runner]:
+def load(shape: Shape, kernels: Kernels, drafts: bool, **settings: Any) -> tuple[Engine, ModelRunner]:
     """The drafter, if it `drafts`, is a blurred copy of the target."""
     gc.collect()  # an old engine's graphs must not be destroyed during a capture
     speculative = SpeculativeSettings(model="a random drafter", copy_first=False) if drafts else None
@@ -55,14 +55,16 @@ def load(shape: Shape, kernels: Kernels, drafts: bool, **settings: Any) -> tuple
     checked = EngineSettings("a random model", speculative_config=speculative, **settings)
     target = _RandomCheckpoint.shaped(shape, checked)
     drafter = _RandomCheckpoint.shaped({**shape, "blur": _DRAFTER_BLUR}, checked) if drafts else None
-    blueprint = Blueprint(checked, target, drafter, Limits(shape["vocab_size"], target.context, frozenset()))
+    resolved = ResolvedConfig(
+        checked, target, drafter, Limits(shape["vocab_size"], target.context, frozenset())
+    )
     load_runner = partial(_UntimedRunner.load, kernels=kernels)
-    runner = load_runner(blueprint, target)
-    return Engine(checked, runner, load_model_drafter(blueprint, load_runner) if drafts else None), runner
+    runner = load_runner(resolved, target)
+    return Engine(checked, runner, load_model_drafter(resolved, load_runner) if drafts else None), runner
 
 
-def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Step]]:
-    steps: dict[str, list[Step]] = {request.id: [] for request in requests}
+def generate(engine: Engine, requests: Sequence[Request]) -> list[list[EngineOutput]]:
+    steps: dict[str, list[EngineOutput]] = {request.id: [] for request in requests}
     for request in requests:
         engine.add(request)
     while engine.scheduler.depth:
@@ -71,7 +73,7 @@ def generate(engine: Engine, requests: Sequence[Request]) -> list[list[Step]]:
     return [*steps.values()]
 
 
-class _UntimedRunner(Runner):
+class _UntimedRunner(ModelRunner):
     def measure_costs(self) -> CostCurve:
         """Block sizes are fixed here, and in the interpreter the timing would take longer than the test."""
         return CostCurve([1], [1.0])
@@ -84,17 +86,17 @@ class _RandomCheckpoint(Checkpoint):
             Path(folder, "config.json").write_text(json.dumps(shape))
             return cls.inspect(Source(folder), settings, None)
 
-    def load(self, kernels: Kernels, group: Group) -> Model:
+    def load(self, kernels: Kernels, group: TensorParallelGroup) -> Model:
         return self.build(self.config, _RandomWeights(self, kernels, group), self.context)
 
 
 class _RandomWeights(Inventory):
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, group: Group) -> None:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, group: TensorParallelGroup) -> None:
         super().__init__(checkpoint.dtype, checkpoint.fp8_layout, group)
         self._checkpoint, self.kernels = checkpoint, kernels
         self._generator = torch.Generator().manual_seed(0)
 
-    def matrix(self, rows: Rows, inputs: Share) -> Matrix:
+    def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
         outputs = sum(share.size for _, share in runs(rows))
         values, blur = torch.randn(2, min(outputs, _DISTINCT_ROWS), inputs.size, generator=self._generator)
         values += getattr(self._checkpoint.config, "blur", 0) * blur

@@ -7,10 +7,10 @@ from functools import partial
 
 import torch
 
-from leadout.engine.cache.pages import Context
-from leadout.engine.execution.runs import Run
-from leadout.engine.requests.request import GREEDY, Request
+from leadout.engine.kv_cache.pages import Context
+from leadout.engine.request import GREEDY, Request
 from leadout.engine.selftest import models
+from leadout.engine.worker.input_batch import Run
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
 from leadout.machine import gigabytes

@@ -18,20 +18,20 @@ from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
 from leadout.kernels.interface import (
     Activation,
+    AttentionParams,
     Batch,
     DeltaShape,
     DeltaStates,
     DeltaWeights,
     DenseLayer,
-    Draws,
     FusedLayers,
     Gating,
     KVPages,
     Matrix,
-    RoundedMatrix,
+    QuantizedMatrix,
     Routes,
-    Sight,
-    rounded_bytes,
+    SamplingMetadata,
+    quantized_bytes,
 )
 from leadout.machine import usable_cores
 
@@ -67,15 +67,15 @@ class CpuKernels:
             data = self._panels(weights)
         return Matrix(data, weights.shape[1], None if scales is None else self._panels(scales))
 
-    def pack_rounded(self, weights: Tensor, bits: int) -> Matrix:
+    def pack_quantized(self, weights: Tensor, bits: int) -> Matrix:
         count, outputs, inputs = weights.shape
-        blocks = math.ceil(inputs / INTEGER_BLOCK), PANEL_COLUMNS * rounded_bytes(INTEGER_BLOCK, bits)
+        blocks = math.ceil(inputs / INTEGER_BLOCK), PANEL_COLUMNS * quantized_bytes(INTEGER_BLOCK, bits)
         panels = self._zeros((count, math.ceil(outputs / PANEL_COLUMNS), *blocks), torch.uint8)
         for weight, its_panels in zip(weights, panels, strict=True):
             pieces = weight.split(_PANELS_AT_ONCE * PANEL_COLUMNS), its_panels.split(_PANELS_AT_ONCE)
             for piece, out in zip(*pieces, strict=True):
                 rounding.round_weight(*_arrays(piece.float(), out), bits)
-        return RoundedMatrix(panels.flatten(0, 1), outputs, bits=bits, inputs=inputs)
+        return QuantizedMatrix(panels.flatten(0, 1), outputs, bits=bits, inputs=inputs)
 
     def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         keys = self._zeros((pages, heads, head_size, PAGE_SIZE), dtype)
@@ -88,7 +88,7 @@ class CpuKernels:
         )
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        if isinstance(table, RoundedMatrix):
+        if isinstance(table, QuantizedMatrix):
             return from_numpy(rounding.gather(*_arrays(token_ids, table.data), table.bits, table.inputs))
         return from_numpy(matmul.gather(token_ids.numpy(), *_packed(table)[:2]))
 
@@ -128,15 +128,15 @@ class CpuKernels:
         arrays = _arrays(x, *by_tap, batch.starts, batch.page_tables, *states)
         return from_numpy(delta.gated_delta(*arrays, self._threads))
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+    def rope_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
         arrays = _arrays(qkv, rotation, batch.slots, *(pages or _NO_PAGES))
-        return from_numpy(attention.rotate_and_cache(*arrays))
+        return from_numpy(attention.rope_and_cache(*arrays))
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: AttentionParams) -> Tensor:
         arrays = _arrays(queries, batch.positions, batch.starts, batch.page_tables, *pages)
         return from_numpy(attention.attend(*arrays, *_sinks_and_sight(sight), self._threads))
 
-    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, draws: SamplingMetadata) -> tuple[Tensor, Tensor]:
         tokens, shares = sampling.sample(*_arrays(logits, *draws))
         return from_numpy(tokens), from_numpy(shares)
 
@@ -205,10 +205,10 @@ def _one_group(count: int) -> np.ndarray:
 
 def _packed(matrix: Matrix) -> product.Packed:
     scales = None if matrix.scales is None else matrix.scales.numpy()
-    return matrix.data.numpy(), matrix.bits if isinstance(matrix, RoundedMatrix) else scales, matrix.outputs
+    return matrix.data.numpy(), matrix.bits if isinstance(matrix, QuantizedMatrix) else scales, matrix.outputs
 
 
-def _sinks_and_sight(sight: Sight) -> tuple[np.ndarray, tuple[float, int, bool, float]]:
+def _sinks_and_sight(sight: AttentionParams) -> tuple[np.ndarray, tuple[float, int, bool, float]]:
     sinks = _NO_SINKS if sight.sinks is None else sight.sinks
     return sinks.contiguous().numpy(), (float(sight.scale), sight.window, sight.causal, float(sight.softcap))
 

@@ -21,7 +21,7 @@ _ANY_DISTANCE = 1 << 40
 
 
 @kernel
-def rotate_and_cache(qkv: Array, rotation: Array, slots: Array, keys: Array, values: Array) -> Array:
+def rope_and_cache(qkv: Array, rotation: Array, slots: Array, keys: Array, values: Array) -> Array:
     tokens, all_heads, head_size = qkv.shape
     kv_heads = keys.shape[1]
     heads = all_heads - 2 * kv_heads

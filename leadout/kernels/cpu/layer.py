@@ -29,7 +29,7 @@ def dense_layer(
 
     x = _linear(rows.add_norm(x, residual, attention_norm, eps), qkv, threads)
     heads = _as_heads(x, qkv_bias, head_norms, keys.shape[2], eps)
-    queries = attention.rotate_and_cache(heads, rotation, slots, keys, values)
+    queries = attention.rope_and_cache(heads, rotation, slots, keys, values)
     x = attention.attend(queries, positions, starts, page_tables, keys, values, sinks, sight, threads)
     x = _linear(rows.add_norm(_linear(x, out, threads), residual, mlp_norm, eps), gate_up, threads)
     return _linear(rows.activate(x, gating, True), down, threads)

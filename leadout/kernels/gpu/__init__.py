@@ -8,16 +8,16 @@ from leadout.kernels.gpu import attention, delta, experts, matmul, rows, samplin
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.interface import (
     Activation,
+    AttentionParams,
     Batch,
     DeltaShape,
     DeltaStates,
     DeltaWeights,
-    Draws,
     Gating,
     KVPages,
     Matrix,
     Routes,
-    Sight,
+    SamplingMetadata,
 )
 
 
@@ -76,15 +76,15 @@ class GpuKernels:
     def gated_delta(self, x: Tensor, weights: DeltaWeights, batch: Batch, states: DeltaStates) -> Tensor:
         return delta.gated_delta(self._gpu, _with_dense_rows(x.float()), weights, batch, states)
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
-        return attention.rotate_and_cache(
+    def rope_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+        return attention.rope_and_cache(
             self._gpu, qkv.contiguous(), rotation.contiguous(), batch.slots, pages
         )
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: AttentionParams) -> Tensor:
         return attention.attend(self._gpu, queries.contiguous(), batch, pages, sight, self._dtype)
 
-    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, draws: SamplingMetadata) -> tuple[Tensor, Tensor]:
         return sampling.sample(self._gpu, _with_dense_rows(logits), draws)
 
     def _copy(self, tensor: Tensor) -> Tensor:

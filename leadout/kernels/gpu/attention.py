@@ -18,7 +18,7 @@ from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.formats import narrow, widen, write
 from leadout.kernels.gpu.rows import tanh
-from leadout.kernels.interface import Batch, KVPages, Sight
+from leadout.kernels.interface import AttentionParams, Batch, KVPages
 
 SPLIT, LANES = 256, 16
 _SPLIT, _LANES, _PAGE_SIZE = tl.constexpr(SPLIT), tl.constexpr(LANES), tl.constexpr(PAGE_SIZE)
@@ -26,7 +26,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _UNSEEN = tl.constexpr(-1e30)  # below any score, yet finite, so that its differences are too
 
 
-def rotate_and_cache(gpu: Gpu, qkv: Tensor, rotation: Tensor, slots: Tensor, pages: KVPages | None) -> Tensor:
+def rope_and_cache(gpu: Gpu, qkv: Tensor, rotation: Tensor, slots: Tensor, pages: KVPages | None) -> Tensor:
     (tokens, all_heads, size), kv_heads = qkv.shape, pages.keys.shape[1] if pages else 0
     dtype = _working_dtype(pages) if pages else torch.float32
     queries = gpu.empty(tokens, heads := all_heads - 2 * kv_heads, size, dtype=dtype)
@@ -89,7 +89,7 @@ def _cache_offset(
 
 
 def attend(
-    gpu: Gpu, queries: Tensor, batch: Batch, pages: KVPages, sight: Sight, dtype: torch.dtype
+    gpu: Gpu, queries: Tensor, batch: Batch, pages: KVPages, sight: AttentionParams, dtype: torch.dtype
 ) -> Tensor:
     (tokens, heads, size), kv_heads = queries.shape, pages.keys.shape[1]
     (sequences, most_pages), group = batch.page_tables.shape, heads // kv_heads

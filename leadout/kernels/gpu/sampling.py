@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 
 from leadout.kernels.constants import MIX_FIRST, MIX_SECOND, STRIDE
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Draws
+from leadout.kernels.interface import SamplingMetadata
 
 _STRIDE, _MIX_FIRST, _MIX_SECOND = tl.constexpr(STRIDE), tl.constexpr(MIX_FIRST), tl.constexpr(MIX_SECOND)
 _LIMIT, _INFINITY = tl.constexpr(2.0**100), tl.constexpr(float("inf"))
@@ -19,7 +19,7 @@ _CHUNK, _SWEEP = 2048, 4096
 _over_logits = triton.jit(do_not_specialize=["logits", "stride"])
 
 
-def sample(gpu: Gpu, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+def sample(gpu: Gpu, logits: Tensor, draws: SamplingMetadata) -> tuple[Tensor, Tensor]:
     (rows, vocabulary), (temperatures, top_ks, top_ps, seeds, positions) = logits.shape, draws
     source, chunks = (logits, logits.stride(0), vocabulary, temperatures), triton.cdiv(vocabulary, _CHUNK)
     floors, tokens, shares = gpu.empty(rows), gpu.empty(rows, dtype=int64), gpu.empty(rows)

@@ -1,0 +1,1 @@
+"""The HTTP protocols. Nothing here needs Ray."""

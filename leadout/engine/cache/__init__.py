@@ -1,1 +1,0 @@
-"""What the layers keep between passes, who holds it, and how much of it fits."""

@@ -1,1 +1,0 @@
-"""Sources of guesses. None of them can change a reply."""

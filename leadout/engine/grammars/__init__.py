@@ -1,1 +1,0 @@
-"""Structured output: a constraint becomes a grammar, which masks each draw."""

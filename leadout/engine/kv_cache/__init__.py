@@ -1,0 +1,1 @@
+"""The KV cache: pages, sliding windows, recurrent state and their sizes."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: one proposer for each method."""

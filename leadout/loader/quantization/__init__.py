@@ -1,0 +1,1 @@
+"""The quantized weight formats, one to a file."""

@@ -1,0 +1,1 @@
+"""The model families, their shared layers and the drafters' networks."""

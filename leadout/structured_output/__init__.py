@@ -1,0 +1,1 @@
+"""Grammars: constraints on a reply, compiled and matched by llguidance."""

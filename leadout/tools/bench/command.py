@@ -1,0 +1,130 @@
+"""The `leadout bench` command. Its heavy imports wait until it runs, so that `leadout --help` is quick."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from leadout.errors import LeadoutError
+from leadout.machine import API_KEY
+
+if TYPE_CHECKING:
+    from leadout.tools.bench.runner import Run
+
+INTERRUPTED = 130
+
+
+def _option(panel: str, help: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, callback=_finite, **limits)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise typer.BadParameter("must be a finite number")
+    return value
+
+
+def bench(
+    url: Annotated[str, _option("Servers", "The server to measure.")] = "http://127.0.0.1:8000",
+    model: Annotated[str | None, _option("Servers", "Its model; by default the first it lists.")] = None,
+    api_key: Annotated[str | None, _option("Servers", "Its API key.", envvar=API_KEY)] = None,
+    peer: Annotated[
+        list[str] | None, _option("Servers", "Another server, as URL or NAME=URL. Repeatable.")
+    ] = None,
+    peer_api_key: Annotated[str | None, _option("Servers", "The API key for the peers.")] = None,
+    block_sizes: Annotated[
+        str | None, _option("Servers", "Fixed sizes, as 2,4,8; 0 for none. By default 3 and the largest.")
+    ] = None,
+    workload: Annotated[
+        list[str] | None,
+        _option("Requests", "code, math, chat, prose, editing or mix, as code,prose or mix@2,8. Repeatable."),
+    ] = None,
+    prompts: Annotated[
+        Path | None, _option("Requests", "Request bodies, Spec-Bench, ShareGPT or one prompt a line.")
+    ] = None,
+    sample: Annotated[
+        int | None, _option("Requests", "Prompts from each category of the file.", min=1)
+    ] = None,
+    max_tokens: Annotated[int | None, _option("Requests", "By default the file's, or 32.", min=1)] = None,
+    temperature: Annotated[float | None, _option("Requests", "By default the file's, or 0.", min=0)] = None,
+    ignore_eos: Annotated[bool, _option("Requests", "Always reach --max-tokens.", "--ignore-eos")] = False,
+    seed: Annotated[int, _option("Requests", "For sampling, arrivals and --sample.", min=0)] = 0,
+    streams: Annotated[str | None, _option("Load", "Stream counts to sweep, as 1,4,8.")] = None,
+    rate: Annotated[str | None, _option("Load", "Poisson arrivals a second, as 0.5,1,2.")] = None,
+    swing: Annotated[str | None, _option("Load", "Stream counts within one measurement, as 1,8,1.")] = None,
+    requests: Annotated[
+        int | None, _option("Load", "Requests in each measurement; at least one a stream.", min=1)
+    ] = None,
+    repeats: Annotated[int, _option("Load", "Measurements of each arm in each cell.", min=1)] = 2,
+    warm_up: Annotated[bool, _option("Load", "Send each arm one unmeasured request first.")] = True,
+    timeout: Annotated[float, _option("Load", "Seconds before a request has failed.", min=0.001)] = 600,
+    latency_goal: Annotated[
+        float | None, _option("Report", "Find the highest load served within these seconds.", min=0.001)
+    ] = None,
+    latency_percentile: Annotated[float, _option("Report", "The goal's percentile.", min=0, max=100)] = 50,
+    json: Annotated[Path, _option("Report", "Where the JSON report goes.")] = Path("leadout-bench.json"),
+    html: Annotated[Path, _option("Report", "Where the HTML page goes.")] = Path("leadout-bench.html"),
+) -> None:
+    """Measure a running OpenAI-compatible server. On leadout, compare bypass, fixed sizes and its policy."""
+    from leadout.tools.bench import options, workloads
+    from leadout.tools.bench.runner import Run, Settings
+    from leadout.tools.bench.servers import Server
+
+    if sample and not prompts:
+        raise LeadoutError("--sample draws from a file; give one with --prompts")
+    options.check_outputs([json, html], prompts)
+    sampling = {"max_tokens": max_tokens, "temperature": temperature, "ignore_eos": ignore_eos or None}
+    settings = Settings(
+        block_sizes=options.numbers("--block-sizes", block_sizes, int, zero=True) or None,
+        requests=requests,
+        repeats=repeats,
+        seed=seed,
+        warm_up=warm_up,
+        timeout=timeout,
+        sampling={name: value for name, value in sampling.items() if value is not None},
+        latency_goal=latency_goal,
+        latency_percentile=latency_percentile,
+    )
+    from_file = workloads.from_file(prompts, sample, seed) if prompts else []
+    cells = options.parse_cells(workload or [], from_file, options.parse_loads(streams, rate, swing))
+    peers = [options.parse_peer(spec, peer_api_key) for spec in peer or []]
+    _run_and_report(Run([Server.at(url, None, api_key, model), *peers], cells, settings), json, html)
+
+
+def _run_and_report(run: "Run", json: Path, html: Path) -> None:
+    import asyncio
+
+    from leadout.tools.bench.report import build_report
+    from leadout.tools.bench.terminal import print_report, progress_bar
+
+    with suppress(KeyboardInterrupt):
+        asyncio.run(run.execute(progress_bar()))
+    if not any(measurement.replies for measurement in run.measurements):
+        typer.echo("Interrupted before any request had finished.", err=True)
+        raise typer.Exit(INTERRUPTED)
+
+    report = build_report(run)
+    try:
+        _write(json, report.model_dump_json(indent=1))
+        from leadout.tools.bench.page import render_page  # slow to load, so the figures are saved first
+
+        _write(html, render_page(report))
+    finally:
+        print_report(report)
+    typer.echo(f"\nWrote {json} and {html}", err=True)
+
+    if not run.complete:
+        raise typer.Exit(INTERRUPTED)
+    if not any(row.succeeded for row in report.rows):
+        raise LeadoutError("every request failed")
+    if report.texts.mismatches:
+        raise LeadoutError("the arms did not all give the same text")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise LeadoutError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,127 @@
+"""Runs every arm through every cell, in alternating order."""
+
+import time
+from dataclasses import dataclass, field
+from itertools import product
+
+import aiohttp
+from rich.progress import Progress
+
+from leadout.errors import LeadoutError
+from leadout.tools.bench.client import Reply, printable
+from leadout.tools.bench.loads import Load
+from leadout.tools.bench.prompt_file import Body
+from leadout.tools.bench.servers import Arm, Server, arms_of, greeting
+from leadout.tools.bench.workloads import Workload
+
+DEFAULT_SAMPLING = {"max_tokens": 32, "temperature": 0.0}
+WARM_UP_TOKENS = 12
+LONGEST_EVENT = 2**22
+
+
+@dataclass(frozen=True)
+class Settings:
+    block_sizes: list[int] | None = None
+    requests: int | None = None
+    repeats: int = 2
+    seed: int = 0
+    warm_up: bool = True
+    timeout: float = 600.0
+    sampling: Body = field(default_factory=dict)  # only what the user asked for; it overrides a file
+    latency_goal: float | None = None
+    latency_percentile: float = 50.0
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    workload: Workload
+    load: Load
+
+    @property
+    def name(self) -> str:
+        return printable(self.workload.name)
+
+
+@dataclass
+class Measurement:
+    """One arm in one cell, once. Replies are keyed by request, and arms get the same requests."""
+
+    cell: Cell
+    arm: Arm
+    repeat: int
+    replies: dict[int, Reply] = field(default_factory=dict)
+    complete: bool = False
+
+    @property
+    def succeeded(self) -> dict[int, Reply]:
+        return {index: reply for index, reply in self.replies.items() if reply.error is None}
+
+
+@dataclass
+class Run:
+    """Results gather here as they come, so that an interrupted run keeps them."""
+
+    servers: list[Server]
+    cells: list[Cell]
+    settings: Settings
+    arms: list[Arm] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+    complete: bool = False
+
+    async def execute(self, progress: Progress) -> None:
+        # No pool: a limit would queue requests here, and a stale connection would fail one.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        timeout = aiohttp.ClientTimeout(total=self.settings.timeout)
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=timeout, read_bufsize=LONGEST_EVENT
+        ) as session:
+            await self._prepare(session)
+            await self._measure_all(session, progress)
+        self.complete = True
+
+    async def _prepare(self, session: aiohttp.ClientSession) -> None:
+        for server in self.servers:
+            await server.discover(session)
+        self.arms = arms_of(self.servers[0], self.servers[1:], self.settings.block_sizes)
+        example = self.cells[0].workload.bodies[0]
+        for server in self.servers:
+            if server.leadout is None:
+                await server.find_refused_fields(session, example)
+        for arm in self.arms if self.settings.warm_up else []:
+            reply = await arm.ask(session, greeting(example) | {"max_tokens": WARM_UP_TOKENS})
+            if reply.error:
+                raise LeadoutError(f"{arm.server.url} failed the warm-up request: {reply.error}")
+
+    async def _measure_all(self, session: aiohttp.ClientSession, progress: Progress) -> None:
+        rounds = list(product(range(self.settings.repeats), self.cells))
+        total = len(self.arms) * sum(len(self._bodies(cell, repeat)) for repeat, cell in rounds)
+        task = progress.add_task("", total=total)
+
+        async def measure(measurement: Measurement) -> None:
+            bodies = self._bodies(measurement.cell, measurement.repeat)
+            start = time.perf_counter()
+
+            async def send(index: int) -> None:
+                reply = await measurement.arm.ask(session, bodies[index])
+                reply.started -= start
+                measurement.replies[index] = reply
+                progress.advance(task)
+
+            await measurement.cell.load.drive(send, len(bodies), self.settings.seed + measurement.repeat)
+            measurement.complete = True
+
+        with progress:
+            for repeat, cell in rounds:
+                # Reversed every other time, so that a machine that drifts favours no arm.
+                for arm in self.arms[:: -1 if repeat % 2 else 1]:
+                    progress.update(task, description=f"{cell.name}, {cell.load}, {arm.name}")
+                    self.measurements.append(Measurement(cell, arm, repeat))
+                    await measure(self.measurements[-1])
+
+    def _bodies(self, cell: Cell, repeat: int) -> list[Body]:
+        count = cell.load.request_count(self.settings.requests, cell.workload.least_requests)
+        first_seed = self.settings.seed + repeat * count
+        return [
+            DEFAULT_SAMPLING | {"seed": seed} | body | self.settings.sampling
+            for seed, body in enumerate(cell.workload.take(count, repeat), first_seed)
+        ]

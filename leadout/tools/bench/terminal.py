@@ -1,0 +1,50 @@
+"""The progress bar and the report, in the terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from leadout.tools.bench.report import Report
+from leadout.tools.bench.tables import conclusions, policy_yaml, problems, tables
+
+WIDTH_IN_A_FILE = 160
+
+
+def progress_bar() -> Progress:
+    console = Console(stderr=True)
+    return Progress(
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        disable=not console.is_terminal,
+        transient=True,
+        refresh_per_second=1,  # the server may be sharing these cores
+    )
+
+
+def print_report(report: Report) -> None:
+    # Names and errors are other people's text, so nothing is read as markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = WIDTH_IN_A_FILE
+    for table in tables(report):
+        grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for place, heading in enumerate(table.headings):
+            grid.add_column(
+                heading, justify="left" if place < table.label_columns else "right", overflow="fold"
+            )
+        for group in table.groups:
+            for line in group:
+                grid.add_row(*line, end_section=line is group[-1])
+        console.print(table.title, style="bold")
+        console.print(grid)
+        console.print(table.caption, style="dim", end="\n\n")
+    for problem in problems(report):
+        console.print(problem, style="yellow", soft_wrap=True)
+    console.print("Verdict", style="bold")
+    console.print("\n".join(conclusions(report)), soft_wrap=True)
+    if policy := policy_yaml(report):
+        console.print(f"\nThe best fixed sizes, to paste under the Router deployment:\n\n{policy}")
