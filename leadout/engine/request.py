@@ -47,6 +47,7 @@ class LogitsOptions(NamedTuple):
     min_p: float
     min_tokens: int
     end_tokens: frozenset[int]  # which must wait for `min_tokens`
+    bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences that the reply may not complete
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Request:
     grammar: str | None = None  # in llguidance's format
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    prediction: Sequence[int] = ()  # tokens that the sender expects the reply to repeat
 
     def decided(self, decision: Decision) -> "Request":
         return replace(self, decision=decision)
@@ -114,6 +116,7 @@ class EngineOutput(NamedTuple):
         TokenLogprobs
     ] = ()  # in a reply's first step: of each prompt token but the first
     error: str | None = None
+    predicted: bool = False  # the draft tokens were copied from the request's `prediction`
 
 
 @dataclass(frozen=True)

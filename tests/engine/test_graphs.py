@@ -143,7 +143,7 @@ class Echo(Model):
 
 
 def test_features_come_out_for_the_runs_that_ask_and_outlive_the_next_pass(resolved, monkeypatch):
-    monkeypatch.setattr(ResolvedConfig, "taps", (2, 0))
+    monkeypatch.setattr(ResolvedConfig, "aux_layers", (2, 0))
     tokens, greedy, results = [5, 6, 7], Sampling(0, 0, 1, 0), []
     for runner in ModelRunner.load(resolved, resolved.target), graphed(resolved, resolved.target, Recorder()):
         runs = [Run(Context([]), [9, 9], 1, greedy), Run(Context([]), tokens, 1, greedy, tapped=True)]

@@ -116,11 +116,11 @@ from dataclasses import replace
 import torch
 from leadout.engine.selftest import compiling
 from leadout.kernels.gpu import GpuKernels
-from leadout.kernels.interface import Batch, Draws, Sight
+from leadout.kernels.interface import Batch, SamplingMetadata, AttentionParams
 
 def launches(gpu):
     ours, ids = GpuKernels(gpu, torch.float32), gpu.empty(1, dtype=torch.int64)
-    ours.sample(gpu.empty(1, 33), Draws(gpu.empty(1), ids, gpu.empty(1), ids, ids))
+    ours.sample(gpu.empty(1, 33), SamplingMetadata(gpu.empty(1), ids, gpu.empty(1), ids, ids))
     ours.add_norm(gpu.empty(1, 54), gpu.empty(1, 54), gpu.empty(54), 1e-5)
     ours.linear(gpu.empty(1, 48), ours.pack(gpu.empty(97, 48)))
     float8, batch = torch.float8_e4m3fn, Batch(ids, ids, ids, ids, ids[None])
@@ -130,7 +130,7 @@ def launches(gpu):
         ours.linear(gpu.empty(1, 2100), matrix), ours.linear(gpu.empty(700, 2100), matrix)
     for kv_heads, group, size, dtype in (1, 2, 10, torch.float32), (4, 1, 96, float8):
         pages, qkv = ours.allocate_pages(1, kv_heads, size, dtype), gpu.empty(1, (group + 2) * kv_heads, size)
-        ours.attend(ours.rotate_and_cache(qkv, gpu.empty(1, size), batch, pages), batch, pages, Sight(0.1))
+        ours.attend(ours.rope_and_cache(qkv, gpu.empty(1, size), batch, pages), batch, pages, AttentionParams(0.1))
 
 print(compiling.build(90, launches))
 """
@@ -145,15 +145,15 @@ def test_the_branches_that_only_some_models_take_compile_too():
 import torch
 from leadout.engine.selftest import compiling
 from leadout.kernels.gpu import GpuKernels
-from leadout.kernels.interface import Batch, DeltaShape, DeltaWeights, Sight
+from leadout.kernels.interface import Batch, DeltaShape, DeltaWeights, AttentionParams
 
 def launches(gpu):
     ours, ids, x = GpuKernels(gpu, torch.float32), gpu.empty(1, dtype=torch.int64), gpu.empty(1, 64)
     batch, pages = Batch(ids, ids, ids, ids, ids[None]), ours.allocate_pages(1, 1, 16, torch.float16)
-    ours.rotate_and_cache(gpu.empty(1, 2, 16), gpu.empty(1, 0), batch, pages)
-    queries = ours.rotate_and_cache(gpu.empty(1, 1, 16), gpu.empty(1, 6), batch, None)
+    ours.rope_and_cache(gpu.empty(1, 2, 16), gpu.empty(1, 0), batch, pages)
+    queries = ours.rope_and_cache(gpu.empty(1, 1, 16), gpu.empty(1, 6), batch, None)
     for window in 0, 1, 9:
-        ours.attend(queries, batch, pages, Sight(0.1, window, False, 30.0, gpu.empty(1)))
+        ours.attend(queries, batch, pages, AttentionParams(0.1, window, False, 30.0, gpu.empty(1)))
     ours.activate(x, "sigmoid"), ours.activate(x, "tanh"), ours.norm(x[:, None, :10], gpu.empty(1, 10), 1e-6)
     codes, exponents = (gpu.empty(3, 10, width, dtype=torch.uint8) for width in (32, 2))
     for chosen in 1, 2:

@@ -31,7 +31,7 @@ def rope_and_cache(gpu: Gpu, qkv: Tensor, rotation: Tensor, slots: Tensor, pages
     dtype = _working_dtype(pages) if pages else torch.float32
     queries = gpu.empty(tokens, heads := all_heads - 2 * kv_heads, size, dtype=dtype)
     rows = max(1024 // (width := triton.next_power_of_2(size)), 1)
-    gpu.launch(_rotate_and_cache, triton.cdiv(tokens * all_heads, rows))(
+    gpu.launch(_rope_and_cache, triton.cdiv(tokens * all_heads, rows))(
         *(qkv, rotation, slots, queries, *(pages or (None, None)), tokens),
         *(heads, kv_heads, size, rotation.shape[1] // 2, rows, width),
     )
@@ -43,7 +43,7 @@ def _working_dtype(pages: KVPages) -> torch.dtype:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _rotate_and_cache(
+def _rope_and_cache(
     qkv: tensor,
     rotation: tensor,
     slots: tensor,
