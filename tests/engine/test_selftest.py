@@ -130,7 +130,8 @@ def launches(gpu):
         ours.linear(gpu.empty(1, 2100), matrix), ours.linear(gpu.empty(700, 2100), matrix)
     for kv_heads, group, size, dtype in (1, 2, 10, torch.float32), (4, 1, 96, float8):
         pages, qkv = ours.allocate_pages(1, kv_heads, size, dtype), gpu.empty(1, (group + 2) * kv_heads, size)
-        ours.attend(ours.rope_and_cache(qkv, gpu.empty(1, size), batch, pages), batch, pages, AttentionParams(0.1))
+        queries = ours.rope_and_cache(qkv, gpu.empty(1, size), batch, pages)
+        ours.attend(queries, batch, pages, AttentionParams(0.1))
 
 print(compiling.build(90, launches))
 """
