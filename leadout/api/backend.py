@@ -1,0 +1,54 @@
+"""What the API needs of whatever generates tokens, and the events that it gets back."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from leadout.engine.request import EngineOutput, Request
+from leadout.policy.admission import Decision
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """A target has taken the request. This comes exactly once, before any outputs."""
+
+    decision: Decision
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One or more engine outputs, oldest first. The stream ends after one that has a finish reason."""
+
+    outputs: Sequence[EngineOutput]
+
+
+@dataclass(frozen=True)
+class FailedOver:
+    """The request lost its target, and another has taken it. No token is repeated or skipped."""
+
+    decision: Decision
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """The request is still queued or running, but has had no output for a while. It may come at any point."""
+
+
+BackendEvent = Admitted | Outputs | FailedOver | Heartbeat
+
+
+class Backend(Protocol):
+    """Runs tokenized requests. In a server this is the Router's `Dispatcher`."""
+
+    def require_room(self) -> None:
+        """Raise OverloadedError if a new request would certainly be refused."""
+
+    def generate(
+        self, request: Request, block_size: int | None, refusable: bool
+    ) -> AsyncGenerator[BackendEvent, None]:
+        """Run one request to its end. Closing the generator aborts the request and frees its pages.
+
+        `request.id` must be unique among the requests in flight. `block_size` is the client's own choice,
+        if it made one. Only a `refusable` request can raise OverloadedError, and only before `Admitted`.
+        UnavailableError can be raised at any point.
+        """
