@@ -10,7 +10,7 @@ from leadout.engine.request import MOST_PROMPT_LOGPROBS
 from leadout.engine.sampling_params import MOST_ALTERNATIVES, SamplingParams
 from leadout.errors import InvalidRequestError
 from leadout.structured_output.params import StructuredOutputsParams
-from leadout.text.chat import MOST_MESSAGES, ChatPrompt, chat_prompt
+from leadout.text.chat import MAX_MESSAGES, ChatPrompt, chat_prompt
 from leadout.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -130,7 +130,7 @@ class Generation(Body):
 class Conversation(Body):
     """`chat_prompt` checks the messages and the tools."""
 
-    messages: Items[Json] | None = Field(None, max_length=MOST_MESSAGES)
+    messages: Items[Json] | None = Field(None, max_length=MAX_MESSAGES)
     tools: Items[Json] | None = Field(None, max_length=_MOST_TOOLS)
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None

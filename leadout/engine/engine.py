@@ -19,7 +19,7 @@ from leadout.engine.worker.model_runner import ModelRunner, draw_timed
 from leadout.engine.worker.sampler import Rule, Tally
 from leadout.policy.admission import Forecast
 from leadout.policy.costs import CostCurve
-from leadout.structured_output.grammar import Matchers
+from leadout.structured_output.matcher_pool import MatcherPool
 
 
 class Engine:
@@ -29,7 +29,7 @@ class Engine:
         runner: ModelRunner,
         drafter: Drafter | None,
         clock: Callable[[], float] = time.monotonic,
-        matchers: Matchers | None = None,
+        matchers: MatcherPool | None = None,
         backlogs: HiddenStateBuffer | None = None,
     ) -> None:
         self._settings, self._runner, self._clock = settings, runner, clock
@@ -49,7 +49,7 @@ class Engine:
         resolved: ResolvedConfig,
         drafter: Drafter | None = None,
         load: Callable[[ResolvedConfig, Checkpoint], ModelRunner] = ModelRunner.load,
-        matchers: Matchers | None = None,
+        matchers: MatcherPool | None = None,
     ) -> "Engine":
         """Loads the target, and any configured drafter that it is not given."""
         runner = load(resolved, resolved.target)

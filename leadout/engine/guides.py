@@ -7,7 +7,8 @@ from itertools import repeat
 from multiprocessing.connection import Connection, wait
 
 from leadout.engine.scheduler import Block, Job
-from leadout.structured_output.grammar import Matchers, Question, brief, hear
+from leadout.structured_output.matcher_pool import MatcherPool
+from leadout.structured_output.protocol import MaskRequest, receive_masks, summarize_error
 
 _ANSWERING_S = 5.0  # of CPU time, after which a grammar has failed
 # How long a pass waits for a grammar: this share of its own time, but at least so long, or longer if alone.
@@ -17,7 +18,7 @@ _PATIENCE_SHARE, _PATIENCE_S, _PATIENCE_ALONE_S = 0.25, 0.004, 0.05
 class _Guide:
     """The engine's end of one matcher. It sends questions, and takes the answers when they have come."""
 
-    def __init__(self, matchers: Matchers, job: Job, most: int) -> None:
+    def __init__(self, matchers: MatcherPool, job: Job, most: int) -> None:
         self._matchers, self._job, self.most = matchers, job, most
         self.tokens: list[int] = []  # that may come next: those forced, or the guesses that were allowed
         self.masks: list[bytes] = []  # before each of those, and after the last; none until it has caught up
@@ -31,7 +32,7 @@ class _Guide:
         self.tokens, self.masks, self._stale = [], [], self.unanswered
         self.ask((emitted, [], self.most))
 
-    def ask(self, question: Question) -> None:
+    def ask(self, question: MaskRequest) -> None:
         if self.line:
             self.unanswered, self.asked_at = self.unanswered + 1, time.monotonic()
             with suppress(OSError):  # the next read finds that it has gone
@@ -39,7 +40,7 @@ class _Guide:
 
     def receive(self, line: Connection) -> None:
         self.unanswered -= 1
-        if isinstance(answer := hear(line), str):
+        if isinstance(answer := receive_masks(line), str):
             self._fail(answer)
         elif self._stale:
             self._stale -= 1
@@ -56,7 +57,7 @@ class _Guide:
         assert request.grammar is not None
         reply = self._job.context.tokens[len(request.prompt) :]
         try:
-            self.line = self._matchers.open(request.grammar, (reply, [], self.most), _ANSWERING_S)
+            self.line = self._matchers.start_matcher(request.grammar, (reply, [], self.most), _ANSWERING_S)
             self.unanswered, self.asked_at = 1, time.monotonic()
         except OSError as error:
             self._fail(f"its process could not be started: {error.strerror}")
@@ -68,11 +69,11 @@ class _Guide:
             self.most = 0
             self._start()
         else:
-            self.error = f"The grammar failed during the reply: {brief(cause)}"
+            self.error = f"The grammar failed during the reply: {summarize_error(cause)}"
 
 
 class Guides:
-    def __init__(self, matchers: Matchers | None, largest_block: int) -> None:
+    def __init__(self, matchers: MatcherPool | None, largest_block: int) -> None:
         self._matchers, self._largest_block = matchers, largest_block
         self._guides: dict[Job, _Guide] = {}
         self._patience_s = _PATIENCE_S

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from leadout.engine.request import Limits, Request
 from leadout.engine.sampling_params import SamplingParams
-from leadout.structured_output.grammar import Matchers, grammar_of
+from leadout.structured_output.matcher_pool import MatcherPool
+from leadout.structured_output.resolve import resolve_grammar
 from leadout.text.chat import ChatPrompt
 
 
 @dataclass(frozen=True)
 class InputProcessor:
     limits: Limits
-    matchers: Matchers
+    matchers: MatcherPool
 
     def requests(
         self, prompt: Sequence[int] | ChatPrompt, params: SamplingParams, spelling: str = "structured_outputs"
@@ -22,12 +23,9 @@ class InputProcessor:
         `spelling` is what the sender called `params.structured_outputs`, for an error to name.
         """
         tokens, param = (prompt.tokens, "messages") if isinstance(prompt, ChatPrompt) else (prompt, "prompt")
-        request, grammar = self.limits.admit(tokens, params, param), None
-        if params.structured_outputs:
-            self.matchers.vet(grammar := grammar_of(params.structured_outputs, spelling), spelling)
-        if isinstance(prompt, ChatPrompt) and (whole := prompt.grammar(grammar)) and whole != grammar:
-            self.matchers.vet(whole, spelling if grammar else "tools")
-            grammar = whole
+        request = self.limits.admit(tokens, params, param)
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
+        grammar = resolve_grammar(self.matchers, params.structured_outputs, chat, spelling)
         if grammar:  # once complete it allows nothing but an end token, so that cannot be ignored
             request = replace(
                 request, grammar=grammar, end_tokens=request.end_tokens | self.limits.end_tokens

@@ -11,8 +11,8 @@ from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import InvalidRequestError
 from leadout.policy.admission import Decision
 from leadout.text.detokenizer import Detokenizer
-from leadout.text.parser import Delta, ReplyParser, Shape, ToolCall
-from leadout.text.stops import StopScanner
+from leadout.text.parser import Delta, ReplyFormat, ReplyParser, ToolCall
+from leadout.text.stops import StopChecker
 from leadout.text.tokenizer import Tokenizer
 
 
@@ -78,10 +78,10 @@ class Reply:
         self.reused = 0
         self.speculation = SpeculationReport(method, request.decision.block_size, request.decision.reason)
         self._content, self._reasoning = StringIO(newline=""), StringIO(newline="")
-        self._parser, self._min_tokens = parser or ReplyParser(Shape()), params.min_tokens
+        self._parser, self._min_tokens = parser or ReplyParser(ReplyFormat()), params.min_tokens
         skip = params.skip_special_tokens and not self._parser.needs_special_tokens
         self._detokenizer = Detokenizer(partial(tokenizer.decode, skip_special_tokens=skip), request.prompt)
-        self._scanner = StopScanner(params.stops)
+        self._scanner = StopChecker(params.stops)
 
     @property
     def text(self) -> str:

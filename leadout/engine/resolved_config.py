@@ -12,7 +12,7 @@ from leadout.errors import InvalidRequestError, StartupError
 from leadout.loader.hub import Source, read_json
 from leadout.models.drafters import mtp
 from leadout.models.drafters.network import Network
-from leadout.structured_output.grammar import Matchers
+from leadout.structured_output.matcher_pool import MatcherPool
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class ResolvedConfig:
         )
         return cls(settings, target, drafter, limits)
 
-    def matchers(self) -> Matchers:
-        return Matchers(self.target.source.folder(), self.limits.vocabulary, self.limits.end_tokens)
+    def matchers(self) -> MatcherPool:
+        return MatcherPool(self.target.source.folder(), self.limits.vocabulary, self.limits.end_tokens)
 
     @property
     def checkpoints(self) -> list[Checkpoint]:

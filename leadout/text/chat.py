@@ -5,17 +5,17 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from leadout.errors import InvalidRequestError
 from leadout.text.formats import HARMONY, HERMES, LLAMA, Thinking
-from leadout.text.parser import Field, ReplyParser, Shape
+from leadout.text.parser import Field, ReplyFormat, ReplyParser
 from leadout.text.tokenizer import Tokenizer
-from leadout.text.tool_grammar import CallDemand, reply_grammar
 
 Json = Mapping[str, Any]
+CallDemand = Literal["required", "strict", None]
 
-MOST_MESSAGES = 4096  # with their calls. Some templates take time in the square of that.
+MAX_MESSAGES = 4096  # with their calls. Some templates take time in the square of that.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -32,17 +32,13 @@ To call one, write:
 @dataclass(frozen=True)
 class ChatPrompt:
     tokens: list[int]
-    _shape: Shape
+    _shape: ReplyFormat
     _demand: CallDemand
     _added_tokens: Mapping[str, int]
 
     def parser(self) -> ReplyParser:
         """A fresh one, for one reply."""
         return ReplyParser(self._shape)
-
-    def grammar(self, constraint: str | None = None) -> str | None:
-        """The llguidance grammar of the whole reply, given one for its answer. None leaves it free."""
-        return reply_grammar(self._shape, self._demand, self._added_tokens, constraint)
 
 
 def chat_prompt(
@@ -58,9 +54,9 @@ def chat_prompt(
     limit: int | None = None,
 ) -> ChatPrompt:
     """None is each option's default. `limit` is as in `Tokenizer.encode`."""
-    if not isinstance(messages, list | tuple) or not 1 <= sum(map(_turns, messages)) <= MOST_MESSAGES:
+    if not isinstance(messages, list | tuple) or not 1 <= sum(map(_turns, messages)) <= MAX_MESSAGES:
         raise InvalidRequestError(
-            f"messages must be a list of 1 to {MOST_MESSAGES} messages, counting each tool call as one.",
+            f"messages must be a list of 1 to {MAX_MESSAGES} messages, counting each tool call as one.",
             "messages",
         )
     if add_generation_prompt and continue_final_message:
@@ -88,7 +84,7 @@ def chat_prompt(
     begun = conversation[-1].get("content") if continue_final_message else None
     markers = [thinking.close] if thinking else []
     markers += [calling.close] if calling and callable_ else []
-    shape = Shape(
+    shape = ReplyFormat(
         thinking,
         calling,
         starts_in=_starting_field(text, begun, thinking),

@@ -43,7 +43,7 @@ class Delta:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ReplyFormat:
     """What a prompt leads us to expect of its reply. By default, plain text."""
 
     thinking: Thinking | None = None
@@ -57,7 +57,7 @@ class Shape:
 class ReplyParser:
     """A call is given whole, once it has closed. Until then it may yet turn out to be only text."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: ReplyFormat) -> None:
         self.needs_special_tokens = shape.needs_special_tokens
         self.calls = 0
         self._shape = shape

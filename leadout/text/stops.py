@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 
-class StopScanner:
+class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = sorted(stops)
         self._longest = max(map(len, stops), default=0)

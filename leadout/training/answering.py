@@ -15,7 +15,7 @@ from leadout.engine.worker.input_batch import Drawn, Run
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.costs import CostCurve
-from leadout.structured_output.grammar import Matchers
+from leadout.structured_output.matcher_pool import MatcherPool
 from leadout.training.cache import FeatureCache
 from leadout.training.traffic import Question
 
@@ -49,7 +49,7 @@ class _Tapping:
 
 def answer(
     resolved: ResolvedConfig,
-    matchers: Matchers,
+    matchers: MatcherPool,
     questions: Iterator[Question],
     cache: FeatureCache,
     report: Callable[[str], object],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from leadout.errors import InvalidRequestError
-from leadout.structured_output.grammar import grammar_of
+from leadout.structured_output.grammar import grammar_from_params
 from leadout.structured_output.params import StructuredOutputsParams
 from tests.text.families import (
     FAMILIES,
@@ -65,7 +65,7 @@ TRIPS = st.fixed_dictionaries(
 ).map(lambda trip: dict(sorted(trip.items())))
 CALLS = st.lists(st.tuples(st.just("plan"), TRIPS) | st.just(("plan-b.2", {})), min_size=1, max_size=3)
 GOOD = {"days": 2, "note": "n"}
-ANSWER = grammar_of(StructuredOutputsParams(json=PLACE | {"$defs": {"place": PLACE}}), "json")
+ANSWER = grammar_from_params(StructuredOutputsParams(json=PLACE | {"$defs": {"place": PLACE}}), "json")
 each_family = pytest.mark.parametrize("name", FAMILIES)
 
 

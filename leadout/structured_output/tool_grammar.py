@@ -6,18 +6,14 @@ Nothing is compiled here, because a user's schema can hang llguidance. The engin
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
-
-from llguidance import regex_to_lark
+from typing import Any
 
 from leadout.errors import InvalidRequestError
 from leadout.text.calls import PYTHON_WORDS
+from leadout.text.chat import ChatPrompt
 from leadout.text.formats import GEMMA, GEMMA_QUOTE, HARMONY, HERMES, LLAMA, QWEN_XML, Calling
-from leadout.text.parser import Shape
+from leadout.text.parser import ReplyFormat
 from leadout.text.schemas import Schema, branches
-
-# strict leaves calls optional, but holds them to their schemas
-CallDemand = Literal["required", "strict", None]
 
 _LONGEST = 1 << 20  # characters, as references can multiply a small schema
 _ANY = "/(?s:.*)/"
@@ -35,10 +31,9 @@ _UNWRITABLE = re.compile(
 )
 
 
-def reply_grammar(
-    shape: Shape, demand: CallDemand, added: Mapping[str, int], constraint: str | None
-) -> str | None:
+def reply_grammar(prompt: ChatPrompt, constraint: str | None = None) -> str | None:
     """`added` gives the ids of the tokenizer's added tokens, which llguidance never takes for text."""
+    shape, demand, added = prompt._shape, prompt._demand, prompt._added_tokens
     may_reason = shape.thinking and shape.starts_in != "content"
     if demand == "required" and shape.calling is HARMONY and shape.starts_in == "content":
         raise InvalidRequestError("This model cannot call a tool once its answer has begun.", "tool_choice")
@@ -60,7 +55,7 @@ def reply_grammar(
 class _Writer:
     """Each method returns a Lark expression, and notes the rules that it uses."""
 
-    def __init__(self, shape: Shape, added: Mapping[str, int]) -> None:
+    def __init__(self, shape: ReplyFormat, added: Mapping[str, int]) -> None:
         self._shape, self._added = shape, added
         self._rules: dict[str, str] = {}
         self._length = 0
@@ -234,6 +229,8 @@ def _python_words(schema: dict[str, Any]) -> list[str]:
 
 
 def _string_bounds(schema: dict[str, Any]) -> list[str]:
+    from llguidance import regex_to_lark
+
     _refuse_unwritable(schema)
     bounds = []
     if "minLength" in schema or "maxLength" in schema:
