@@ -5,7 +5,7 @@ python -m benchmarks.growth
 
 from statistics import fmean
 
-from benchmarks.serving import ask, prompt_of, serving
+from benchmarks.serving import make_prompt, send_requests, serving
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.tools.bench.figures import busy_time
@@ -26,11 +26,11 @@ def main() -> None:
 
     with serving(f"--model={MODEL}", f"--draft-model={DRAFTER}") as served:
         auto, bypass = Arm("auto", served.server), Arm("bypass", served.server, 0)
-        ask(auto, built_in("mix").take(1, 0))
+        send_requests(auto, built_in("mix").take(1, 0))
         print("| context | s to the first token | GFLOP | ms a token | MB read | MB gained | MB of KV |")
         for length in CONTEXTS:
             before = served.memory()
-            (reply,) = ask(bypass, [{"prompt": prompt_of(length, MODEL)} | REPLY])
+            (reply,) = send_requests(bypass, [{"prompt": make_prompt(length, MODEL)} | REPLY])
             arithmetic = 2 * length * (layer_weights + layers * width * length)
             print(
                 f"| {length:,} | {reply.latency - (reply.decode_time or 0):.1f} | {arithmetic / 1e9:,.0f} "
@@ -43,7 +43,7 @@ def main() -> None:
         for streams in STREAMS:
             # The same eight prompts, so that the work is in proportion. No prefix is shared.
             before, bodies = served.memory(), built_in("mix").take(8, 0) * (streams // 8)
-            replies = ask(auto, [body | REPLY for body in bodies])
+            replies = send_requests(auto, [body | REPLY for body in bodies])
             print(
                 f"| {streams} | {busy_time(replies):.1f} | {fmean(each.latency for each in replies):.1f} "
                 f"| {(served.memory() - before) / 1e6:.0f} |",

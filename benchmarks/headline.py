@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from benchmarks.limits import print_limits
-from benchmarks.serving import Served, ask, prompt_of, serving
+from benchmarks.serving import Served, make_prompt, send_requests, serving
 from leadout.tools.bench.figures import Figure, Row
 from leadout.tools.bench.loads import Streams
 from leadout.tools.bench.options import parse_cells, parse_peer
@@ -48,11 +48,11 @@ def print_first_tokens(servers: Sequence[Server], lengths: Sequence[int], repeat
     arms = [Arm(server.name, server) for server in servers]
     _print_row(["seconds to the first token", *(arm.name for arm in arms)], heading=True)
     for length in lengths:
-        body = {"prompt": prompt_of(length, str(servers[0].model)), "max_tokens": 1}
+        body = {"prompt": make_prompt(length, str(servers[0].model)), "max_tokens": 1}
         times: dict[str, list[float]] = {arm.name: [] for arm in arms}
         for repeat in range(max(repeats * min(lengths) // length, 2)):
             for arm in arms[:: -1 if repeat % 2 else 1]:
-                times[arm.name] += [reply.latency for reply in ask(arm, [body])]
+                times[arm.name] += [reply.latency for reply in send_requests(arm, [body])]
         figures = (Figure(value=fmean(each), low=min(each), high=max(each)) for each in times.values())
         _print_row([f"{length:,} tokens", *map(_shown, figures)])
 

@@ -8,10 +8,10 @@ from functools import partial
 from statistics import fmean, stdev
 from uuid import uuid4
 
-from benchmarks.serving import ask, serving
+from benchmarks.serving import send_requests, serving
 from benchmarks.step import DRAFTER, TARGET
 from leadout import LLM, SamplingParams
-from leadout.tools.bench.prompt_file import Body
+from leadout.prompt_file import Body
 from leadout.tools.bench.servers import Arm
 from leadout.tools.bench.workloads import built_in
 
@@ -20,7 +20,7 @@ BLOCK_SIZES, PROMPTS, MAX_TOKENS = (0, 4), 16, 32
 
 
 def seconds_served(arm: Arm, body: Body) -> float:
-    (reply,) = ask(arm, [body | {"max_tokens": MAX_TOKENS}])
+    (reply,) = send_requests(arm, [body | {"max_tokens": MAX_TOKENS}])
     return reply.latency
 
 

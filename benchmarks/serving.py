@@ -16,8 +16,8 @@ import psutil
 
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.prompt_file import Body
 from leadout.tools.bench.client import Reply
-from leadout.tools.bench.prompt_file import Body
 from leadout.tools.bench.servers import Arm, Server
 from leadout.tools.bench.workloads import built_in
 
@@ -64,7 +64,7 @@ def serving(*arguments: str) -> Iterator[Served]:
             process.wait()
 
 
-def ask(arm: Arm, bodies: Sequence[Body]) -> list[Reply]:
+def send_requests(arm: Arm, bodies: Sequence[Body]) -> list[Reply]:
     """All at once, greedily."""
 
     async def together() -> list[Reply]:
@@ -79,7 +79,7 @@ def ask(arm: Arm, bodies: Sequence[Body]) -> list[Reply]:
     return replies
 
 
-def prompt_of(length: int, model: str) -> str:
+def make_prompt(length: int, model: str) -> str:
     """So many tokens of the built-in prompts."""
     tokenizer = ResolvedConfig.resolve(EngineSettings(model)).target.tokenizer()
     texts = [body["messages"][-1]["content"] for body in built_in("mix").bodies]

@@ -17,7 +17,7 @@ from leadout.machine import API_KEY
 from leadout.tools.bench.command import bench
 from leadout.tools.simulate.command import simulate
 from leadout.tools.status import status
-from leadout.training.command import train
+from leadout.tools.train.command import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

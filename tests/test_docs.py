@@ -24,7 +24,7 @@ from leadout.config.tree import IMPORT_PATH
 from leadout.engine.config import SpeculativeSettings
 from leadout.engine.reply import SpeculationReport
 from leadout.errors import StartupError
-from leadout.tools.bench.prompt_file import read_prompts
+from leadout.prompt_file import read_prompts
 from leadout.tools.simulate.trace import read_trace
 
 REPOSITORY = Path(__file__).parents[1]

@@ -16,10 +16,10 @@ from leadout.loader.hub import Source, read_json
 from leadout.models.drafters.medusa import Medusa
 from leadout.models.layers.basic import amended
 from leadout.models.registry import ARCHITECTURES
-from leadout.training.command import Options
 from leadout.training.folder import Folder
 from leadout.training.learners import Design
 from leadout.training.optimiser import USUAL_STEPS
+from leadout.training.options import TrainingOptions
 
 _USUAL_GUESSES = {"dflash": 7, "eagle3": 5, "medusa": 3, "draft_model": 5}
 _DENSE = [f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
@@ -30,7 +30,7 @@ _ROWS_PER_EXAMPLE = 300  # roughly
 
 
 class Designer:
-    def __init__(self, resolved: ResolvedConfig, options: Options, device: torch.device) -> None:
+    def __init__(self, resolved: ResolvedConfig, options: TrainingOptions, device: torch.device) -> None:
         self._target, self._start = target, start = resolved.target, resolved.drafter
         self.method = resolved.method or options.method or "dflash"
         self.guesses = resolved.settings.largest_block or options.block_size or _USUAL_GUESSES[self.method]
@@ -53,7 +53,7 @@ class Designer:
             *(read if self.method in ("dflash", "eagle3") else ()),
             layers,
         ]  # the last gives the labels
-        self._flops = _arithmetic_speed(device) * options.seconds * options.workers
+        self._flops = _arithmetic_speed(device) * options.max_seconds * options.num_workers
         most = _LARGEST_SHARE * target.footprint.weight_bytes / target.dtype.itemsize
         self._parameters = max(min(_PARAMETERS_PER_ROOT_FLOP * self._flops**0.5, most), 7 * width**2)
         if start:

@@ -3,11 +3,11 @@
 import gc
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -17,15 +17,15 @@ from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import LeadoutError
 from leadout.kernels.backends import default_device
 from leadout.machine import gigabytes, return_freed_memory, usable_cores
-from leadout.tools.bench.prompt_file import stream_prompts
+from leadout.prompt_file import stream_prompts
 from leadout.training import report
 from leadout.training.answering import answer
 from leadout.training.cache import DTYPE, FeatureCache, digest
-from leadout.training.command import Options
 from leadout.training.design import Designer
 from leadout.training.evaluation import Acceptance
 from leadout.training.fitting import Fitting, Plan
 from leadout.training.folder import Folder
+from leadout.training.options import TrainingOptions
 from leadout.training.provenance import fingerprint
 from leadout.training.traffic import Question, Traffic
 
@@ -37,29 +37,38 @@ _TIMED_TOKENS = 512  # the most that the report writes after a prompt
 _NEWS_PERIOD_S = 30
 
 
+class Workers(Protocol):
+    def check_available(self) -> None: ...
+
+    def train(self, plan: Plan, log: Callable[[str], object]) -> None: ...
+
+
 class Job:
-    def __init__(self, settings: EngineSettings, options: Options, began: float) -> None:
+    def __init__(
+        self, settings: EngineSettings, options: TrainingOptions, began: float, workers: Workers | None = None
+    ) -> None:
+        self._workers = workers
         self._options, self._device, self._duplicates = options, default_device(), 0
         self._answering_share, self._lacking = _WHILE_TOO_FEW, ""
         if self._device.type == "cpu":
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         given: dict[str, Any] = {
-            "model": options.start,
+            "model": options.initial_drafter,
             "method": options.method,
             "num_speculative_tokens": options.block_size,
         }
         given = {key: value for key, value in given.items() if value} | {"placement": "inline"}
-        start = SpeculativeSettings(**with_checkpoint_defaults(given)) if options.start else None
+        start = SpeculativeSettings(**with_checkpoint_defaults(given)) if options.initial_drafter else None
         settings = replace(settings, tensor_parallel_size=1, speculative_config=start)
         self._resolved = resolved = ResolvedConfig.resolve(settings.for_device(self._device.type))
         # The drafter is designed for the target's whole context, but this job's engines need room for less.
-        context = min(options.longest + _TIMED_TOKENS, resolved.limits.context)
+        context = min(options.max_length + _TIMED_TOKENS, resolved.limits.context)
         self._settings = replace(resolved.settings, max_model_len=context, speculative_config=None)
         if str(options.out) in [each.source.name for each in resolved.checkpoints]:
             raise LeadoutError(f"--out cannot be {options.out}, which the run has to read.")
         self._designer = Designer(resolved, options, self._device)
         self._source = {"model": _identity(resolved.target), "prompts": fingerprint(options.prompts)}
-        self._source["rendering"] = [settings.chat_template, settings.tool_call_parser, options.longest]
+        self._source["rendering"] = [settings.chat_template, settings.tool_call_parser, options.max_length]
         job = {"method": self._designer.method, "block size": self._designer.guesses}
         job |= {"--from": resolved.drafter and _identity(resolved.drafter), "--cache": str(options.cache)}
         self._folder = Folder(options.out, self._source | job, began)
@@ -68,10 +77,8 @@ class Job:
         options, folder = self._options, self._folder
         try:
             with folder.claimed(options.overwrite) as resumed:
-                if options.on_ray:
-                    from leadout.training.workers import check_workers
-
-                    check_workers(options.workers, options.address)
+                if self._workers:
+                    self._workers.check_available()
                 cache = self._gather(resumed)
                 self._fit(cache)
                 self._report(cache)
@@ -87,7 +94,7 @@ class Job:
         self._say(f"Skipped {ascii(fault)[1:-1]:.300}")
 
     def _in_time(self) -> bool:
-        if late := self._folder.spent > self._answering_share * self._options.seconds:
+        if late := self._folder.spent > self._answering_share * self._options.max_seconds:
             self._lacking = "time"
         return not late
 
@@ -104,7 +111,7 @@ class Job:
                     f"{path} has lost this run's features. Restore it, or remove {folder.work} to start over."
                 )
             return cache
-        traffic = Traffic(options.prompts, self._resolved, options.longest)
+        traffic = Traffic(options.prompts, self._resolved, options.max_length)
         questions, first = traffic.questions(self._skip, self._in_time), dict[bytes, Question]()
         while len(first) < LEAST_PROMPTS and (question := next(questions, None)):
             repeated = first.setdefault(digest(question.reply.request.prompt), question) is not question
@@ -202,13 +209,11 @@ class Job:
     def _fit(self, cache: FeatureCache) -> None:
         options = self._options
         loading = self._resolved.target.footprint.weight_bytes / _LOADING_SPEED
-        reporting = max(_REPORTING_SHARE * options.seconds, _LEAST_REPORTING_S) + loading
-        reporting = min(reporting, 0.2 * options.seconds)
-        plan = Plan(self._designer.design(self._folder), cache, self._folder, options.seconds - reporting)
-        if options.on_ray:
-            from leadout.training.workers import fit_on_workers
-
-            fit_on_workers(plan, options.workers, options.address, self._say)
+        reporting = max(_REPORTING_SHARE * options.max_seconds, _LEAST_REPORTING_S) + loading
+        reporting = min(reporting, 0.2 * options.max_seconds)
+        plan = Plan(self._designer.design(self._folder), cache, self._folder, options.max_seconds - reporting)
+        if self._workers:
+            self._workers.train(plan, self._say)
         else:
             Fitting(plan, self._device, self._say).run()
         _free_memory()

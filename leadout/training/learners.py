@@ -194,11 +194,13 @@ class _Eagle3(Learner):
         """Unrolled as it drafts: after the first guess it reads its own state, and not the target's."""
         network = self._network(examples)
         passes = _Passes(network, examples, anchors)
-        hidden, (state,) = network.forward(passes.trunk(1, self._features(network, examples)), network.taps)
+        hidden, (state,) = network.forward(
+            passes.trunk(1, self._features(network, examples)), network.aux_layers
+        )
         before = passes.trunk_rows(torch.tensor([-1]))[:, 0]
         guesses, state = [hidden[before]], state[before]
         for offset in torch.arange(self.guesses - 1)[:, None]:
-            hidden, (state,) = network.forward(passes.branches(offset, 1, state), network.taps)
+            hidden, (state,) = network.forward(passes.branches(offset, 1, state), network.aux_layers)
             guesses.append(hidden)
         return torch.stack(guesses, dim=1)
 

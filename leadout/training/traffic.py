@@ -12,7 +12,7 @@ from leadout.engine.input_processor import InputProcessor
 from leadout.engine.reply import Reply
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import InvalidRequestError
-from leadout.tools.bench.prompt_file import Prompt, stream_prompts
+from leadout.prompt_file import Prompt, stream_prompts
 
 _ALWAYS_READ = 256  # prompts, so that a run that starts late still finds its first
 
@@ -39,7 +39,7 @@ class Traffic:
             try:
                 yield self._question(number, prompt)
             except InvalidRequestError as error:
-                report(f"{prompt.place}: {error}")
+                report(f"{prompt.location}: {error}")
 
     def _question(self, number: int, prompt: Prompt) -> Question:
         recording = prompt.reply or {}
@@ -58,4 +58,4 @@ class Traffic:
             recorded[: self._limits.context - len(request.prompt)] if isinstance(recorded, list) else []
         )
         self._limits.check_tokens(recorded, "reply.tokens")
-        return Question(prompt.place, Reply(request, params, self._tokenizer, None), recorded)
+        return Question(prompt.location, Reply(request, params, self._tokenizer, None), recorded)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout.errors import LeadoutError
-from leadout.tools.bench.prompt_file import chat, read_prompts
+from leadout.prompt_file import chat_body, read_prompts
 from leadout.tools.bench.workloads import built_in, from_file
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -26,19 +26,19 @@ def saved(folder, name, content):
 def test_json_lines_read_the_same_however_they_were_saved(tmp_path_factory, prompts, encoding, newline):
     text = newline.join(json.dumps({"turns": [prompt]}, ensure_ascii=False) for prompt in prompts) + newline
     path = saved(tmp_path_factory.getbasetemp(), "prompts.jsonl", text.encode(encoding))
-    assert read_prompts(path) == [("", chat(prompt)) for prompt in prompts]
+    assert read_prompts(path) == [("", chat_body(prompt)) for prompt in prompts]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_one_prompt_a_line(tmp_path, encoding):
     path = saved(tmp_path, "prompts.txt", "[draft] café\r\n\r\n 猫\u2028dog \r\n".encode(encoding))
-    assert read_prompts(path) == [("", chat("[draft] café")), ("", chat("猫\u2028dog"))]
+    assert read_prompts(path) == [("", chat_body("[draft] café")), ("", chat_body("猫\u2028dog"))]
 
 
 def test_request_bodies_keep_their_settings_but_not_their_routing(tmp_path):
     logged = {"prompt": "a", "model": "m", "speculation": {}, "max_completion_tokens": 5, "seed": None}
-    path = saved(tmp_path, "log", json.dumps(logged) + "\n" + json.dumps({"body": chat("b")}))
-    assert read_prompts(path) == [("", {"prompt": "a", "max_tokens": 5}), ("", chat("b"))]
+    path = saved(tmp_path, "log", json.dumps(logged) + "\n" + json.dumps({"body": chat_body("b")}))
+    assert read_prompts(path) == [("", {"prompt": "a", "max_tokens": 5}), ("", chat_body("b"))]
 
 
 def test_sharegpt_is_cut_after_the_first_human_turn(tmp_path):
@@ -59,7 +59,7 @@ def test_sharegpt_is_cut_after_the_first_human_turn(tmp_path):
         ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3: not valid JSON"),
         ("a.json", '[{"prompt": "a"}, 7]', "entry 2: expected a prompt"),
         ("a.txt", "tea\ncafé au lait".encode("cp1252"), "line 2: not UTF-8"),
-        ("a.txt", b"PK\x03\x04\x00\x00", "line 1: not text"),
+        ("a.txt", b"PK\x03\x04\x00\x00", "line 1: not UTF-8"),
         ("a.txt", "\ufeff\n \n", "holds no prompts"),
     ],
 )

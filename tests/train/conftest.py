@@ -4,14 +4,14 @@ import random
 import pytest
 
 from leadout.engine.config import EngineSettings
-from leadout.training.command import Options
 from leadout.training.folder import Folder
 from leadout.training.job import Job
+from leadout.training.options import TrainingOptions
 from tests.tiny import random_llama, save
 
 
 @pytest.fixture(scope="session")
-def pupil_target(tmp_path_factory):
+def learnable_target(tmp_path_factory):
     """It has weak layers and writes only 8 of its tokens, so that a drafter learns in seconds."""
     model = random_llama(num_hidden_layers=4, vocab_size=272)
     for name, weight in model.named_parameters():
@@ -47,7 +47,7 @@ def prompts(tmp_path_factory):
 
 
 @pytest.fixture
-def train(pupil_target, prompts, monkeypatch):
+def train(learnable_target, prompts, monkeypatch):
     """Each step takes one second on its clock, and nothing else takes any, so a run is the same anywhere."""
     from leadout.training import design, fitting
 
@@ -57,9 +57,14 @@ def train(pupil_target, prompts, monkeypatch):
     monkeypatch.setattr(design, "_arithmetic_speed", lambda _: 1e6)
     monkeypatch.setattr(fitting, "_EVALUATIONS", 2)
 
-    def run(out, seconds=40, model=pupil_target, **options):
+    def run(out, seconds=40, model=learnable_target, workers=None, **options):
         steps.clear()
-        Job(EngineSettings(model), Options(options.pop("prompts", prompts), out, seconds, **options), 0).run()
+        Job(
+            EngineSettings(model),
+            TrainingOptions(options.pop("prompts", prompts), out, seconds, **options),
+            0,
+            workers,
+        ).run()
 
     run.steps = steps
     return run

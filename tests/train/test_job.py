@@ -53,7 +53,7 @@ def test_broken_lines_and_duplicates_are_reported_and_left_out(train, gathered, 
     broken = ['{"prompt": ', {"prompt": "a", "temperature": "hot"}, {"prompt": "long" * 99}, {"reply": 1}]
     later = {"prompt": "b", "reply": {"version": 2}}
     file = write_lines(tmp_path / "p.jsonl", [good[0], *broken, *good, later, good[-1] | {"seed": 5}])
-    train(tmp_path / "out", prompts=file, longest=100)
+    train(tmp_path / "out", prompts=file, max_length=100)
     said = capsys.readouterr().out
     for fault in (
         "2: not valid JSON",
@@ -67,14 +67,15 @@ def test_broken_lines_and_duplicates_are_reported_and_left_out(train, gathered, 
 
 
 def test_each_token_is_run_once_and_a_recording_spares_the_generation(
-    train, gathered, pupil_target, tmp_path
+    train, gathered, learnable_target, tmp_path
 ):
     train(tmp_path / "first", prompts=write_lines(tmp_path / "p.jsonl", asked := bodies(40, 20)))
     written, ran = gathered["examples"], gathered["ran"]
     # Only the few that start together cannot reuse the two shared pages.
     assert 0 <= ran - sum(len(each.tokens) - 1 - 32 for each in written) <= 4 * 32
     lines = [
-        body | {"seed": 99, "reply": {"model": pupil_target, "seed": body["seed"], "tokens": tokens[start:]}}
+        body
+        | {"seed": 99, "reply": {"model": learnable_target, "seed": body["seed"], "tokens": tokens[start:]}}
         for body, (tokens, start, *_) in zip(asked, written, strict=True)
     ]
     lines[0]["reply"] |= {"model": "another", "tokens": [7] * 20}
@@ -87,14 +88,14 @@ def test_each_token_is_run_once_and_a_recording_spares_the_generation(
         assert torch.equal(read[index].features, written[index].features)
 
 
-def test_chats_are_rendered_as_the_server_renders_them(pupil_target, tmp_path):
+def test_chats_are_rendered_as_the_server_renders_them(learnable_target, tmp_path):
     tools = [{"type": "function", "function": {"name": "look_up"}}]
     chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
     file = write_lines(tmp_path / "p.jsonl", [chat])
-    (question,) = Traffic(file, ResolvedConfig.resolve(EngineSettings(pupil_target)), 2048).questions(
+    (question,) = Traffic(file, ResolvedConfig.resolve(EngineSettings(learnable_target)), 2048).questions(
         pytest.fail, bool
     )
-    (served,) = LLM(pupil_target).chat(chat["messages"], SamplingParams(max_tokens=1), tools=tools)
+    (served,) = LLM(learnable_target).chat(chat["messages"], SamplingParams(max_tokens=1), tools=tools)
     assert question.reply.request.prompt == served.prompt_token_ids
 
 
@@ -124,7 +125,9 @@ def test_reading_useless_prompts_stops_by_the_clock(train, gathered, tmp_path, m
     question = Traffic._question
     monkeypatch.setattr(Traffic, "_question", lambda *given: train.steps.append(1) or question(*given))
     with pytest.raises(LeadoutError, match="--max-minutes allows to be read"):
-        train(tmp_path / "out", 400, prompts=write_lines(tmp_path / "p.jsonl", [useless] * 900), longest=99)
+        train(
+            tmp_path / "out", 400, prompts=write_lines(tmp_path / "p.jsonl", [useless] * 900), max_length=99
+        )
     assert len(train.steps) == 321
 
 
@@ -148,15 +151,15 @@ def test_kinds_that_take_turns_are_all_held_out(tmp_path):
 
 
 def test_too_few_free_devices_are_found_before_any_work(train, gathered, tmp_path, monkeypatch):
-    from leadout.training import workers
+    from leadout.tools.train import workers
 
     with pytest.raises(LeadoutError, match="--workers is 9999"):
-        train(tmp_path / "out", workers=9999)
+        train(tmp_path / "out", workers=workers.RayTrainWorkers(9999, None))
     busy = Mock(cluster_resources=lambda: {"CPU": 8, "GPU": 2}, available_resources=lambda: {"CPU": 8})
     monkeypatch.setattr(workers, "ray", busy)
     monkeypatch.setattr(workers, "joined_ray", nullcontext)
     with pytest.raises(LeadoutError, match="free GPUs is 0"):
-        train(tmp_path / "out", address="mocked")
+        train(tmp_path / "out", workers=workers.RayTrainWorkers(1, "mocked"))
     assert not gathered["ran"]
 
 
@@ -170,7 +173,7 @@ def test_the_engines_are_planned_for_max_length_and_the_drafter_for_the_target(t
     contexts, plan = [], runner.CachePlan
     monkeypatch.setattr(runner, "CachePlan", lambda *given: contexts.append(given[1]) or plan(*given))
     model = save(random_llama(max_position_embeddings=262144), tmp_path / "long")
-    train(tmp_path / "out", 3, model, longest=100)
+    train(tmp_path / "out", 3, model, max_length=100)
     assert set(contexts) == {612}
     assert json.loads((tmp_path / "out" / "config.json").read_text())["max_position_embeddings"] == 262144
 
@@ -182,7 +185,7 @@ def test_too_little_disk_is_found_before_any_work(train, gathered, tmp_path, mon
     assert not gathered["ran"]
 
 
-def test_nothing_is_overwritten_unasked(train, gathered, pupil_target, tmp_path):
+def test_nothing_is_overwritten_unasked(train, gathered, learnable_target, tmp_path):
     for name in "config.json", "notes.txt":
         (tmp_path / name).write_text("mine")
     with pytest.raises(LeadoutError, match="not empty"):
@@ -190,7 +193,7 @@ def test_nothing_is_overwritten_unasked(train, gathered, pupil_target, tmp_path)
     with pytest.raises(LeadoutError, match="at least 32"):
         train(tmp_path, overwrite=True, prompts=tmp_path / "notes.txt")
     with pytest.raises(LeadoutError, match="has to read"):
-        train(type(tmp_path)(pupil_target), overwrite=True)
+        train(type(tmp_path)(learnable_target), overwrite=True)
     with Folder(tmp_path, {}, 0).claimed(True), pytest.raises(LeadoutError, match="Another"):
         train(tmp_path, overwrite=True)
     assert (tmp_path / "config.json").read_text() == "mine"
@@ -259,14 +262,14 @@ def command(model, prompts, out, *flags):
 
 
 @pytest.mark.slow
-def test_a_killed_run_leaves_a_drafter_that_loads_and_then_resumes(pupil_target, prompts, tmp_path):
-    words = command(pupil_target, prompts, out := tmp_path / "out", "--max-minutes", "0.8")
+def test_a_killed_run_leaves_a_drafter_that_loads_and_then_resumes(learnable_target, prompts, tmp_path):
+    words = command(learnable_target, prompts, out := tmp_path / "out", "--max-minutes", "0.8")
     with subprocess.Popen(words) as process:
         try:
             eventually(lambda: (out / "unfinished" / "state.pt").exists() or process.poll() is not None)
         finally:
             process.kill()
-    llm = LLM(pupil_target, speculative_config={"model": out})
+    llm = LLM(learnable_target, speculative_config={"model": out})
     assert llm.generate("a", SamplingParams(max_tokens=9, ignore_eos=True, block_size=7))[
         0
     ].speculation.drafted
@@ -275,8 +278,8 @@ def test_a_killed_run_leaves_a_drafter_that_loads_and_then_resumes(pupil_target,
 
 
 @pytest.mark.slow
-def test_two_ray_train_workers_finish_a_job(pupil_target, prompts, tmp_path):
-    words = command(pupil_target, prompts, tmp_path / "out", "--max-minutes", "1.3", "--workers", "2")
+def test_two_ray_train_workers_finish_a_job(learnable_target, prompts, tmp_path):
+    words = command(learnable_target, prompts, tmp_path / "out", "--max-minutes", "1.3", "--workers", "2")
     result = subprocess.run(words, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "(kept)" in result.stdout and "speculative_config:" in result.stdout

@@ -36,13 +36,13 @@ def served(llm, examples, block_size):
 
 @pytest.mark.parametrize("method", ["dflash", "eagle3", "medusa", "draft_model"])
 def test_served_acceptance_is_that_of_the_evaluation(
-    train, seen, pupil_target, tmp_path, method, monkeypatch
+    train, seen, learnable_target, tmp_path, method, monkeypatch
 ):
     monkeypatch.setattr("leadout.training.cache.DTYPE", torch.float32)  # rounded features may turn a near tie
     train(tmp_path / "out", method=method, block_size=3, cache=tmp_path / "cache")
     cache, best = seen["fitting"]._plan.cache, seen["fitting"]._best
     assert best.tokens_per_step() > 1.25
-    llm = LLM(pupil_target, speculative_config={"model": tmp_path / "out", "num_speculative_tokens": 3})
+    llm = LLM(learnable_target, speculative_config={"model": tmp_path / "out", "num_speculative_tokens": 3})
     examples = [cache[number] for number in cache.numbers(held_out=True)]
     for _ in "the first meets no prefix", "all meet their own":
         assert served(llm, examples, 3) == pytest.approx(best.tokens_per_step())
@@ -55,7 +55,13 @@ def test_served_acceptance_is_that_of_the_evaluation(
 def test_a_given_drafter_starts_where_it_ended_and_never_gets_worse(train, seen, tmp_path, capsys, method):
     train(tmp_path / "first", 25, method=method, block_size=3, cache=tmp_path / "cache")
     first = seen["fitting"]._best.tokens_per_step()
-    train(tmp_path / "second", 10, start=str(tmp_path / "first"), block_size=3, cache=tmp_path / "cache")
+    train(
+        tmp_path / "second",
+        10,
+        initial_drafter=str(tmp_path / "first"),
+        block_size=3,
+        cache=tmp_path / "cache",
+    )
     given = float(re.search(r"As given, held-out tokens a step ([\d.]+)", capsys.readouterr().out)[1])
     assert given == pytest.approx(first, abs=0.006) and seen["fitting"]._best.tokens_per_step() >= first
     for each in (tmp_path / "first").glob("*.safetensors"):
@@ -72,11 +78,11 @@ def test_a_draft_model_is_trained_for_a_target_with_tied_embeddings(train, tmp_p
     assert "lm_head.weight" not in load_file(tmp_path / "out" / "model.safetensors")
 
 
-def test_the_dflash_package_gives_the_same_logits(train, seen, pupil_target, tmp_path):
+def test_the_dflash_package_gives_the_same_logits(train, seen, learnable_target, tmp_path):
     from dflash.model import DFlashDraftModel
 
     train(tmp_path / "out", 3, block_size=4, cache=tmp_path / "cache")
-    fitting, target = seen["fitting"], AutoModelForCausalLM.from_pretrained(pupil_target)
+    fitting, target = seen["fitting"], AutoModelForCausalLM.from_pretrained(learnable_target)
     fitting._learner.save(
         type("Folder", (), {"path": tmp_path / "out", "write": lambda _, path, save: save(path)})()
     )

@@ -14,7 +14,7 @@ from leadout.deployments.router import recorder
 from leadout.deployments.router.recorder import Recorder
 from leadout.engine.request import Request, Sampling
 from leadout.errors import StartupError
-from leadout.tools.bench.prompt_file import read_prompts, stream_prompts
+from leadout.prompt_file import read_prompts, stream_prompts
 from tests.serving import BIN, eventually, serving
 from tests.train.conftest import bodies
 
@@ -94,7 +94,7 @@ def test_bad_settings_are_named(settings, message):
 
 
 @pytest.mark.slow
-def test_record_train_and_switch_with_no_failed_request_and_no_changed_text(pupil_target, tmp_path):
+def test_record_train_and_switch_with_no_failed_request_and_no_changed_text(learnable_target, tmp_path):
     def leadout(*words):
         result = subprocess.run([BIN / "leadout", *words], capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
@@ -107,7 +107,7 @@ def test_record_train_and_switch_with_no_failed_request_and_no_changed_text(pupi
 
     path, asked = tmp_path / "traffic.jsonl", bodies(48)
     router = {"user_config": {"policy": "fixed", "record": {"path": str(path)}}}
-    with serving(tmp_path, {"model": pupil_target}, Router=router) as server:
+    with serving(tmp_path, {"model": learnable_target}, Router=router) as server:
         texts = [ask(body)[0] for body in asked]
         eventually(lambda: path.read_text().count("\n") == len(asked))
         assert [each.reply["text"] for each in stream_prompts(path, pytest.fail)] == texts

@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 from pydantic import BaseModel, Field, ValidationError
 
-from leadout.tools.bench.prompt_file import Body
+from leadout.prompt_file import Body
 
 ERROR_LENGTH = 200
 

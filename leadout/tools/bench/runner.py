@@ -8,9 +8,9 @@ import aiohttp
 from rich.progress import Progress
 
 from leadout.errors import LeadoutError
+from leadout.prompt_file import Body
 from leadout.tools.bench.client import Reply, printable
 from leadout.tools.bench.loads import Load
-from leadout.tools.bench.prompt_file import Body
 from leadout.tools.bench.servers import Arm, Server, arms_of, greeting
 from leadout.tools.bench.workloads import Workload
 

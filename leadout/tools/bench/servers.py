@@ -10,9 +10,9 @@ import aiohttp
 from pydantic import BaseModel, Field, ValidationError
 
 from leadout.errors import LeadoutError
+from leadout.prompt_file import Body, chat_body
 from leadout.tools.bench.client import Reply, complete, describe, error_message, printable
 from leadout.tools.bench.prediction import Costs
-from leadout.tools.bench.prompt_file import Body, chat
 
 BYPASS = "bypass"
 DEFAULT_SMALL_BLOCK = 3
@@ -138,7 +138,7 @@ class Arm:
 def greeting(like: Body) -> Body:
     """A prompt that is in no workload, for the same endpoint as `like`."""
     text = "Count from one to twenty."
-    return chat(text) if "messages" in like else {"prompt": text}
+    return chat_body(text) if "messages" in like else {"prompt": text}
 
 
 def arms_of(main: Server, peers: list[Server], block_sizes: list[int] | None) -> list[Arm]:

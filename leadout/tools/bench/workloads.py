@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from leadout.errors import LeadoutError
-from leadout.tools.bench.prompt_file import Body, chat, read_prompts
+from leadout.prompt_file import Body, chat_body, read_prompts
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def built_in(name: str) -> Workload:
     kinds["mix"] = [prompt for one_of_each in zip(*kinds.values(), strict=True) for prompt in one_of_each]
     if name not in kinds:
         raise LeadoutError(f"--workload: no workload is called {name!r}; choose from {', '.join(kinds)}")
-    return Workload(name, [chat(prompt) for prompt in kinds[name]])
+    return Workload(name, [chat_body(prompt) for prompt in kinds[name]])
 
 
 def from_file(path: Path, sample: int | None, seed: int) -> list[Workload]:
