@@ -19,7 +19,7 @@ REPLY = {"max_tokens": 32, "ignore_eos": True}
 
 def main() -> None:
     target = ResolvedConfig.resolve(EngineSettings(MODEL)).target
-    config, weight_bytes = target.config, target.footprint.weight_bytes
+    config, weight_bytes = target.config, target.cache_spec.weight_bytes
     width, layers = config.hidden_size, config.num_hidden_layers
     cached_bytes = 4 * layers * width * config.num_key_value_heads // config.num_attention_heads  # a token
     layer_weights = weight_bytes / 2 - width * config.vocab_size

@@ -79,7 +79,7 @@ class Profile:
 def print_rates(llm: LLM) -> None:
     """Of plain decoding and of prefill. Like the limits, each is the best of a few tries."""
     target = ResolvedConfig.resolve(EngineSettings(TARGET)).target
-    weight_bytes, table = target.footprint.weight_bytes, target.config.vocab_size * target.config.hidden_size
+    weight_bytes, table = target.cache_spec.weight_bytes, target.config.vocab_size * target.config.hidden_size
 
     def seconds(prompt: int, reply: int) -> float:
         def once() -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from leadout.distributed.parallel import ConnectedTensorParallelGroup
+from leadout.distributed.group import ConnectedTensorParallelGroup
 from leadout.engine.config import EngineSettings
 from leadout.engine.kv_cache.pages import Context
 from leadout.engine.request import Sampling

@@ -61,7 +61,7 @@ def _check_and_download(config: Config, gpus: int | None, progress: Progress) ->
     for checkpoint in resolved.checkpoints:
         progress.say(f"Fetching {checkpoint.source.name}")
         checkpoint.fetch_weights()
-    if advice := resolved.advice():
+    if advice := resolved.built_in_drafter_hint():
         progress.say(advice)
     expand_home(config)
     return resolved

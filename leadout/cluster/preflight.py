@@ -7,9 +7,9 @@ import torch
 from leadout.cluster.notes import leave_blueprint
 from leadout.cluster.placement import asked_device
 from leadout.config import Config
-from leadout.engine.kv_cache.spec import CachePlan
+from leadout.engine.kv_cache.spec import CacheLayout
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.memory_budget import room_on_one_machine, room_wanted
+from leadout.engine.worker.memory_budget import cache_size_on_one_machine, desired_cache_size
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
 from leadout.machine import listen
@@ -30,10 +30,10 @@ def share_memory(resolved: ResolvedConfig, config: Config, gpus: int | None = No
     holder = "Drafter" if resolved.settings.has_drafter_actor else "Target"
     targets, drafters = config.replicas("Target").start, config.replicas(holder).start
     device = torch.device("cpu") if gpus == 0 or asked_device(config) == "cpu" else default_device()
-    if not (room := room_on_one_machine(resolved, targets, drafters, device)):
+    if not (room := cache_size_on_one_machine(resolved, targets, drafters, device)):
         return resolved
-    cache = CachePlan(resolved.settings, resolved.target.context).bytes(
-        [resolved.target.rank_footprint], room
+    cache = CacheLayout(resolved.settings, resolved.target.max_model_len).bytes(
+        [resolved.target.rank_cache_spec], room
     )
     return replace(resolved, settings=replace(resolved.settings, kv_cache_memory_bytes=cache))
 
@@ -41,7 +41,9 @@ def share_memory(resolved: ResolvedConfig, config: Config, gpus: int | None = No
 def prepare(config: Config, only_machine: bool, fetch: bool) -> bool:
     """On a running cluster. Returns whether this machine's RAM has room beside what it already holds."""
     resolved, room = ResolvedConfig.resolve(config.settings), True
-    room_wanted(config.settings, resolved.target.rank_footprint, resolved.target.context, torch.device("cpu"))
+    desired_cache_size(
+        config.settings, resolved.target.rank_cache_spec, resolved.target.max_model_len, torch.device("cpu")
+    )
     try:
         resolved = share_memory(resolved, config) if only_machine else resolved
     except StartupError:

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from leadout.deployments.replicas import Location, actor_location, settle_in
 from leadout.deployments.wire import Address, dial, open_line, pick_up
-from leadout.distributed.parallel import ConnectedTensorParallelGroup
+from leadout.distributed.group import ConnectedTensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.worker.model_runner import ModelRunner

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.config import EngineSettings
 from leadout.engine.kv_cache.spec import CacheSpec
 from leadout.errors import StartupError
@@ -33,10 +33,10 @@ class Checkpoint:
     dtype: torch.dtype  # of the weights that are not FP8
     fp8_layout: fp8.Layout | None
     cache_dtype: torch.dtype
-    context: int  # the most tokens in a sequence
+    max_model_len: int  # the most tokens in a sequence
     naming: Naming
-    footprint: CacheSpec  # of the whole model, as stored
-    rank_footprint: CacheSpec  # of its largest rank
+    cache_spec: CacheSpec  # of the whole model, as stored
+    rank_cache_spec: CacheSpec  # of its largest rank
     settings: EngineSettings
     ranks: int = 1
     bits: int = 0  # that its weights are rounded to as they load, if any
@@ -48,7 +48,7 @@ class Checkpoint:
             checkpoint = cls.of(source, build, config, settings, most_context, naming)
         except (AttributeError, LookupError) as error:  # its architecture and model_type may disagree
             raise StartupError(f"The config.json of {source.name} is invalid: {error!r}") from error
-        if not checkpoint.footprint.shapes:
+        if not checkpoint.cache_spec.shapes:
             raise StartupError(f"{source.name} keeps no keys or values of its own, so it cannot run alone.")
         return checkpoint
 
@@ -79,18 +79,18 @@ class Checkpoint:
             dtype=dtype,
             fp8_layout=layout,
             cache_dtype=cache_dtype,
-            context=min(longest, most_context or longest),
+            max_model_len=min(longest, most_context or longest),
             naming=naming,
-            footprint=whole,
-            rank_footprint=whole,
+            cache_spec=whole,
+            rank_cache_spec=whole,
             settings=settings,
         )
 
-    def rounded(self, bits: int) -> "Checkpoint":
+    def quantized(self, bits: int) -> "Checkpoint":
         """One that is quantized already stays so. `divided` then weighs its ranks as rounded."""
         return self if self.fp8_layout else replace(self, bits=bits)
 
-    def divided(self, ranks: int, setting: str) -> "Checkpoint":
+    def sharded(self, ranks: int, setting: str) -> "Checkpoint":
         """Among `ranks`, which is the value of `setting`."""
         groups = (TensorParallelGroup(rank, ranks) for rank in range(ranks))
         inventories = (Inventory(self.dtype, self.fp8_layout, group, self.bits) for group in groups)
@@ -98,14 +98,14 @@ class Checkpoint:
             largest = max(_weigh(self.build, self.config, each, self.cache_dtype) for each in inventories)
         except StartupError as error:
             raise StartupError(f"{setting} {ranks} does not suit {self.source.name}: {error}") from error
-        return replace(self, ranks=ranks, rank_footprint=largest)
+        return replace(self, ranks=ranks, rank_cache_spec=largest)
 
     @property
     def precision(self) -> tuple[str, str, int, int]:
         """What decides its logits, beside its weights and the hardware."""
         return str(self.dtype), str(self.cache_dtype), self.bits, self.ranks
 
-    def token_tables(self) -> "Checkpoint":
+    def embeddings_only(self) -> "Checkpoint":
         """With no weights but its embedding and head."""
         return replace(self, naming=self.naming._replace(only=("model.embed_tokens.", "lm_head.")))
 
@@ -138,7 +138,7 @@ class Checkpoint:
         return Loader(self.fetch_weights(), self.dtype, self.fp8_layout, kernels, group, self.bits)
 
     def load(self, kernels: Kernels, group: TensorParallelGroup) -> Model:
-        model = self.build(self.config, self.weights(kernels, group), self.context)
+        model = self.build(self.config, self.weights(kernels, group), self.max_model_len)
         return_freed_memory()
         return model
 

@@ -53,11 +53,11 @@ class Engine:
     ) -> "Engine":
         """Loads the target, and any configured drafter that it is not given."""
         runner = load(resolved, resolved.target)
-        if advice := resolved.advice():
+        if advice := resolved.built_in_drafter_hint():
             logging.getLogger(__name__).warning(advice)
         if drafter is None and resolved.method:
             drafter = load_inline(resolved, runner)
-        backlogs = load_backlogs(resolved, runner.passes.kernels) if resolved.network else None
+        backlogs = load_backlogs(resolved, runner.passes.kernels) if resolved.draft_network else None
         matchers = matchers or resolved.matchers()
         return cls(resolved.settings, runner, drafter, matchers=matchers, backlogs=backlogs)
 

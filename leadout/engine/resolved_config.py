@@ -11,7 +11,7 @@ from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import InvalidRequestError, StartupError
 from leadout.loader.hub import Source, read_json
 from leadout.models.drafters import mtp
-from leadout.models.drafters.network import Network
+from leadout.models.drafters.network import DraftNetwork
 from leadout.structured_output.matcher_pool import MatcherPool
 
 
@@ -27,18 +27,20 @@ class ResolvedConfig:
         """Reads none of the target's weights, so that a mistake shows before they are downloaded."""
         source, longest = Source.resolve(settings.model, settings.revision), settings.max_model_len
         target = Checkpoint.inspect(source, settings, longest)
-        if longest and longest > target.context:
-            raise StartupError(f"max_model_len is {longest}, but {settings.model} allows {target.context}.")
+        if longest and longest > target.max_model_len:
+            raise StartupError(
+                f"max_model_len is {longest}, but {settings.model} allows {target.max_model_len}."
+            )
         if settings.quantization and target.fp8_layout:
             raise StartupError(f"{settings.model} is quantized already, so leave quantization out.")
-        target = target.rounded(BITS.get(settings.quantization, 0))
-        target = target.divided(settings.tensor_parallel_size, "tensor_parallel_size")
+        target = target.quantized(BITS.get(settings.quantization, 0))
+        target = target.sharded(settings.tensor_parallel_size, "tensor_parallel_size")
         tokenizer, drafter = target.tokenizer(), None
         if (speculative := settings.speculative_config) and speculative.method != "ngram":
             drafter = drafter_for(target, speculative, tokenizer) if settings.largest_block else None
-            drafter = drafter and drafter.rounded(speculative.bits_for(drafter.footprint.weight_bytes))
+            drafter = drafter and drafter.quantized(speculative.bits_for(drafter.cache_spec.weight_bytes))
         limits = Limits(
-            target.config.vocab_size, target.context, target.end_tokens(tokenizer), _defaults(target)
+            target.config.vocab_size, target.max_model_len, target.end_tokens(tokenizer), _defaults(target)
         )
         return cls(settings, target, drafter, limits)
 
@@ -50,22 +52,22 @@ class ResolvedConfig:
         return [self.target, self.drafter] if self.drafter else [self.target]
 
     @property
-    def network(self) -> type[Network] | None:
+    def draft_network(self) -> type[DraftNetwork] | None:
         """That of a drafter that reads the target's features."""
         build = self.drafter.build if self.drafter else None
-        return build if isinstance(build, type) and issubclass(build, Network) else None
+        return build if isinstance(build, type) and issubclass(build, DraftNetwork) else None
 
     @property
-    def model(self) -> tuple[Source, object]:
+    def target_identity(self) -> tuple[Source, object]:
         """Targets that agree on this give the same text, so one can go on with another's reply."""
         return self.target.source, self.target.precision
 
     @property
-    def pair(self) -> tuple[object, ...]:
+    def pair_identity(self) -> tuple[object, ...]:
         """What a Target and a Drafter must agree on. In a rolling restart, either may be the older."""
         return self.target.source, self.drafter and self.drafter.source, self.method, self.aux_layers
 
-    def advice(self) -> str | None:
+    def built_in_drafter_hint(self) -> str | None:
         """For start-up, once the weights are fetched."""
         if self.method or not mtp.is_declared(self.target.config):
             return None
@@ -79,12 +81,12 @@ class ResolvedConfig:
     @property
     def aux_layers(self) -> tuple[int, ...]:
         """Where the drafter reads the target's features."""
-        return self.drafter.config.target_taps if self.drafter and self.network else ()
+        return self.drafter.config.target_aux_layers if self.drafter and self.draft_network else ()
 
     @property
-    def reuse_margin(self) -> int:
+    def prefix_lookahead_pages(self) -> int:
         """How many pages beyond a prefix must match too, for the target to reuse it."""
-        return self.network.reuse_margin if self.network else 0
+        return self.draft_network.prefix_lookahead_pages if self.draft_network else 0
 
     @property
     def method(self) -> str | None:

@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard, TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.constants import MXFP4_BLOCK
 from leadout.kernels.interface import Kernels, Matrix, QuantizingKernels, quantized_bytes
@@ -141,7 +142,7 @@ class Loader:
         return self._rounded(each[0], values, scales) or self.kernels.pack_experts(values, scales)
 
     def vector(self, rows: Rows) -> Tensor:
-        parts = [self._files.read(name)[share.cut].to(self.dtype) for name, share in runs(rows)]
+        parts = [self._files.read(name)[share.indices].to(self.dtype) for name, share in runs(rows)]
         return _stack(parts).to(self.kernels.device, torch.float32, copy=True)
 
     def tensor(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -176,14 +177,14 @@ class Loader:
         return _stack([part.to(self.dtype) for part in widened]), None
 
     def _part(self, name: str, rows: Shard, inputs: Shard) -> tuple[Tensor, Tensor | None]:
-        values = self._files.read(name)[rows.cut]
+        values = self._files.read(name)[rows.indices]
         if name not in self._files.scales:
-            return values[:, inputs.cut], None
+            return values[:, inputs.indices], None
         scales = self._files.read(self._files.scales[name])
         if values.dtype != torch.uint8:
-            return values[:, inputs.cut], fp8.scales_by_row(scales, rows, inputs)
+            return values[:, inputs.indices], fp8.scales_by_row(scales, rows, inputs)
         blocks = _mxfp4_blocks(inputs)
-        return values[:, blocks.times(MXFP4_BLOCK // 2).cut], scales[rows.cut, blocks.cut]
+        return values[:, blocks.times(MXFP4_BLOCK // 2).indices], scales[rows.indices, blocks.indices]
 
 
 def _mxfp4_blocks(inputs: Shard) -> Shard:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.loader.weights import Weights
 from leadout.models.decoder import Decoder

@@ -16,7 +16,7 @@ def gpt_oss_layer(weights: Weights, name: str, config: Any, index: int) -> Layer
         if getattr(config, key, built_in) != built_in:
             raise StartupError(f"{key} is {getattr(config, key)}, and only {built_in} is supported.")
     attention = Attention(weights, f"{name}.self_attn", config, window_of(config, index))
-    sinks = weights.vector({f"{name}.self_attn.sinks": weights.group.share(config.num_attention_heads)})
+    sinks = weights.vector({f"{name}.self_attn.sinks": weights.group.shard(config.num_attention_heads)})
     attention.sight = attention.sight._replace(sinks=sinks)
     config = amended(config, moe_intermediate_size=config.intermediate_size)
     mixture = MoE(weights, f"{name}.mlp", config, router="router", gating="clamped", bias=True)

@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     token_ids: Tensor
     positions: Tensor
     cache: Sequence[LayerCache]  # one for each of the model's `cache_shapes`
-    features: Tensor | None = None  # for a drafter that reads them, a row for each token
+    hidden_states: Tensor | None = None  # for a drafter that reads them, a row for each token
 
 
 class Model(Protocol):

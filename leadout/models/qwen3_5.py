@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.loader.weights import Weights
 from leadout.models.decoder import Decoder, Layer

@@ -40,7 +40,8 @@ class Designer:
             )
         self._given = read_json(start.source.folder() / "config.json") if start else {}
         if start and not (
-            self.method in _USUAL_GUESSES and (resolved.network or self._given["architectures"][0] in _DENSE)
+            self.method in _USUAL_GUESSES
+            and (resolved.draft_network or self._given["architectures"][0] in _DENSE)
         ):
             raise LeadoutError(
                 f"--from takes DFlash, EAGLE-3, Medusa, or a model that is one of {', '.join(_DENSE)}."
@@ -54,10 +55,10 @@ class Designer:
             layers,
         ]  # the last gives the labels
         self._flops = _arithmetic_speed(device) * options.max_seconds * options.num_workers
-        most = _LARGEST_SHARE * target.footprint.weight_bytes / target.dtype.itemsize
+        most = _LARGEST_SHARE * target.cache_spec.weight_bytes / target.dtype.itemsize
         self._parameters = max(min(_PARAMETERS_PER_ROOT_FLOP * self._flops**0.5, most), 7 * width**2)
         if start:
-            self._parameters = start.footprint.weight_bytes / start.dtype.itemsize
+            self._parameters = start.cache_spec.weight_bytes / start.dtype.itemsize
         # Two states while one replaces the other, each with the momenta, and two saved drafters.
         tables = 2 * target.config.vocab_size * width * (self.method != "dflash")
         self.disk_bytes = 16 * self._parameters + 2 * target.dtype.itemsize * (self._parameters + tables)
@@ -118,7 +119,7 @@ class Designer:
             "hidden_act": "silu",
             "rms_norm_eps": 1e-6,
             "rope_theta": 10000.0,
-            "max_position_embeddings": self._target.context,
+            "max_position_embeddings": self._target.max_model_len,
             "tie_word_embeddings": False,
         }
         layer_ids = [tap - 1 for tap in self.taps[:-1]]

@@ -208,7 +208,7 @@ class Job:
 
     def _fit(self, cache: FeatureCache) -> None:
         options = self._options
-        loading = self._resolved.target.footprint.weight_bytes / _LOADING_SPEED
+        loading = self._resolved.target.cache_spec.weight_bytes / _LOADING_SPEED
         reporting = max(_REPORTING_SHARE * options.max_seconds, _LEAST_REPORTING_S) + loading
         reporting = min(reporting, 0.2 * options.max_seconds)
         plan = Plan(self._designer.design(self._folder), cache, self._folder, options.max_seconds - reporting)

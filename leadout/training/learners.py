@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.kernels.interface import Matrix
-from leadout.models.drafters.network import Tables
+from leadout.models.drafters.network import TargetEmbeddings
 from leadout.models.interface import Inputs, LayerCache
 from leadout.models.layers.rope import rope_table
 from leadout.training.cache import Example
@@ -109,14 +109,14 @@ class Learner(ABC):
     def _network(self, examples: Sequence[Example]) -> Any:
         context = max((len(each.tokens) for each in examples), default=0) + self.guesses
         network: Any = self.design.network.build(self._config, self.weights, context)
-        network.tables = Tables(
+        network.target_embeddings = TargetEmbeddings(
             *(Matrix(each, len(each)) for each in (self.target.embedding, self.target.head))
         )
         return network
 
     def _features(self, network: Any, examples: Sequence[Example]) -> Tensor:
         taps = torch.cat([each.features[:, :-1] for each in examples]).to(self.device)
-        return network.project(taps.flatten(1).float() / self._sizes)
+        return network.projection(taps.flatten(1).float() / self._sizes)
 
 
 class _Passes:
@@ -162,7 +162,7 @@ class _DFlash(Learner):
     def hidden(self, examples: Sequence[Example], anchors: Sequence[Tensor]) -> Tensor:
         network, rows = self._network(examples), self.guesses + 1
         passes = _Passes(network, examples, anchors)
-        network.remember(passes.trunk(features=self._features(network, examples)))
+        network.precompute_context_kv(passes.trunk(features=self._features(network, examples)))
         blocks = passes.branches(torch.arange(rows))
         blocks.token_ids.view(-1, rows)[:, 1:] = network.mask_token
         return network.forward(blocks)[0].unflatten(0, (-1, rows))[:, 1:]

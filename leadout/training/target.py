@@ -5,7 +5,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard, TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
 from leadout.engine.checkpoint import Checkpoint
 from leadout.kernels.interface import Matrix
 from leadout.training.cache import FeatureCache

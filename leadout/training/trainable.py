@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
-from leadout.distributed.parallel import Shard, TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
 from leadout.kernels.interface import AttentionParams, Kernels, Matrix
 from leadout.loader.quantization import fp8
 from leadout.loader.weights import Rows, Weights, runs

@@ -21,7 +21,7 @@ def test_a_card_is_weighed_only_if_the_replicas_will_use_it(
 ):
     devices = []
     monkeypatch.setattr(preflight, "default_device", lambda: torch.device("cuda"))
-    monkeypatch.setattr(preflight, "room_on_one_machine", lambda *given: devices.append(given[-1].type))
+    monkeypatch.setattr(preflight, "cache_size_on_one_machine", lambda *given: devices.append(given[-1].type))
     config = Config.parse({"model": target, **args})
     config.deployments["Target"]["ray_actor_options"] = options
     preflight.share_memory(ResolvedConfig.resolve(config.settings), config, gpus)

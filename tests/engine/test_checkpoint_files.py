@@ -158,6 +158,6 @@ def test_the_token_tables_need_only_their_own_shards(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     whole.unlink()
     target = ResolvedConfig.resolve(EngineSettings(str(tmp_path))).target
-    assert target.token_tables().fetch_weights().shapes.keys() >= tables.keys()
+    assert target.embeddings_only().fetch_weights().shapes.keys() >= tables.keys()
     with pytest.raises(StartupError, match=r"has no absent\.safetensors"):
         target.fetch_weights()

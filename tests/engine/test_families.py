@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from leadout.distributed.parallel import Shard, TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.kv_cache.pages import Context
 from leadout.engine.request import Sampling
@@ -172,7 +173,7 @@ def test_yarn_in_the_older_spelling_lengthens_the_context(tmp_path):
     del config["rope_parameters"]
     scaling = {"type": "yarn", "factor": YARN["factor"], "original_max_position_embeddings": 1024}
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4, "rope_scaling": scaling}))
-    assert ResolvedConfig.resolve(EngineSettings(str(tmp_path))).target.context == 4096
+    assert ResolvedConfig.resolve(EngineSettings(str(tmp_path))).target.max_model_len == 4096
     assert_close(logits_of(load(tmp_path)), expected(random_model("qwen3")), atol=1e-3, rtol=0)
 
 

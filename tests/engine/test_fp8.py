@@ -79,10 +79,10 @@ def test_the_footprint_is_what_is_held_and_counts_a_byte_a_weight(tmp_path, layo
             return super().pack(weight, scales)
 
     folder = save(random_llama(**WHOLE_BLOCKS).bfloat16(), tmp_path)
-    wide = ResolvedConfig.resolve(EngineSettings(folder)).target.footprint
+    wide = ResolvedConfig.resolve(EngineSettings(folder)).target.cache_spec
     narrow = ResolvedConfig.resolve(
         EngineSettings(quantize(folder, layout), kv_cache_dtype="fp8")
-    ).target.footprint
+    ).target.cache_spec
     load(folder, Weighing(CPU))
     norms = 3 * 256 * 4
     assert narrow.weight_bytes == sum(held) + norms < 0.65 * wide.weight_bytes

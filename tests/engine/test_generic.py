@@ -113,7 +113,7 @@ def test_a_file_in_gpt2s_published_layout_is_read_whole_and_held_once(tmp_path):
     save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 128, 128)}, file)
     assert_close(logits_of(load(folder)), model(torch.tensor([TOKENS])).logits[0], atol=2e-4, rtol=0)
     checkpoint = pickle.loads(pickle.dumps(ResolvedConfig.resolve(EngineSettings(folder)).target))
-    assert checkpoint.footprint.weight_bytes == 4 * model.num_parameters()
+    assert checkpoint.cache_spec.weight_bytes == 4 * model.num_parameters()
     del tensors["h.1.ln_2.bias"]
     save_file(tensors, file)
     with pytest.raises(StartupError, match=r"lacks 1 of its tensors, such as transformer.h.1.ln_2.bias"):

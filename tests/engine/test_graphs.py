@@ -136,7 +136,9 @@ class Echo(Model):
     cache_shapes, aux_layers = (), (0, 1)
 
     def forward(self, inputs, aux_layers=()):
-        return inputs.features, [inputs.features, inputs.positions[:, None].float()][: len(aux_layers)]
+        return inputs.hidden_states, [inputs.hidden_states, inputs.positions[:, None].float()][
+            : len(aux_layers)
+        ]
 
     def logits(self, hidden):
         return hidden

@@ -140,7 +140,7 @@ def test_preemption_and_a_socket_change_no_guess(kind, tmp_path):
     assert llm.generate(PROMPTS, params) == inline
     eventually(lambda: drafter.pool.used == server.requests == 0)
 
-    room = 12 * llm._resolved.target.footprint.page_bytes
+    room = 12 * llm._resolved.target.cache_spec.page_bytes
     tight = LLM(target, speculative_config=speculative, kv_cache_memory_bytes=room, **SMALL)
     prompts, params = [[token] * 20 for token in range(1, 6)], replace(params, max_tokens=50)
     assert tokens(tight.generate(prompts, params)) == tokens(llm.generate(prompts, params))
@@ -255,5 +255,5 @@ def test_eagle3_attends_no_further_than_it_was_trained_to(tmp_path):
     edit_config(speculative["model"], max_position_embeddings=64)
     for context, window in (64, 0), (192, 64):
         llm = LLM(target, speculative_config=speculative, max_model_len=context)
-        assert [shape.window for shape in llm._resolved.drafter.footprint.shapes] == [window]
+        assert [shape.window for shape in llm._resolved.drafter.cache_spec.shapes] == [window]
     assert llm.generate(PROMPTS[2:], replace(HOT, block_size=2))[0].speculation.accepted

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Sampling
@@ -24,7 +24,7 @@ SMALL = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 8}
 
 @given(st.integers(8, 5000), st.sampled_from([1, 128]), st.integers(1, 8))
 def test_shares_cover_a_dimension_evenly(total, unit, size):
-    shares = TensorParallelGroup(0, size).shares(total, unit)
+    shares = TensorParallelGroup(0, size).shards(total, unit)
     assert [index for share in shares for index in range(share.start, share.stop)] == [*range(total)]
     assert all(0 < share.size < total / size + unit for share in shares)
     assert total < unit * size or all(share.start % unit == 0 for share in shares)
@@ -62,7 +62,7 @@ def test_ranks_give_one_ranks_logits_and_the_same_bits_in_any_batch(tmp_path, si
 
 def test_each_rank_loads_only_its_share(target):
     checkpoint = ResolvedConfig.resolve(EngineSettings(target, tensor_parallel_size=2)).target
-    whole, held = checkpoint.footprint, []
+    whole, held = checkpoint.cache_spec, []
 
     class Weighing(ReferenceKernels):
         def pack(self, weight, scales=None):
@@ -74,8 +74,8 @@ def test_each_rank_loads_only_its_share(target):
         checkpoint.load(Weighing(CPU), TensorParallelGroup(rank, 2))
     norms = 5 * 54 * 4
     assert sum(held) + norms == whole.weight_bytes
-    assert checkpoint.rank_footprint.weight_bytes == max(held) + norms
-    assert checkpoint.rank_footprint.page_bytes == whole.page_bytes / 2
+    assert checkpoint.rank_cache_spec.weight_bytes == max(held) + norms
+    assert checkpoint.rank_cache_spec.page_bytes == whole.page_bytes / 2
 
 
 def test_the_text_is_the_same_with_speculation_on_and_off(target, drafter):

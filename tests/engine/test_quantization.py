@@ -13,15 +13,15 @@ from transformers import AutoModelForCausalLM
 from leadout import LLM, SamplingParams, StartupError
 from leadout.cluster.placement import place
 from leadout.config import Config
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.memory_budget import CardBudget
+from leadout.engine.worker.memory_budget import GpuMemoryBudget
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.interface import QuantizedMatrix
 from tests.engine.test_families import blueprint_of, expected, logits_of
-from tests.engine.test_memory import Card
+from tests.engine.test_memory import GpuMemory
 from tests.engine.test_same_text import GREEDY, PROMPTS, SEEDED, tokens
 from tests.families import FAMILIES, edit_config, random_model, save_family
 from tests.real_models import SMALL
@@ -109,7 +109,7 @@ def test_tables_keep_8_bits_and_routers_all_theirs(tmp_path):
     assert (model.head.matrix.bits, mixture.experts.down.bits) == (8, 4)
     assert not isinstance(mixture.router.matrix, QuantizedMatrix)
     assert (
-        checkpoint.rank_footprint.weight_bytes < blueprint_of(folder).target.rank_footprint.weight_bytes / 3
+        checkpoint.rank_cache_spec.weight_bytes < blueprint_of(folder).target.rank_cache_spec.weight_bytes / 3
     )
 
 
@@ -118,7 +118,7 @@ def test_what_cannot_be_rounded_is_refused(tmp_path):
         EngineSettings("any", quantization="awq")
     resolved = blueprint_of(folder := save_family("qwen3", tmp_path), quantization="int8")
     with pytest.raises(StartupError, match="only on a CPU"):
-        CardBudget(resolved, resolved.target, Card())
+        GpuMemoryBudget(resolved, resolved.target, GpuMemory())
     with pytest.raises(StartupError, match="only on a CPU"):
         place(Config.parse({"model": str(folder), "quantization": "int4"}), gpus=1)
     with pytest.raises(StartupError, match="quantized already"):
@@ -136,8 +136,8 @@ def test_fp8_tensors_that_the_config_does_not_mention_keep_their_scales(tmp_path
     [{"quantization": "int8"}, {"dtype": "float32"}, {"kv_cache_dtype": "fp8"}, {"tensor_parallel_size": 2}],
 )
 def test_a_target_of_another_precision_is_another_model(target, setting):
-    assert blueprint_of(target, **setting).model != blueprint_of(target).model
-    assert blueprint_of(target, enforce_eager=True).model == blueprint_of(target).model
+    assert blueprint_of(target, **setting).target_identity != blueprint_of(target).target_identity
+    assert blueprint_of(target, enforce_eager=True).target_identity == blueprint_of(target).target_identity
 
 
 @pytest.mark.parametrize(

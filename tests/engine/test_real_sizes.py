@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.loader.weights import Inventory
 from leadout.models.gemma4 import layer_config
 from leadout.models.layers.basic import amended
@@ -17,7 +17,7 @@ from tests.tiny import FP8_LAYOUTS
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_parameters_and_rotations(tmp_path, name):
-    checkpoint = pickle.loads(pickle.dumps(inspect(name, tmp_path).divided(4, "tensor_parallel_size")))
+    checkpoint = pickle.loads(pickle.dumps(inspect(name, tmp_path).sharded(4, "tensor_parallel_size")))
     checkpoint.build(
         checkpoint.config, inventory := Inventory(checkpoint.dtype, None, TensorParallelGroup()), 1
     )
@@ -39,12 +39,12 @@ def test_parameters_and_rotations(tmp_path, name):
 
 def test_quantised_weights_are_counted_as_they_are_held(tmp_path):
     packed = inspect("gpt-oss-20b", tmp_path)
-    assert packed.footprint.weight_bytes == pytest.approx(13.76e9, rel=0.002)  # the size of its files
+    assert packed.cache_spec.weight_bytes == pytest.approx(13.76e9, rel=0.002)  # the size of its files
     assert packed.dtype == torch.bfloat16 and packed.config.dtype is None
     for name in ("Qwen3.6-27B", "Qwen3.6-35B-A3B"):
         narrow = inspect(name, tmp_path, quantization_config=FP8_LAYOUTS["block"][0])
-        assert 1 < narrow.footprint.weight_bytes / PARAMETERS[name] < 1.15
-        assert narrow.divided(4, "ranks").rank_footprint.weight_bytes < 0.26 * narrow.footprint.weight_bytes
+        assert 1 < narrow.cache_spec.weight_bytes / PARAMETERS[name] < 1.15
+        assert narrow.sharded(4, "ranks").rank_cache_spec.weight_bytes < 0.26 * narrow.cache_spec.weight_bytes
         assert narrow.dtype == torch.bfloat16
 
 
@@ -59,5 +59,5 @@ def test_gemma_reads_its_global_heads_where_older_transformers_leave_them(tmp_pa
 
 def test_ranks_share_unquantised_experts_evenly(tmp_path):
     text = CONFIGS["Qwen3.6-35B-A3B"]["text_config"] | {"moe_intermediate_size": 1536, "num_hidden_layers": 4}
-    checkpoint = inspect("Qwen3.6-35B-A3B", tmp_path, text_config=text).divided(8, "ranks")
-    assert checkpoint.rank_footprint.weight_bytes < 1.05 * checkpoint.footprint.weight_bytes / 8
+    checkpoint = inspect("Qwen3.6-35B-A3B", tmp_path, text_config=text).sharded(8, "ranks")
+    assert checkpoint.rank_cache_spec.weight_bytes < 1.05 * checkpoint.cache_spec.weight_bytes / 8

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.kv_cache.pages import Context
-from leadout.engine.kv_cache.spec import FULL, RECURRENT, CachePlan, CacheSize, kind_of
+from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT, CacheLayout, CacheSize, layer_kind
 from leadout.engine.request import Request, Sampling
 from leadout.engine.scheduler import Job, Scheduler
 from leadout.engine.spec.draft_model import DraftModel
@@ -32,8 +32,8 @@ class LoadTable:
     model, max_length, vocabulary = None, 192, 10
 
     def __init__(self, shapes, room, most_tokens=128, margin=0):
-        self.plan = CachePlan(replace(SETTINGS, max_num_batched_tokens=most_tokens), self.max_length)
-        self.pool, self.kinds = self.plan.pool(shapes, room, None, margin), {*map(kind_of, shapes)}
+        self.plan = CacheLayout(replace(SETTINGS, max_num_batched_tokens=most_tokens), self.max_length)
+        self.pool, self.kinds = self.plan.pool(shapes, room, None, margin), {*map(layer_kind, shapes)}
         self.slots, self.logs, self.guessed = {kind: {} for kind in self.kinds}, {}, {}
 
     def measure_costs(self):
@@ -92,7 +92,7 @@ class LoadTable:
         return reused
 
     def assert_idle(self):
-        pools = [self.pool.of_kind(kind) for kind in self.kinds | {FULL}]
+        pools = [self.pool.of_kind(kind) for kind in self.kinds | {FULL_ATTENTION}]
         assert self.pool.used == 0 and not any(each._shelf.holders for each in pools)
 
 
@@ -154,8 +154,8 @@ def test_a_drafter_drops_guesses_that_it_made_several_passes_ago(ledger, texts, 
 
 
 def test_sliding_layers_hold_only_a_window_and_the_chunk_in_hand():
-    plan = CachePlan(SETTINGS, 100_000)
-    pool = plan.pool([KVShape(1, 1, 64)], plan.least, None, 0)
+    plan = CacheLayout(SETTINGS, 100_000)
+    pool = plan.pool([KVShape(1, 1, 64)], plan.min_size, None, 0)
     context = Context([1] * 100_000)
     assert pool.reserve(context, 100_000)
     while (start := context.cached) < 100_000:

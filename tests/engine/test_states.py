@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
 from leadout.engine.kv_cache.pages import Context
-from leadout.engine.kv_cache.spec import CachePlan, CacheSize
+from leadout.engine.kv_cache.spec import CacheLayout, CacheSize
 from leadout.engine.request import Request, Sampling
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.spec.interface import Ask
@@ -95,9 +95,9 @@ def test_with_a_drafter_cold_and_after_a_prefix_hit(resolved, expected, load):
 
 def test_when_the_cache_holds_only_one_long_request(resolved, expected, caplog):
     caplog.set_level("INFO", "leadout")
-    plan = CachePlan(resolved.settings, 128)
-    for room in plan.least, CacheSize(10, 3):
-        size = plan.bytes([resolved.target.footprint], room)
+    plan = CacheLayout(resolved.settings, 128)
+    for room in plan.min_size, CacheSize(10, 3):
+        size = plan.bytes([resolved.target.cache_spec], room)
         engine = Engine.load(changed(resolved, kv_cache_memory_bytes=size))
         assert [*map(text, serve(engine, REQUESTS, 4))] == expected
     assert "seats for 1 long requests at once, although max_num_seqs is 4" in caplog.text
@@ -110,7 +110,7 @@ def test_under_preemption(resolved, expected):
 
 
 def cramped(resolved, checkpoint):
-    runner, plan = ModelRunner.load(resolved, checkpoint), CachePlan(resolved.settings, 128)
+    runner, plan = ModelRunner.load(resolved, checkpoint), CacheLayout(resolved.settings, 128)
     return replace(runner, pool=plan.pool(runner.model.cache_shapes, CacheSize(9, 4), None, 0))
 
 
@@ -142,11 +142,11 @@ def test_as_a_drafter_that_drafts_ahead(resolved):
 
 def test_the_cache_takes_the_bytes_that_were_planned(resolved):
     plan, runner = (
-        CachePlan(resolved.settings, 128),
+        CacheLayout(resolved.settings, 128),
         ModelRunner.load(resolved, resolved.target, ReferenceKernels(CPU)),
     )
     held = sum(tensor.nbytes for store in runner.stores for tensor in store.tensors)
-    assert held == plan.bytes([resolved.target.footprint], plan.most)
+    assert held == plan.bytes([resolved.target.cache_spec], plan.max_size)
 
 
 def test_a_borrower_sees_a_whole_window_before_the_anchor(tmp_path):

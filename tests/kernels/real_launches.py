@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.selftest.compiling import build
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels

@@ -170,8 +170,8 @@ def test_long_examples_fill_a_step_sooner(tokens, taken):
 
 
 def test_the_engines_are_planned_for_max_length_and_the_drafter_for_the_target(train, tmp_path, monkeypatch):
-    contexts, plan = [], runner.CachePlan
-    monkeypatch.setattr(runner, "CachePlan", lambda *given: contexts.append(given[1]) or plan(*given))
+    contexts, plan = [], runner.CacheLayout
+    monkeypatch.setattr(runner, "CacheLayout", lambda *given: contexts.append(given[1]) or plan(*given))
     model = save(random_llama(max_position_embeddings=262144), tmp_path / "long")
     train(tmp_path / "out", 3, model, max_length=100)
     assert set(contexts) == {612}

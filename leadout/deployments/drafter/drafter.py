@@ -15,7 +15,7 @@ from leadout.engine.spec.loading import load_model_drafter
 class Drafter:
     def __init__(self, resolved: ResolvedConfig, has_own_device: bool) -> None:
         settle_in()
-        self._location, self._ranks, self._pair = replica_location(), Ranks(), resolved.pair
+        self._location, self._ranks, self._pair = replica_location(), Ranks(), resolved.pair_identity
         self._model = load_model_drafter(resolved, self._ranks.load)
         self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
 

@@ -61,7 +61,7 @@ class Dispatcher:
         if refusable:
             self.require_room()
         tokens: list[int] = []
-        losses, model = Losses(), self._resolved.model
+        losses, model = Losses(), self._resolved.target_identity
         with self._ledger.open(request.id, request.prompt, request.cache_salt):
             while not losses.guilty:
                 most_waiting = self._settings.max_waiting_requests if refusable and not losses.total else None

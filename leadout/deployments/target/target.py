@@ -110,7 +110,7 @@ class Target:
     def _refusal(self, handover: GenerateRequest) -> Refusal | None:
         request, resolved = handover.request, self._resolved
         too_long = len(request.prompt) + len(request.resumed) >= resolved.limits.context
-        if handover.model != resolved.model or too_long or self._thread.watchdog.hung:
+        if handover.model != resolved.target_identity or too_long or self._thread.watchdog.hung:
             return "unfit"
         waiting = self._thread.depth - resolved.settings.max_num_seqs
         return "full" if handover.most_waiting is not None and waiting >= handover.most_waiting else None
@@ -134,7 +134,9 @@ class Target:
         while True:
             with suppress(OSError, EOFError, AuthenticationError):  # it has just gone, or stalled: look again
                 offers = await ask_all(drafters, "address")
-                addresses = sorted(address for pair, address in offers if pair == self._resolved.pair)
+                addresses = sorted(
+                    address for pair, address in offers if pair == self._resolved.pair_identity
+                )
                 rank = serve.get_replica_context().rank.rank
                 mine = addresses[rank % len(addresses)] if addresses else None
                 if mine != self._drafter.address:

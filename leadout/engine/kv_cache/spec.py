@@ -14,10 +14,10 @@ from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import DeltaStates, Kernels, KVPages
 from leadout.models.interface import CacheShape, KVShape
 
-FULL, RECURRENT = 0, -1  # kinds of layer. Any other kind is the window of a sliding one.
+FULL_ATTENTION, RECURRENT = 0, -1  # kinds of layer. Any other kind is the window of a sliding one.
 
 
-def kind_of(shape: CacheShape) -> int:
+def layer_kind(shape: CacheShape) -> int:
     return shape.window if isinstance(shape, KVShape) else RECURRENT
 
 
@@ -25,10 +25,10 @@ class CacheSize(NamedTuple):
     """The size of a cache."""
 
     pages: int  # in each full layer
-    seats: int  # how many long requests the sliding and recurrent layers hold at once
+    state_slots: int  # how many long requests the sliding and recurrent layers hold at once
 
 
-class Store(NamedTuple):
+class LayerStorage(NamedTuple):
     """What one layer keeps."""
 
     shape: CacheShape
@@ -51,19 +51,19 @@ class CacheSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CachePlan:
+class CacheLayout:
     """What a `Room` comes to in each kind of layer: as bytes, as tensors, and as the pool that lends them."""
 
     settings: EngineSettings
-    context: int  # the most tokens in a sequence
+    max_model_len: int  # the most tokens in a sequence
 
     @property
-    def least(self) -> CacheSize:
-        return CacheSize(math.ceil(self.context / PAGE_SIZE), 1)
+    def min_size(self) -> CacheSize:
+        return CacheSize(math.ceil(self.max_model_len / PAGE_SIZE), 1)
 
     @property
-    def most(self) -> CacheSize:
-        return CacheSize(self.least.pages * self.settings.max_num_seqs, self.settings.max_num_seqs)
+    def max_size(self) -> CacheSize:
+        return CacheSize(self.min_size.pages * self.settings.max_num_seqs, self.settings.max_num_seqs)
 
     def bytes(self, models: Sequence[CacheSpec], room: CacheSize) -> int:
         return sum(self._bytes(shape, each.cache_dtype, room) for each in models for shape in each.shapes)
@@ -75,22 +75,22 @@ class CachePlan:
         """
         fixed = self.bytes(models, CacheSize(0, 0))
         page, seat = (self.bytes(models, each) - fixed for each in (CacheSize(1, 0), CacheSize(0, 1)))
-        spare, useful = budget - fixed, min(most.pages, most.seats * self.least.pages)
-        share = max(min(spare // 2, spare - self.least.pages * page), spare - useful * page)
-        seats = min(max(share // seat, 1), most.seats) if seat else most.seats
+        spare, useful = budget - fixed, min(most.pages, most.state_slots * self.min_size.pages)
+        share = max(min(spare // 2, spare - self.min_size.pages * page), spare - useful * page)
+        seats = min(max(share // seat, 1), most.state_slots) if seat else most.state_slots
         if (spare := spare - seats * seat) < 0:
             return CacheSize(0, seats)
         return CacheSize(min(spare // page, most.pages) if page else useful, seats)
 
     def allocate(
         self, shape: CacheShape, dtype: torch.dtype, room: CacheSize | None, kernels: Kernels
-    ) -> Store:
+    ) -> LayerStorage:
         """With no `room`, only the one page or seat that a rehearsal needs."""
         if isinstance(shape, KVShape):
             pages = self._pages(shape.window, room) if room else 1
-            return Store(shape, kernels.allocate_pages(pages, shape.heads, shape.head_size, dtype))
-        seats, snapshots = (room.seats, self._snapshots(room)) if room else (1, 0)
-        return Store(shape, kernels.allocate_states(shape, seats, snapshots, self._guesses))
+            return LayerStorage(shape, kernels.allocate_pages(pages, shape.heads, shape.head_size, dtype))
+        seats, snapshots = (room.state_slots, self._snapshots(room)) if room else (1, 0)
+        return LayerStorage(shape, kernels.allocate_states(shape, seats, snapshots, self._guesses))
 
     def pool(
         self, shapes: Sequence[CacheShape], room: CacheSize, usual: CacheSize | None, margin: int
@@ -98,13 +98,13 @@ class CachePlan:
         """Room beyond the `usual` goes only to running requests."""
         reuse, usual = self.settings.enable_prefix_caching, usual or room
         others: dict[int, StatePool] = {}
-        for kind in {*map(kind_of, shapes)} - {FULL}:
+        for kind in {*map(layer_kind, shapes)} - {FULL_ATTENTION}:
             if kind == RECURRENT:
                 snapshots = Shelf(self._snapshots(room), self._snapshots(usual))
-                others[kind] = StateSlotPool(room.seats, snapshots, self._guesses, margin)
+                others[kind] = StateSlotPool(room.state_slots, snapshots, self._guesses, margin)
             else:
                 span, pages = self._span(kind), Shelf(self._pages(kind, room), self._pages(kind, usual))
-                others[kind] = WindowPool(kind, span, room.seats * span, pages, reuse, margin)
+                others[kind] = WindowPool(kind, span, room.state_slots * span, pages, reuse, margin)
         sizes = room.pages, reuse, usual.pages, margin
         return MixedPool(*sizes, others) if others else PagePool(*sizes)
 
@@ -120,18 +120,18 @@ class CachePlan:
 
     def _span(self, window: int) -> int:
         """Pages for one context's window and guesses. These and its run may each begin within a page."""
-        return math.ceil((min(window, self.context) + self._guesses) / PAGE_SIZE) + 2
+        return math.ceil((min(window, self.max_model_len) + self._guesses) / PAGE_SIZE) + 2
 
     def _pages(self, window: int, room: CacheSize) -> int:
-        return room.seats * self._span(window) + self._passing if window else room.pages
+        return room.state_slots * self._span(window) + self._passing if window else room.pages
 
     def _snapshots(self, room: CacheSize) -> int:
-        return 2 * room.seats + 2 if self.settings.enable_prefix_caching else 0
+        return 2 * room.state_slots + 2 if self.settings.enable_prefix_caching else 0
 
     def _bytes(self, shape: CacheShape, dtype: torch.dtype, room: CacheSize) -> int:
         if isinstance(shape, KVShape):
             return self._pages(shape.window, room) * _page_bytes(shape, dtype)
-        sizes = shape.state_sizes(room.seats, self._snapshots(room), self._guesses)
+        sizes = shape.state_sizes(room.state_slots, self._snapshots(room), self._guesses)
         return sum(map(math.prod, sizes)) * torch.float32.itemsize
 
 

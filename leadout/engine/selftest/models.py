@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard, TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
@@ -56,7 +57,7 @@ def load(shape: Shape, kernels: Kernels, drafts: bool, **settings: Any) -> tuple
     target = _RandomCheckpoint.shaped(shape, checked)
     drafter = _RandomCheckpoint.shaped({**shape, "blur": _DRAFTER_BLUR}, checked) if drafts else None
     resolved = ResolvedConfig(
-        checked, target, drafter, Limits(shape["vocab_size"], target.context, frozenset())
+        checked, target, drafter, Limits(shape["vocab_size"], target.max_model_len, frozenset())
     )
     load_runner = partial(_UntimedRunner.load, kernels=kernels)
     runner = load_runner(resolved, target)
@@ -87,7 +88,7 @@ class _RandomCheckpoint(Checkpoint):
             return cls.inspect(Source(folder), settings, None)
 
     def load(self, kernels: Kernels, group: TensorParallelGroup) -> Model:
-        return self.build(self.config, _RandomWeights(self, kernels, group), self.context)
+        return self.build(self.config, _RandomWeights(self, kernels, group), self.max_model_len)
 
 
 class _RandomWeights(Inventory):

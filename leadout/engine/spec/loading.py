@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import cast
 
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.spec.draft_model import DraftModel
@@ -17,12 +17,12 @@ from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.interface import Kernels
 from leadout.models.decoder import Decoder
 from leadout.models.drafters.medusa import Medusa
-from leadout.models.drafters.network import Network, Tables, Way
+from leadout.models.drafters.network import DraftNetwork, DraftStyle, TargetEmbeddings
 from leadout.models.interface import Model
 
 Load = Callable[[ResolvedConfig, Checkpoint], ModelRunner]
 
-_WITH_A_CACHE: dict[Way, type[ModelDrafter]] = {"block": BlockDrafter, "chain": ChainDrafter}
+_WITH_A_CACHE: dict[DraftStyle, type[ModelDrafter]] = {"block": BlockDrafter, "autoregressive": ChainDrafter}
 
 
 def load_inline(resolved: ResolvedConfig, target: ModelRunner) -> Drafter:
@@ -30,11 +30,11 @@ def load_inline(resolved: ResolvedConfig, target: ModelRunner) -> Drafter:
     if (checkpoint := resolved.drafter) is None:
         assert resolved.settings.speculative_config is not None
         return NgramDrafter(resolved.settings.speculative_config.lookup_lengths)
-    network, kernels, most = resolved.network, target.passes.kernels, target.capacity.sequences
-    if network and network.way == "heads":
+    network, kernels, most = resolved.draft_network, target.passes.kernels, target.capacity.sequences
+    if network and network.draft_style == "heads":
         return HeadsDrafter(cast(Medusa, checkpoint.load(kernels, TensorParallelGroup())), most)
-    if network and network.way == "borrowing":
-        layers = network.borrowed_layers(target.model)
+    if network and network.draft_style == "kv_sharing":
+        layers = network.shared_kv_layers(target.model)
         return BorrowingDrafter(target.lend(_network(resolved, kernels, target), layers), most)
     return load_model_drafter(resolved, target=target)
 
@@ -45,8 +45,11 @@ def load_model_drafter(
     """One with a cache of its own. `load` is for a draft model, which may have several ranks."""
     checkpoint = resolved.drafter
     assert checkpoint is not None
-    if resolved.network:
-        kind, shared = _WITH_A_CACHE[resolved.network.way], target.passes.kernels if target else None
+    if resolved.draft_network:
+        kind, shared = (
+            _WITH_A_CACHE[resolved.draft_network.draft_style],
+            target.passes.kernels if target else None,
+        )
         runner = ModelRunner.load(
             resolved, checkpoint, shared, build=lambda own, _: _network(resolved, own, target)
         )
@@ -57,20 +60,22 @@ def load_model_drafter(
 
 def load_backlogs(resolved: ResolvedConfig, kernels: Kernels) -> HiddenStateBuffer:
     """The target's end of a drafter that reads features, wherever that runs."""
-    assert resolved.drafter and resolved.network
-    network, weights = resolved.network, resolved.drafter.weights(kernels, TensorParallelGroup())
-    return HiddenStateBuffer(network.window, network.projection_kind(resolved.drafter.config, weights))
+    assert resolved.drafter and resolved.draft_network
+    network, weights = resolved.draft_network, resolved.drafter.weights(kernels, TensorParallelGroup())
+    return HiddenStateBuffer(
+        network.hidden_state_window, network.projection_class(resolved.drafter.config, weights)
+    )
 
 
 def _network(resolved: ResolvedConfig, kernels: Kernels, target: ModelRunner | None) -> Model:
     assert resolved.drafter is not None
-    network = cast(Network, resolved.drafter.load(kernels, TensorParallelGroup()))
-    del network.project  # the target's end has its own
+    network = cast(DraftNetwork, resolved.drafter.load(kernels, TensorParallelGroup()))
+    del network.projection  # the target's end has its own
     if target and target.group.size == 1:
-        network.tables = Tables(
+        network.target_embeddings = TargetEmbeddings(
             (decoder := cast(Decoder, target.model)).embedding.matrix, decoder.head.matrix
         )
     else:
-        weights = resolved.target.token_tables().weights(kernels, TensorParallelGroup())
-        network.tables = Tables.load(weights, resolved.target.config)
+        weights = resolved.target.embeddings_only().weights(kernels, TensorParallelGroup())
+        network.target_embeddings = TargetEmbeddings.load(weights, resolved.target.config)
     return network

@@ -18,7 +18,7 @@ from leadout.engine.spec.model_drafter import Guesser, ModelDrafter
 from leadout.engine.worker.input_batch import Drawn, Run
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.passes import Passes
-from leadout.models.drafters.dflash import ContextReader, DFlash
+from leadout.models.drafters.dflash import DFlash, DFlashPrefill
 from leadout.policy.costs import CostCurve
 
 
@@ -102,7 +102,7 @@ class _BlockGuesser(_Reader):
 
     @property
     def length(self) -> int:
-        return min(len(self.context.tokens) + self._network.block_rows, self.runner.max_length)
+        return min(len(self.context.tokens) + self._network.num_query_tokens, self.runner.max_length)
 
     def stake(self, start: int) -> float:
         """A Target with a longer context than this drafter's may be asking, in a rolling restart."""
@@ -130,12 +130,14 @@ class BlockDrafter(ModelDrafter):
     @cached_property
     def _context_runner(self) -> ModelRunner:
         runner = self._runner
-        reader = ContextReader(cast(DFlash, runner.model))
+        reader = DFlashPrefill(cast(DFlash, runner.model))
         return replace(runner, passes=Passes(reader, runner.passes.kernels, runner.stores, runner.vocabulary))
 
     def _measure_costs(self) -> CostCurve:
         network, costs = cast(DFlash, self._runner.model), super()._measure_costs()
-        return replace(costs, block_rows=network.block_rows, reading_share=network.reading_share)
+        return replace(
+            costs, block_rows=network.num_query_tokens, reading_share=network.prefill_cost_fraction
+        )
 
     def _draw(self, guessers: Sequence[Guesser]) -> None:
         if not (readers := [each for each in guessers if each.context.cached < len(each.context.tokens)]):

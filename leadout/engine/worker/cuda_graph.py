@@ -13,7 +13,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from leadout.engine.kv_cache.spec import RECURRENT, Store
+from leadout.engine.kv_cache.spec import RECURRENT, LayerStorage
 from leadout.engine.request import GREEDY
 from leadout.engine.worker.input_batch import Feed
 from leadout.engine.worker.passes import DRAW_DTYPES, PassCapacity, Passes
@@ -82,7 +82,7 @@ class GraphedPasses(Passes):
         self,
         model: Model,
         kernels: Kernels,
-        stores: Sequence[Store],
+        stores: Sequence[LayerStorage],
         vocabulary: int,
         capacity: PassCapacity,
         capture: Capture,

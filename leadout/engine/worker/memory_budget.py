@@ -10,7 +10,7 @@ import torch
 
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import EngineSettings
-from leadout.engine.kv_cache.spec import CachePlan, CacheSize, CacheSpec
+from leadout.engine.kv_cache.spec import CacheLayout, CacheSize, CacheSpec
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
 from leadout.kernels.constants import PAGE_SIZE
@@ -25,25 +25,27 @@ _UNMEASURED_BYTES = 3 << 29  # by which a card's largest pass, counted twice, ma
 _TARGETS_PER_DRAFTER = 16  # at most. It only keeps a tiny drafter from listing millions of pages.
 
 
-def room_wanted(settings: EngineSettings, target: CacheSpec, context: int, device: torch.device) -> CacheSize:
+def desired_cache_size(
+    settings: EngineSettings, target: CacheSpec, context: int, device: torch.device
+) -> CacheSize:
     """The size of the target's cache where memory is plentiful. A drafter needs as much for each target."""
-    plan = CachePlan(settings, context)
-    least = plan.bytes([target], plan.least)
+    plan = CacheLayout(settings, context)
+    least = plan.bytes([target], plan.min_size)
     if (asked := settings.kv_cache_memory_bytes) is None:
         if device.type != "cpu":
-            return plan.most
-        pages, seats = plan.divide([target], max(_CPU_CACHE_BYTES, least), plan.most)
-        seats = max(seats, min(_ENOUGH_SEATS, plan.most.seats))
-        return CacheSize(pages if target.page_bytes else seats * plan.least.pages, seats)
+            return plan.max_size
+        pages, seats = plan.divide([target], max(_CPU_CACHE_BYTES, least), plan.max_size)
+        seats = max(seats, min(_ENOUGH_SEATS, plan.max_size.state_slots))
+        return CacheSize(pages if target.page_bytes else seats * plan.min_size.pages, seats)
     if asked < least:
         raise StartupError(
             f"kv_cache_memory_bytes holds {_longest(plan, [target], asked)} tokens, but one request may need "
             f"{context}. Raise it to {least}, or lower max_model_len."
         )
-    return plan.divide([target], asked, plan.most._replace(pages=sys.maxsize))
+    return plan.divide([target], asked, plan.max_size._replace(pages=sys.maxsize))
 
 
-def room_granted(
+def fit_cache_size(
     settings: EngineSettings,
     wanted: CacheSize,
     models: Sequence[CacheSpec],
@@ -53,8 +55,8 @@ def room_granted(
     note: str = "",
 ) -> CacheSize:
     """Room for each of `models`, side by side in `free` bytes. A size that was asked for must fit."""
-    plan, weights = CachePlan(settings, context), sum(each.weight_bytes for each in models)
-    budget, needed = free - weights - working, wanted if settings.kv_cache_memory_bytes else plan.least
+    plan, weights = CacheLayout(settings, context), sum(each.weight_bytes for each in models)
+    budget, needed = free - weights - working, wanted if settings.kv_cache_memory_bytes else plan.min_size
     if plan.bytes(models, wanted) <= budget:
         return wanted
     if plan.bytes(models, needed) <= budget:
@@ -72,23 +74,23 @@ def room_granted(
     )
 
 
-def _seats_to_advise(plan: CachePlan, models: Sequence[CacheSpec], budget: int) -> int:
+def _seats_to_advise(plan: CacheLayout, models: Sequence[CacheSpec], budget: int) -> int:
     """Those that their half of `budget` holds, once the context is too short to crowd them out."""
-    seats = range(1, min(_ENOUGH_SEATS, plan.most.seats) + 1)
+    seats = range(1, min(_ENOUGH_SEATS, plan.max_size.state_slots) + 1)
     half = (budget + plan.bytes(models, CacheSize(0, 0))) // 2
     return max(bisect_right(seats, half, key=lambda count: plan.bytes(models, CacheSize(0, count))), 1)
 
 
-def _longest(plan: CachePlan, models: Sequence[CacheSpec], budget: int, seats: int = 1) -> int:
+def _longest(plan: CacheLayout, models: Sequence[CacheSpec], budget: int, seats: int = 1) -> int:
     """The longest context at which one request's pages, and the seats, fit in `budget` bytes."""
 
     def needs(pages: int) -> int:
-        return replace(plan, context=pages * PAGE_SIZE).bytes(models, CacheSize(pages, seats))
+        return replace(plan, max_model_len=pages * PAGE_SIZE).bytes(models, CacheSize(pages, seats))
 
-    return bisect_right(range(1, plan.least.pages + 1), budget, key=needs) * PAGE_SIZE
+    return bisect_right(range(1, plan.min_size.pages + 1), budget, key=needs) * PAGE_SIZE
 
 
-def room_on_one_machine(
+def cache_size_on_one_machine(
     resolved: ResolvedConfig, targets: int, drafters: int, device: torch.device
 ) -> CacheSize | None:
     """Checks that so many replicas fit. Returns the room to hold each to, if less than it would take."""
@@ -98,14 +100,14 @@ def room_on_one_machine(
             hopeful = replace(speculative, placement="dedicated")  # the replicas will know better
             resolved = replace(resolved, settings=replace(settings, speculative_config=hopeful))
         for checkpoint in resolved.checkpoints:
-            CardBudget(resolved, checkpoint, Card(device)).estimate()
+            GpuMemoryBudget(resolved, checkpoint, GpuMemory(device)).estimate()
         return None
     copies = zip(resolved.checkpoints, (targets, drafters), strict=False)
-    models = [each.rank_footprint for each, replicas in copies for _ in range(replicas * each.ranks)]
+    models = [each.rank_cache_spec for each, replicas in copies for _ in range(replicas * each.ranks)]
     if drafter := resolved.drafter:  # its replicas cache for every target, however few they are
-        models += [drafter.rank_footprint._replace(weight_bytes=0)] * (targets - drafters) * drafter.ranks
-    wanted = room_wanted(settings, target.rank_footprint, target.context, device)
-    room = room_granted(settings, wanted, models, target.context, available_memory() - _PROCESS_BYTES)
+        models += [drafter.rank_cache_spec._replace(weight_bytes=0)] * (targets - drafters) * drafter.ranks
+    wanted = desired_cache_size(settings, target.rank_cache_spec, target.max_model_len, device)
+    room = fit_cache_size(settings, wanted, models, target.max_model_len, available_memory() - _PROCESS_BYTES)
     return None if room == wanted else room
 
 
@@ -122,7 +124,7 @@ def _serves_several(resolved: ResolvedConfig, checkpoint: Checkpoint) -> bool:
     return in_actor and checkpoint is resolved.drafter
 
 
-class Card:
+class GpuMemory:
     """What torch can tell of a GPU's memory."""
 
     def __init__(self, device: torch.device) -> None:
@@ -146,24 +148,30 @@ class Card:
         return torch.cuda.max_memory_reserved(self.device) - before
 
 
-class CardBudget:
+class GpuMemoryBudget:
     """One model's part of `gpu_memory_utilization`.
 
     Models on one card load at the same time, perhaps in different processes, so they split its share by
     arithmetic alone, for equal room. Each then measures itself, and caches in what is left.
     """
 
-    usual = None  # a card's memory is taken whether or not it is used
+    usual_size = None  # a card's memory is taken whether or not it is used
 
-    def __init__(self, resolved: ResolvedConfig, checkpoint: Checkpoint, card: Card) -> None:
+    def __init__(self, resolved: ResolvedConfig, checkpoint: Checkpoint, card: GpuMemory) -> None:
         settings, target, models = resolved.settings, resolved.target, _housemates(resolved, checkpoint)
         settings.require_fit_for_gpu()
-        self._card, self._checkpoint, self._plan = card, checkpoint, CachePlan(settings, target.context)
-        self._models = [each.rank_footprint for each in models]
+        self._card, self._checkpoint, self._plan = (
+            card,
+            checkpoint,
+            CacheLayout(settings, target.max_model_len),
+        )
+        self._models = [each.rank_cache_spec for each in models]
         self._settings = replace(settings, model=" with ".join(each.source.name for each in models))
         if not any(each is target for each in models):  # the target's size does not bind another card
             self._settings = replace(self._settings, kv_cache_memory_bytes=None)
-        self._wanted = room_wanted(self._settings, target.rank_footprint, target.context, card.device)
+        self._wanted = desired_cache_size(
+            self._settings, target.rank_cache_spec, target.max_model_len, card.device
+        )
         if _serves_several(resolved, checkpoint) and not self._settings.kv_cache_memory_bytes:
             self._wanted = CacheSize(*(_TARGETS_PER_DRAFTER * each for each in self._wanted))
         self._share = int(card.total * settings.gpu_memory_utilization)
@@ -188,11 +196,11 @@ class CardBudget:
             cautious = self._overhead + len(self._models) * _UNMEASURED_BYTES
             return self._grant(self._models, self._share, cautious, self.note)
 
-    def room(self, rehearse: Callable[[], None]) -> CacheSize:
+    def cache_size(self, rehearse: Callable[[], None]) -> CacheSize:
         """Once the weights are loaded. `rehearse` runs the largest pass."""
-        mine, plan = self._checkpoint.rank_footprint, self._plan
+        mine, plan = self._checkpoint.rank_cache_spec, self._plan
         caches = self._share - sum(each.weight_bytes for each in self._models) - self._overhead
-        room = plan.divide(self._models, caches, plan.most)
+        room = plan.divide(self._models, caches, plan.max_size)
         cache = caches * plan.bytes([mine], room) // max(plan.bytes(self._models, room), 1)
         part = mine.weight_bytes + self._overhead // len(self._models) + cache
         loaded = mine._replace(weight_bytes=self._card.held() - self._held_before)
@@ -203,40 +211,40 @@ class CardBudget:
         return self._grant([loaded], part, working, self.note)
 
     def _grant(self, models: Sequence[CacheSpec], free: int, working: int, note: str) -> CacheSize:
-        return room_granted(
-            self._settings, self._wanted, models, self._checkpoint.context, free, working, note
+        return fit_cache_size(
+            self._settings, self._wanted, models, self._checkpoint.max_model_len, free, working, note
         )
 
 
-class RamBudget:
+class CpuMemoryBudget:
     """Decided before loading: a cache takes no RAM until it fills, so what is left afterwards says little."""
 
     def __init__(self, resolved: ResolvedConfig, checkpoint: Checkpoint, device: torch.device) -> None:
         settings, target = resolved.settings, resolved.target
         # The target has counted its drafter, and is in memory already.
         models = _housemates(resolved, checkpoint) if checkpoint is target else [checkpoint]
-        wanted = room_wanted(settings, target.rank_footprint, target.context, device)
-        footprints, free = [each.rank_footprint for each in models], available_memory()
-        self._room = room_granted(settings, wanted, footprints, checkpoint.context, free)
-        self.usual = self._room
+        wanted = desired_cache_size(settings, target.rank_cache_spec, target.max_model_len, device)
+        footprints, free = [each.rank_cache_spec for each in models], available_memory()
+        self._room = fit_cache_size(settings, wanted, footprints, checkpoint.max_model_len, free)
+        self.usual_size = self._room
         if _serves_several(resolved, checkpoint):  # the rest is touched only if several do need it
             most = CacheSize(*(_TARGETS_PER_DRAFTER * each for each in wanted))
             unbound = replace(settings, kv_cache_memory_bytes=None)
-            self._room = room_granted(unbound, most, footprints, checkpoint.context, free)
+            self._room = fit_cache_size(unbound, most, footprints, checkpoint.max_model_len, free)
 
-    def room(self, rehearse: Callable[[], None]) -> CacheSize:
+    def cache_size(self, rehearse: Callable[[], None]) -> CacheSize:
         return self._room
 
 
 @contextmanager
-def budget_for(
+def memory_budget_for(
     resolved: ResolvedConfig, checkpoint: Checkpoint, device: torch.device
-) -> Iterator[CardBudget | RamBudget]:
+) -> Iterator[GpuMemoryBudget | CpuMemoryBudget]:
     """For loading a model within. It refuses at once one that plainly cannot fit."""
     if device.type == "cpu":
-        yield RamBudget(resolved, checkpoint, device)
+        yield CpuMemoryBudget(resolved, checkpoint, device)
         return
-    budget = CardBudget(resolved, checkpoint, card := Card(device))
+    budget = GpuMemoryBudget(resolved, checkpoint, card := GpuMemory(device))
     budget.estimate()
     free = card.free()
     try:
@@ -244,7 +252,7 @@ def budget_for(
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{checkpoint.source.name} ran out of GPU memory as it loaded. Its weights need "
-            f"{gigabytes(checkpoint.rank_footprint.weight_bytes)}, and {gigabytes(free)} of the card's "
+            f"{gigabytes(checkpoint.rank_cache_spec.weight_bytes)}, and {gigabytes(free)} of the card's "
             f"{gigabytes(card.total)} was free. End other programs on the card, or lower max_num_seqs, "
             "max_num_batched_tokens or gpu_memory_utilization."
         ) from error

@@ -9,14 +9,14 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.kv_cache.pages import PagePool
-from leadout.engine.kv_cache.spec import FULL, RECURRENT, CachePlan, CacheSize, Store
+from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT, CacheLayout, CacheSize, LayerStorage
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.worker.cuda_graph import CudaCapture, GraphedPasses
 from leadout.engine.worker.input_batch import Drawn, Feed, Run
-from leadout.engine.worker.memory_budget import budget_for
+from leadout.engine.worker.memory_budget import memory_budget_for
 from leadout.engine.worker.passes import PassCapacity, Passes
 from leadout.engine.worker.profiling import run_largest_passes, time_passes
 from leadout.engine.worker.sampler import read_score
@@ -53,7 +53,7 @@ class ModelRunner:
         return self.passes.model
 
     @property
-    def stores(self) -> Sequence[Store]:
+    def stores(self) -> Sequence[LayerStorage]:
         return self.passes.stores
 
     @classmethod
@@ -75,27 +75,38 @@ class ModelRunner:
             )
         kernels = kernels or kernels_for(default_device(), checkpoint.dtype, settings.batch_invariant)
         vocabulary = min(checkpoint.config.vocab_size, resolved.limits.vocabulary)
-        plan, is_target = CachePlan(settings, checkpoint.context), checkpoint is resolved.target
-        whole_blocks = is_target or (resolved.network is not None and resolved.network.way == "block")
-        capacity = PassCapacity.of(settings, checkpoint.context, whole_blocks)
+        plan, is_target = CacheLayout(settings, checkpoint.max_model_len), checkpoint is resolved.target
+        whole_blocks = is_target or (
+            resolved.draft_network is not None and resolved.draft_network.draft_style == "block"
+        )
+        capacity = PassCapacity.of(settings, checkpoint.max_model_len, whole_blocks)
 
-        def allocate(room: CacheSize | None) -> list[Store]:
+        def allocate(room: CacheSize | None) -> list[LayerStorage]:
             return [plan.allocate(each, checkpoint.cache_dtype, room, kernels) for each in model.cache_shapes]
 
         def rehearse() -> None:
             group.barrier()  # however much later another rank's weights arrive
             run_largest_passes(Passes(model, kernels, allocate(None), vocabulary, aux_layers), capacity)
 
-        with budget_for(resolved, checkpoint, kernels.device) as budget:
+        with memory_budget_for(resolved, checkpoint, kernels.device) as budget:
             model = (build or checkpoint.load)(kernels, group)
             aux_layers = aux_layers or (resolved.aux_layers if is_target else model.aux_layers)
-            room, eager = CacheSize(*map(group.least, budget.room(rehearse))), settings.enforce_eager
+            room, eager = (
+                CacheSize(*map(group.min_over_ranks, budget.cache_size(rehearse))),
+                settings.enforce_eager,
+            )
             passes = _passes(model, kernels, allocate(room), vocabulary, aux_layers, capacity, eager)
         group.barrier()
-        if group.rank == 0 and room.seats < settings.max_num_seqs and {*passes.kinds} - {FULL}:
-            logger.info(_FEW_SEATS, checkpoint.source.name, room.seats, settings.max_num_seqs)
-        pool = plan.pool(model.cache_shapes, room, budget.usual, resolved.reuse_margin if is_target else 0)
-        return cls(passes, group, pool, capacity, kernels.device, checkpoint.context, vocabulary, eager)
+        if (
+            group.rank == 0
+            and room.state_slots < settings.max_num_seqs
+            and {*passes.kinds} - {FULL_ATTENTION}
+        ):
+            logger.info(_FEW_SEATS, checkpoint.source.name, room.state_slots, settings.max_num_seqs)
+        pool = plan.pool(
+            model.cache_shapes, room, budget.usual_size, resolved.prefix_lookahead_pages if is_target else 0
+        )
+        return cls(passes, group, pool, capacity, kernels.device, checkpoint.max_model_len, vocabulary, eager)
 
     def lend(self, model: Model, layers: Sequence[int] = ()) -> "ModelRunner":
         """A runner for a `model` that keeps nothing, and reads these of this one's stores, if any.
@@ -154,7 +165,7 @@ class ModelRunner:
 def _passes(
     model: Model,
     kernels: Kernels,
-    stores: Sequence[Store],
+    stores: Sequence[LayerStorage],
     vocabulary: int,
     aux_layers: Sequence[int],
     capacity: PassCapacity,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from leadout.engine.config import EngineSettings
-from leadout.engine.kv_cache.spec import Store, kind_of
+from leadout.engine.kv_cache.spec import LayerStorage, layer_kind
 from leadout.engine.worker.input_batch import Feed
 from leadout.engine.worker.sampler import score, steer
 from leadout.kernels.constants import PAGE_SIZE
@@ -51,12 +51,12 @@ class Passes:
         self,
         model: Model,
         kernels: Kernels,
-        stores: Sequence[Store],
+        stores: Sequence[LayerStorage],
         vocabulary: int,
         aux_layers: Sequence[int] = (),
     ) -> None:
         self.model, self.kernels, self.stores = model, kernels, stores
-        self._layer_kinds = [kind_of(each.shape) for each in stores]
+        self._layer_kinds = [layer_kind(each.shape) for each in stores]
         self.kinds = sorted({*self._layer_kinds})
         self.vocabulary, self._aux_layers = vocabulary, aux_layers
         self.features = torch.empty(0)  # of the last pass's tokens if it was tapped, until the next pass

@@ -9,9 +9,9 @@ from itertools import cycle
 
 import torch
 
-from leadout.distributed.parallel import TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.kv_cache.pages import CacheSlots, Context, paged
-from leadout.engine.kv_cache.spec import RECURRENT, Store, kind_of
+from leadout.engine.kv_cache.spec import RECURRENT, LayerStorage, layer_kind
 from leadout.engine.request import GREEDY
 from leadout.engine.worker.input_batch import Feed, LayOut, Run
 from leadout.engine.worker.passes import PassCapacity, Passes
@@ -66,7 +66,7 @@ def _made_up_runs(passes: Passes, capacity: PassCapacity, tokens: int, cached: i
     return runs
 
 
-def _scratch(stores: Sequence[Store], seats: int, pages: int = 0) -> dict[int, LayOut]:
+def _scratch(stores: Sequence[LayerStorage], seats: int, pages: int = 0) -> dict[int, LayOut]:
     """For made-up runs, which reserve nothing. They share the first page, in tables at least `pages` wide."""
     slots = cycle(range(seats))
 
@@ -76,4 +76,4 @@ def _scratch(stores: Sequence[Store], seats: int, pages: int = 0) -> dict[int, L
     def seat(context: Context, positions: range) -> CacheSlots:
         return [0] * len(positions), [*StateSlot(-1, next(slots), 0, len(positions))]
 
-    return {kind_of(each.shape): seat if kind_of(each.shape) == RECURRENT else page for each in stores}
+    return {layer_kind(each.shape): seat if layer_kind(each.shape) == RECURRENT else page for each in stores}

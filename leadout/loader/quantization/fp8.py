@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.constants import SCALE_BLOCK
 
@@ -86,7 +86,7 @@ def scales_by_row(stored: Tensor, rows: Shard, inputs: Shard) -> Tensor:
     scales = torch.atleast_2d(stored.float())
     rows_per_scale = 1 if len(scales) == rows.total else rows.total if len(scales) == 1 else SCALE_BLOCK
     scales = scales[torch.arange(rows.start, rows.stop) // rows_per_scale]
-    return scales if scales.shape[1] == 1 else scales[:, block_columns(inputs).cut]
+    return scales if scales.shape[1] == 1 else scales[:, block_columns(inputs).indices]
 
 
 def widen(weight: Tensor, scales: Tensor) -> Tensor:

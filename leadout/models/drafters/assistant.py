@@ -10,7 +10,7 @@ from leadout.errors import StartupError
 from leadout.loader.hub import Source
 from leadout.loader.weights import Weights
 from leadout.models.drafters.detection import Raw
-from leadout.models.drafters.network import Design, Network, filled_in, require_same
+from leadout.models.drafters.network import Design, DraftNetwork, filled_in, require_same
 from leadout.models.gemma4 import Gemma4, layer_config
 from leadout.models.interface import Inputs, Model
 from leadout.models.layers.attention import window_of
@@ -26,11 +26,11 @@ def _cache_of(config: Any, kind: str) -> tuple[int, int, int] | None:
     return layer.num_key_value_heads, layer.head_dim, window_of(config, index)
 
 
-class Assistant(Network):
+class Assistant(DraftNetwork):
     """A run is one token, at the target's last cached position. Position and keys stay put for a round."""
 
-    way = "borrowing"
-    window = 1
+    draft_style = "kv_sharing"
+    hidden_state_window = 1
     aux_layers = (1,)  # what stands in for the target's final hidden state in its next guess
     cache_shapes = ()
 
@@ -41,7 +41,7 @@ class Assistant(Network):
         whole = filled_in(raw)
         config = amended(whole, **whole.text_config | {"final_logit_softcapping": None})
         config.tie_word_embeddings = whole.tie_word_embeddings
-        config.target_taps = (target.num_hidden_layers,)
+        config.target_aux_layers = (target.num_hidden_layers,)
         require_same("hidden size", config.backbone_hidden_size, target.hidden_size)
         require_same("vocabulary", config.vocab_size, target.vocab_size)
         for kind in sorted({*_KINDS, *config.layer_types}):
@@ -51,7 +51,7 @@ class Assistant(Network):
         return Design(config)
 
     @staticmethod
-    def borrowed_layers(target: Model) -> list[int]:
+    def shared_kv_layers(target: Model) -> list[int]:
         return [cast(Gemma4, target).last_cache[kind] for kind in _KINDS]
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
@@ -65,9 +65,11 @@ class Assistant(Network):
         self.clusters = _Clusters(config, weights) if config.use_ordered_embeddings else None
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        assert inputs.features is not None
-        embedded = self.kernels.embed(inputs.token_ids, self.tables.embedding) * self._embedding_scale
-        x = self.before(torch.cat([embedded, inputs.features], dim=1))
+        assert inputs.hidden_states is not None
+        embedded = (
+            self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding) * self._embedding_scale
+        )
+        x = self.before(torch.cat([embedded, inputs.hidden_states], dim=1))
         # Its queries are rotated as the anchor's, as in transformers, though they see only the keys before.
         hidden, _ = self.gemma.run(x, inputs._replace(positions=inputs.positions + 1))
         return hidden, [self.after(hidden) for _ in aux_layers]

@@ -13,7 +13,7 @@ from leadout.models.decoder import Layer
 from leadout.models.drafters.detection import Raw, trained_block_size
 from leadout.models.drafters.network import (
     Design,
-    Network,
+    DraftNetwork,
     Projection,
     checked_aux_layers,
     filled_in,
@@ -30,7 +30,7 @@ def _reading_share(config: Any) -> float:
     heads, layers = config.num_attention_heads, config.num_hidden_layers
     qkv = (heads + 2 * config.num_key_value_heads) * config.head_dim
     whole = layers * (qkv + heads * config.head_dim + 3 * config.intermediate_size) + config.vocab_size
-    return min((len(config.target_taps) * config.hidden_size + layers * qkv) / whole, 1.0)
+    return min((len(config.target_aux_layers) * config.hidden_size + layers * qkv) / whole, 1.0)
 
 
 def _usual_layer_ids(target_layers: int, layers: int) -> list[int]:
@@ -42,18 +42,18 @@ def _usual_layer_ids(target_layers: int, layers: int) -> list[int]:
 class _Fusion(Projection):
     def __init__(self, config: Any, weights: Weights) -> None:
         width = config.hidden_size
-        self.fc = Linear.whole(weights, "fc", width, len(config.target_taps) * width)
+        self.fc = Linear.whole(weights, "fc", width, len(config.target_aux_layers) * width)
         self.norm = Norm(weights, "hidden_norm", config)
 
     def __call__(self, features: Tensor) -> Tensor:
         return self.norm(self.fc(features))
 
 
-class DFlash(Network):
+class DFlash(DraftNetwork):
     """A run is the anchor and then masks. Each mask's row predicts the token in its own place."""
 
-    way = "block"
-    projection_kind = _Fusion
+    draft_style = "block"
+    projection_class = _Fusion
 
     @staticmethod
     def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
@@ -66,7 +66,7 @@ class DFlash(Network):
         if raw.get("mask_token_id") not in range(target.vocab_size):
             raise StartupError(f"its mask_token_id is {raw.get('mask_token_id')}, which is not a token.")
         ids = raw.get("target_layer_ids") or _usual_layer_ids(layers, config.num_hidden_layers)
-        config.target_taps, config.block_rows = checked_aux_layers(ids, 1, target), guesses + 1
+        config.target_aux_layers, config.block_rows = checked_aux_layers(ids, 1, target), guesses + 1
         usual_scale = target.hidden_size**0.5 if target.model_type.startswith("gemma") else 1.0
         config.input_embedding_scale = raw.get("input_embedding_scale", usual_scale)
         config.reading_share = _reading_share(config)
@@ -74,8 +74,8 @@ class DFlash(Network):
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
         super().__init__(config, weights)
-        self.block_rows, self.mask_token = config.block_rows, config.mask_token_id
-        self.reading_share = getattr(config, "reading_share", 1.0)
+        self.num_query_tokens, self.mask_token = config.block_rows, config.mask_token_id
+        self.prefill_cost_fraction = getattr(config, "reading_share", 1.0)
         self.layers = [_layer(weights, config, index) for index in range(config.num_hidden_layers)]
         self.norm = AddNorm(weights, "norm", config)
         self.cache_shapes = [shape for each in self.layers if (shape := each.attention.cache_shape)]
@@ -84,23 +84,23 @@ class DFlash(Network):
         self._gain = getattr(config, "output_multiplier", 1.0)
         self._cap = getattr(config, "final_logit_softcapping", None)
 
-    def remember(self, inputs: Inputs) -> None:
+    def precompute_context_kv(self, inputs: Inputs) -> None:
         """Caches each layer's keys and values of the projected features, which pass through no layer."""
         rotation = self.rotations[inputs.positions]
         for layer, cache in zip(self.layers, inputs.cache, strict=True):
             attention = layer.attention
-            assert isinstance(attention, Attention) and inputs.features is not None
-            attention.rotate(attention.normalise(attention.project(inputs.features)), rotation, cache)
+            assert isinstance(attention, Attention) and inputs.hidden_states is not None
+            attention.rotate(attention.normalise(attention.project(inputs.hidden_states)), rotation, cache)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        x = self.kernels.embed(inputs.token_ids, self.tables.embedding) * self._embedding_scale
+        x = self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding) * self._embedding_scale
         residual, rotation = torch.zeros_like(x), self.rotations[inputs.positions]
         for layer, cache in zip(self.layers, inputs.cache, strict=True):
             x, residual = layer(x, residual, rotation, cache)
         return self.norm(x, residual), []
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.kernels.linear(hidden, self.tables.head)
+        logits = self.kernels.linear(hidden, self.target_embeddings.head)
         if self._cap:
             return self.kernels.activate(logits * (self._gain / self._cap), "tanh") * self._cap
         return logits if self._gain == 1 else logits * self._gain
@@ -118,15 +118,15 @@ def _layer(weights: Weights, config: Any, index: int) -> Layer:
     )
 
 
-class ContextReader(Model):
-    """`DFlash.remember` as a model, for a runner to drive."""
+class DFlashPrefill(Model):
+    """`DFlash.precompute_context_kv` as a model, for a runner to drive."""
 
     def __init__(self, network: DFlash) -> None:
         self.hidden_size, self.cache_shapes = network.hidden_size, network.cache_shapes
         self._network = network
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        self._network.remember(inputs)
+        self._network.precompute_context_kv(inputs)
         return inputs.positions.new_empty(len(inputs.positions), 0), []
 
     def logits(self, hidden: Tensor) -> Tensor:

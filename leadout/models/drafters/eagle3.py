@@ -14,7 +14,7 @@ from leadout.models.decoder import Layer
 from leadout.models.drafters.detection import Raw
 from leadout.models.drafters.network import (
     Design,
-    Network,
+    DraftNetwork,
     Projection,
     checked_aux_layers,
     filled_in,
@@ -31,7 +31,7 @@ _VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 class _Fusion(Projection):
     def __init__(self, config: Any, weights: Weights) -> None:
-        aux_layers, width = len(config.target_taps), config.target_hidden_size
+        aux_layers, width = len(config.target_aux_layers), config.target_hidden_size
         self.fc = Linear.whole(weights, "fc", config.hidden_size, aux_layers * width)
         self.norms = (
             [Norm(weights, "input_norm", config, aux_layers * width)] if config.norm_before_fc else []
@@ -46,9 +46,9 @@ class _Fusion(Projection):
         return self.fc(features)
 
 
-class Eagle3(Network):
-    way = "chain"
-    projection_kind, reuse_margin = _Fusion, 1
+class Eagle3(DraftNetwork):
+    draft_style = "autoregressive"
+    projection_class, prefix_lookahead_pages = _Fusion, 1
     aux_layers = (1,)  # its state, which stands in for features in its next guess
 
     @staticmethod
@@ -61,10 +61,10 @@ class Eagle3(Network):
         require_same("hidden size", config.target_hidden_size, target.hidden_size)
         require_same("vocabulary", config.vocab_size, target.vocab_size)
         if ids := (raw.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids"):
-            config.target_taps = checked_aux_layers(ids, 1, target)
+            config.target_aux_layers = checked_aux_layers(ids, 1, target)
         else:
             ids = raw.get("eagle_aux_hidden_state_layer_ids") or raw.get("aux_hidden_state_layer_ids")
-            config.target_taps = checked_aux_layers(ids or [2, layers // 2, layers - 3], 0, target)
+            config.target_aux_layers = checked_aux_layers(ids or [2, layers // 2, layers - 3], 0, target)
         config.trained_length = layer.get("max_position_embeddings")
         config.draft_vocab_size = raw.get("draft_vocab_size") or config.vocab_size
         stored = TensorFiles(source.weight_files(), _NAMING).shapes
@@ -94,10 +94,10 @@ class Eagle3(Network):
         self.rotations = rope_table(config, context).to(self.kernels.device)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        assert inputs.features is not None
-        embedded = self.kernels.embed(inputs.token_ids, self.embedding or self.tables.embedding)
-        normed, rotation = self.feature_norm(inputs.features), self.rotations[inputs.positions]
-        residual = (normed if self._config.norm_before_residual else inputs.features).clone()
+        assert inputs.hidden_states is not None
+        embedded = self.kernels.embed(inputs.token_ids, self.embedding or self.target_embeddings.embedding)
+        normed, rotation = self.feature_norm(inputs.hidden_states), self.rotations[inputs.positions]
+        residual = (normed if self._config.norm_before_residual else inputs.hidden_states).clone()
         x = self.attention(
             torch.cat([self.embedding_norm(embedded), normed], dim=1), rotation, inputs.cache[0]
         )

@@ -12,15 +12,15 @@ from leadout.loader.hub import Source
 from leadout.loader.tensor_files import Naming, TensorFiles
 from leadout.loader.weights import Weights
 from leadout.models.drafters.detection import Raw
-from leadout.models.drafters.network import Design, Network, require_same
+from leadout.models.drafters.network import Design, DraftNetwork, require_same
 from leadout.models.layers.basic import Linear, amended
 
 _NAMING = Naming({"medusa_head.": ""}, foreign=("model.",))
 
 
-class Medusa(Network):
-    way = "heads"
-    window = 1
+class Medusa(DraftNetwork):
+    draft_style = "heads"
+    hidden_state_window = 1
     cache_shapes = ()
 
     @staticmethod
@@ -39,7 +39,7 @@ class Medusa(Network):
             target,
             medusa_num_heads=guesses,
             medusa_num_layers=blocks,
-            target_taps=(target.num_hidden_layers,),
+            target_aux_layers=(target.num_hidden_layers,),
             quantization_config=None,
         )
         unused = (f"{head}." for head in range(guesses, heads))

@@ -11,7 +11,7 @@ from leadout.loader.hub import Source
 from leadout.loader.tensor_files import Naming
 from leadout.loader.weights import Weights
 from leadout.models.drafters.detection import Raw
-from leadout.models.drafters.network import Design, Network
+from leadout.models.drafters.network import Design, DraftNetwork
 from leadout.models.interface import Inputs
 from leadout.models.layers.basic import AddNorm, Linear, Norm, amended
 from leadout.models.layers.rope import rope_table
@@ -22,11 +22,11 @@ def is_declared(target: Any) -> bool:
     return target.model_type.startswith("qwen3_5") and bool(getattr(target, "mtp_num_hidden_layers", 0))
 
 
-class Mtp(Network):
+class Mtp(DraftNetwork):
     """A row is a position's final hidden state and the next token, and predicts the token after that."""
 
-    way = "chain"
-    reuse_margin = 1
+    draft_style = "autoregressive"
+    prefix_lookahead_pages = 1
     aux_layers = (1,)  # its own final hidden state, which stands in for the target's in its next guess
 
     @staticmethod
@@ -39,7 +39,7 @@ class Mtp(Network):
             raise StartupError(
                 "its MTP head has several layers or its own embeddings, which is not supported."
             )
-        config = amended(zero_centred(target), target_taps=(target.num_hidden_layers,))
+        config = amended(zero_centred(target), target_aux_layers=(target.num_hidden_layers,))
         return Design(config, Naming(foreign=(), only=("mtp.",)))
 
     def __init__(self, config: Any, weights: Weights, context: int) -> None:
@@ -54,13 +54,15 @@ class Mtp(Network):
         self.rotations = rope_table(config, context).to(self.kernels.device)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        assert inputs.features is not None
-        embedded = self.kernels.embed(inputs.token_ids, self.tables.embedding)
-        x = self.fc(torch.cat([self.embedding_norm(embedded), self.feature_norm(inputs.features)], dim=1))
+        assert inputs.hidden_states is not None
+        embedded = self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding)
+        x = self.fc(
+            torch.cat([self.embedding_norm(embedded), self.feature_norm(inputs.hidden_states)], dim=1)
+        )
         hidden = self.norm(
             *self.layer(x, torch.zeros_like(x), self.rotations[inputs.positions], *inputs.cache)
         )
         return hidden, [hidden] * len(aux_layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self.tables.head)
+        return self.kernels.linear(hidden, self.target_embeddings.head)

@@ -16,22 +16,22 @@ from leadout.models.interface import Model
 from leadout.models.layers.basic import Embedding
 
 # How a network is driven to guess.
-Way = Literal[
-    "chain",  # a token a pass, each fed back
+DraftStyle = Literal[
+    "autoregressive",  # a token a pass, each fed back
     "block",  # a whole block in one pass
-    "borrowing",  # a chain that attends to the target's cache
+    "kv_sharing",  # a chain that attends to the target's cache
     "heads",  # a head for each position, and no cache
 ]
 
 
-class Tables(NamedTuple):
+class TargetEmbeddings(NamedTuple):
     """The target's embedding and head, with no scale or cap."""
 
     embedding: Matrix
     head: Matrix
 
     @classmethod
-    def load(cls, weights: Weights, config: Any) -> "Tables":
+    def load(cls, weights: Weights, config: Any) -> "TargetEmbeddings":
         embedding = Embedding(weights, "model.embed_tokens", config).matrix
         tied = config.tie_word_embeddings
         return cls(embedding, embedding if tied else Embedding(weights, "lm_head", config).matrix)
@@ -54,14 +54,14 @@ class Projection:
         return features
 
 
-class Network(Model):
-    """It is built from (config, weights, context), as a target is. The config has `target_taps`."""
+class DraftNetwork(Model):
+    """It is built from (config, weights, context), as a target is. The config has `target_aux_layers`."""
 
-    way: ClassVar[Way]
-    tables: Tables  # given to it once it is built
-    projection_kind: type[Projection] = Projection
-    window = 128  # how many positions' features are worth keeping for it while it is not asked
-    reuse_margin = 0  # 1 if a row of its cache depends on the next token too
+    draft_style: ClassVar[DraftStyle]
+    target_embeddings: TargetEmbeddings  # given to it once it is built
+    projection_class: type[Projection] = Projection
+    hidden_state_window = 128  # how many positions' features are worth keeping for it while it is not asked
+    prefix_lookahead_pages = 0  # 1 if a row of its cache depends on the next token too
 
     @staticmethod
     def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
@@ -69,13 +69,13 @@ class Network(Model):
         raise NotImplementedError
 
     @staticmethod
-    def borrowed_layers(target: Model) -> Sequence[int]:
+    def shared_kv_layers(target: Model) -> Sequence[int]:
         """Those of the target's caches that it attends to."""
         return ()
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self.kernels, self.hidden_size = weights.kernels, config.hidden_size
-        self.project = self.projection_kind(config, weights)
+        self.projection = self.projection_class(config, weights)
 
 
 def filled_in(keys: Mapping[str, Any], **extra: Any) -> SimpleNamespace:

@@ -5,10 +5,10 @@ from leadout.models.drafters.dflash import DFlash
 from leadout.models.drafters.eagle3 import Eagle3
 from leadout.models.drafters.medusa import Medusa
 from leadout.models.drafters.mtp import Mtp
-from leadout.models.drafters.network import Network
+from leadout.models.drafters.network import DraftNetwork
 
 # By method. An assistant is `mtp` too, but with a checkpoint of its own.
-NETWORKS: dict[str, type[Network]] = {
+NETWORKS: dict[str, type[DraftNetwork]] = {
     "dflash": DFlash,
     "eagle3": Eagle3,
     "medusa": Medusa,  # type: ignore[type-abstract]  # no runner drives it, so it has no `forward`

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard, TensorParallelGroup
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.interface import AttentionParams
 from leadout.loader.weights import Rows, Weights
@@ -90,7 +91,7 @@ def shard_heads(group: TensorParallelGroup, heads: int, kv_heads: int) -> tuple[
             f"its {heads} heads with {kv_heads} KV heads do not divide among {group.size} ranks. "
             f"Choose from {', '.join(map(str, counts))}."
         )
-    mine, readers = group.share(heads), heads // kv_heads
+    mine, readers = group.shard(heads), heads // kv_heads
     return mine, Shard(kv_heads, mine.start // readers, math.ceil(mine.stop / readers))
 
 

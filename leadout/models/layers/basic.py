@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.interface import Gating
@@ -41,7 +41,7 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         product = self.kernels.linear(x, self.matrix)
         if self.partial:
-            product = self.group.sum(product)
+            product = self.group.all_reduce(product)
         return product if self.bias is None else product.add_(self.bias)
 
 
@@ -50,7 +50,7 @@ class Embedding:
 
     def __init__(self, weights: Weights, name: str, config: Any, scale: float = 1.0) -> None:
         self.kernels, self.group, self.scale = weights.kernels, weights.group, scale
-        self.tokens = self.group.share(config.vocab_size)
+        self.tokens = self.group.shard(config.vocab_size)
         self.matrix = weights.matrix({f"{name}.weight": self.tokens}, Shard.whole(config.hidden_size))
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -59,11 +59,11 @@ class Embedding:
         else:
             held = (token_ids >= self.tokens.start) & (token_ids < self.tokens.stop)
             rows = self.kernels.embed((token_ids - self.tokens.start) * held, self.matrix)
-            rows = self.group.sum(rows * held[:, None])
+            rows = self.group.all_reduce(rows * held[:, None])
         return rows if self.scale == 1 else rows * self.scale
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.group.concatenate(self.kernels.linear(hidden, self.matrix), self.tokens.total)
+        return self.group.all_gather(self.kernels.linear(hidden, self.matrix), self.tokens.total)
 
 
 def norm_weight(weights: Weights, name: str, config: Any, size: int) -> Tensor:
@@ -102,7 +102,7 @@ def gating_of(config: Any) -> Gating:
 def inner_share(weights: Weights, width: int) -> Shard:
     """Of an MLP. Blocks of scales stay whole, but only FP8's are large enough to make shares uneven."""
     in_blocks = weights.layout == "block" and width >= SCALE_BLOCK * weights.group.size
-    return weights.group.share(width, SCALE_BLOCK if in_blocks else MXFP4_BLOCK)
+    return weights.group.shard(width, SCALE_BLOCK if in_blocks else MXFP4_BLOCK)
 
 
 class GatedMlp:

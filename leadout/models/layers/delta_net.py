@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.interface import DeltaShape, DeltaWeights
 from leadout.loader.weights import Weights
@@ -41,9 +41,9 @@ class GatedDelta:
         self.rates = Linear(weights, {f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads}, hidden)
         convolution = weights.tensor(f"{name}.conv1d.weight", (whole.channels, 1, whole.taps))
         self.weights = DeltaWeights(
-            torch.cat([convolution[part.cut, 0] for part in channels]),
-            weights.tensor(f"{name}.A_log", (heads.total,)).exp()[heads.cut].clone(),
-            weights.tensor(f"{name}.dt_bias", (heads.total,))[heads.cut].clone(),
+            torch.cat([convolution[part.indices, 0] for part in channels]),
+            weights.tensor(f"{name}.A_log", (heads.total,)).exp()[heads.indices].clone(),
+            weights.tensor(f"{name}.dt_bias", (heads.total,))[heads.indices].clone(),
         )
         plain = amended(config, zero_centred_norms=False)
         self.norm = Norm(weights, f"{name}.norm", plain, whole.value_size, heads.size)

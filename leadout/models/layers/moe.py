@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from leadout.distributed.parallel import Shard
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.interface import Gating, Routes
 from leadout.loader.weights import Weights
@@ -44,7 +44,7 @@ class Experts:
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
         x = _biased(self.kernels.linear_experts(x, self.gate_up, routes), self.gate_up_bias, routes)
         x = self.kernels.linear_experts(self.kernels.gated(x, self.gating), self.down, routes)
-        return self.group.sum(self.kernels.combine(_biased(x, self.down_bias, routes), routes))
+        return self.group.all_reduce(self.kernels.combine(_biased(x, self.down_bias, routes), routes))
 
 
 def _biased(products: Tensor, biases: Tensor | None, routes: Routes) -> Tensor:
