@@ -11,7 +11,8 @@ from leadout.config import Config
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT, CacheSize, layer_kind
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.memory_budget import GpuMemory, GpuMemoryBudget, desired_cache_size
+from leadout.engine.worker.cache_sizing import desired_cache_size
+from leadout.engine.worker.memory_budget import GpuMemory, GpuMemoryBudget
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.machine import gigabytes
 

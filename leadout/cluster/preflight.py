@@ -9,7 +9,8 @@ from leadout.cluster.placement import asked_device
 from leadout.config import Config
 from leadout.engine.kv_cache.spec import CacheLayout
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.memory_budget import cache_size_on_one_machine, desired_cache_size
+from leadout.engine.worker.cache_sizing import desired_cache_size
+from leadout.engine.worker.memory_budget import cache_size_on_one_machine
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
 from leadout.machine import listen

@@ -115,7 +115,7 @@ def test_a_drafter_with_another_tokenizer(target, tmp_path):
 
 
 def test_a_context_that_does_not_fit_names_the_one_that_would(target, monkeypatch):
-    monkeypatch.setattr(memory, "available_memory", lambda: memory._WORKING_BYTES + 300_000)
+    monkeypatch.setattr(memory, "available_memory", lambda: memory.WORKING_BYTES + 300_000)
     with pytest.raises(LeadoutError, match=r"Set max_model_len to (\d+)") as refusal:
         LLM(target)
     fitting = int(str(refusal.value).split()[-3])

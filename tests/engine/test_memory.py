@@ -129,7 +129,7 @@ def test_a_target_and_its_drafter_keep_within_one_share_in_either_order(pair, si
     except StartupError:
         assert size < 45
         assume(False)
-    used = sum(card.tensors for card in cards[one_process:]) + 2 * sum(peaks) + 2 * memory._DRIVER_BYTES
+    used = sum(card.tensors for card in cards[one_process:]) + 2 * sum(peaks) + 2 * memory._NON_TORCH_BYTES
     assert used == pytest.approx(0.9 * size * GB, abs=0.01 * GB) and used <= 0.9 * size * GB
     assert any(peaks) or max(pages) < 1.6 * min(pages)
 
@@ -230,7 +230,7 @@ def test_running_out_while_loading_names_the_numbers(resolve, monkeypatch):
     monkeypatch.setattr(memory, "GpuMemory", lambda device: GpuMemory(others=70 * GB))
     resolved = resolve("8B")
     with (
-        pytest.raises(StartupError, match=r"need 16.06 GB, and 10.00 GB of the card's 80.00 GB was free"),
+        pytest.raises(StartupError, match=r"need 16.06 GB, and 10.00 GB of the GPU's 80.00 GB was free"),
         memory_budget_for(resolved, resolved.target, CUDA),
     ):
         raise torch.OutOfMemoryError
@@ -291,7 +291,7 @@ def test_sliding_layers_let_a_long_context_fit(published):
 @pytest.mark.parametrize("name", ["Qwen3.6-27B", "gpt-oss-20b"])
 def test_a_long_context_on_a_cpu_leaves_seats_to_batch_with(published, monkeypatch, name):
     resolved, plan, models = published(name)
-    scarce = models[0].weight_bytes + memory._WORKING_BYTES + plan.bytes(models, plan.min_size)
+    scarce = models[0].weight_bytes + memory.WORKING_BYTES + plan.bytes(models, plan.min_size)
     for free, seats in (200 * GB, 16), (scarce, 1):
         monkeypatch.setattr(memory, "available_memory", lambda free=free: free)
         with memory_budget_for(resolved, resolved.target, CPU) as budget:
@@ -315,9 +315,9 @@ def test_any_layers_get_room_for_one_request_within_the_budget_or_are_refused(sh
     models = [CacheSpec(0, tuple(each), torch.float16) for each in shapes]
     if plan.bytes(models, plan.min_size) > free:
         with pytest.raises(StartupError, match="does not fit"):
-            fit_cache_size(settings, plan.max_size, models, context, free, working=0)
+            fit_cache_size(settings, plan.max_size, models, context, free, working_bytes=0)
         return
-    room = fit_cache_size(settings, plan.max_size, models, context, free, working=0)
+    room = fit_cache_size(settings, plan.max_size, models, context, free, working_bytes=0)
     assert all(
         least <= size <= most for least, size, most in zip(plan.min_size, room, plan.max_size, strict=True)
     )

@@ -1,7 +1,5 @@
-"""Decides how much room the cache gets, and refuses a model that cannot fit."""
+"""Divides a GPU's memory, or a machine's RAM, among the models on it, and refuses those that cannot fit."""
 
-import sys
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,250 +7,248 @@ from dataclasses import replace
 import torch
 
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.config import EngineSettings
 from leadout.engine.kv_cache.spec import CacheLayout, CacheSize, CacheSpec
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.cache_sizing import WORKING_BYTES, desired_cache_size, fit_cache_size
 from leadout.errors import StartupError
-from leadout.kernels.constants import PAGE_SIZE
 from leadout.machine import available_memory, gigabytes
 
-_CPU_CACHE_BYTES = 3 << 29
-_ENOUGH_SEATS = 16  # to batch with, where a long context would otherwise leave only one
-_WORKING_BYTES = 512 << 20  # activations, logits and the copy of a weight that is being packed
-_PROCESS_BYTES = 2 << 30  # Ray's own, and a copy of Python and torch in each actor
-_DRIVER_BYTES = 1 << 30  # on a card but unknown to torch: a process's context, kernels, graphs and NCCL
-_UNMEASURED_BYTES = 3 << 29  # by which a card's largest pass, counted twice, may exceed _WORKING_BYTES
-_TARGETS_PER_DRAFTER = 16  # at most. It only keeps a tiny drafter from listing millions of pages.
-
-
-def desired_cache_size(
-    settings: EngineSettings, target: CacheSpec, context: int, device: torch.device
-) -> CacheSize:
-    """The size of the target's cache where memory is plentiful. A drafter needs as much for each target."""
-    plan = CacheLayout(settings, context)
-    least = plan.bytes([target], plan.min_size)
-    if (asked := settings.kv_cache_memory_bytes) is None:
-        if device.type != "cpu":
-            return plan.max_size
-        pages, seats = plan.divide([target], max(_CPU_CACHE_BYTES, least), plan.max_size)
-        seats = max(seats, min(_ENOUGH_SEATS, plan.max_size.state_slots))
-        return CacheSize(pages if target.page_bytes else seats * plan.min_size.pages, seats)
-    if asked < least:
-        raise StartupError(
-            f"kv_cache_memory_bytes holds {_longest(plan, [target], asked)} tokens, but one request may need "
-            f"{context}. Raise it to {least}, or lower max_model_len."
-        )
-    return plan.divide([target], asked, plan.max_size._replace(pages=sys.maxsize))
-
-
-def fit_cache_size(
-    settings: EngineSettings,
-    wanted: CacheSize,
-    models: Sequence[CacheSpec],
-    context: int,
-    free: int,
-    working: int = _WORKING_BYTES,
-    note: str = "",
-) -> CacheSize:
-    """Room for each of `models`, side by side in `free` bytes. A size that was asked for must fit."""
-    plan, weights = CacheLayout(settings, context), sum(each.weight_bytes for each in models)
-    budget, needed = free - weights - working, wanted if settings.kv_cache_memory_bytes else plan.min_size
-    if plan.bytes(models, wanted) <= budget:
-        return wanted
-    if plan.bytes(models, needed) <= budget:
-        return plan.divide(models, budget, wanted)
-    if not (longest := _longest(plan, models, budget, _seats_to_advise(plan, models, budget))):
-        advice = "Choose a smaller model."
-    elif settings.kv_cache_memory_bytes:
-        advice = "Lower kv_cache_memory_bytes."
-    else:
-        advice = f"Set max_model_len to {longest} or less."
-    raise StartupError(
-        f"{settings.model} does not fit in memory: it needs {gigabytes(weights)} for weights, "
-        f"{gigabytes(plan.bytes(models, needed))} to cache {needed.pages * PAGE_SIZE} tokens and "
-        f"{gigabytes(working)} to work in, and {gigabytes(max(free, 0))} is free. {advice}{note}"
-    )
-
-
-def _seats_to_advise(plan: CacheLayout, models: Sequence[CacheSpec], budget: int) -> int:
-    """Those that their half of `budget` holds, once the context is too short to crowd them out."""
-    seats = range(1, min(_ENOUGH_SEATS, plan.max_size.state_slots) + 1)
-    half = (budget + plan.bytes(models, CacheSize(0, 0))) // 2
-    return max(bisect_right(seats, half, key=lambda count: plan.bytes(models, CacheSize(0, count))), 1)
-
-
-def _longest(plan: CacheLayout, models: Sequence[CacheSpec], budget: int, seats: int = 1) -> int:
-    """The longest context at which one request's pages, and the seats, fit in `budget` bytes."""
-
-    def needs(pages: int) -> int:
-        return replace(plan, max_model_len=pages * PAGE_SIZE).bytes(models, CacheSize(pages, seats))
-
-    return bisect_right(range(1, plan.min_size.pages + 1), budget, key=needs) * PAGE_SIZE
-
-
-def cache_size_on_one_machine(
-    resolved: ResolvedConfig, targets: int, drafters: int, device: torch.device
-) -> CacheSize | None:
-    """Checks that so many replicas fit. Returns the room to hold each to, if less than it would take."""
-    settings, target = resolved.settings, resolved.target
-    if device.type != "cpu":
-        if (speculative := settings.speculative_config) and speculative.placement == "auto":
-            hopeful = replace(speculative, placement="dedicated")  # the replicas will know better
-            resolved = replace(resolved, settings=replace(settings, speculative_config=hopeful))
-        for checkpoint in resolved.checkpoints:
-            GpuMemoryBudget(resolved, checkpoint, GpuMemory(device)).estimate()
-        return None
-    copies = zip(resolved.checkpoints, (targets, drafters), strict=False)
-    models = [each.rank_cache_spec for each, replicas in copies for _ in range(replicas * each.ranks)]
-    if drafter := resolved.drafter:  # its replicas cache for every target, however few they are
-        models += [drafter.rank_cache_spec._replace(weight_bytes=0)] * (targets - drafters) * drafter.ranks
-    wanted = desired_cache_size(settings, target.rank_cache_spec, target.max_model_len, device)
-    room = fit_cache_size(settings, wanted, models, target.max_model_len, available_memory() - _PROCESS_BYTES)
-    return None if room == wanted else room
-
-
-def _housemates(resolved: ResolvedConfig, checkpoint: Checkpoint) -> list[Checkpoint]:
-    """The models on the same device as `checkpoint`, itself included."""
-    speculative = resolved.settings.speculative_config
-    return [checkpoint] if speculative and speculative.placement == "dedicated" else resolved.checkpoints
-
-
-def _serves_several(resolved: ResolvedConfig, checkpoint: Checkpoint) -> bool:
-    """A server has settled `auto` by now, so it is left only to `LLM`, whose drafter has one target."""
-    speculative = resolved.settings.speculative_config
-    in_actor = speculative is not None and speculative.placement in ("dedicated", "shared")
-    return in_actor and checkpoint is resolved.drafter
+# RAM for Ray itself, and for a copy of Python and torch in each actor.
+_PROCESS_BYTES = 2 << 30
+# GPU memory that torch does not track: a process's CUDA context, kernels, graphs and NCCL.
+_NON_TORCH_BYTES = 1 << 30
+# How far the profile run's peak on a GPU, counted twice, may exceed WORKING_BYTES.
+_UNPROFILED_BYTES = 3 << 29
+# A Drafter actor caches for at most this many targets. It keeps a tiny one from listing millions of pages.
+_MAX_TARGETS_PER_DRAFTER = 16
 
 
 class GpuMemory:
-    """What torch can tell of a GPU's memory."""
+    """One GPU's memory in bytes, as torch reports it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.total = device, torch.cuda.get_device_properties(device).total_memory
+        self.device = device
+        self.total = torch.cuda.get_device_properties(device).total_memory
 
     def held(self) -> int:
-        """By this process's tensors."""
+        """What this process's tensors take."""
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self.device)
 
     def free(self) -> int:
-        """Of every process."""
+        """What no process has taken."""
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
+        free, _ = torch.cuda.mem_get_info(self.device)
+        return free
 
     def peak(self, work: Callable[[], None]) -> int:
-        """The most that `work` adds to what is held."""
-        before = self.held()
+        """Run `work`, and return the most that it added to this process's memory at any moment."""
+        held_before = self.held()
         torch.cuda.reset_peak_memory_stats(self.device)
         work()
-        return torch.cuda.max_memory_reserved(self.device) - before
+        return torch.cuda.max_memory_reserved(self.device) - held_before
 
 
 class GpuMemoryBudget:
-    """One model's part of `gpu_memory_utilization`.
+    """Sizes one model's cache within its part of `gpu_memory_utilization`. Create it before loading.
 
-    Models on one card load at the same time, perhaps in different processes, so they split its share by
-    arithmetic alone, for equal room. Each then measures itself, and caches in what is left.
+    Models on one GPU load at the same time, perhaps in different processes. So they divide the memory by
+    arithmetic alone, aiming at caches of equal size. Each then profiles itself, and gives its cache what
+    is left of its part.
     """
 
-    usual_size = None  # a card's memory is taken whether or not it is used
+    usual_size = None  # GPU memory is taken whether or not it is used, so the prefix cache may fill it all
 
-    def __init__(self, resolved: ResolvedConfig, checkpoint: Checkpoint, card: GpuMemory) -> None:
-        settings, target, models = resolved.settings, resolved.target, _housemates(resolved, checkpoint)
+    def __init__(self, resolved: ResolvedConfig, checkpoint: Checkpoint, gpu: GpuMemory) -> None:
+        settings = resolved.settings
         settings.require_fit_for_gpu()
-        self._card, self._checkpoint, self._plan = (
-            card,
-            checkpoint,
-            CacheLayout(settings, target.max_model_len),
-        )
-        self._models = [each.rank_cache_spec for each in models]
-        self._settings = replace(settings, model=" with ".join(each.source.name for each in models))
-        if not any(each is target for each in models):  # the target's size does not bind another card
-            self._settings = replace(self._settings, kv_cache_memory_bytes=None)
-        self._wanted = desired_cache_size(
-            self._settings, target.rank_cache_spec, target.max_model_len, card.device
-        )
-        if _serves_several(resolved, checkpoint) and not self._settings.kv_cache_memory_bytes:
-            self._wanted = CacheSize(*(_TARGETS_PER_DRAFTER * each for each in self._wanted))
-        self._share = int(card.total * settings.gpu_memory_utilization)
-        self._overhead = len(models) * (_DRIVER_BYTES + _WORKING_BYTES)
-        self._held_before = card.held()
+        target = resolved.target
+        colocated = _colocated_checkpoints(resolved, checkpoint)
 
-    @property
-    def note(self) -> str:
-        settings = self._settings
-        ranks = "tensor_parallel_size" + (" or draft_tensor_parallel_size" if settings.largest_block else "")
-        return (
-            f" The card has {gigabytes(self._card.total)}, and gpu_memory_utilization is "
-            f"{settings.gpu_memory_utilization}. Raising that makes room, as does a larger {ranks}, or a "
-            "smaller max_num_seqs or max_num_batched_tokens."
+        self._gpu = gpu
+        self._checkpoint = checkpoint
+        self._layout = CacheLayout(settings, target.max_model_len)
+        self._models = [model.rank_cache_spec for model in colocated]
+        # `model` serves only to name the models in a refusal.
+        self._settings = replace(settings, model=" with ".join(model.source.name for model in colocated))
+        if not any(model is target for model in colocated):
+            # The size that was asked for the target's cache does not bind another GPU.
+            self._settings = replace(self._settings, kv_cache_memory_bytes=None)
+        self._desired = desired_cache_size(
+            self._settings, target.rank_cache_spec, target.max_model_len, gpu.device
         )
+        if _serves_several_targets(resolved, checkpoint) and not self._settings.kv_cache_memory_bytes:
+            self._desired = _for_several_targets(self._desired)
+        self._usable_bytes = int(gpu.total * settings.gpu_memory_utilization)
+        self._overhead_bytes = len(colocated) * (_NON_TORCH_BYTES + WORKING_BYTES)
+        self._held_before_loading = gpu.held()
 
     def estimate(self) -> CacheSize:
-        """As far as can be told before loading."""
+        """The cache size, as far as it can be told before loading. Raises a StartupError if none fits."""
         try:
-            return self._grant(self._models, self._share, self._overhead, self.note)
-        except StartupError:  # refused again, with advice that leaves room for what is still unmeasured
-            cautious = self._overhead + len(self._models) * _UNMEASURED_BYTES
-            return self._grant(self._models, self._share, cautious, self.note)
+            return self._fit(self._models, self._usable_bytes, self._overhead_bytes, self._hint)
+        except StartupError:
+            # Refuse again, with advice that leaves room for what the profile run has yet to measure.
+            overhead_bytes = self._overhead_bytes + len(self._models) * _UNPROFILED_BYTES
+            return self._fit(self._models, self._usable_bytes, overhead_bytes, self._hint)
 
-    def cache_size(self, rehearse: Callable[[], None]) -> CacheSize:
-        """Once the weights are loaded. `rehearse` runs the largest pass."""
-        mine, plan = self._checkpoint.rank_cache_spec, self._plan
-        caches = self._share - sum(each.weight_bytes for each in self._models) - self._overhead
-        room = plan.divide(self._models, caches, plan.max_size)
-        cache = caches * plan.bytes([mine], room) // max(plan.bytes(self._models, room), 1)
-        part = mine.weight_bytes + self._overhead // len(self._models) + cache
-        loaded = mine._replace(weight_bytes=self._card.held() - self._held_before)
-        # Graphs keep working memory of their own, beside that of the passes that are too large for them.
-        working = self._card.peak(rehearse) * (1 if self._settings.enforce_eager else 2) + _DRIVER_BYTES
-        if (there := loaded.weight_bytes + self._card.free()) < part:
-            return self._grant([loaded], there, working, " Something else is using the rest of the card.")
-        return self._grant([loaded], part, working, self.note)
+    def cache_size(self, profile_run: Callable[[], None]) -> CacheSize:
+        """The final cache size, once the weights are loaded. `profile_run` runs the largest pass."""
+        own_bytes = self._own_part()
+        weight_bytes = self._gpu.held() - self._held_before_loading
+        loaded = self._checkpoint.rank_cache_spec._replace(weight_bytes=weight_bytes)
 
-    def _grant(self, models: Sequence[CacheSpec], free: int, working: int, note: str) -> CacheSize:
+        activation_bytes = self._gpu.peak(profile_run)
+        if not self._settings.enforce_eager:
+            # CUDA graphs keep activations of their own, beside those of passes too large for a graph.
+            activation_bytes *= 2
+        working_bytes = activation_bytes + _NON_TORCH_BYTES
+
+        obtainable_bytes = weight_bytes + self._gpu.free()
+        if obtainable_bytes < own_bytes:
+            hint = " Something else is using the rest of the GPU."
+            return self._fit([loaded], obtainable_bytes, working_bytes, hint)
+        return self._fit([loaded], own_bytes, working_bytes, self._hint)
+
+    def _own_part(self) -> int:
+        """The bytes of the usable memory that belong to this model: weights, overhead and cache."""
+        own = self._checkpoint.rank_cache_spec
+        layout = self._layout
+        all_weight_bytes = sum(model.weight_bytes for model in self._models)
+        all_cache_bytes = self._usable_bytes - all_weight_bytes - self._overhead_bytes
+        size = layout.divide(self._models, all_cache_bytes, layout.max_size)
+        cache_bytes = all_cache_bytes * layout.bytes([own], size) // max(layout.bytes(self._models, size), 1)
+        return own.weight_bytes + self._overhead_bytes // len(self._models) + cache_bytes
+
+    @property
+    def _hint(self) -> str:
+        """The end of a refusal, which names the settings that would make room."""
+        parallel_sizes = "tensor_parallel_size"
+        if self._settings.largest_block:
+            parallel_sizes += " or draft_tensor_parallel_size"
+        return (
+            f" The GPU has {gigabytes(self._gpu.total)}, and gpu_memory_utilization is "
+            f"{self._settings.gpu_memory_utilization}. Raising that makes room, as does a larger "
+            f"{parallel_sizes}, or a smaller max_num_seqs or max_num_batched_tokens."
+        )
+
+    def _fit(self, models: Sequence[CacheSpec], free_bytes: int, working_bytes: int, hint: str) -> CacheSize:
+        max_model_len = self._checkpoint.max_model_len
         return fit_cache_size(
-            self._settings, self._wanted, models, self._checkpoint.max_model_len, free, working, note
+            self._settings, self._desired, models, max_model_len, free_bytes, working_bytes, hint
         )
 
 
 class CpuMemoryBudget:
-    """Decided before loading: a cache takes no RAM until it fills, so what is left afterwards says little."""
+    """Sizes one model's cache within the machine's free RAM.
+
+    It decides before loading: a cache takes no RAM until it fills, so what is free afterwards says little.
+    `usual_size` is as much as the prefix cache may fill.
+    """
 
     def __init__(self, resolved: ResolvedConfig, checkpoint: Checkpoint, device: torch.device) -> None:
-        settings, target = resolved.settings, resolved.target
-        # The target has counted its drafter, and is in memory already.
-        models = _housemates(resolved, checkpoint) if checkpoint is target else [checkpoint]
-        wanted = desired_cache_size(settings, target.rank_cache_spec, target.max_model_len, device)
-        footprints, free = [each.rank_cache_spec for each in models], available_memory()
-        self._room = fit_cache_size(settings, wanted, footprints, checkpoint.max_model_len, free)
-        self.usual_size = self._room
-        if _serves_several(resolved, checkpoint):  # the rest is touched only if several do need it
-            most = CacheSize(*(_TARGETS_PER_DRAFTER * each for each in wanted))
-            unbound = replace(settings, kv_cache_memory_bytes=None)
-            self._room = fit_cache_size(unbound, most, footprints, checkpoint.max_model_len, free)
+        settings = resolved.settings
+        target = resolved.target
+        if checkpoint is target:
+            models = [model.rank_cache_spec for model in _colocated_checkpoints(resolved, checkpoint)]
+        else:
+            # The target is in memory already, and left room for its drafter.
+            models = [checkpoint.rank_cache_spec]
+        desired = desired_cache_size(settings, target.rank_cache_spec, target.max_model_len, device)
+        free_bytes = available_memory()
+        self.usual_size = fit_cache_size(settings, desired, models, checkpoint.max_model_len, free_bytes)
+        self._size = self.usual_size
+        if _serves_several_targets(resolved, checkpoint):
+            # The additional pages are touched only if several targets do need them.
+            unbounded = replace(settings, kv_cache_memory_bytes=None)
+            self._size = fit_cache_size(
+                unbounded, _for_several_targets(desired), models, checkpoint.max_model_len, free_bytes
+            )
 
-    def cache_size(self, rehearse: Callable[[], None]) -> CacheSize:
-        return self._room
+    def cache_size(self, profile_run: Callable[[], None]) -> CacheSize:
+        """The size that was decided before loading. A CPU needs no profile run."""
+        return self._size
 
 
 @contextmanager
 def memory_budget_for(
     resolved: ResolvedConfig, checkpoint: Checkpoint, device: torch.device
 ) -> Iterator[GpuMemoryBudget | CpuMemoryBudget]:
-    """For loading a model within. It refuses at once one that plainly cannot fit."""
+    """Yield the budget of a model that is loaded inside the `with` block.
+
+    A model that plainly cannot fit is refused on entry, and running out of GPU memory inside the block
+    becomes a StartupError.
+    """
     if device.type == "cpu":
         yield CpuMemoryBudget(resolved, checkpoint, device)
         return
-    budget = GpuMemoryBudget(resolved, checkpoint, card := GpuMemory(device))
+    gpu = GpuMemory(device)
+    budget = GpuMemoryBudget(resolved, checkpoint, gpu)
     budget.estimate()
-    free = card.free()
+    free_bytes = gpu.free()
     try:
         yield budget
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{checkpoint.source.name} ran out of GPU memory as it loaded. Its weights need "
-            f"{gigabytes(checkpoint.rank_cache_spec.weight_bytes)}, and {gigabytes(free)} of the card's "
-            f"{gigabytes(card.total)} was free. End other programs on the card, or lower max_num_seqs, "
+            f"{gigabytes(checkpoint.rank_cache_spec.weight_bytes)}, and {gigabytes(free_bytes)} of the GPU's "
+            f"{gigabytes(gpu.total)} was free. End other programs on the GPU, or lower max_num_seqs, "
             "max_num_batched_tokens or gpu_memory_utilization."
         ) from error
+
+
+def cache_size_on_one_machine(
+    resolved: ResolvedConfig, num_targets: int, num_drafters: int, device: torch.device
+) -> CacheSize | None:
+    """Check that so many Target and Drafter replicas fit on this machine.
+
+    Replicas on a CPU share its RAM. If their caches must shrink for that, this returns the size to limit
+    each one to, and otherwise None.
+    """
+    if device.type != "cpu":
+        _check_models_fit_gpu(resolved, device)
+        return None
+    target = resolved.target
+    drafter = resolved.drafter
+    models = [target.rank_cache_spec] * (num_targets * target.ranks)
+    if drafter:
+        models += [drafter.rank_cache_spec] * (num_drafters * drafter.ranks)
+        # However few the drafters are, together they cache for every target.
+        cache_only = drafter.rank_cache_spec._replace(weight_bytes=0)
+        models += [cache_only] * (max(num_targets - num_drafters, 0) * drafter.ranks)
+    desired = desired_cache_size(resolved.settings, target.rank_cache_spec, target.max_model_len, device)
+    free_bytes = available_memory() - _PROCESS_BYTES
+    size = fit_cache_size(resolved.settings, desired, models, target.max_model_len, free_bytes)
+    return None if size == desired else size
+
+
+def _check_models_fit_gpu(resolved: ResolvedConfig, device: torch.device) -> None:
+    """Raise a StartupError for a model that would not fit a GPU like this one, even in the best placement."""
+    speculative = resolved.settings.speculative_config
+    if speculative and speculative.placement == "auto":
+        # The replicas check again once the placement is known.
+        dedicated = replace(speculative, placement="dedicated")
+        resolved = replace(resolved, settings=replace(resolved.settings, speculative_config=dedicated))
+    for checkpoint in resolved.checkpoints:
+        GpuMemoryBudget(resolved, checkpoint, GpuMemory(device)).estimate()
+
+
+def _colocated_checkpoints(resolved: ResolvedConfig, checkpoint: Checkpoint) -> list[Checkpoint]:
+    """The models on the same device as `checkpoint`, itself included."""
+    speculative = resolved.settings.speculative_config
+    if speculative and speculative.placement == "dedicated":
+        return [checkpoint]
+    return resolved.checkpoints
+
+
+def _serves_several_targets(resolved: ResolvedConfig, checkpoint: Checkpoint) -> bool:
+    """Whether `checkpoint` is the drafter, and runs in a Drafter actor."""
+    speculative = resolved.settings.speculative_config
+    # A server has resolved `auto` by now. It remains only in `LLM`, whose drafter has one target.
+    in_actor = speculative is not None and speculative.placement in ("dedicated", "shared")
+    return in_actor and checkpoint is resolved.drafter
+
+
+def _for_several_targets(size: CacheSize) -> CacheSize:
+    """The cache size of a Drafter actor whose targets each need `size`."""
+    return CacheSize(size.pages * _MAX_TARGETS_PER_DRAFTER, size.state_slots * _MAX_TARGETS_PER_DRAFTER)
