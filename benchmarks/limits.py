@@ -13,7 +13,7 @@ import torch
 from numba import njit, prange
 
 from leadout.kernels.cpu.memory import at
-from leadout.kernels.cpu.vector import LANES, load, multiply_add, splat, total
+from leadout.kernels.cpu.vector import LANES, load, multiply_add, reduce_sum, splat
 from leadout.machine import usable_cores
 
 BYTES, TURNS, CHAINS = 1 << 30, 20_000_000, 12
@@ -28,7 +28,7 @@ def _read(numbers: np.ndarray, threads: int, streams: int) -> float:
         for i in range(0, each, LANES):
             for stream in range(streams):
                 sums = sums + load(at(mine, stream * each + i), LANES, 0)
-        result += total(sums)
+        result += reduce_sum(sums)
     return result
 
 
@@ -45,7 +45,7 @@ def _multiply(threads: int, factor: float) -> float:
             d, e, f = multiply_add(x, x, d), multiply_add(x, x, e), multiply_add(x, x, f)
             g, h, i = multiply_add(x, x, g), multiply_add(x, x, h), multiply_add(x, x, i)
             j, k, m = multiply_add(x, x, j), multiply_add(x, x, k), multiply_add(x, x, m)
-        result += total(a + b + c + d + e + f + g + h + i + j + k + m)
+        result += reduce_sum(a + b + c + d + e + f + g + h + i + j + k + m)
     return result
 
 

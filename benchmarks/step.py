@@ -18,17 +18,17 @@ from leadout.engine.config import EngineSettings
 from leadout.engine.engine import Engine
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.spec.model_drafter import ModelDrafter
-from leadout.kernels.cpu import layer, matmul, product, rounding, rows, sampling
+from leadout.kernels.cpu import dense_layer, linear, matmul, norm, quantization, sampling
 from leadout.tools.bench.workloads import built_in
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 KERNELS = {
-    "layers": [(layer, "dense_layer")],
-    "head": [(product, "multiply")],
+    "layers": [(dense_layer, "forward")],
+    "head": [(linear, "multiply")],
     "embedding, last norm and sampling": [
-        (matmul, "gather"),
-        (rounding, "gather"),
-        (rows, "add_norm"),
+        (matmul, "embed"),
+        (quantization, "embed"),
+        (norm, "add_norm"),
         (sampling, "sample"),
     ],
 }

@@ -1,1 +1,1 @@
-"""Tensors in, tensors out: one interface, and a back end for each kind of device."""
+"""The compute kernels: one interface, a torch reference, and a back end for each kind of device."""

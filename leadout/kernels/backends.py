@@ -1,4 +1,4 @@
-"""Picks the device, and the back end that runs on it."""
+"""Picks the device, and the kernel back end that runs on it."""
 
 import os
 import sys
@@ -10,14 +10,19 @@ from leadout.machine import usable_cores
 
 
 def default_device() -> torch.device:
-    """Ray shows an actor only its own GPU, so the first is the right one."""
+    """Return the first visible GPU, or the CPU if there is none. Ray shows an actor only its own GPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, batch_invariant: bool = True) -> Kernels:
-    """Only a GPU has anything to gain from knowing the model's `dtype`, or giving up `batch_invariant`."""
+    """Return the back end for `device`, importing Numba or Triton only when it is needed.
+
+    The CPU back end ignores `dtype` and `batch_invariant`: it always computes in float32, and batch
+    invariance costs it nothing.
+    """
     if device.type == "cpu":
-        if "numba" not in sys.modules:  # it would start a thread for each core of the host, not the container
+        if "numba" not in sys.modules:
+            # Numba would otherwise start a thread for each core of the host, not of the container.
             os.environ.setdefault("NUMBA_NUM_THREADS", str(usable_cores()))
         from leadout.kernels.cpu import CpuKernels
 

@@ -1,7 +1,8 @@
-"""What every back end provides.
+"""The interface that every kernel back end implements, and the types that cross it.
 
-All kernels are batch-invariant: the bits of a row's result depend neither on the rows beside it
-nor on whether it came by prefill, decode or verification. "Same text" rests on that.
+All kernels are batch-invariant: the bits of a row's result depend neither on the other rows in the batch
+nor on whether the row came by prefill, decoding or verification. That is why speculation cannot change
+a reply.
 """
 
 import math
@@ -12,116 +13,133 @@ from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor
 
-from leadout.kernels.constants import INTEGER_BLOCK
+from leadout.kernels.constants import QUANT_GROUP_SIZE
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid", "tanh"]
-# What `gated` does to its gate. "clamped" is gpt-oss's: see CLAMP_LIMIT.
+# The activation of a gated MLP. "clamped" is the clamped SwiGLU of gpt-oss: see CLAMP_LIMIT.
 Gating = Literal["silu", "gelu_tanh", "clamped"]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of shape [outputs, inputs], or one for each expert, in the layout of its back end."""
+    """A weight of shape [outputs, inputs], or one for each expert, packed in its back end's layout."""
 
     data: Tensor
     outputs: int
-    scales: Tensor | None = None  # of a float8 or MXFP4 weight
+    scales: Tensor | None = None  # of an FP8 or MXFP4 weight
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedMatrix(Matrix):
-    """One that was rounded to integers. Its products round their tokens too, to 8 bits."""
+    """A weight quantized to 8-bit or 4-bit integers. Matmuls with it quantize their activations to int8."""
 
     bits: int
     inputs: int
 
 
 class KVPages(NamedTuple):
-    """One layer's keys and values, in the layout of the back end that allocated them."""
+    """One layer's paged KV cache, in the layout of the back end that allocated it."""
 
     keys: Tensor
     values: Tensor
 
 
 class AttentionParams(NamedTuple):
-    """Which keys a query sees, and how it weighs them."""
+    """Which keys a query attends to, and how its scores are scaled."""
 
     scale: float
-    window: int = 0  # if set, only keys fewer positions away than this
-    causal: bool = True  # otherwise also the later keys of its own run
+    window: int = 0  # sliding window: if set, only keys fewer than this many positions away
+    causal: bool = True  # if False, a query also sees the later tokens of its sequence in this batch
     softcap: float = 0.0  # if set, a scaled score s becomes softcap * tanh(s / softcap)
-    sinks: Tensor | None = None  # [heads] one more logit in each softmax, which has no value
+    sinks: Tensor | None = None  # [heads] attention sinks: one more logit in each softmax, with no value
 
 
 class Routes(NamedTuple):
-    """The experts that each token goes to."""
+    """The MoE router's choice of experts. A route is one (token, expert) pair."""
 
-    experts: Tensor  # [tokens, chosen] likeliest first, and the lower id on a tie
-    weights: Tensor  # [tokens, chosen]
-    grouping: tuple[Tensor, ...] = ()  # whatever the back end has worked out for its `linear_experts`
+    experts: Tensor  # [tokens, top_k] expert ids, likeliest first, and the lower id on a tie
+    weights: Tensor  # [tokens, top_k]
+    grouping: tuple[Tensor, ...] = ()  # the routes sorted by expert, in a form private to the back end
 
 
 class DeltaShape(NamedTuple):
-    """A Gated DeltaNet layer. Its channels are all the queries, then the keys, then the values."""
+    """The sizes of a Gated DeltaNet layer."""
 
     key_heads: int
-    value_heads: int  # a multiple of key_heads; neighbours share a key head
+    value_heads: int  # a multiple of key_heads; neighbouring value heads share a key head
     key_size: int
     value_size: int
-    taps: int  # of the convolution
+    conv_kernel_size: int
 
     @property
     def channels(self) -> int:
+        """The width of the convolution: all the queries, then all the keys, then all the values."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
-    def state_sizes(self, seats: int, snapshots: int, guesses: int) -> tuple[tuple[int, ...], ...]:
-        """The shape of each field of `DeltaStates`."""
+    def state_sizes(
+        self, num_slots: int, num_snapshots: int, max_draft_tokens: int
+    ) -> tuple[tuple[int, ...], ...]:
+        """Return the shape of each field of `DeltaStates`."""
+        num_states = num_slots + num_snapshots
         return (
-            (seats + snapshots, self.value_heads, self.key_size, self.value_size),
-            (seats + snapshots, self.taps - 1, self.channels),
-            (seats, guesses, self.channels + 2 * self.value_heads),
+            (num_states, self.value_heads, self.key_size, self.value_size),
+            (num_states, self.conv_kernel_size - 1, self.channels),
+            (num_slots, max_draft_tokens, self.channels + 2 * self.value_heads),
         )
 
 
 class DeltaWeights(NamedTuple):
-    convolution: Tensor  # [channels, taps] oldest first
+    """The parameters that the Gated DeltaNet kernel applies itself."""
+
+    convolution: Tensor  # [channels, conv kernel size] the oldest token's weight first
     decay_rates: Tensor  # [value heads] exp(A_log)
     decay_biases: Tensor  # [value heads] dt_bias
 
 
 class DeltaStates(NamedTuple):
-    """One layer's recurrent states, in float32. The first slots are seats, and the rest are snapshots."""
+    """One Gated DeltaNet layer's states, in float32.
 
-    matrices: Tensor  # [slots, value heads, key size, value size]
-    recent: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
-    logs: Tensor  # [seats, most guesses, channels + 2 * value heads] inputs that the state has yet to take in
+    The first slots belong to running sequences, and have a replay log. The rest hold snapshots for the
+    prefix cache.
+    """
+
+    recurrent: Tensor  # [slots + snapshots, value heads, key size, value size]
+    conv: Tensor  # [slots + snapshots, conv kernel size - 1, channels] the convolution's last inputs
+    replay_log: Tensor  # [slots, max draft tokens, channels + 2 * value heads] inputs not yet in the state
 
     @classmethod
-    def zeros(cls, shape: DeltaShape, seats: int, snapshots: int, guesses: int, device: torch.device) -> Self:
-        return cls(
-            *(torch.zeros(size, device=device) for size in shape.state_sizes(seats, snapshots, guesses))
-        )
+    def zeros(
+        cls,
+        shape: DeltaShape,
+        num_slots: int,
+        num_snapshots: int,
+        max_draft_tokens: int,
+        device: torch.device,
+    ) -> Self:
+        sizes = shape.state_sizes(num_slots, num_snapshots, max_draft_tokens)
+        return cls(*(torch.zeros(size, device=device) for size in sizes))
 
 
 class StateSlot(NamedTuple):
-    """What stands in a recurrent layer's page table for each sequence.
+    """Where a sequence's recurrent state is read and written. It is a recurrent layer's page table row.
 
-    A state cannot be truncated, so it is stored only as far as the tokens are certain. The inputs of the
-    rest are logged, and the next pass replays those that proved right. A sequence's rows are therefore
-    the `replayed` ones from its log, and then its run. Within a pass, no two sequences write the same slot,
-    and none writes a slot that is another's `source`.
+    A recurrent state cannot be truncated, so it is stored only as far as the tokens are certain. The inputs
+    of the draft tokens after that go to a replay log, and the next pass replays those that were accepted.
+    The rows that a pass scans are therefore the `replayed` ones from the log, then the new tokens.
+
+    Within a pass, no two sequences write the same slot, and none writes a slot that is another's `source`.
     """
 
-    source: int  # the slot to start from, or -1 for zeros
-    slot: int  # its own, which has its log
-    replayed: int
-    certain: int  # the state after so many rows goes to `slot`, and the later rows become the log
-    snapshot: int = -1  # another slot, or -1
-    snapshot_after: int = 0  # which takes the state after so many rows, from 1 to `certain`
+    source: int  # the slot to start from, or -1 to start from zeros
+    slot: int  # the sequence's own slot, which has its replay log
+    replayed: int  # how many rows of the log were accepted
+    certain: int  # the state after this many rows is stored in `slot`, and the later rows become the log
+    snapshot: int = -1  # another slot to store a state in, or -1
+    snapshot_after: int = 0  # the snapshot is the state after this many rows, from 1 to `certain`
 
 
 class Batch(NamedTuple):
-    """A ragged batch, flat: each sequence adds a run of consecutive tokens to those it has cached.
+    """A flat, ragged batch, in which each sequence adds consecutive tokens to those that it has cached.
 
     It may be padded to a shape that a CUDA graph has captured. Padding tokens lie from starts[-1] on,
     with id 0, position 0 and slot -1, and their rows of any result are finite. Padding sequences are
@@ -130,29 +148,29 @@ class Batch(NamedTuple):
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens] page * page size + offset: where each token's key and value go
-    starts: Tensor  # [sequences + 1] where each sequence's run begins
-    page_tables: Tensor  # [sequences, most pages]; a page that no query's window reaches is never read
+    slots: Tensor  # [tokens] the slot mapping: page * PAGE_SIZE + offset, where a token's key and value go
+    starts: Tensor  # [sequences + 1] each sequence's first token in the batch (query_start_loc)
+    page_tables: Tensor  # [sequences, max pages]; a page outside every query's window is never read
 
 
 class SamplingMetadata(NamedTuple):
-    """How to draw a token from each row of logits. Every field has one entry a row."""
+    """How to sample a token from each row of logits. Every field is [rows]."""
 
     temperatures: Tensor  # float32; 0 is greedy
     top_ks: Tensor  # 0 keeps all
     top_ps: Tensor  # float32; 1 keeps all
     seeds: Tensor
-    positions: Tensor  # of the token being drawn
+    positions: Tensor  # of the token being sampled; with the seed, it keys the noise
 
 
 class DenseLayer(NamedTuple):
-    """The commonest layer: a norm and attention, then a norm and a gated MLP."""
+    """The weights of a Llama-style decoder layer: a norm and attention, then a norm and a gated MLP."""
 
     attention_norm: Tensor
     qkv: Matrix
     qkv_bias: Tensor | None
-    head_norms: Tensor | None  # as for `norm`
-    sight: AttentionParams
+    head_norms: Tensor | None  # QK norm, as the weight of `Kernels.norm`
+    attention_params: AttentionParams
     out: Matrix
     mlp_norm: Tensor
     gate_up: Matrix
@@ -161,113 +179,135 @@ class DenseLayer(NamedTuple):
     eps: float
 
 
-# Runs a range of the layers. It takes `x`, the residual stream that is added to in place, the rotation, and
-# every layer's batch and pages. It returns the next `x`.
+# Runs a range of decoder layers. Its arguments are the layer indices, the hidden states, the residual (which
+# is updated in place), RoPE's cosines and sines, and every layer's batch and KV cache. It returns the hidden
+# states that the next layer adds to the residual.
 FusedLayers = Callable[[range, Tensor, Tensor, Tensor, Sequence[tuple[Batch, KVPages]]], Tensor]
 
 
 class Kernels(Protocol):
-    """Activations are float32, with a row for each token. Integers are int64.
+    """The operations that models are built from.
 
-    A back end may narrow what its own products will round anyway: the queries, and the results of
-    `add_norm`, `gated` and `attend`. Its products take those as well as float32.
+    Activations are float32, with a row for each token. Integers are int64. A back end may return a narrower
+    type where its own matmuls would round anyway: for the queries, and from `add_norm`, `gated` and
+    `attend`. Its matmuls accept that type as well as float32.
     """
 
     device: torch.device
-    capturable: bool  # no call waits for the device, and launches depend only on shapes
+    capturable: bool  # by a CUDA graph: no call waits for the device, and launches depend only on shapes
 
     def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
-        """Copy a weight from the CPU into this back end's layout, losing nothing and growing no wider.
+        """Copy a weight, [outputs, inputs], from the CPU into this back end's layout, keeping its dtype.
 
         It is bfloat16, float16, float32, or float8_e4m3fn with float32 `scales` to multiply it by:
         [outputs, 1], or [outputs, ceil(inputs / SCALE_BLOCK)].
         """
 
     def pack_experts(self, weights: Tensor, scales: Tensor | None = None) -> Matrix:
-        """As `pack`, with a first dimension for the experts.
+        """Copy an MoE layer's weights, [experts, outputs, inputs], into this back end's layout.
 
-        They may also be MXFP4, which stays packed: uint8 [experts, outputs, inputs / 2], low nibble first,
-        with uint8 `scales` [experts, outputs, inputs / MXFP4_BLOCK] that stand for 2 ** (scale - 127).
+        They have any format that `pack` takes, or MXFP4, which stays packed: uint8 [experts, outputs,
+        inputs / 2], low nibble first, with uint8 `scales` [experts, outputs, inputs / MXFP4_BLOCK] that
+        stand for 2 ** (scale - 127).
         """
 
-    def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
-        """Room for one layer's cache, in float32, or in float16 or float8_e4m3fn, which saturate."""
+    def allocate_pages(self, num_pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
+        """Allocate one layer's KV cache: float32, or float16 or float8_e4m3fn, which saturate."""
 
-    def allocate_states(self, shape: DeltaShape, seats: int, snapshots: int, guesses: int) -> DeltaStates: ...
+    def allocate_states(
+        self, shape: DeltaShape, num_slots: int, num_snapshots: int, max_draft_tokens: int
+    ) -> DeltaStates:
+        """Allocate one Gated DeltaNet layer's states, filled with zeros."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        """The given rows of `table`."""
+        """Look up rows of an embedding table: [tokens] -> [tokens, hidden size]."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """x @ weight.T"""
+        """Compute x @ weight.T: [tokens, inputs] -> [tokens, outputs]."""
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Add `x` to `residual` in place, and return the RMS norm of the sum."""
+        """Add `x` to `residual` in place, and return the RMS norm of the sum, [tokens, hidden size]."""
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """The RMS norm of each head of `x`, [tokens, heads, size], which may be a slice of wider rows.
+        """Return the RMS norm of each head of `x`, [tokens, heads, size], which may be a strided view.
 
-        `weight` has a row for each of the first heads. Any further heads are only copied.
+        `weight` is [normed heads, size], for the first heads. Any further heads are only copied.
         """
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        """`x` is [tokens, width], and may be a slice of wider rows. torch's own depend on the batch."""
+        """Apply an activation function to `x`, [tokens, width], which may be a strided view.
+
+        torch's own activations are not batch-invariant.
+        """
 
     def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
-        """activation(first half) * second half"""
+        """Compute activation(gate) * up: [tokens, 2 * width] -> [tokens, width]."""
 
-    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> Routes:
-        """The largest shares of softmax(logits), scaled to add up to 1 if `renormalise`."""
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
+        """Choose each token's `top_k` experts from the router's logits, [tokens, experts].
+
+        The weights are their softmax probabilities, scaled to add up to 1 if `renormalize`.
+        """
 
     def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
-        """[tokens * chosen, outputs]: a product for each route. `x` has a row for each token, or route."""
+        """Multiply each route's input by its expert's weight, giving [tokens * top_k, outputs].
 
-    def combine(self, products: Tensor, routes: Routes) -> Tensor:
-        """[tokens, outputs]: the weighted sum of each token's routes, in their order."""
+        `x` is [tokens, inputs], or [tokens * top_k, inputs] with a row for each route.
+        """
+
+    def combine(self, expert_outputs: Tensor, routes: Routes) -> Tensor:
+        """Add up each token's weighted routes, in order: [tokens * top_k, outputs] -> [tokens, outputs]."""
 
     def gated_delta(self, x: Tensor, weights: DeltaWeights, batch: Batch, states: DeltaStates) -> Tensor:
-        """Gated DeltaNet, from its convolution to its outputs, [tokens, value heads, value size].
+        """Run Gated DeltaNet's convolution and recurrence, giving [tokens, value heads, value size].
 
-        `x` may be a slice of wider rows. Its columns are the channels, then each value head's input to
-        beta, then each one's input to the decay. The page tables hold a `Seat` for each sequence, and an
-        empty sequence touches no state.
+        `x` is [tokens, channels + 2 * value heads], and may be a strided view. After the channels come each
+        value head's input to beta, then each one's input to the decay. Each row of the batch's page tables
+        is a `StateSlot`. An empty sequence touches no state.
         """
 
-    def rope_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
-        """Apply RoPE, write keys and values to their slots, and return the queries.
+    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+        """Apply RoPE, write keys and values to the KV cache, and return the queries.
 
         `qkv` is [tokens, query heads + 2 * KV heads, head size], perhaps with no query heads. With no
-        `pages`, all are query heads. `rotation` is [tokens, rotated]: cosines, then sines. Element i pairs
-        with i + rotated / 2, and those from `rotated` on, which may be all, are left as they are.
+        `pages`, all are query heads. `cos_sin` is [tokens, rotary dim]: cosines, then sines. RoPE is
+        NeoX-style: element i pairs with i + rotary dim / 2. Elements from rotary dim on, which may be all
+        of them, are left as they are.
         """
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: AttentionParams) -> Tensor:
-        """Attention over the cached keys and values, as [tokens, heads * head size]."""
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, params: AttentionParams) -> Tensor:
+        """Run paged attention: [tokens, heads, head size] -> [tokens, heads * head size]."""
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata) -> tuple[Tensor, Tensor]:
-        """argmax(logits / T + noise) among the tokens that top-k and then top-p keep, ties included.
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
+        """Sample a token from each row of `logits`, [rows, vocab size], with the Gumbel-max trick.
 
-        Also returns each choice's share of softmax(logits / T + noise), where greedy rows have T = 1
-        and no noise: how sure a drafter is of its guess.
+        The token is argmax(logits / T + noise) among those that top-k and then top-p keep, ties included.
+        Returns the token ids and their confidences, both [rows]. A confidence is the token's probability
+        under softmax(logits / T + noise), where greedy rows have T = 1 and no noise. It tells how sure a
+        drafter is of a draft token.
         """
 
 
 @runtime_checkable
 class QuantizingKernels(Protocol):
-    """What a back end adds if it can serve `quantization`."""
+    """A back end that can quantize weights to integers as it loads them, for the `quantization` option."""
 
     def pack_quantized(self, weights: Tensor, bits: int) -> Matrix:
-        """[experts, outputs, inputs], in 8 or 4 bits each. A plain weight is a single expert."""
+        """Quantize [experts, outputs, inputs] to 8 or 4 bits. A dense weight is a single expert."""
 
 
 @runtime_checkable
 class FusingKernels(Protocol):
-    """What a back end adds if its calls are dear, and it has no graphs to hide that."""
+    """A back end that can run a whole decoder layer in one call, since no CUDA graph hides its overhead."""
 
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
-        """The result has the same bits as that of the separate calls."""
+        """Return a function that runs these layers, and gives the same bits as the separate kernels."""
 
 
 def quantized_bytes(inputs: int, bits: int) -> int:
-    """Of one output's weights. Each block has a step, and with 4 bits a lowest value too."""
-    return math.ceil(inputs / INTEGER_BLOCK) * (INTEGER_BLOCK * bits // 8 + (2 if bits == 8 else 4))
+    """Return the bytes that one row of a weight takes when it is quantized to integers."""
+    num_groups = math.ceil(inputs / QUANT_GROUP_SIZE)
+    code_bytes = QUANT_GROUP_SIZE * bits // 8
+    # Each group has a bfloat16 scale, and with 4 bits a bfloat16 zero point too.
+    parameter_bytes = 2 if bits == 8 else 4
+    return num_groups * (code_bytes + parameter_bytes)

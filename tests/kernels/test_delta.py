@@ -20,7 +20,9 @@ shapes = st.sampled_from(
 
 def random_weights(shape):
     heads = shape.value_heads
-    return DeltaWeights(torch.randn(shape.channels, shape.taps), torch.rand(heads), torch.randn(heads) - 1)
+    return DeltaWeights(
+        torch.randn(shape.channels, shape.conv_kernel_size), torch.rand(heads), torch.randn(heads) - 1
+    )
 
 
 def random_inputs(shape, tokens):
@@ -40,7 +42,7 @@ def run(kernels, weights, states, seats, runs, padding=0):
 
 def prefill(kernels, shape, weights, x):
     states = kernels.allocate_states(shape, 1, 0, 0)
-    return run(kernels, weights, states, [StateSlot(-1, 0, 0, len(x))], [x])[0], states.matrices[0]
+    return run(kernels, weights, states, [StateSlot(-1, 0, 0, len(x))], [x])[0], states.recurrent[0]
 
 
 @backends
@@ -50,7 +52,9 @@ def test_prefill_matches_transformers(kernels, shape, tokens, seed):
     torch.manual_seed(seed)
     weights, x = random_weights(shape), random_inputs(shape, tokens)
     inputs, beta, decay = x[None].split([shape.channels, shape.value_heads, shape.value_heads], -1)
-    mixed = conv1d(pad(inputs.mT, [shape.taps - 1, 0]), weights.convolution[:, None], groups=shape.channels)
+    mixed = conv1d(
+        pad(inputs.mT, [shape.conv_kernel_size - 1, 0]), weights.convolution[:, None], groups=shape.channels
+    )
     queries, keys, values = silu(mixed).mT.tensor_split(
         [n * shape.key_heads * shape.key_size for n in (1, 2)], -1
     )
@@ -104,7 +108,7 @@ def test_rejections_and_snapshots_leave_the_bits_of_a_prefill(kernels, shape, ra
 def test_guesses_that_would_overrun_the_log_are_refused():
     kernels, shape = CpuKernels(), DeltaShape(1, 1, 4, 4, 4)
     states = kernels.allocate_states(shape, 1, 0, GUESSES)
-    with pytest.raises(ValueError, match="do not fit its log"):
+    with pytest.raises(ValueError, match="do not fit its replay log"):
         run(
             kernels,
             random_weights(shape),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import pad
 
-from leadout.kernels.constants import INTEGER_BLOCK
+from leadout.kernels.constants import QUANT_GROUP_SIZE
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.interface import quantized_bytes
 
@@ -23,7 +23,7 @@ def read_back(matrix):
 
 
 def rounded_tokens(x):
-    blocks = pad(x, (0, -x.shape[1] % INTEGER_BLOCK)).unflatten(1, (-1, INTEGER_BLOCK))
+    blocks = pad(x, (0, -x.shape[1] % QUANT_GROUP_SIZE)).unflatten(1, (-1, QUANT_GROUP_SIZE))
     steps = blocks.abs().amax(-1, keepdim=True).double() / 127
     return ((blocks * (1 / steps).float()).round() * steps).flatten(1)[:, : x.shape[1]]
 
@@ -45,14 +45,14 @@ def test_a_row_has_the_same_bits_in_any_batch(bits, rows, seed):
 @pytest.mark.parametrize("scale", [1e-12, 0.02, 1e9])
 def test_8_bits_are_within_half_a_step(scale):
     weight = (scale * normal(0, 100, 256)).bfloat16()
-    errors = (read_back(KERNELS.pack_quantized(weight[None], 8)) - weight).view(-1, INTEGER_BLOCK)
-    steps = weight.float().view(-1, INTEGER_BLOCK).abs().amax(1, keepdim=True) / 126
+    errors = (read_back(KERNELS.pack_quantized(weight[None], 8)) - weight).view(-1, QUANT_GROUP_SIZE)
+    steps = weight.float().view(-1, QUANT_GROUP_SIZE).abs().amax(1, keepdim=True) / 126
     assert (errors.abs() <= steps / 2).all()
 
 
 @pytest.mark.parametrize("scale", [1e-12, 0.02, 1e9])
 def test_4_bits_are_nearer_than_sixteen_even_steps_from_least_to_most(scale):
-    weight = scale * normal(0, 400, INTEGER_BLOCK)
+    weight = scale * normal(0, 400, QUANT_GROUP_SIZE)
     least, most = weight.aminmax(dim=1, keepdim=True)
     even = ((weight - least) / (most - least) * 15).round() * (most - least) / 15 + least
     assert (read_back(KERNELS.pack_quantized(weight[None], 4)) - weight).norm() < 0.97 * (

@@ -26,13 +26,13 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 COMPILE_PRODUCT = """
 from numba import types
-from leadout.kernels.cpu import attention, integer, matmul
+from leadout.kernels.cpu import attention, matmul, quantized_matmul as integer
 floats, halves, ints = types.float32[:, ::1], types.int16[:, :, :, ::1], types.int64[::1]
 queries, tables = types.float32[:, :, ::1], types.int64[:, ::1]
 matmul.multiply.compile((floats, tables, types.uint16[:, :, ::1], types.none, types.int64, types.int64))
 sinks, sight = types.float32[::1], types.Tuple([types.float64, types.int64, types.boolean, types.float64])
 attention.attend.compile((queries, ints, ints, tables, halves, halves, sinks, sight, types.int64))
-for function in matmul._multiply_panel, attention._score:
+for function in matmul._multiply_panel, attention._multiply_by_keys:
     lines = function.inspect_asm(function.signatures[0]).splitlines()
     print(sum("vfmadd" in line and "zmm" in line for line in lines))
 integer.multiply.compile((floats, tables, types.uint8[:, :, ::1], types.int64, types.int64, types.int64))

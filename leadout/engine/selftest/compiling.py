@@ -128,7 +128,7 @@ def _delta(gpu: Gpu) -> None:
     kernels = GpuKernels(gpu, bfloat16)
     shape = DeltaShape(16, 48, 128, 128, 4)
     flat = gpu.empty(9, dtype=int64)
-    weights = DeltaWeights(gpu.empty(shape.channels, shape.taps), gpu.empty(48), gpu.empty(48))
+    weights = DeltaWeights(gpu.empty(shape.channels, shape.conv_kernel_size), gpu.empty(48), gpu.empty(48))
     batch = Batch(flat, flat, flat, flat, flat.new_empty(8, 6))
     states = kernels.allocate_states(shape, 8, 8, 15)
     kernels.gated_delta(gpu.empty(9, shape.channels + 2 * 48), weights, batch, states)

@@ -162,7 +162,7 @@ def experts(gpu: Gpu) -> str:
     scales = torch.rand(count, outputs, math.ceil(inputs / SCALE_BLOCK))
 
     def mix(kernels: Kernels, matrix: interface.Matrix, rows: Tensor) -> Tensor:
-        routes = kernels.route(rows[:, inputs:], 2, renormalise=False)
+        routes = kernels.route(rows[:, inputs:], 2, renormalize=False)
         return kernels.combine(kernels.linear_experts(rows[:, :inputs], matrix, routes), routes)
 
     # Tokens that lose nothing in any format, and then logits with ties.
@@ -271,7 +271,11 @@ class Recurrent:
 
     def __init__(self, kernels: Kernels, shape: interface.DeltaShape, guesses: int = 3) -> None:
         draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-        weights = draw(shape.channels, shape.taps), draw(shape.value_heads).exp() / 9, draw(shape.value_heads)
+        weights = (
+            draw(shape.channels, shape.conv_kernel_size),
+            draw(shape.value_heads).exp() / 9,
+            draw(shape.value_heads),
+        )
         self._kernels = kernels
         self._weights = interface.DeltaWeights(*(w.to(kernels.device) for w in weights))
         self.states = kernels.allocate_states(shape, 2, 1, guesses)

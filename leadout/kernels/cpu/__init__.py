@@ -1,9 +1,7 @@
 """The CPU back end: it hands torch's tensors to Numba's kernels, without copying them."""
 
 import math
-import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -12,8 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from leadout.kernels.constants import INTEGER_BLOCK, PAGE_SIZE
-from leadout.kernels.cpu import attention, delta, experts, layer, matmul, product, rounding, rows, sampling
+from leadout.kernels.constants import PAGE_SIZE, QUANT_GROUP_SIZE
+from leadout.kernels.cpu import (
+    attention,
+    dense_layer,
+    gated_delta,
+    linear,
+    matmul,
+    moe,
+    norm,
+    quantization,
+    rope,
+    sampling,
+)
+from leadout.kernels.cpu.activation import ACTIVATION_IDS, activate
+from leadout.kernels.cpu.allocator import STORAGE_DTYPES, SlabAllocator
+from leadout.kernels.cpu.linear import PackedWeight
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
 from leadout.kernels.interface import (
@@ -35,183 +47,212 @@ from leadout.kernels.interface import (
 )
 from leadout.machine import usable_cores
 
-_STORED_AS = {
-    torch.int8: torch.int8,  # MXFP4
-    torch.uint8: torch.uint8,  # and its scales
-    torch.float8_e4m3fn: torch.uint8,
-    torch.bfloat16: torch.uint16,
-    torch.float16: torch.int16,
-    torch.float32: torch.float32,
-}
-_SLAB_BYTES, _CACHE_LINE = 256 << 20, 64
-_PANELS_AT_ONCE = 32  # that are widened to float32 to be rounded
-_NO_PAGES = KVPages(*torch.empty(2, 0, 0, 0, 0, dtype=_STORED_AS[torch.float16]))
+_PANELS_PER_CHUNK = 32  # a weight is widened to float32 this many panels at a time, to be quantized
+# Empty tensors stand in for None, which would make Numba compile the kernels once more.
+_NO_PAGES = KVPages(*torch.empty(2, 0, 0, 0, 0, dtype=STORAGE_DTYPES[torch.float16]))
 _NO_SINKS = torch.empty(0, dtype=torch.float32)
 
 
 class CpuKernels:
+    """Implements `Kernels`, `QuantizingKernels` and `FusingKernels` with Numba."""
+
     device = torch.device("cpu")
     capturable = False
 
     def __init__(self) -> None:
         self._threads = min(usable_cores(), numba.config.NUMBA_NUM_THREADS)
-        self._slab = torch.empty(0, dtype=torch.uint8)
+        self._allocator = SlabAllocator()
 
     def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
         return self.pack_experts(weight[None], None if scales is None else scales[None])
 
     def pack_experts(self, weights: Tensor, scales: Tensor | None = None) -> Matrix:
         if weights.dtype == torch.uint8:
-            data = self._panels(_pair_outputs(weights), PANEL_COLUMNS // 2)
+            data = self._pack_panels(_repack_mxfp4(weights), PANEL_COLUMNS // 2)
         else:
-            data = self._panels(weights)
-        return Matrix(data, weights.shape[1], None if scales is None else self._panels(scales))
+            data = self._pack_panels(weights, PANEL_COLUMNS)
+        if scales is not None:
+            scales = self._pack_panels(scales, PANEL_COLUMNS)
+        return Matrix(data, weights.shape[1], scales)
 
     def pack_quantized(self, weights: Tensor, bits: int) -> Matrix:
-        count, outputs, inputs = weights.shape
-        blocks = math.ceil(inputs / INTEGER_BLOCK), PANEL_COLUMNS * quantized_bytes(INTEGER_BLOCK, bits)
-        panels = self._zeros((count, math.ceil(outputs / PANEL_COLUMNS), *blocks), torch.uint8)
-        for weight, its_panels in zip(weights, panels, strict=True):
-            pieces = weight.split(_PANELS_AT_ONCE * PANEL_COLUMNS), its_panels.split(_PANELS_AT_ONCE)
-            for piece, out in zip(*pieces, strict=True):
-                rounding.round_weight(*_arrays(piece.float(), out), bits)
+        num_experts, outputs, inputs = weights.shape
+        num_panels = math.ceil(outputs / PANEL_COLUMNS)
+        num_groups = math.ceil(inputs / QUANT_GROUP_SIZE)
+        group_bytes = PANEL_COLUMNS * quantized_bytes(QUANT_GROUP_SIZE, bits)
+        panels = self._allocator.zeros((num_experts, num_panels, num_groups, group_bytes), torch.uint8)
+        for weight, expert_panels in zip(weights, panels, strict=True):
+            weight_chunks = weight.split(_PANELS_PER_CHUNK * PANEL_COLUMNS)
+            panel_chunks = expert_panels.split(_PANELS_PER_CHUNK)
+            for weight_chunk, panel_chunk in zip(weight_chunks, panel_chunks, strict=True):
+                quantization.quantize_weight(*_arrays(weight_chunk.float(), panel_chunk), bits)
         return QuantizedMatrix(panels.flatten(0, 1), outputs, bits=bits, inputs=inputs)
 
-    def allocate_pages(self, pages: int, heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
-        keys = self._zeros((pages, heads, head_size, PAGE_SIZE), dtype)
-        values = self._zeros((pages, heads, PAGE_SIZE, math.ceil(head_size / LANES) * LANES), dtype)
+    def allocate_pages(self, num_pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
+        padded_head_size = math.ceil(head_size / LANES) * LANES
+        keys = self._allocator.zeros((num_pages, kv_heads, head_size, PAGE_SIZE), dtype)
+        values = self._allocator.zeros((num_pages, kv_heads, PAGE_SIZE, padded_head_size), dtype)
         return KVPages(keys, values)
 
-    def allocate_states(self, shape: DeltaShape, seats: int, snapshots: int, guesses: int) -> DeltaStates:
-        return DeltaStates(
-            *(self._zeros(size, torch.float32) for size in shape.state_sizes(seats, snapshots, guesses))
-        )
+    def allocate_states(
+        self, shape: DeltaShape, num_slots: int, num_snapshots: int, max_draft_tokens: int
+    ) -> DeltaStates:
+        sizes = shape.state_sizes(num_slots, num_snapshots, max_draft_tokens)
+        return DeltaStates(*(self._allocator.zeros(size, torch.float32) for size in sizes))
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         if isinstance(table, QuantizedMatrix):
-            return from_numpy(rounding.gather(*_arrays(token_ids, table.data), table.bits, table.inputs))
-        return from_numpy(matmul.gather(token_ids.numpy(), *_packed(table)[:2]))
+            return from_numpy(quantization.embed(*_arrays(token_ids, table.data), table.bits, table.inputs))
+        return from_numpy(matmul.embed(token_ids.numpy(), table.data.numpy(), _array_or_none(table.scales)))
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        padded = product.multiply(x.numpy(), _one_group(len(x)), _packed(weight), self._threads)
+        padded = linear.multiply(x.numpy(), _single_segment(len(x)), _packed_weight(weight), self._threads)
         return from_numpy(np.ascontiguousarray(padded[:, : weight.outputs]))
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return from_numpy(rows.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))
+        return from_numpy(norm.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = x.numpy().copy()
-        rows.norm_in_place(out, weight.contiguous().numpy(), eps)
+        norm.norm_heads_in_place(out, weight.contiguous().numpy(), eps)
         return from_numpy(out)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return from_numpy(rows.activate(*_arrays(x), rows.KINDS[activation], False))
+        return from_numpy(activate(x.contiguous().numpy(), ACTIVATION_IDS[activation], False))
 
     def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
-        return from_numpy(rows.activate(*_arrays(gate_up), rows.KINDS[gating], True))
+        return from_numpy(activate(gate_up.contiguous().numpy(), ACTIVATION_IDS[gating], True))
 
-    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> Routes:
-        ids, weights = experts.route(*_arrays(logits), chosen, renormalise)
-        return Routes(from_numpy(ids), from_numpy(weights), tuple(map(from_numpy, experts.group(ids))))
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
+        topk_ids, topk_weights = moe.route(logits.contiguous().numpy(), top_k, renormalize)
+        grouping = tuple(from_numpy(array) for array in moe.sort_by_expert(topk_ids))
+        return Routes(from_numpy(topk_ids), from_numpy(topk_weights), grouping)
 
     def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
-        order, places, groups = _arrays(*routes.grouping)
-        by_expert = x.numpy()[order // (len(order) // len(x))]
-        padded = product.multiply(by_expert, groups, _packed(weights), self._threads)
-        return from_numpy(padded[places, : weights.outputs])
+        sorted_routes, sorted_index_of_route, segments = _arrays(*routes.grouping)
+        routes_per_row = len(sorted_routes) // len(x)
+        sorted_x = x.numpy()[sorted_routes // routes_per_row]
+        padded = linear.multiply(sorted_x, segments, _packed_weight(weights), self._threads)
+        return from_numpy(padded[sorted_index_of_route, : weights.outputs])
 
-    def combine(self, products: Tensor, routes: Routes) -> Tensor:
-        return from_numpy(experts.combine(*_arrays(products, routes.weights)))
+    def combine(self, expert_outputs: Tensor, routes: Routes) -> Tensor:
+        return from_numpy(moe.combine(*_arrays(expert_outputs, routes.weights)))
 
     def gated_delta(self, x: Tensor, weights: DeltaWeights, batch: Batch, states: DeltaStates) -> Tensor:
-        by_tap = weights._replace(convolution=weights.convolution.T)
-        arrays = _arrays(x, *by_tap, batch.starts, batch.page_tables, *states)
-        return from_numpy(delta.gated_delta(*arrays, self._threads))
+        arrays = _arrays(
+            x,
+            weights.convolution.T,
+            weights.decay_rates,
+            weights.decay_biases,
+            batch.starts,
+            batch.page_tables,
+            *states,
+        )
+        return from_numpy(gated_delta.gated_delta(*arrays, self._threads))
 
-    def rope_and_cache(self, qkv: Tensor, rotation: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
-        arrays = _arrays(qkv, rotation, batch.slots, *(pages or _NO_PAGES))
-        return from_numpy(attention.rope_and_cache(*arrays))
+    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
+        if pages is None:
+            pages = _NO_PAGES
+        return from_numpy(rope.rope_and_cache(*_arrays(qkv, cos_sin, batch.slots, *pages)))
 
-    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, sight: AttentionParams) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, pages: KVPages, params: AttentionParams) -> Tensor:
         arrays = _arrays(queries, batch.positions, batch.starts, batch.page_tables, *pages)
-        return from_numpy(attention.attend(*arrays, *_sinks_and_sight(sight), self._threads))
+        return from_numpy(attention.attend(*arrays, _sinks(params), _scalar_params(params), self._threads))
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata) -> tuple[Tensor, Tensor]:
-        tokens, shares = sampling.sample(*_arrays(logits, *draws))
-        return from_numpy(tokens), from_numpy(shares)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
+        token_ids, confidences = sampling.sample(*_arrays(logits, *metadata))
+        return from_numpy(token_ids), from_numpy(confidences)
 
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
-        weights = [self._operands(each) for each in layers]
+        layer_arguments = [self._layer_arguments(layer) for layer in layers]
 
-        def run(
-            which: range,
+        def run_layers(
+            layer_indices: range,
             x: Tensor,
             residual: Tensor,
-            rotation: Tensor,
+            cos_sin: Tensor,
             caches: Sequence[tuple[Batch, KVPages]],
         ) -> Tensor:
-            (stream, *shared), seen = _arrays(x, residual, rotation), None
-            for index in which:
-                batch, (keys, values) = caches[index]
-                if batch is not seen:  # layers of one kind share theirs
-                    seen, places = (
-                        batch,
-                        (*_arrays(batch.positions, batch.slots, batch.starts, batch.page_tables),),
-                    )
-                stream = layer.dense_layer(
-                    stream, *shared, places, (keys.numpy(), values.numpy()), *weights[index]
+            hidden, residual_array, cos_sin_array = _arrays(x, residual, cos_sin)
+            converted_batch = None
+            for index in layer_indices:
+                batch, pages = caches[index]
+                if batch is not converted_batch:  # layers with the same attention window share a batch
+                    converted_batch = batch
+                    batch_tensors = (batch.positions, batch.slots, batch.starts, batch.page_tables)
+                    batch_arrays = tuple(_arrays(*batch_tensors))
+                kv_cache = (pages.keys.numpy(), pages.values.numpy())
+                hidden = dense_layer.forward(
+                    hidden, residual_array, cos_sin_array, batch_arrays, kv_cache, *layer_arguments[index]
                 )
-            return from_numpy(stream)
+            return from_numpy(hidden)
 
-        return run
+        return run_layers
 
-    def _operands(self, dense: DenseLayer) -> tuple[Any, ...]:
-        sinks, sight = _sinks_and_sight(dense.sight)
-        extras = (None if each is None else each.numpy() for each in (dense.qkv_bias, dense.head_norms))
-        matrices = tuple(map(_packed, (dense.qkv, dense.out, dense.gate_up, dense.down)))
-        vectors = *_arrays(dense.attention_norm, dense.mlp_norm), sinks, *extras
-        return matrices, vectors, (dense.eps, rows.KINDS[dense.gating], sight, self._threads)
+    def _layer_arguments(self, layer: DenseLayer) -> tuple[Any, ...]:
+        """Convert a layer's weights to the last three arguments of `dense_layer.forward`."""
+        matrices = tuple(
+            _packed_weight(matrix) for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)
+        )
+        vectors = (
+            *_arrays(layer.attention_norm, layer.mlp_norm),
+            _sinks(layer.attention_params),
+            _array_or_none(layer.qkv_bias),
+            _array_or_none(layer.head_norms),
+        )
+        params = _scalar_params(layer.attention_params)
+        scalars = (layer.eps, ACTIVATION_IDS[layer.gating], params, self._threads)
+        return matrices, vectors, scalars
 
-    def _panels(self, matrices: Tensor, columns: int = PANEL_COLUMNS) -> Tensor:
-        count, outputs, inputs = matrices.shape
-        panels = self._zeros((count, math.ceil(outputs / columns), inputs, columns), matrices.dtype)
-        for matrix, its_panels in zip(matrices.view(panels.dtype), panels.numpy(), strict=True):
-            matmul.pack(matrix.contiguous().numpy(), its_panels)
+    def _pack_panels(self, matrices: Tensor, columns: int) -> Tensor:
+        """Copy [experts, outputs, inputs] to [experts * ceil(outputs / columns), inputs, columns]."""
+        num_experts, outputs, inputs = matrices.shape
+        shape = (num_experts, math.ceil(outputs / columns), inputs, columns)
+        panels = self._allocator.zeros(shape, matrices.dtype)
+        for matrix, expert_panels in zip(matrices.view(panels.dtype), panels.numpy(), strict=True):
+            matmul.pack(matrix.contiguous().numpy(), expert_panels)
         return panels.flatten(0, 1)
 
-    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Cut from large slabs, so that even small weights get huge pages. It takes no RAM until used."""
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._slab):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with suppress(AttributeError, OSError):  # only Linux has them, and not in every build
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._slab = torch.frombuffer(slab, dtype=torch.uint8)
-        piece, self._slab = self._slab[:size], self._slab[math.ceil(size / _CACHE_LINE) * _CACHE_LINE :]
-        return piece.view(_STORED_AS[dtype]).view(shape)
 
+def _repack_mxfp4(codes: Tensor) -> Tensor:
+    """Repack MXFP4 so that a byte holds two outputs of one input, not two inputs of one output.
 
-def _pair_outputs(codes: Tensor) -> Tensor:
-    """MXFP4 in which a byte holds two inputs of one output, to the reverse."""
+    uint8 [experts, outputs, inputs / 2] -> int8 [experts, ceil(outputs / 2), inputs].
+    """
     padded = torch.nn.functional.pad(codes, (0, 0, 0, codes.shape[1] % 2))
-    even, odd = padded[:, 0::2], padded[:, 1::2]
-    return torch.stack([even & 0x0F | odd << 4, even >> 4 | odd & 0xF0], dim=-1).flatten(2).view(torch.int8)
+    even_outputs = padded[:, 0::2]
+    odd_outputs = padded[:, 1::2]
+    even_inputs = (even_outputs & 0x0F) | (odd_outputs << 4)
+    odd_inputs = (even_outputs >> 4) | (odd_outputs & 0xF0)
+    return torch.stack([even_inputs, odd_inputs], dim=-1).flatten(2).view(torch.int8)
 
 
 @cache
-def _one_group(count: int) -> np.ndarray:
-    return np.array([[0, 0, count]])
+def _single_segment(num_rows: int) -> np.ndarray:
+    """Return the segments of a dense matmul, in which expert 0 multiplies every row."""
+    return np.array([[0, 0, num_rows]])
 
 
-def _packed(matrix: Matrix) -> product.Packed:
-    scales = None if matrix.scales is None else matrix.scales.numpy()
-    return matrix.data.numpy(), matrix.bits if isinstance(matrix, QuantizedMatrix) else scales, matrix.outputs
+def _packed_weight(matrix: Matrix) -> PackedWeight:
+    if isinstance(matrix, QuantizedMatrix):
+        return matrix.data.numpy(), matrix.bits, matrix.outputs
+    return matrix.data.numpy(), _array_or_none(matrix.scales), matrix.outputs
 
 
-def _sinks_and_sight(sight: AttentionParams) -> tuple[np.ndarray, tuple[float, int, bool, float]]:
-    sinks = _NO_SINKS if sight.sinks is None else sight.sinks
-    return sinks.contiguous().numpy(), (float(sight.scale), sight.window, sight.causal, float(sight.softcap))
+def _sinks(params: AttentionParams) -> np.ndarray:
+    """Return the attention sinks, [heads], or an empty array if there are none."""
+    sinks = _NO_SINKS if params.sinks is None else params.sinks
+    return sinks.contiguous().numpy()
+
+
+def _scalar_params(params: AttentionParams) -> attention.ScalarParams:
+    return float(params.scale), params.window, params.causal, float(params.softcap)
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    """View tensors as numpy arrays, copying only those that are not contiguous."""
     return [tensor.contiguous().numpy() for tensor in tensors]
+
+
+def _array_or_none(tensor: Tensor | None) -> np.ndarray | None:
+    return None if tensor is None else tensor.numpy()

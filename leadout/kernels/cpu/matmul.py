@@ -1,49 +1,56 @@
-"""Matrix products on which verifying several tokens costs little more than one.
+"""Floating-point matmuls, on which verifying several tokens costs little more than decoding one.
 
-A weight is stored as panels, [outputs / PANEL_COLUMNS, inputs, PANEL_COLUMNS], and read in that order.
-Each stretch of it serves every row while it is in the cache, and meanwhile the next one is fetched,
+A weight is packed as panels, [outputs / PANEL_COLUMNS, inputs, PANEL_COLUMNS], and read in that order.
+Each chunk of a panel serves every row while it is in the cache, and meanwhile the next chunk is prefetched,
 so a pass takes the longer of its memory time and its arithmetic time rather than their sum.
-Scales are panels too, with a block of inputs in place of each input. A byte of MXFP4 holds two columns.
-Experts' panels lie one expert after another, and a plain weight is a single expert.
-"""
 
-from typing import Any
+Scales are packed as panels too, with a block of inputs in place of each input. A byte of MXFP4 holds two
+columns. Experts' panels lie one expert after another, and a dense weight is a single expert.
+
+A segment is the rows that one expert multiplies, as (expert, first row, end row).
+"""
 
 import numpy as np
 from numba import prange
 
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.cpu.compiler import helper, kernel
-from leadout.kernels.cpu.memory import at, claim, read
-from leadout.kernels.cpu.tile import PANEL_COLUMNS, TILE_ROWS, tile_of
+from leadout.kernels.cpu.formats import read
+from leadout.kernels.cpu.memory import Pointer, at
+from leadout.kernels.cpu.tasks import cdiv, claim_task
+from leadout.kernels.cpu.tile import PANEL_COLUMNS, TILE_ROWS, make_tile
 
 Array = np.ndarray
-_tile = tile_of(PANEL_COLUMNS)
+_tile = make_tile(PANEL_COLUMNS)
 
-_LONGEST_STRETCH = 1024  # inputs of one panel that are used together
-_TILES_PER_JOB = 8  # more rows than this would push each other out of the L2 cache
-_INPUTS_AT_ONCE = 128  # that are transposed, so that the writes stay in the L1 cache
-_WEIGHTS_PER_JOB = 1 << 18
-_LEAST_JOBS_PER_THREAD = 4
+_MAX_CHUNK = 1024  # inputs of one panel that are used together
+_TILES_PER_TASK = 8  # more rows than this would push each other out of the L2 cache
+_TRANSPOSE_CHUNK = 128  # inputs that are transposed at once, so that the writes stay in the L1 cache
+_WEIGHTS_PER_TASK = 1 << 18
+_MIN_TASKS_PER_THREAD = 4
 
 
 @kernel
 def pack(weight: Array, panels: Array) -> None:
-    (outputs, inputs), columns = weight.shape, panels.shape[2]
+    """Copy `weight`, [outputs, inputs], into `panels`, [panels, inputs, columns]."""
+    outputs, inputs = weight.shape
+    columns = panels.shape[2]
     for panel in prange(len(panels)):
         for column in range(min(columns, outputs - panel * columns)):
-            source, out = at(weight, panel * columns + column), at(panels, (panel, 0, column))
+            source = at(weight, panel * columns + column)
+            destination = at(panels, (panel, 0, column))
             for k in range(inputs):
-                out[k * columns] = source[k]
+                destination[k * columns] = source[k]
 
 
 @kernel
-def gather(token_ids: Array, panels: Array, scales: Array | None) -> Array:
-    """Rows of a packed weight, so that a tied embedding is held once."""
-    out = np.empty((len(token_ids), panels.shape[1]), np.float32)
+def embed(token_ids: Array, panels: Array, scales: Array | None) -> Array:
+    """Gather rows of a packed weight as [tokens, inputs], so that a tied embedding is held only once."""
+    inputs = panels.shape[1]
+    out = np.empty((len(token_ids), inputs), np.float32)
     for row in prange(len(token_ids)):
         panel, column = divmod(token_ids[row], PANEL_COLUMNS)
-        for k in range(panels.shape[1]):
+        for k in range(inputs):
             out[row, k] = read(at(panels, (panel, k, column)))
             if scales is not None:
                 out[row, k] *= scales[panel, min(k // SCALE_BLOCK, scales.shape[1] - 1), column]
@@ -52,123 +59,179 @@ def gather(token_ids: Array, panels: Array, scales: Array | None) -> Array:
 
 @kernel
 def multiply(
-    x: Array, groups: Array, panels: Array, scales: Array | None, outputs: int, threads: int
+    x: Array, segments: Array, panels: Array, scales: Array | None, outputs: int, threads: int
 ) -> Array:
-    """x @ weight.T, with its columns padded to whole panels. A group is (expert, first row, end row)."""
-    spans, height = _cut_into_tiles(groups, len(x))
-    tiles = np.empty((len(spans), x.shape[1], height), np.float32)
-    if len(spans) == 1:  # not worth waking the threads
-        _transpose(x, spans, tiles, 0)
+    """Compute x @ weight.T for each segment: [rows, inputs] -> [rows, outputs padded to whole panels]."""
+    tile_spans, tile_height = _split_into_tiles(segments, len(x))
+    x_tiles = np.empty((len(tile_spans), x.shape[1], tile_height), np.float32)
+    if len(tile_spans) == 1:  # not worth waking the threads
+        _transpose_tile(x, tile_spans, x_tiles, 0)
     else:
-        for tile in prange(len(spans)):
-            _transpose(x, spans, tiles, tile)
-    out = np.empty((len(x), -(-outputs // PANEL_COLUMNS) * PANEL_COLUMNS), np.float32)
-    jobs = np.zeros(1, np.int64)
+        for tile in prange(len(tile_spans)):
+            _transpose_tile(x, tile_spans, x_tiles, tile)
+
+    out = np.empty((len(x), cdiv(outputs, PANEL_COLUMNS) * PANEL_COLUMNS), np.float32)
+    counter = np.zeros(1, np.int64)
     for _ in prange(threads):
-        _take_jobs(jobs, threads, groups, tiles, panels, scales, out)
+        _run_tasks(counter, threads, segments, x_tiles, panels, scales, out)
     return out
 
 
 @helper
-def _take_jobs(
-    jobs: Array, threads: int, groups: Array, tiles: Array, panels: Array, scales: Array | None, out: Array
+def _run_tasks(
+    counter: Array,
+    threads: int,
+    segments: Array,
+    x_tiles: Array,
+    panels: Array,
+    scales: Array | None,
+    out: Array,
 ) -> None:
-    """A job is a band of one group's rows by a run of its expert's panels."""
-    _, inputs, height = tiles.shape
-    each = out.shape[1] // PANEL_COLUMNS
-    run = panels_per_job(each * len(groups), inputs, threads)
-    across, job, first_job, first_tile = -(-each // run), claim(jobs), 0, 0
-    for group in range(len(groups)):
-        expert, first_row, rows = groups[group, 0], groups[group, 1], groups[group, 2] - groups[group, 1]
-        count = -(-rows // height)
-        down = -(-count // _TILES_PER_JOB)
-        while job < first_job + across * down:
-            band, first_panel = (job - first_job) // across, job % across * run
-            top, bottom = band * count // down, (band + 1) * count // down
-            band_rows, end = min(rows, bottom * height) - top * height, min(first_panel + run, each)
-            for panel in range(first_panel, end):
-                following, job = next_panel(jobs, job, panel, end, run, across)
-                corner = at(out, (first_row + top * height, panel * PANEL_COLUMNS)), out.shape[1]
-                turn = expert * each + panel, expert * each + following
-                _multiply_panel(tiles, first_tile + top, band_rows, panels, scales, turn, corner)
-        first_job, first_tile = first_job + across * down, first_tile + count
+    """Run one thread's share of a matmul. A task is a band of a segment's rows times a few of its panels."""
+    _, inputs, tile_height = x_tiles.shape
+    panels_per_expert = out.shape[1] // PANEL_COLUMNS
+    task_panels = panels_per_task(panels_per_expert * len(segments), inputs, threads)
+    tasks_per_band = cdiv(panels_per_expert, task_panels)
+
+    task = claim_task(counter)
+    segment_first_task = 0
+    segment_first_tile = 0
+    for segment in range(len(segments)):
+        expert_offset = segments[segment, 0] * panels_per_expert
+        first_row = segments[segment, 1]
+        num_rows = segments[segment, 2] - first_row
+        num_tiles = cdiv(num_rows, tile_height)
+        num_bands = cdiv(num_tiles, _TILES_PER_TASK)
+        while task < segment_first_task + tasks_per_band * num_bands:
+            band = (task - segment_first_task) // tasks_per_band
+            first_tile = band * num_tiles // num_bands
+            end_tile = (band + 1) * num_tiles // num_bands
+            band_rows = min(num_rows, end_tile * tile_height) - first_tile * tile_height
+            first_panel = task % tasks_per_band * task_panels
+            end_panel = min(first_panel + task_panels, panels_per_expert)
+            for panel in range(first_panel, end_panel):
+                next_panel, task = advance_panel(counter, task, panel, end_panel, task_panels, tasks_per_band)
+                _multiply_panel(
+                    x_tiles,
+                    segment_first_tile + first_tile,
+                    band_rows,
+                    panels,
+                    scales,
+                    expert_offset + panel,
+                    expert_offset + next_panel,
+                    at(out, (first_row + first_tile * tile_height, panel * PANEL_COLUMNS)),
+                    out.shape[1],
+                )
+        segment_first_task += tasks_per_band * num_bands
+        segment_first_tile += num_tiles
 
 
 @helper
-def panels_per_job(panels: int, inputs: int, threads: int) -> int:
-    most = panels // (threads * _LEAST_JOBS_PER_THREAD)
-    return max(1, min(most, _WEIGHTS_PER_JOB // (inputs * PANEL_COLUMNS)))
+def panels_per_task(num_panels: int, inputs: int, threads: int) -> int:
+    """Choose how many panels make a task: enough to be worth claiming, yet several tasks for each thread."""
+    by_balance = num_panels // (threads * _MIN_TASKS_PER_THREAD)
+    by_size = _WEIGHTS_PER_TASK // (inputs * PANEL_COLUMNS)
+    return max(1, min(by_balance, by_size))
 
 
 @helper
-def next_panel(jobs: Array, job: int, panel: int, end: int, run: int, across: int) -> tuple[int, int]:
-    """The one to prefetch, and its job. A job is claimed one panel early for that."""
-    if panel + 1 < end:
-        return panel + 1, job
-    job = claim(jobs)
-    return job % across * run, job
+def advance_panel(
+    counter: Array, task: int, panel: int, end_panel: int, task_panels: int, tasks_per_band: int
+) -> tuple[int, int]:
+    """Return the panel that this thread multiplies after `panel`, and the task that it belongs to.
+
+    The next task is claimed one panel early, so that its first panel can be prefetched.
+    """
+    if panel + 1 < end_panel:
+        return panel + 1, task
+    next_task = claim_task(counter)
+    return next_task % tasks_per_band * task_panels, next_task
 
 
 @helper
-def _cut_into_tiles(groups: Array, rows: int) -> tuple[Array, int]:
-    """(first row, rows) for each tile, and the height of a full one."""
-    most = 1
-    for group in range(len(groups)):
-        most = max(most, groups[group, 2] - groups[group, 1])
-    height = -(-most // -(-most // TILE_ROWS))
-    spans, count = np.empty((rows // height + len(groups), 2), np.int64), 0
-    for group in range(len(groups)):
-        for top in range(groups[group, 1], groups[group, 2], height):
-            spans[count, 0], spans[count, 1] = top, min(height, groups[group, 2] - top)
-            count += 1
-    return spans[:count], height
+def _split_into_tiles(segments: Array, total_rows: int) -> tuple[Array, int]:
+    """Split the segments' rows into tiles. Returns each tile's (first row, rows), and a full one's height."""
+    longest_segment = 1
+    for segment in range(len(segments)):
+        longest_segment = max(longest_segment, segments[segment, 2] - segments[segment, 1])
+    # Tiles are of nearly equal height, since a short last one would waste registers.
+    height = cdiv(longest_segment, cdiv(longest_segment, TILE_ROWS))
+
+    spans = np.empty((total_rows // height + len(segments), 2), np.int64)
+    num_tiles = 0
+    for segment in range(len(segments)):
+        end_row = segments[segment, 2]
+        for first_row in range(segments[segment, 1], end_row, height):
+            spans[num_tiles, 0] = first_row
+            spans[num_tiles, 1] = min(height, end_row - first_row)
+            num_tiles += 1
+    return spans[:num_tiles], height
 
 
 @helper
-def _transpose(x: Array, spans: Array, tiles: Array, tile: int) -> None:
-    """To [tile, input, row]: rows a power of two apart would evict each other from the L1 cache."""
-    _, inputs, height = tiles.shape
-    for start in range(0, inputs, _INPUTS_AT_ONCE):
-        for row in range(spans[tile, 1]):
-            source, out = at(x, (spans[tile, 0] + row, start)), at(tiles, (tile, start, row))
-            for k in range(min(_INPUTS_AT_ONCE, inputs - start)):
-                out[k * height] = source[k]
+def _transpose_tile(x: Array, tile_spans: Array, x_tiles: Array, tile: int) -> None:
+    """Copy one tile's rows of `x` into `x_tiles`, [tiles, inputs, tile height].
+
+    Left in `x`, rows a power of two apart would evict each other from the L1 cache.
+    """
+    _, inputs, tile_height = x_tiles.shape
+    for start in range(0, inputs, _TRANSPOSE_CHUNK):
+        for row in range(tile_spans[tile, 1]):
+            source = at(x, (tile_spans[tile, 0] + row, start))
+            destination = at(x_tiles, (tile, start, row))
+            for k in range(min(_TRANSPOSE_CHUNK, inputs - start)):
+                destination[k * tile_height] = source[k]
 
 
 @helper
 def _multiply_panel(
-    tiles: Array,
-    first: int,
-    rows: int,
+    x_tiles: Array,
+    first_tile: int,
+    num_rows: int,
     panels: Array,
     scales: Array | None,
-    this_and_next: tuple[int, int],
-    out: tuple[Any, int],
+    panel: int,
+    next_panel: int,
+    out: Pointer,
+    out_stride: int,
 ) -> None:
-    (_, inputs, height), (corner, stride), width = tiles.shape, out, panels.shape[2]
-    (panel, following), count = this_and_next, -(-rows // height)
-    share = -(-width // count)  # of the next stretch, which each tile prefetches for each input
-    # Stretches are nearly equal, or a short one would fetch too little of the next.
-    stretch = -(-inputs // (-(-inputs // _LONGEST_STRETCH) * SCALE_BLOCK)) * SCALE_BLOCK
-    for start in range(0, inputs, stretch):
-        depth, weights = min(stretch, inputs - start), at(panels, (panel, start))
-        ahead = at(weights, depth * width) if start + depth < inputs else at(panels, following)
-        for turn in range(count):
+    """Multiply `num_rows` rows, from `first_tile` on, by one panel, and prefetch the start of the next."""
+    _, inputs, tile_height = x_tiles.shape
+    panel_width = panels.shape[2]
+    num_tiles = cdiv(num_rows, tile_height)
+    prefetch_width = cdiv(panel_width, num_tiles)  # elements of the next chunk, for each tile and input
+    # Chunks are of nearly equal length, since a short one would prefetch too little of the next.
+    num_chunks = cdiv(inputs, _MAX_CHUNK)
+    chunk = cdiv(inputs, num_chunks * SCALE_BLOCK) * SCALE_BLOCK
+
+    for start in range(0, inputs, chunk):
+        depth = min(chunk, inputs - start)
+        weights = at(panels, (panel, start))
+        is_last_chunk = start + depth >= inputs
+        next_chunk = at(panels, next_panel) if is_last_chunk else at(weights, depth * panel_width)
+        for tile in range(num_tiles):
             _tile(
-                min(height, rows - turn * height),
+                min(tile_height, num_rows - tile * tile_height),
                 depth,
-                (at(tiles, (first + turn, start)), 1, height),
+                (at(x_tiles, (first_tile + tile, start)), 1, tile_height),
                 (weights, PANEL_COLUMNS),
-                None if scales is None else _scales_from(scales, panel, start),
-                (at(corner, turn * height * stride), stride),
+                None if scales is None else _scales_operand(scales, panel, start),
+                (at(out, tile * tile_height * out_stride), out_stride),
                 start > 0,
-                (at(ahead, turn * depth * share // 2), share, depth * width // 2),
+                (
+                    at(next_chunk, tile * depth * prefetch_width // 2),
+                    prefetch_width,
+                    depth * panel_width // 2,
+                ),
             )
 
 
 @helper
-def _scales_from(scales: Array, panel: int, start: int) -> tuple[Any, int]:
-    """A pointer and its stride by block, which is 0 where one scale serves a whole output."""
-    block = MXFP4_BLOCK if scales.itemsize == 1 else SCALE_BLOCK
+def _scales_operand(scales: Array, panel: int, start: int) -> tuple[Pointer, int]:
+    """Return a pointer to a panel's scales from input `start` on, and their stride by block.
+
+    The stride is 0 for per-channel scales, where one scale serves all of an output's inputs.
+    """
+    block_length = MXFP4_BLOCK if scales.itemsize == 1 else SCALE_BLOCK
     stride = PANEL_COLUMNS if scales.shape[1] > 1 else 0
-    return at(at(scales, panel), start // block * stride), stride
+    return at(at(scales, panel), start // block_length * stride), stride

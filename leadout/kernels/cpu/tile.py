@@ -1,10 +1,10 @@
-"""The inner loop of matrix products and of attention: a few rows times a panel, held in registers.
+"""The micro-kernel of matmuls and of attention: a few rows times a panel of columns, summed in registers.
 
-Each output is one chain of multiply-adds in order of depth, whatever the tile's shape. That is what
-makes the products batch-invariant, and it costs nothing.
+Each output is one chain of multiply-adds in order of k, whatever the tile's shape. That makes the matmuls
+batch-invariant, and it costs nothing.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -12,131 +12,173 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
-from leadout.kernels.cpu.compiler import ARCHITECTURE, FEATURES
-from leadout.kernels.cpu.memory import (
-    BFLOAT16,
+from leadout.kernels.cpu.codegen import (
     F32,
     I32,
     I64,
-    MXFP4,
+    constant,
     emit_call,
+    emit_concatenate,
     emit_load,
     emit_multiply_add,
+    emit_permute,
     emit_prefetch,
-    emit_read,
-    emit_read_mxfp4,
-    emit_read_mxfp4_scales,
     emit_splat,
     emit_store,
 )
+from leadout.kernels.cpu.compiler import CPU_FEATURES, IS_ARM64
+from leadout.kernels.cpu.formats import BFLOAT16, MXFP4, emit_read, emit_read_mxfp4, emit_read_mxfp4_scales
 
 # A tile keeps rows * columns sums in registers, and leaves four registers for its operands.
-if "avx512f" in FEATURES:
-    PANEL_COLUMNS, TILE_ROWS = 32, 12
-elif "avx" in FEATURES or ARCHITECTURE in ("aarch64", "arm64"):
-    PANEL_COLUMNS, TILE_ROWS = 16, 6
+if "avx512f" in CPU_FEATURES:
+    PANEL_COLUMNS = 32
+    TILE_ROWS = 12
+elif "avx" in CPU_FEATURES or IS_ARM64:
+    PANEL_COLUMNS = 16
+    TILE_ROWS = 6
 else:
-    PANEL_COLUMNS, TILE_ROWS = 8, 6
+    PANEL_COLUMNS = 8
+    TILE_ROWS = 6
+
+_Strided = list[ir.Value]  # a pointer, then one stride for each of its indices
 
 
-def tile_of(columns: int) -> Any:
-    """Builds tile(rows, depth, x, panel, scales, out, resume, ahead), for 1 to TILE_ROWS rows:
+class _Operands(NamedTuple):
+    """The arguments of a tile, as LLVM values. `make_tile` describes them."""
 
-        out[row, :columns] = sum over k of x[row, k] * panel[k, :columns]
+    depth: ir.Value
+    x: _Strided
+    panel: _Strided
+    scales: _Strided | None
+    out: _Strided
+    accumulate: ir.Value
+    prefetch: _Strided
 
-    Operands are a pointer and its strides: `x` by row and by k, `panel` by k, and `out` by row.
-    `scales`, unless None, multiply the panel, and their stride is by block of k. The panel's stride
-    counts weights, of which MXFP4 has two to an element.
-    `resume` continues the sums already in `out`. `ahead` is prefetched as two streams, by turns, which memory
-    serves faster than one. Its strides are by pair of k, and by stream.
+
+def make_tile(columns: int) -> Any:
+    """Build the intrinsic tile(rows, depth, x, panel, scales, out, accumulate, prefetch), which computes
+
+        out[row, :columns] = sum over k < depth of x[row, k] * panel[k, :columns]
+
+    for 1 to TILE_ROWS rows. Its operands are tuples of a pointer and strides:
+
+    - `x`: (pointer, stride by row, stride by k).
+    - `panel`: (pointer, stride by k). The stride counts weights, of which MXFP4 has two to an element.
+    - `scales`: None, or (pointer, stride by block of k). They multiply the panel.
+    - `out`: (pointer, stride by row). If `accumulate`, the sums continue from what is there.
+    - `prefetch`: (pointer, stride by pair of k, stride by stream). It is fetched as two streams, by turns,
+      which memory serves faster than one.
     """
 
     @intrinsic
     def tile(
-        _: Any, rows: Any, depth: Any, x: Any, panel: Any, scales: Any, out: Any, resume: Any, ahead: Any
+        _: Any,
+        rows: Any,
+        depth: Any,
+        x: Any,
+        panel: Any,
+        scales: Any,
+        out: Any,
+        accumulate: Any,
+        prefetch: Any,
     ) -> Any:
-        if isinstance(scales, types.Optional):  # Numba rules out an array for None, but not the reverse
+        if isinstance(scales, types.Optional):
+            # Numba prunes the array's branch when an argument is None, but not None's when it is an array.
             scales = scales.type
 
-        def generate(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
-            operands = [cgutils.unpack_tuple(b, args[i]) for i in (2, 3, 5, 7)]
-            operands.append(None if scales == types.none else cgutils.unpack_tuple(b, args[4]))
-            for count in range(1, TILE_ROWS + 1):
-                with b.if_then(b.icmp_signed("==", args[0], I64(count))):
-                    _emit_tile(b, count, columns, panel[0].dtype, args[1], args[6], *operands)
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+            operands = _Operands(
+                depth=args[1],
+                x=cgutils.unpack_tuple(builder, args[2]),
+                panel=cgutils.unpack_tuple(builder, args[3]),
+                scales=None if scales == types.none else cgutils.unpack_tuple(builder, args[4]),
+                out=cgutils.unpack_tuple(builder, args[5]),
+                accumulate=args[6],
+                prefetch=cgutils.unpack_tuple(builder, args[7]),
+            )
+            # Sums stay in registers only if their number is fixed, so each row count gets its own code.
+            for num_rows in range(1, TILE_ROWS + 1):
+                with builder.if_then(builder.icmp_signed("==", args[0], I64(num_rows))):
+                    _emit_tile(builder, num_rows, columns, panel[0].dtype, operands)
 
-        return types.void(types.int64, types.int64, x, panel, scales, out, types.boolean, ahead), generate
+        signature = types.void(types.int64, types.int64, x, panel, scales, out, types.boolean, prefetch)
+        return signature, generate
 
     return tile
 
 
-def _emit_tile(
-    b: ir.IRBuilder, rows: int, columns: int, stored: Any, depth: ir.Value, resume: ir.Value, *operands: Any
-) -> None:
-    x, panel, out, ahead, scales = operands
-    floats, order = ir.VectorType(F32, columns), _lane_order(stored, columns)
-    if stored == MXFP4:
-        panel = [panel[0], b.udiv(panel[1], I64(2))]
+def _emit_tile(builder: ir.IRBuilder, rows: int, columns: int, stored_type: Any, operands: _Operands) -> None:
+    """Emit the tile's code for a fixed number of rows, and a panel of `stored_type`."""
+    floats = ir.VectorType(F32, columns)
+    column_of_lane = _column_of_each_lane(stored_type, columns)
+    panel = operands.panel
+    if stored_type == MXFP4:
+        panel = [panel[0], builder.udiv(panel[1], I64(2))]
 
-    def element(operand: list[ir.Value], *indices: ir.Value) -> ir.Value:
-        pointer, *strides = operand
-        for index, stride in zip(indices, strides, strict=True):
-            pointer = b.gep(pointer, [b.mul(index, stride)])
-        return pointer
+    sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(rows)]
+    with builder.if_then(operands.accumulate):
+        for row, row_sums in enumerate(sums):
+            previous = emit_load(builder, _emit_address(builder, operands.out, I64(row)), floats)
+            builder.store(emit_permute(builder, previous, column_of_lane), row_sums)
 
-    sums = [cgutils.alloca_once_value(b, floats(None)) for _ in range(rows)]
-    with b.if_then(resume):
-        for row, total in enumerate(sums):
-            b.store(_pick(b, emit_load(b, element(out, I64(row)), floats), order), total)
+    def emit_k_loop(start: ir.Value, end: ir.Value, scales: ir.Value | None) -> None:
+        with cgutils.for_range(builder, end, start) as loop:
+            k = loop.index
+            pair = builder.lshr(k, I64(1))
+            stream = builder.and_(k, I64(1))
+            emit_prefetch(builder, _emit_address(builder, operands.prefetch, pair, stream))
+            weights = _emit_load_weights(builder, _emit_address(builder, panel, k), stored_type, columns)
+            if scales is not None:
+                weights = builder.fmul(weights, scales)
+            for row, row_sums in enumerate(sums):
+                activation = builder.load(_emit_address(builder, operands.x, I64(row), k))
+                activations = emit_splat(builder, activation, columns)
+                updated = emit_multiply_add(builder, activations, weights, builder.load(row_sums))
+                builder.store(updated, row_sums)
 
-    def accumulate(start: ir.Value, end: ir.Value, factors: ir.Value | None) -> None:
-        with cgutils.for_range(b, end, start) as k:
-            emit_prefetch(b, element(ahead, b.lshr(k.index, I64(1)), b.and_(k.index, I64(1))))
-            weights = _emit_weights(b, element(panel, k.index), stored, columns)
-            if factors is not None:
-                weights = b.fmul(weights, factors)
-            for row, total in enumerate(sums):
-                factor = emit_splat(b, b.load(element(x, I64(row), k.index)), columns)
-                b.store(emit_multiply_add(b, factor, weights, b.load(total)), total)
-
-    if scales is None:
-        accumulate(I64(0), depth, None)
+    if operands.scales is None:
+        emit_k_loop(I64(0), operands.depth, None)
     else:
-        block = I64(MXFP4_BLOCK if stored == MXFP4 else SCALE_BLOCK)
-        with cgutils.for_range_slice(b, I64(0), depth, block) as (start, index):
-            source, end = (
-                element(scales, index),
-                emit_call(b, "llvm.smin.i64", I64, b.add(start, block), depth),
-            )
-            wide = (
-                emit_read_mxfp4_scales(b, source, columns)
-                if stored == MXFP4
-                else emit_load(b, source, floats)
-            )
-            accumulate(start, end, _pick(b, wide, order))
-    by_column = [order.index(column) for column in range(columns)]
-    for row, total in enumerate(sums):
-        emit_store(b, element(out, I64(row)), _pick(b, b.load(total), by_column))
+        block_length = I64(MXFP4_BLOCK if stored_type == MXFP4 else SCALE_BLOCK)
+        with cgutils.for_range_slice(builder, I64(0), operands.depth, block_length) as (start, block):
+            address = _emit_address(builder, operands.scales, block)
+            end = emit_call(builder, "llvm.smin.i64", I64, builder.add(start, block_length), operands.depth)
+            if stored_type == MXFP4:
+                block_scales = emit_read_mxfp4_scales(builder, address, columns)
+            else:
+                block_scales = emit_load(builder, address, floats)
+            emit_k_loop(start, end, emit_permute(builder, block_scales, column_of_lane))
+
+    lane_of_column = [column_of_lane.index(column) for column in range(columns)]
+    for row, row_sums in enumerate(sums):
+        address = _emit_address(builder, operands.out, I64(row))
+        emit_store(builder, address, emit_permute(builder, builder.load(row_sums), lane_of_column))
 
 
-def _lane_order(stored: Any, columns: int) -> list[int]:
-    """The column that `_emit_weights` puts in each lane."""
-    paired = stored in (BFLOAT16, MXFP4)
-    return [*range(0, columns, 2), *range(1, columns, 2)] if paired else [*range(columns)]
+def _emit_address(builder: ir.IRBuilder, operand: _Strided, *indices: ir.Value) -> ir.Value:
+    """Compute the address of one element of a strided operand."""
+    pointer, *strides = operand
+    for index, stride in zip(indices, strides, strict=True):
+        pointer = builder.gep(pointer, [builder.mul(index, stride)])
+    return pointer
 
 
-def _emit_weights(b: ir.IRBuilder, pointer: ir.Value, stored: Any, columns: int) -> ir.Value:
-    if stored == MXFP4:
-        return emit_read_mxfp4(b, pointer, columns)
-    if stored != BFLOAT16:
-        return emit_read(b, pointer, stored, columns)
-    # A word holds two columns: a shift widens the even one, and a mask the odd one.
+def _column_of_each_lane(stored_type: Any, columns: int) -> list[int]:
+    """Return the column that `_emit_load_weights` puts in each lane."""
+    if stored_type in (BFLOAT16, MXFP4):
+        return list(range(0, columns, 2)) + list(range(1, columns, 2))
+    return list(range(columns))
+
+
+def _emit_load_weights(builder: ir.IRBuilder, pointer: ir.Value, stored_type: Any, columns: int) -> ir.Value:
+    """Load one k of a panel as float32, in whichever order of columns is cheapest for its format."""
+    if stored_type == MXFP4:
+        return emit_read_mxfp4(builder, pointer, columns)
+    if stored_type != BFLOAT16:
+        return emit_read(builder, pointer, stored_type, columns)
+    # A 32-bit word holds two columns: a shift widens the even one, and a mask the odd one.
     words = ir.VectorType(I32, columns // 2)
-    pairs = emit_load(b, pointer, words)
-    even, odd = b.shl(pairs, words([16] * words.count)), b.and_(pairs, words([0xFFFF0000] * words.count))
-    both = b.shuffle_vector(even, odd, ir.VectorType(I32, columns)([*range(columns)]))
-    return b.bitcast(both, ir.VectorType(F32, columns))
-
-
-def _pick(b: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:
-    return b.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(lanes))
+    pairs = emit_load(builder, pointer, words)
+    even = builder.shl(pairs, constant(words, 16))
+    odd = builder.and_(pairs, constant(words, 0xFFFF0000))
+    return builder.bitcast(emit_concatenate(builder, even, odd), ir.VectorType(F32, columns))

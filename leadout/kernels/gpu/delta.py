@@ -20,18 +20,18 @@ _DELTA_EPS = tl.constexpr(DELTA_EPS)
 
 
 def gated_delta(gpu: Gpu, x: Tensor, weights: DeltaWeights, batch: Batch, states: DeltaStates) -> Tensor:
-    (_, heads, key_size, value_size), (channels, taps) = states.matrices.shape, weights.convolution.shape
-    (tokens, width), sequences, guesses = x.shape, len(batch.page_tables), states.logs.shape[1]
+    (_, heads, key_size, value_size), (channels, taps) = states.recurrent.shape, weights.convolution.shape
+    (tokens, width), sequences, guesses = x.shape, len(batch.page_tables), states.replay_log.shape[1]
     mixed, out = gpu.empty(tokens + sequences * guesses, width), gpu.empty(tokens, heads, value_size).zero_()
     shared = mixed, batch.starts, batch.page_tables, batch.page_tables.stride(0), guesses, width, channels
     gpu.launch(_convolve, sequences, triton.cdiv(width, _COLUMNS))(
-        *(x, x.stride(0), weights.convolution.contiguous(), states.recent, states.logs, *shared),
+        *(x, x.stride(0), weights.convolution.contiguous(), states.conv, states.replay_log, *shared),
         *(taps, triton.next_power_of_2(taps), triton.next_power_of_2(max(guesses, 1)), _ROWS, _COLUMNS),
     )
     keys = triton.next_power_of_2(key_size)
     values = min(max(_STATE // keys, 1), triton.next_power_of_2(value_size))
     gpu.launch(_recur, triton.cdiv(value_size, values), heads, sequences)(
-        *(states.matrices, weights.decay_rates, weights.decay_biases, out, *shared),
+        *(states.recurrent, weights.decay_rates, weights.decay_biases, out, *shared),
         *(heads, key_size, value_size, key_size**-0.5, keys, values),
         num_warps=1,
     )

@@ -8,11 +8,13 @@ import triton.language as tl
 from torch import Tensor, int64
 from triton.language import constexpr, tensor
 
-from leadout.kernels.constants import MIX_FIRST, MIX_SECOND, STRIDE
+from leadout.kernels.constants import SPLITMIX_GAMMA, SPLITMIX_MULTIPLIER_1, SPLITMIX_MULTIPLIER_2
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.interface import SamplingMetadata
 
-_STRIDE, _MIX_FIRST, _MIX_SECOND = tl.constexpr(STRIDE), tl.constexpr(MIX_FIRST), tl.constexpr(MIX_SECOND)
+_STRIDE = tl.constexpr(SPLITMIX_GAMMA)
+_MIX_FIRST = tl.constexpr(SPLITMIX_MULTIPLIER_1)
+_MIX_SECOND = tl.constexpr(SPLITMIX_MULTIPLIER_2)
 _LIMIT, _INFINITY = tl.constexpr(2.0**100), tl.constexpr(float("inf"))
 _CHUNK, _SWEEP = 2048, 4096
 # One binary wherever the logits lie in memory, since another could add them up in another order.

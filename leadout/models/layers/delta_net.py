@@ -39,7 +39,7 @@ class GatedDelta:
         self.qkvz = Linear(weights, {f"{name}.in_proj_qkv": channels, f"{name}.in_proj_z": values}, hidden)
         # FP8 checkpoints spare these two, and in one stack they would widen the rest.
         self.rates = Linear(weights, {f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads}, hidden)
-        convolution = weights.tensor(f"{name}.conv1d.weight", (whole.channels, 1, whole.taps))
+        convolution = weights.tensor(f"{name}.conv1d.weight", (whole.channels, 1, whole.conv_kernel_size))
         self.weights = DeltaWeights(
             torch.cat([convolution[part.indices, 0] for part in channels]),
             weights.tensor(f"{name}.A_log", (heads.total,)).exp()[heads.indices].clone(),

@@ -29,7 +29,7 @@ def _describe(layer: Any) -> DenseLayer:
         qkv=attention.qkv.matrix,
         qkv_bias=attention.qkv.bias,
         head_norms=attention.norm_weights,
-        sight=attention.sight,
+        attention_params=attention.sight,
         out=attention.out.matrix,
         mlp_norm=layer.mlp_norm.weight,
         gate_up=mlp.gate_up.matrix,

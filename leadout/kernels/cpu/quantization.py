@@ -1,0 +1,177 @@
+"""Quantizes weights and activations to integers, in the layout that `quantized_tile.py` describes."""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from leadout.kernels.constants import QUANT_GROUP_SIZE
+from leadout.kernels.cpu.compiler import helper, kernel
+from leadout.kernels.cpu.formats import read
+from leadout.kernels.cpu.memory import Pointer, at, cast
+from leadout.kernels.cpu.quantized_tile import ACTIVATION_WORDS, CODE_WORDS
+from leadout.kernels.cpu.tile import PANEL_COLUMNS
+from leadout.kernels.cpu.vector import (
+    LANES,
+    Vector,
+    load,
+    maximum,
+    minimum,
+    reduce_max,
+    reduce_sum,
+    round_to_nearest,
+    splat,
+    store_int8,
+)
+
+Array = np.ndarray
+_TINY = 1e-30  # the smallest divisor, for groups that are constant
+# The int4 fit tries cutting a group's range into this many intervals. Beyond 15, its ends are clipped.
+_INT4_INTERVALS = (14.6, 15.0, 15.4, 15.8, 16.3)
+
+
+@kernel
+def quantize_weight(weight: Array, panels: Array, bits: int) -> None:
+    """Quantize `weight`, float32 [outputs, inputs], into zeroed `panels`, uint8 [panels, groups, bytes]."""
+    outputs, inputs = weight.shape
+    for panel in prange(len(panels)):
+        for column in range(min(PANEL_COLUMNS, outputs - panel * PANEL_COLUMNS)):
+            for group in range(panels.shape[1]):
+                first_input = group * QUANT_GROUP_SIZE
+                values = at(weight, (panel * PANEL_COLUMNS + column, first_input))
+                count = min(inputs - first_input, QUANT_GROUP_SIZE)
+                packed = at(panels, (panel, group))
+                codes = at(packed, 4 * column)
+                _quantize_group(values, count, bits, codes, _scale_address(packed, column, bits))
+
+
+@kernel
+def embed(token_ids: Array, panels: Array, bits: int, inputs: int) -> Array:
+    """Gather and dequantize rows of a quantized weight, as [tokens, inputs]."""
+    out = np.empty((len(token_ids), inputs), np.float32)
+    for row in prange(len(token_ids)):
+        panel, column = divmod(token_ids[row], PANEL_COLUMNS)
+        for k in range(inputs):
+            packed = at(panels, (panel, k // QUANT_GROUP_SIZE))
+            offset, shift = _code_location(k % QUANT_GROUP_SIZE, bits)
+            code = (packed[4 * column + offset] >> shift) & ((1 << bits) - 1)
+            scale_address = _scale_address(packed, column, bits)
+            scale = read(scale_address)
+            zero_point = -128 * scale if bits == 8 else read(at(scale_address, PANEL_COLUMNS))
+            out[row, k] = scale * code + zero_point
+    return out
+
+
+@helper
+def quantize_activations(x: Array) -> Array:
+    """Quantize `x`, [rows, inputs], to symmetric int8, as int32 words [groups, rows, ACTIVATION_WORDS]."""
+    num_rows, inputs = x.shape
+    num_groups = math.ceil(inputs / QUANT_GROUP_SIZE)
+    out = np.empty((num_groups, num_rows, ACTIVATION_WORDS), np.int32)
+    for row in range(num_rows):
+        for group in range(num_groups):
+            first_input = group * QUANT_GROUP_SIZE
+            front, back = _load_group(at(x, (row, first_input)), inputs - first_input)
+            scale = max(_abs_max(front, back) / 127, _TINY)
+            front_codes = round_to_nearest(front * splat(1 / scale))
+            back_codes = round_to_nearest(back * splat(1 / scale))
+
+            words = at(out, (group, row))
+            store_int8(words, front_codes)
+            store_int8(at(words, LANES // 4), back_codes)
+            floats = cast(at(words, CODE_WORDS), np.float32)
+            floats[0] = scale
+            floats[1] = scale * reduce_sum(front_codes + back_codes)
+    return out
+
+
+@helper
+def _quantize_group(values: Pointer, count: int, bits: int, codes: Pointer, scale_address: Pointer) -> None:
+    """Quantize one output's group of `count` weights, and store its codes, scale and zero point."""
+    front, back = _load_group(values, count)
+    if bits == 8:
+        # The maximum ignores NaNs. Adding 0 times the sum keeps a broken weight from being hidden.
+        exact_scale = _abs_max(front, back) / 126.5 + 0 * reduce_sum(front + back)
+        scale = _store_bfloat16(scale_address, exact_scale)
+        zero_point = -128 * scale
+    else:
+        exact_scale, exact_zero_point = _fit_int4(front, back)
+        scale = _store_bfloat16(scale_address, exact_scale)
+        zero_point = _store_bfloat16(at(scale_address, PANEL_COLUMNS), exact_zero_point)
+    for k in range(count):
+        code = round((values[k] - zero_point) / max(scale, _TINY))
+        code = min(max(code, 0), (1 << bits) - 1)
+        offset, shift = _code_location(k, bits)
+        codes[offset] |= code << shift
+
+
+@helper
+def _fit_int4(front: Vector, back: Vector) -> tuple[float, float]:
+    """Return the scale and zero point with the least squared error for a group, among a few candidates.
+
+    Each candidate rounds the group to codes, and then fits a line from codes to values by least squares.
+    """
+    lowest = -reduce_max(splat(0) - minimum(front, back))
+    highest = reduce_max(maximum(front, back))
+    middle = (lowest + highest) / 2
+    mean = reduce_sum(front + back) / QUANT_GROUP_SIZE
+
+    best_gain = 0.0
+    scale = 0.0
+    zero_point = mean
+    for intervals in _INT4_INTERVALS:
+        inverse_scale = splat(intervals / max(highest - lowest, _TINY))
+        front_codes = _nearest_int4_codes((front - splat(middle)) * inverse_scale)
+        back_codes = _nearest_int4_codes((back - splat(middle)) * inverse_scale)
+        code_sum = reduce_sum(front_codes + back_codes)
+        code_squares = reduce_sum(front_codes * front_codes + back_codes * back_codes)
+        # Both are sums over the group, not means.
+        variance = code_squares - code_sum * code_sum / QUANT_GROUP_SIZE
+        covariance = reduce_sum(front_codes * front + back_codes * back) - code_sum * mean
+        slope = covariance / max(variance, _TINY)
+        gain = slope * covariance  # the part of the squared error that this line removes
+        if variance > 0 and gain > best_gain:
+            best_gain = gain
+            scale = slope
+            zero_point = mean - scale * code_sum / QUANT_GROUP_SIZE
+    return scale, zero_point
+
+
+@helper
+def _nearest_int4_codes(centred: Vector) -> Vector:
+    """Round values that are centred on 0, in units of the scale, to codes from 0 to 15."""
+    return minimum(maximum(round_to_nearest(centred + splat(7.5)), splat(0)), splat(15))
+
+
+@helper
+def _store_bfloat16(address: Pointer, value: float) -> float:
+    """Store the nearest bfloat16 to `value`, and return what was stored."""
+    address[0] = (np.float32(value).view(np.uint32) + 0x8000) >> 16
+    return read(address)
+
+
+@helper
+def _scale_address(packed_group: Pointer, column: int, bits: int) -> Pointer:
+    """Return a pointer to a column's bfloat16 scale. Its zero point is PANEL_COLUMNS elements further on."""
+    code_bytes = PANEL_COLUMNS * QUANT_GROUP_SIZE * bits // 8
+    return at(cast(at(packed_group, code_bytes), np.uint16), column)
+
+
+@helper
+def _code_location(k: int, bits: int) -> tuple[int, int]:
+    """Locate the code of a group's input `k`: its byte's offset from the column's first, and its shift."""
+    nibble, byte = divmod(k, QUANT_GROUP_SIZE * bits // 8)
+    word, byte_in_word = divmod(byte, 4)
+    return word * 4 * PANEL_COLUMNS + byte_in_word, 4 * nibble
+
+
+@helper
+def _load_group(values: Pointer, count: int) -> tuple[Vector, Vector]:
+    """Load a quantization group as two vectors, padded with zeros beyond `count`."""
+    return load(values, count, 0), load(at(values, LANES), max(count - LANES, 0), 0)
+
+
+@helper
+def _abs_max(front: Vector, back: Vector) -> float:
+    """Return the largest magnitude in a group."""
+    return reduce_max(maximum(maximum(front, back), splat(0) - minimum(front, back)))
