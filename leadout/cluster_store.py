@@ -1,4 +1,4 @@
-"""Small notes in Ray's own store, which any process can read and which outlive their authors."""
+"""Small JSON values in Ray's key-value store. Any process can read them, and they outlive their writers."""
 
 import json
 from dataclasses import dataclass
@@ -11,20 +11,33 @@ _NAMESPACE = "leadout"
 
 @dataclass(frozen=True)
 class ClusterStore:
-    """Each call blocks for a round trip to the cluster's head."""
+    """One topic of one application's values. Each call blocks for a round trip to the cluster's head."""
 
     application: str
     topic: str
 
-    def post(self, author: str, note: Any) -> None:
-        """Replaces that author's last note."""
-        internal_kv._internal_kv_put(self._prefix + author, json.dumps(note), namespace=_NAMESPACE)
+    def post(self, key: str, value: Any) -> None:
+        """Set a key's value."""
+        internal_kv._internal_kv_put(self._prefix + key, json.dumps(value), namespace=_NAMESPACE)
+
+    def post_if_absent(self, key: str, value: Any) -> bool:
+        """Set a key's value unless it has one, atomically. Returns whether it was set."""
+        existed = internal_kv._internal_kv_put(
+            self._prefix + key, json.dumps(value), overwrite=False, namespace=_NAMESPACE
+        )
+        return not existed
+
+    def delete(self, key: str) -> None:
+        internal_kv._internal_kv_del(self._prefix + key, namespace=_NAMESPACE)
 
     def read(self) -> dict[str, Any]:
-        """The latest note of every author, living or dead."""
-        keys = internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE)
-        notes = {key.decode(): internal_kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys}
-        return {key.removeprefix(self._prefix): json.loads(note) for key, note in notes.items() if note}
+        """Return every key of the topic with its value."""
+        values = {}
+        for full_key in internal_kv._internal_kv_list(self._prefix, namespace=_NAMESPACE):
+            encoded = internal_kv._internal_kv_get(full_key, namespace=_NAMESPACE)
+            if encoded:
+                values[full_key.decode().removeprefix(self._prefix)] = json.loads(encoded)
+        return values
 
     @property
     def _prefix(self) -> str:

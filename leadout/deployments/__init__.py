@@ -2,6 +2,6 @@
 
 import os
 
-# Target and Drafter use the same cores by turns, so OpenMP's threads must sleep soon after a pass:
-# they wait out the gap between two kernels, and no longer. It reads this once, when torch loads it.
+# A Target and a Drafter take turns on the same cores, so OpenMP's threads should spin through the gap
+# between two kernels and then sleep. OpenMP reads this once, when torch loads it.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -1,4 +1,4 @@
-"""The ranks of one replica's model. The replica is rank 0, and starts an actor for each of the others."""
+"""The tensor-parallel ranks of one replica. The replica is rank 0, and starts an actor for each other."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ import ray
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from leadout.deployments.replicas import Location, actor_location, settle_in
+from leadout.deployments.replicas import Location, actor_location, prepare_process
 from leadout.deployments.wire import Address, dial, open_line, pick_up
 from leadout.distributed.group import ConnectedTensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
@@ -28,133 +28,158 @@ from leadout.kernels.backends import default_device
 logger = logging.getLogger(__name__)
 
 
-class Rank:
-    """Once it has joined, its orders come over a socket, and Ray only watches it."""
+class RankWorker:
+    """The actor of one rank after the first. Its work arrives over a socket, and Ray only watches it."""
 
     def __init__(self) -> None:
-        settle_in()
+        prepare_process()
 
     def location(self) -> Location:
         return actor_location()
 
-    def follow(
+    def run(
         self,
         resolved: ResolvedConfig,
-        of_target: bool,
+        is_target: bool,
         rank: int,
         locations: Sequence[Location],
         leader: Address,
     ) -> NoReturn:
-        checkpoint = resolved.checkpoints[0 if of_target else 1]
-        # Kept even after a failure, so that rank 0 hears of its cause before it finds the sockets closed.
-        self._line = dial(leader)
-        self._group = _join(resolved, rank, locations, [self._line])
+        """Load this rank's shard of the target or the drafter, and run what rank 0 broadcasts."""
+        checkpoint = resolved.checkpoints[0 if is_target else 1]
+        # These outlive a failure, so that rank 0 learns its cause before it finds the sockets closed.
+        self._connection = dial(leader)
+        self._group = _join_group(resolved, rank, locations, [self._connection])
         ModelRunner.load(resolved, checkpoint, group=self._group).follow()
 
 
 class Ranks:
-    """A replica without one of its ranks is of no use, and may be stuck on a GPU for good, so it exits."""
+    """Starts and watches a replica's rank workers.
+
+    A replica that loses a rank is of no use, and may be stuck in a collective for good, so it exits.
+    """
 
     def __init__(self) -> None:
-        self._actors: list[Any] = []
-        self._locations: list[Location] = []
+        self._workers: list[Any] = []
+        self._worker_locations: list[Location] = []
 
     def load(self, resolved: ResolvedConfig, checkpoint: Checkpoint) -> ModelRunner:
+        """Load a checkpoint on as many ranks as it is sharded for, and return rank 0's model runner."""
         if checkpoint.ranks == 1:
             return ModelRunner.load(resolved, checkpoint)
-        self._actors = _start_actors(checkpoint.ranks)
-        self._locations = ray.get([actor.location.remote() for actor in self._actors])
-        locations, host = [actor_location(), *self._locations], ray.util.get_node_ip_address()
-        listener, address = open_line(host)
-        following = {
-            rank: actor.follow.remote(
-                resolved, checkpoint is resolved.target, rank, locations, address
-            ).future()
-            for rank, actor in enumerate(self._actors, 1)
+
+        self._workers = _start_workers(checkpoint.ranks)
+        self._worker_locations = ray.get([worker.location.remote() for worker in self._workers])
+        locations = [actor_location(), *self._worker_locations]
+        listener, address = open_line(ray.util.get_node_ip_address())
+        is_target = checkpoint is resolved.target
+        # A worker's call ends only if the worker fails.
+        worker_calls = {
+            rank: worker.run.remote(resolved, is_target, rank, locations, address).future()
+            for rank, worker in enumerate(self._workers, start=1)
         }
 
-        def lead() -> ModelRunner:
-            lines = _answer(listener, address.key, len(self._actors))
-            return ModelRunner.load(resolved, checkpoint, group=_join(resolved, 0, locations, lines))
+        def load_rank_zero() -> ModelRunner:
+            connections = _accept_workers(listener, address.key, len(self._workers))
+            group = _join_group(resolved, 0, locations, connections)
+            return ModelRunner.load(resolved, checkpoint, group=group)
 
         # On a thread, which is abandoned if it is left waiting for a rank that has failed.
-        leading = ThreadPoolExecutor(1).submit(lead)
-        wait([leading, *following.values()], return_when=FIRST_COMPLETED)
-        for rank, ending in following.items():
-            if ending.done():
-                raise StartupError(f"Rank {rank} failed to start: {_cause(ending)}") from ending.exception()
-        runner = leading.result()
-        for rank, ending in following.items():
-            ending.add_done_callback(partial(_exit_without, rank))
+        loading = ThreadPoolExecutor(1).submit(load_rank_zero)
+        wait([loading, *worker_calls.values()], return_when=FIRST_COMPLETED)
+        for rank, call in worker_calls.items():
+            if call.done():
+                raise StartupError(f"Rank {rank} failed to start: {_cause(call)}") from call.exception()
+        runner = loading.result()
+        for rank, call in worker_calls.items():
+            call.add_done_callback(partial(_exit_after_rank_failure, rank))
         return runner
 
     def locations(self) -> list[Location]:
-        """Of each rank after the first."""
-        return self._locations
+        """The location of each rank after the first."""
+        return self._worker_locations
 
     async def check_health(self) -> None:
-        """A rank's death is noticed at once, without this. A frozen one makes Serve's check time out."""
-        await asyncio.gather(*(actor.location.remote() for actor in self._actors))
+        """Ping every worker, so that a frozen one makes Serve's health check time out."""
+        await asyncio.gather(*(worker.location.remote() for worker in self._workers))
 
 
-def _start_actors(ranks: int) -> list[Any]:
-    group = ray.util.get_current_placement_group()
-    bundles = group.bundle_specs if group else []
-    if group is None or len(bundles) != ranks:
+def _start_workers(num_ranks: int) -> list[Any]:
+    """Start an actor in each bundle of the replica's placement group but the first."""
+    placement_group = ray.util.get_current_placement_group()
+    bundles = placement_group.bundle_specs if placement_group else []
+    if placement_group is None or len(bundles) != num_ranks:
         raise StartupError(
-            f"{ranks} ranks need as many placement_group_bundles, and this replica has {len(bundles)}. "
+            f"{num_ranks} ranks need as many placement_group_bundles, and this replica has {len(bundles)}. "
             "Leave that key out of the config."
         )
-    actors = []
-    for index, bundle in enumerate(map(dict, bundles[1:]), 1):
+    workers = []
+    for rank in range(1, num_ranks):
+        resources = dict(bundles[rank])
         options = {
-            "num_cpus": bundle.pop("CPU", 0),
-            "num_gpus": bundle.pop("GPU", 0),
-            "memory": bundle.pop("memory", None),
-            "resources": bundle,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
-            "max_concurrency": 2,  # one call follows rank 0 for ever
+            "num_cpus": resources.pop("CPU", 0),
+            "num_gpus": resources.pop("GPU", 0),
+            "memory": resources.pop("memory", None),
+            "resources": resources,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(placement_group, rank),
+            "max_concurrency": 2,  # `run` never returns, and health checks need a thread too
         }
-        actors.append(ray.remote(Rank).options(**options).remote())
-    return actors
+        workers.append(ray.remote(RankWorker).options(**options).remote())
+    return workers
 
 
-def _answer(listener: socket.socket, key: bytes, callers: int) -> list[Connection]:
-    lines: list[Connection] = []
+def _accept_workers(listener: socket.socket, key: bytes, num_workers: int) -> list[Connection]:
+    """Accept a connection from every worker, ignoring callers that lack the key."""
+    connections: list[Connection] = []
     with listener:
-        while len(lines) < callers:
+        while len(connections) < num_workers:
             with suppress(ConnectionError, BlockingIOError, EOFError, AuthenticationError):
-                lines.append(pick_up(listener.accept()[0], key))
-    return lines
+                caller, _ = listener.accept()
+                connections.append(pick_up(caller, key))
+    return connections
 
 
-def _join(
-    resolved: ResolvedConfig, rank: int, locations: Sequence[Location], lines: list[Connection]
+def _join_group(
+    resolved: ResolvedConfig, rank: int, locations: Sequence[Location], connections: list[Connection]
 ) -> ConnectedTensorParallelGroup:
-    """This must come before anything uses CUDA, which reads its list of cards once."""
-    mine = locations[rank]
-    if mine["gpus"]:
-        # Ray shows an actor its own card alone, and NCCL needs to see the others to reach them directly.
-        # Rank 0's comes first, because a new thread starts on the first and only a replica has several.
-        cards = [gpu for each in locations if each["node"] == mine["node"] for gpu in each["gpus"]]
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, dict.fromkeys(cards)))
-        if torch.cuda.is_available():
-            if len({*cards}) < len(cards):
-                raise StartupError(
-                    "Two ranks were given the same GPU, which NCCL refuses. Use placement: dedicated."
-                )
-            torch.cuda.set_device(cards.index(mine["gpus"][0]))
-    host, batch_invariant = ray.util.get_node_ip_address(), resolved.settings.batch_invariant
-    return ConnectedTensorParallelGroup(rank, len(locations), lines, host, default_device(), batch_invariant)
+    """Join the tensor-parallel group. Call this before anything uses CUDA, which lists its GPUs once."""
+    if locations[rank]["gpus"]:
+        _select_gpu(locations[rank], locations)
+    host = ray.util.get_node_ip_address()
+    batch_invariant = resolved.settings.batch_invariant
+    return ConnectedTensorParallelGroup(
+        rank, len(locations), connections, host, default_device(), batch_invariant
+    )
 
 
-def _cause(ending: Future[Any]) -> str:
-    error = ending.exception()
-    return " ".join(str(getattr(error, "cause", None) or error).split())
+def _select_gpu(own: Location, locations: Sequence[Location]) -> None:
+    """Make the GPUs of all ranks on this node visible, and this rank's the current one.
+
+    Ray shows an actor its own GPU alone, but NCCL must see the others to reach them directly. Rank 0's comes
+    first, because a new thread starts on the first GPU and only rank 0 has several threads.
+    """
+    gpus = []
+    for location in locations:
+        if location["node"] == own["node"]:
+            gpus.extend(location["gpus"])
+    distinct_gpus = list(dict.fromkeys(gpus))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(str(gpu) for gpu in distinct_gpus)
+    if not torch.cuda.is_available():
+        return
+    if len(distinct_gpus) < len(gpus):
+        raise StartupError("Two ranks were given the same GPU, which NCCL refuses. Use placement: dedicated.")
+    torch.cuda.set_device(gpus.index(own["gpus"][0]))
 
 
-def _exit_without(rank: int, ending: Future[Any]) -> NoReturn:
+def _cause(call: Future[Any]) -> str:
+    """The error that ended a worker's call, on one line and without Ray's traceback."""
+    error = call.exception()
+    cause = getattr(error, "cause", None) or error
+    return " ".join(str(cause).split())
+
+
+def _exit_after_rank_failure(rank: int, call: Future[Any]) -> NoReturn:
     logger.error(
-        "Rank %d has failed, so this replica exits and Serve will replace it: %s", rank, _cause(ending)
+        "Rank %d has failed, so this replica exits and Serve will replace it: %s", rank, _cause(call)
     )
     os._exit(1)

@@ -9,21 +9,26 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 
 @dataclass(frozen=True)
 class Ranking:
-    """Passed to a call as `ranking`. It stays in the caller's process, and the replica gets `()`."""
+    """A function that orders replicas, passed to a Serve call as its `ranking` argument."""
 
     best_first: Callable[[Sequence[RunningReplica]], list[RunningReplica]]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as an empty tuple, because the function is of use only in the caller's process."""
         return tuple, ()
 
 
 class CallersChoice(RequestRouter):
+    """A Serve request router that tries replicas in the order of the call's `Ranking`, if it has one."""
+
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
         if pending_request is None:
             return [candidate_replicas]
+        # Without this, Serve would ask again at once while no replica takes the call.
         pending_request.routing_context.should_backoff = True
-        if ranking := pending_request.kwargs.get("ranking"):
-            return [[replica] for replica in ranking.best_first(candidate_replicas)]
-        return [candidate_replicas]
+        ranking = pending_request.kwargs.get("ranking")
+        if not ranking:
+            return [candidate_replicas]
+        return [[replica] for replica in ranking.best_first(candidate_replicas)]

@@ -1,62 +1,46 @@
-"""What the deployments share: where a replica runs and listens, and asking all the replicas of a pool."""
+"""A replica's own process: how it is set up, where it runs, and when it must stop."""
 
 import asyncio
 import logging
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
-from ray.serve.handle import DeploymentHandle
 
-Location = dict[str, Any]  # pid, node and gpus
+Location = dict[str, Any]  # "pid", "node" and "gpus", as /status shows them
 
-_ANSWER_TIMEOUT_S, _DRAIN_POLL_S = 4.0, 0.5
+_DRAIN_POLL_S = 0.5
 
 
-def settle_in() -> None:
-    """The first thing that every replica does."""
-    if not ray.get_gpu_ids():  # Ray would let it see every card
+def prepare_process() -> None:
+    """Set up GPU visibility, logging and ports. Every replica and rank calls this first."""
+    if not ray.get_gpu_ids():
+        # Ray lets an actor that asked for no GPU see them all.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # Serve turns a replica's sys.stderr into its log file, and our messages are for the operator.
-    logging.getLogger("leadout").addHandler(logging.StreamHandler(sys.__stderr__))
-    logging.getLogger("leadout").setLevel(logging.INFO)
-    _stay_on_loopback()
-    sys.unraisablehook = _report_all_but_exits
-
-
-def _report_all_but_exits(ignored: "sys.UnraisableHookArgs") -> None:
-    """Ray raises SystemExit at each SIGTERM. A second one lands in a destructor, and reads like a crash."""
-    if not isinstance(ignored.exc_value, SystemExit):
-        sys.__unraisablehook__(ignored)
-
-
-def _stay_on_loopback() -> None:
-    """Serve opens a port for each replica on every interface, even on a loopback node, and has no setting."""
-    node = ray.util.get_node_ip_address()
-    if node.startswith("127."):
-        private: Any = import_module("ray.serve._private.replica")
-        bind = private.add_port_to_grpc_server
-        private.add_port_to_grpc_server = lambda server, address: bind(server, address.replace("[::]", node))
+    # Serve redirects sys.stderr to the replica's log file, but our messages are for the operator.
+    logger = logging.getLogger("leadout")
+    logger.addHandler(logging.StreamHandler(sys.__stderr__))
+    logger.setLevel(logging.INFO)
+    _bind_to_loopback()
+    sys.unraisablehook = _report_unless_exit
 
 
 def actor_location() -> Location:
+    """The process id, node and GPUs of the calling actor."""
     gpus = [int(gpu) if str(gpu).isdigit() else gpu for gpu in ray.get_gpu_ids()]
     return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id(), "gpus": gpus}
 
 
 def replica_location() -> Location:
+    """The calling replica's location, with its id under "replica"."""
     return {"replica": serve.get_replica_context().replica_id.unique_id} | actor_location()
 
 
-async def drain_notice() -> float:
-    """Returns once this replica is told to stop, with the seconds left until it is killed.
+async def wait_for_drain() -> float:
+    """Wait until Serve tells this replica to stop, and return the seconds left until it is killed.
 
     Serve has no hook for that: a destructor runs only after the last request has ended.
     """
@@ -67,26 +51,24 @@ async def drain_notice() -> float:
     return replica._deployment_config.graceful_shutdown_timeout_s - _DRAIN_POLL_S
 
 
-async def ask_all(
-    pool: DeploymentHandle | None, method: str, enough: Callable[[Any], bool] | None = None
-) -> list[Any]:
-    """Leaves out replicas that are dead, draining or stalled. It stops at an answer that is `enough`."""
-    if pool is None:
-        return []
-    try:
-        # The public call gives all the answers or none.
-        calls = await asyncio.wait_for(
-            pool.broadcast(method)._fetch_replica_results_async(), _ANSWER_TIMEOUT_S
-        )
-    except (DeploymentUnavailableError, TimeoutError):
-        return []
-    waits = [asyncio.ensure_future(_answer(call)) for call in calls]
-    for wait in asyncio.as_completed(waits):
-        if (answer := await wait) is not None and enough and enough(answer):
-            return [answer]
-    return [answer for wait in waits if (answer := wait.result()) is not None]
+def _report_unless_exit(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Print an exception that was raised in a destructor, unless it is SystemExit.
+
+    Ray raises SystemExit at each SIGTERM. A second one lands in a destructor, and would read like a crash.
+    """
+    if not isinstance(unraisable.exc_value, SystemExit):
+        sys.__unraisablehook__(unraisable)
 
 
-async def _answer(call: Any) -> Any:
-    with suppress(RayError, RayServeException, TimeoutError):
-        return await asyncio.wait_for(call.get_async(), _ANSWER_TIMEOUT_S)
+def _bind_to_loopback() -> None:
+    """On a loopback node, keep the replica's gRPC port there. Serve would open it on every interface."""
+    node_address = ray.util.get_node_ip_address()
+    if not node_address.startswith("127."):
+        return
+    serve_replica: Any = import_module("ray.serve._private.replica")
+    add_port = serve_replica.add_port_to_grpc_server
+
+    def add_loopback_port(server: Any, address: str) -> Any:
+        return add_port(server, address.replace("[::]", node_address))
+
+    serve_replica.add_port_to_grpc_server = add_loopback_port

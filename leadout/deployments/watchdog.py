@@ -3,17 +3,32 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-_GRACE_S, _SLOWDOWN_ALLOWED = 20.0, 10.0
+from leadout.deployments.timeouts import DEFAULT_TIMEOUTS
+
+_MAX_SLOWDOWN = 10.0
+
+
+class _Task(NamedTuple):
+    started_at: float
+    expected_seconds: Callable[[], float]
 
 
 class Watchdog:
-    def __init__(self) -> None:
-        self._task: tuple[float, Callable[[], float]] | None = None
+    """Times the task that one thread is running, so that another thread can ask whether it has hung."""
+
+    def __init__(
+        self, grace_s: float = DEFAULT_TIMEOUTS.hang_grace_s, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._grace_s = grace_s
+        self._clock = clock
+        self._task: _Task | None = None
 
     @contextmanager
     def watching(self, expected_seconds: Callable[[], float]) -> Iterator[None]:
-        self._task = time.monotonic(), expected_seconds
+        """Time the block. `expected_seconds` is called only once the grace period is over."""
+        self._task = _Task(self._clock(), expected_seconds)
         try:
             yield
         finally:
@@ -21,7 +36,11 @@ class Watchdog:
 
     @property
     def hung(self) -> bool:
-        if (task := self._task) is None:
+        """Whether the current task has taken the grace period and ten times its expected time."""
+        task = self._task
+        if task is None:
             return False
-        overrun = time.monotonic() - task[0] - _GRACE_S
-        return overrun > 0 and overrun > _SLOWDOWN_ALLOWED * task[1]()
+        overrun = self._clock() - task.started_at - self._grace_s
+        if overrun <= 0:
+            return False
+        return overrun > _MAX_SLOWDOWN * task.expected_seconds()

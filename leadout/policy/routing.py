@@ -1,114 +1,162 @@
-"""Which target a request goes to, and how many it may lose before it is given up."""
+"""Which target a request goes to, and how many targets it may lose before it is given up."""
 
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-_SHORTEST_PREFIX = 16
-_MOST_PREFIXES = 100_000
-_MOST_STRIKES, _MOST_LOSSES = 3, 5
+_MIN_PREFIX_TOKENS = 16
+_MAX_PREFIXES = 100_000
+_FAILURES_BEFORE_QUARANTINE = 2
+_MAX_FAILURES_AT_ONE_TOKEN = 3
+_MAX_FAILURES = 5
 
 
 class LoadTable:
-    """Where this Router's requests are, and where recent prefixes went. Safe to share between threads."""
+    """Which target has each of one Router's requests, and which got each recent prompt prefix.
+
+    It is safe to share between threads.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._prefixes: dict[str, list[int]] = {}  # of each open request
-        self._homes: dict[str, str] = {}
-        self._depths: Counter[str] = Counter()
-        self._prefix_homes: OrderedDict[int, str] = OrderedDict()
+        self._prefixes_by_request: dict[str, list[int]] = {}
+        self._target_by_request: dict[str, str] = {}
+        self._depth_by_target: Counter[str] = Counter()
+        self._target_by_prefix: OrderedDict[int, str] = OrderedDict()  # least recently used first
 
     @contextmanager
     def open(self, request_id: str, prompt: Sequence[int], salt: str) -> Iterator[None]:
-        self._prefixes[request_id] = _prefixes_of(prompt, salt)
+        """Track a request for as long as the block lasts."""
+        self._prefixes_by_request[request_id] = _prefix_hashes(prompt, salt)
         try:
             yield
         finally:
             with self._lock:
-                del self._prefixes[request_id]
+                del self._prefixes_by_request[request_id]
                 self._move(request_id, None)
 
     def __len__(self) -> int:
-        return len(self._prefixes)
+        """The number of open requests, whether or not a target has them."""
+        return len(self._prefixes_by_request)
 
-    def home(self, request_id: str) -> str | None:
-        return self._homes.get(request_id)
+    def target_of(self, request_id: str) -> str | None:
+        """The target that a request counts against, if any."""
+        return self._target_by_request.get(request_id)
 
     def rank(
-        self, request_id: str, targets: Iterable[str], handicaps: Mapping[str, float] | None = None
+        self, request_id: str, targets: Iterable[str], extra_load: Mapping[str, float] | None = None
     ) -> list[str]:
-        """Best first: the shortest queue, and among equals the longest cached prefix.
+        """Order targets for a request: the shortest queue first, and among equals the longest cached prefix.
 
-        An open request counts against the best at once, so that a burst spreads evenly.
-        A target's handicap is added to its queue: other Routers' requests, or infinity after a failure.
+        `extra_load` is added to a target's queue depth. The request counts against the best target at once,
+        so that a burst spreads evenly.
         """
-        extra = handicaps or {}
+        extra = extra_load or {}
         with self._lock:
             self._move(request_id, None)
-            prefixes = self._prefixes.get(request_id, [])
-            matches = {self._prefix_homes.get(prefix): length for length, prefix in enumerate(prefixes, 1)}
-            ranked = sorted(
-                targets, key=lambda each: (self._depths[each] + extra.get(each, 0), -matches.get(each, 0))
-            )
-            if request_id in self._prefixes:
+            matches = self._prefix_matches(request_id)
+
+            def sort_key(target: str) -> tuple[float, int]:
+                depth = self._depth_by_target[target] + extra.get(target, 0)
+                return depth, -matches.get(target, 0)
+
+            ranked = sorted(targets, key=sort_key)
+            # The request may have been aborted while another thread was about to rank for it.
+            if ranked and request_id in self._prefixes_by_request:
                 self._move(request_id, ranked[0])
             return ranked
 
-    def unsettle(self, request_id: str) -> None:
+    def assign(self, request_id: str, target: str) -> None:
+        """Record the target that really took a request, and will now cache its prompt."""
+        with self._lock:
+            self._move(request_id, target)
+            for prefix in self._prefixes_by_request[request_id]:
+                self._target_by_prefix[prefix] = target
+                self._target_by_prefix.move_to_end(prefix)
+            while len(self._target_by_prefix) > _MAX_PREFIXES:
+                self._target_by_prefix.popitem(last=False)
+
+    def unassign(self, request_id: str) -> None:
+        """Stop counting a request against any target."""
         with self._lock:
             self._move(request_id, None)
 
-    def settle(self, request_id: str, target: str) -> None:
-        """Records where a request really went."""
-        with self._lock:
-            if self._homes.get(request_id) != target:
-                self._move(request_id, target)
-            for prefix in self._prefixes[request_id]:
-                self._prefix_homes[prefix] = target
-                self._prefix_homes.move_to_end(prefix)
-            while len(self._prefix_homes) > _MOST_PREFIXES:
-                self._prefix_homes.popitem(last=False)
+    def _prefix_matches(self, request_id: str) -> dict[str, int]:
+        """For each target that got a prefix of this request's prompt, a score that grows with its length."""
+        matches = {}
+        for score, prefix in enumerate(self._prefixes_by_request.get(request_id, []), start=1):
+            if prefix in self._target_by_prefix:
+                matches[self._target_by_prefix[prefix]] = score
+        return matches
 
     def _move(self, request_id: str, target: str | None) -> None:
-        if (old := self._homes.pop(request_id, None)) is not None:
-            self._depths[old] -= 1
-            if not self._depths[old]:
-                del self._depths[old]
+        previous = self._target_by_request.pop(request_id, None)
+        if previous is not None:
+            self._depth_by_target[previous] -= 1
+            if not self._depth_by_target[previous]:
+                del self._depth_by_target[previous]
         if target is not None:
-            self._homes[request_id] = target
-            self._depths[target] += 1
+            self._target_by_request[request_id] = target
+            self._depth_by_target[target] += 1
 
 
-@dataclass
-class Losses:
-    """When a request that keeps losing its target is taken to be the cause."""
+class CoolDowns:
+    """The targets that failed lately. Their queues empty, which would make them every request's first choice.
 
-    total: int = 0
-    _strikes: int = 0  # losses in a row at the same point of the reply
-    _reached: int = 0
+    One thread may start cool-downs while others read them.
+    """
 
-    def note(self, tokens: int) -> None:
-        """A target was lost, with the reply this long."""
+    def __init__(self, duration_s: float) -> None:
+        self._duration_s = duration_s
+        self._ends_at: dict[str, float] = {}
+
+    def start(self, target: str, now: float) -> None:
+        """Begin a target's cool-down, and forget those that are over."""
+        ends_at = {name: end for name, end in self._ends_at.items() if end > now}
+        ends_at[target] = now + self._duration_s
+        self._ends_at = ends_at
+
+    def is_active(self, target: str, now: float) -> bool:
+        return self._ends_at.get(target, now) > now
+
+
+class FailureHistory:
+    """The targets that one request has lost, and whether the request seems to be the cause."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._at_same_token = 0
+        self._num_tokens = 0
+
+    def record(self, num_tokens: int) -> None:
+        """Record that a target was lost when the reply was `num_tokens` long."""
         self.total += 1
-        self._strikes = self._strikes + 1 if tokens == self._reached else 1
-        self._reached = tokens
+        if num_tokens == self._num_tokens:
+            self._at_same_token += 1
+        else:
+            self._at_same_token = 1
+        self._num_tokens = num_tokens
 
     @property
-    def suspect(self) -> bool:
-        """Suspects start one at a time, or a culprit would take the others with it at each try."""
-        return self.total >= _MOST_STRIKES - 1
+    def quarantined(self) -> bool:
+        """Whether the request must start apart from others that have failed as often.
+
+        Otherwise a poison request would take the same bystanders with it at each try.
+        """
+        return self.total >= _FAILURES_BEFORE_QUARANTINE
 
     @property
-    def guilty(self) -> bool:
-        return self._strikes >= _MOST_STRIKES or self.total >= _MOST_LOSSES
+    def is_poison(self) -> bool:
+        """Whether the request has lost so many targets that it must be given up."""
+        return self._at_same_token >= _MAX_FAILURES_AT_ONE_TOKEN or self.total >= _MAX_FAILURES
 
 
-def _prefixes_of(prompt: Sequence[int], salt: str) -> list[int]:
-    """Hashes of its first 16, 32, 64... tokens."""
-    lengths = (
-        _SHORTEST_PREFIX << doubling for doubling in range((len(prompt) // _SHORTEST_PREFIX).bit_length())
-    )
-    return [hash((salt, *prompt[:length])) for length in lengths]
+def _prefix_hashes(prompt: Sequence[int], salt: str) -> list[int]:
+    """Hash a prompt's first 16, 32, 64... tokens."""
+    hashes = []
+    length = _MIN_PREFIX_TOKENS
+    while length <= len(prompt):
+        hashes.append(hash((salt, *prompt[:length])))
+        length *= 2
+    return hashes

@@ -33,8 +33,8 @@ from leadout.engine.config import EngineSettings
 from leadout.errors import StartupError
 from tests.passes import logits_of
 
-class Unfit(ranks.Rank):
-    def follow(self, *_):
+class Unfit(ranks.RankWorker):
+    def run(self, *_):
         raise StartupError("Its card is full.")
 
 @ray.remote(num_cpus=0.1)
@@ -44,7 +44,7 @@ class Leader:
         return logits_of(self.ranks.load(blueprint, blueprint.target))
 
     def refusal(self, blueprint):
-        ranks.Rank = Unfit
+        ranks.RankWorker = Unfit
         try:
             ranks.Ranks().load(blueprint, blueprint.target)
         except StartupError as error:

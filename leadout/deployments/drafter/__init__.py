@@ -1,1 +1,1 @@
-"""The Drafter, which guesses for the Targets."""
+"""The Drafter deployment, which proposes draft tokens for the Targets."""

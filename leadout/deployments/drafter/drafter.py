@@ -5,24 +5,30 @@ from typing import Any
 import ray
 
 from leadout.deployments.drafter.draft_server import DraftServer
+from leadout.deployments.drafter_choice import DrafterInfo
 from leadout.deployments.ranks import Ranks
-from leadout.deployments.replicas import replica_location, settle_in
-from leadout.deployments.wire import Address
+from leadout.deployments.replicas import prepare_process, replica_location
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.spec.loading import load_model_drafter
 
 
 class Drafter:
+    """One replica of the drafter. Targets find it through Serve, and then reach it over a socket."""
+
     def __init__(self, resolved: ResolvedConfig, has_own_device: bool) -> None:
-        settle_in()
-        self._location, self._ranks, self._pair = replica_location(), Ranks(), resolved.pair_identity
+        prepare_process()
+        self._location = replica_location()
+        self._pair_identity = resolved.pair_identity
+        self._ranks = Ranks()
         self._model = load_model_drafter(resolved, self._ranks.load)
         self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
 
-    async def address(self) -> tuple[object, Address]:
-        return self._pair, self._server.address
+    async def info(self) -> DrafterInfo:
+        """What a Target needs to choose this replica and connect to it."""
+        return DrafterInfo(self._pair_identity, self._server.address, self._server.targets)
 
     async def status(self) -> dict[str, Any]:
+        """This replica's entry in /status."""
         return self._location | {
             "ranks": self._ranks.locations(),
             "targets": self._server.targets,
@@ -32,9 +38,11 @@ class Drafter:
         }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Report the load that Serve passes to the autoscaler."""
         return {"drafting": self._server.requests}
 
     async def check_health(self) -> None:
+        """Raise if Serve should replace this replica."""
         await self._ranks.check_health()
         if not self._server.alive:
             raise RuntimeError("The draft server has stopped or hung.")

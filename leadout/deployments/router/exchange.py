@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from leadout.api.account import Account
+from leadout.api.backend import Admitted, FailedOver, Outputs
 from leadout.deployments.router.dispatch import Dispatcher
 from leadout.engine.reply import Reply, ReplyDelta
 from leadout.engine.request import FinishReason
-from leadout.policy.admission import Decision
 
 
 @dataclass
@@ -64,18 +64,19 @@ class Exchange:
         try:
             async with (
                 turns,
-                aclosing(self._dispatcher.relay(request, self._block_size, not index)) as relayed,
+                aclosing(self._dispatcher.generate(request, self._block_size, not index)) as relayed,
             ):
-                reply.note(cast(Decision, await anext(relayed)))
+                reply.note(cast(Admitted, await anext(relayed)).decision)
                 account = self._account.open(reply)
                 self._admitted = True
                 while not reply.finish_reason:
                     self._changed.set()
-                    if isinstance(news := await anext(relayed), Decision):
+                    if isinstance(news := await anext(relayed), FailedOver):
                         self._account.note_failover()
+                    if not isinstance(news, Outputs):
                         continue
                     gain = self._unread.setdefault(index, Gain())
-                    for step in news:
+                    for step in news.outputs:
                         if not reply.finish_reason:
                             gain.pieces.append(reply.add(step))
                             account.note(step)

@@ -1,86 +1,139 @@
-"""The whole system as one Router sees it: the replicas, the scaling decisions, and every Router's counts."""
+"""The whole system as one Router sees it: its replicas, its health, and every Router's metric counts."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
+import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.api.metrics import Counts
 from leadout.cluster_store import ClusterStore
-from leadout.deployments.replicas import ask_all
+from leadout.deployments.broadcast import broadcast
+from leadout.deployments.router.shared_counts import SharedCounts
+from leadout.deployments.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from leadout.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_HEAD_TIMEOUT_S = 4.0
-_NOT_RUNNING = {"STARTING": "starting", "STOPPING": "stopping"}
+# Serve's other replica states all count as running.
+_STATE_NAMES = {"STARTING": "starting", "STOPPING": "stopping"}
+_FRESH_OUTPUT_S = 1.0  # an output this recent shows that a Target works, with no need to ask
+_SERVE_NAMESPACE = "serve"  # where Serve registers the names of its replicas' actors
 
 
 class Overview:
-    def __init__(self, targets: DeploymentHandle, drafters: DeploymentHandle | None) -> None:
-        context = serve.get_replica_context()
-        self._application, self._router = context.app_name, context.replica_id.unique_id
-        self._targets, self._drafters = targets, drafters
-        self._counts, self._scaling = (
-            ClusterStore(context.app_name, "metrics"),
-            ClusterStore(context.app_name, "scaling"),
-        )
-        self._errands = ThreadPoolExecutor(1)  # so that a stalled head ties up one thread, and no more
-        self._warm = False
+    """Gathers what /status, /health and /metrics report from beyond this Router."""
+
+    def __init__(
+        self,
+        targets: DeploymentHandle,
+        drafters: DeploymentHandle | None,
+        timeouts: Timeouts = DEFAULT_TIMEOUTS,
+    ) -> None:
+        self._targets = targets
+        self._drafters = drafters
+        self._timeouts = timeouts
+        self._application = serve.get_replica_context().app_name
+        self._counts = SharedCounts(self._application, _own_actor_name(), _is_actor_alive)
+        self._scaling = ClusterStore(self._application, "scaling")
+        # One thread, so that a stalled head ties up no more than that.
+        self._head_calls = ThreadPoolExecutor(1)
+        self._started_up = False
 
     async def status(self) -> dict[str, Any]:
-        targets, drafters, replicas, scaling = await asyncio.gather(
-            ask_all(self._targets, "status"),
-            ask_all(self._drafters, "status"),
-            self._ask_head(self._replica_counts),
-            self._ask_head(self._scaling.read),
+        """The part of /status that describes the replicas and the latest scaling decisions."""
+        targets, drafters, replica_counts, scaling = await asyncio.gather(
+            broadcast(self._targets, "status", self._timeouts.control_call_s),
+            broadcast(self._drafters, "status", self._timeouts.control_call_s),
+            self._call_head(self._count_replicas),
+            self._call_head(self._scaling.read),
         )
-        changes = (scaling or {}).get("autoscaler", [])
-        return {"targets": targets, "drafters": drafters, "replicas": replicas or {}, "scaling": changes}
+        return {
+            "targets": targets.answers,
+            "drafters": drafters.answers,
+            "replicas": replica_counts or {},
+            "scaling": (scaling or {}).get("autoscaler", []),
+        }
 
-    async def healthy(self) -> bool:
-        def working(target: dict[str, Any]) -> bool:
-            return not target["hung"]
+    async def healthy(self, seconds_since_output: Callable[[], float]) -> bool:
+        """Whether start-up is over and some Target works. The argument is the `Dispatcher`'s method."""
+        if not self._started_up:
+            return await self._check_start_up(seconds_since_output)
+        if seconds_since_output() < _FRESH_OUTPUT_S:
+            return True
+        result = await broadcast(self._targets, "status", self._timeouts.control_call_s, stop_at=_is_working)
+        if any(map(_is_working, result.answers)):
+            return True
+        # A Target that is too busy to answer in time is healthy for as long as its streams count as alive.
+        return result.timed_out and seconds_since_output() < self._timeouts.silence_s
 
-        targets = [*filter(working, await ask_all(self._targets, "status", working if self._warm else None))]
-        if targets and not self._warm:
-            self._warm = (
-                all(target["drafter_connected"] for target in targets) or not await self._drafter_due()
-            )
-        return bool(targets) and self._warm
+    async def publish_counts(self, counts: Counts) -> None:
+        """Store this Router's counts for the others to read."""
+        await self._call_head(partial(self._counts.publish, counts))
 
-    async def share(self, counts: Counts) -> None:
-        await self._ask_head(lambda: self._counts.post(self._router, counts))
-
-    async def pool(self, counts: Counts) -> list[Counts]:
-        """Those of every Router, living or dead. Ours are posted first, so that no sum can ever fall."""
-        await self.share(counts)
-        if (notes := await self._ask_head(self._counts.read)) is None:
+    async def gather_counts(self, counts: Counts) -> list[Counts]:
+        """Return the counts of all Routers. This one's are published first, so that no total can fall."""
+        await self.publish_counts(counts)
+        all_counts = await self._call_head(self._counts.read_all)
+        if all_counts is None:
             raise UnavailableError("The cluster's head, which holds the counts, did not answer.")
-        return [*notes.values()]
+        return all_counts
 
-    async def _drafter_due(self) -> bool:
-        """Whether a drafter is running or on its way, so that it is worth waiting to be connected."""
-        states = (await self._ask_head(self._replica_counts) or {}).get("Drafter", {})
-        return bool(states.get("starting") or states.get("running"))
+    async def _check_start_up(self, seconds_since_output: Callable[[], float]) -> bool:
+        """Start-up is over once a Target works, and all that work have any Drafter that they can expect."""
+        result = await broadcast(self._targets, "status", self._timeouts.control_call_s)
+        working = [target for target in result.answers if _is_working(target)]
+        if not working:
+            # A Router may start under load, when every Target is too busy to answer.
+            return result.timed_out and seconds_since_output() < self._timeouts.silence_s
+        if all(target["drafter_connected"] for target in working) or not await self._expects_drafter():
+            self._started_up = True
+        return self._started_up
 
-    def _replica_counts(self) -> dict[str, dict[str, int]]:
+    async def _expects_drafter(self) -> bool:
+        """Whether a Drafter is running or starting."""
+        replica_counts = await self._call_head(self._count_replicas) or {}
+        drafters = replica_counts.get("Drafter", {})
+        return drafters.get("starting", 0) + drafters.get("running", 0) > 0
+
+    def _count_replicas(self) -> dict[str, dict[str, int]]:
+        """Count each deployment's replicas by state."""
         counts = {}
         for name, deployment in serve.status().applications[self._application].deployments.items():
-            counts[name] = dict.fromkeys(("starting", "running", "stopping"), 0)
+            counts[name] = {"starting": 0, "running": 0, "stopping": 0}
             for state, count in deployment.replica_states.items():
-                counts[name][_NOT_RUNNING.get(state, "running")] += count
+                counts[name][_STATE_NAMES.get(state, "running")] += count
         return counts
 
-    async def _ask_head(self, errand: Callable[[], T]) -> T | None:
-        """Serving goes on without the head, so its failure is no error here."""
+    async def _call_head(self, call: Callable[[], T]) -> T | None:
+        """Make a blocking call to the cluster's head. Returns None if it fails, since serving goes on."""
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._errands.submit(errand)), _HEAD_TIMEOUT_S)
+            async with asyncio.timeout(self._timeouts.control_call_s):
+                return await asyncio.wrap_future(self._head_calls.submit(call))
         except Exception as error:
             logger.warning("The cluster's head did not answer: %r", error)
             return None
+
+
+def _is_working(target_status: dict[str, Any]) -> bool:
+    return not target_status["hung"]
+
+
+def _own_actor_name() -> str:
+    name = ray.get_runtime_context().get_actor_name()
+    assert name, "Serve names every replica's actor"
+    return name
+
+
+def _is_actor_alive(name: str) -> bool:
+    try:
+        ray.get_actor(name, namespace=_SERVE_NAMESPACE)
+    except ValueError:
+        return False
+    return True

@@ -15,7 +15,7 @@ from leadout.api.account import Account
 from leadout.api.bodies import Generation
 from leadout.api.metrics import Metrics
 from leadout.config import router_settings
-from leadout.deployments.replicas import drain_notice, settle_in
+from leadout.deployments.replicas import prepare_process, wait_for_drain
 from leadout.deployments.router.desk import Desk
 from leadout.deployments.router.dispatch import Dispatcher
 from leadout.deployments.router.exchange import Exchange, Gain
@@ -23,6 +23,7 @@ from leadout.deployments.router.overview import Overview
 from leadout.deployments.router.recorder import Recorder
 from leadout.deployments.router.responses import ResponseBuilder
 from leadout.deployments.router.routes import build_routes
+from leadout.deployments.router.serve_transport import ServeTransport
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.machine import API_KEY
 
@@ -34,10 +35,11 @@ class Router:
     def __init__(
         self, resolved: ResolvedConfig, targets: DeploymentHandle, drafters: DeploymentHandle | None
     ):
-        settle_in()
+        prepare_process()
         self.resolved, self.overview = resolved, Overview(targets, drafters)
         self.desk, self.access = Desk(resolved), Access(os.environ.get(API_KEY))
-        self._dispatcher = Dispatcher(resolved, targets, serve.get_replica_context().replica_id.unique_id)
+        router_id = serve.get_replica_context().replica_id.unique_id
+        self._dispatcher = Dispatcher(resolved, ServeTransport(targets), router_id)
         self._metrics = Metrics(resolved.settings.model_name, resolved.settings.largest_block)
         self._counted, self._recorder = asyncio.Event(), Recorder(resolved.settings.model)
         self._chores = [asyncio.create_task(chore) for chore in (self._share_counts(), self._end_in_time())]
@@ -46,7 +48,7 @@ class Router:
         return build_routes(self)
 
     async def __del__(self) -> None:
-        await self.overview.share(self._metrics.counts())
+        await self.overview.publish_counts(self._metrics.counts())
 
     async def reconfigure(self, user_config: Any) -> None:
         self._dispatcher.configure(settings := router_settings(user_config))
@@ -74,26 +76,29 @@ class Router:
                     yield unread
             self._recorder.offer(body, envelope.replies[0])
 
+    async def healthy(self) -> bool:
+        return await self.overview.healthy(self._dispatcher.seconds_since_output)
+
     async def status(self) -> dict[str, Any]:
         method, largest = self.resolved.method, self.resolved.settings.largest_block
         return {
             "model": self.resolved.settings.model_name,
             "policy": self._dispatcher.policy.name,
             "speculation": {"method": method, "num_speculative_tokens": largest} if method else None,
-            "waiting": self._dispatcher.homeless,
+            "waiting": self._dispatcher.num_unassigned,
         } | await self.overview.status()
 
     async def metrics(self) -> bytes:
         return self._metrics.render(
-            *await asyncio.gather(self.overview.pool(self._metrics.counts()), self.status())
+            *await asyncio.gather(self.overview.gather_counts(self._metrics.counts()), self.status())
         )
 
     async def _share_counts(self) -> None:
         while await self._counted.wait():
             self._counted.clear()
-            await self.overview.share(self._metrics.counts())
+            await self.overview.publish_counts(self._metrics.counts())
             await asyncio.sleep(_SHARING_PERIOD_S)
 
     async def _end_in_time(self) -> None:
-        await asyncio.sleep(await drain_notice() - _LAST_WORDS_S)
-        self._dispatcher.deadlines.close()
+        await asyncio.sleep(await wait_for_drain() - _LAST_WORDS_S)
+        self._dispatcher.abort_all()

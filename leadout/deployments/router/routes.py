@@ -77,7 +77,7 @@ def build_routes(router: "Router") -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        if not await router.overview.healthy():
+        if not await router.healthy():
             raise UnavailableError("No target is ready.")
         return JSONResponse({"status": "ok"})
 

@@ -1,1 +1,1 @@
-"""The Target, which runs the engine."""
+"""The Target deployment, which runs the engine."""

@@ -4,12 +4,11 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 
-from leadout.deployments.messages import HEARTBEAT_S
 from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
 from leadout.engine.request import EngineOutput, Request
@@ -17,85 +16,101 @@ from leadout.engine.request import EngineOutput, Request
 logger = logging.getLogger(__name__)
 
 
-class _Outbox:
+class OutputQueue:
+    """The outputs of one request that have not been sent yet. Only the event loop touches it."""
+
     def __init__(self) -> None:
-        self._steps: list[EngineOutput] = []
-        self.filled, self.finished = asyncio.Event(), asyncio.Event()
+        self._outputs: list[EngineOutput] = []
+        self._not_empty = asyncio.Event()
+        self._finished = asyncio.Event()
 
-    def put(self, step: EngineOutput) -> None:
-        self._steps.append(step)
-        self.filled.set()
-        if step.finish_reason:
-            self.finished.set()
+    def put(self, output: EngineOutput) -> None:
+        self._outputs.append(output)
+        self._not_empty.set()
+        if output.finish_reason:
+            self._finished.set()
 
-    def take(self) -> list[EngineOutput]:
-        steps, self._steps = self._steps, []
-        self.filled.clear()
-        return steps
+    async def take_all(self, timeout_s: float) -> list[EngineOutput]:
+        """Wait for an output, and return all that are queued. After `timeout_s` the list is empty."""
+        await _wait(self._not_empty, timeout_s)
+        outputs = self._outputs
+        self._outputs = []
+        self._not_empty.clear()
+        return outputs
+
+    async def wait_for_finish(self, timeout_s: float) -> None:
+        """Wait until the request's last output is queued, or for `timeout_s` at most."""
+        await _wait(self._finished, timeout_s)
 
 
 class EngineThread:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._loop = engine, asyncio.get_running_loop()
-        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._outboxes: dict[str, _Outbox] = {}
-        self.watchdog = Watchdog()
+    """Steps an engine on its own thread, for callers on the event loop that created it."""
+
+    def __init__(self, engine: Engine, watchdog: Watchdog) -> None:
+        self._engine = engine
+        self._watchdog = watchdog
+        self._loop = asyncio.get_running_loop()
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._output_queues: dict[str, OutputQueue] = {}
+
+    def start(self) -> None:
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     @property
     def depth(self) -> int:
-        """Unlike the scheduler's, it counts requests that arrived during the current step."""
-        return len(self._outboxes)
+        """The number of requests running or waiting, with those that arrived during the current step."""
+        return len(self._output_queues)
 
-    def between_steps(self, order: Callable[[], None]) -> None:
-        self._orders.put(order)
+    @property
+    def hung(self) -> bool:
+        """Whether the current step has taken far longer than it should."""
+        return self._watchdog.hung
+
+    def call_between_steps(self, command: Callable[[], None]) -> None:
+        """Run `command` on the engine's thread before the next step."""
+        self._commands.put(command)
 
     @contextmanager
-    def running(
-        self, request: Request, pause_s: Callable[[], float]
-    ) -> Iterator[AsyncIterator[list[EngineOutput]]]:
-        """The request is in the engine for as long as the block lasts."""
-        outbox = self._outboxes[request.id] = _Outbox()
-        self.between_steps(partial(self._engine.add, request))
+    def running(self, request: Request) -> Iterator[OutputQueue]:
+        """Keep a request in the engine for as long as the block lasts."""
+        queue = OutputQueue()
+        self._output_queues[request.id] = queue
+        self.call_between_steps(partial(self._engine.add, request))
         try:
-            yield self._collect(outbox, pause_s)
+            yield queue
         finally:
-            del self._outboxes[request.id]
-            self.between_steps(partial(self._engine.remove, request.id))
-
-    async def _collect(
-        self, outbox: _Outbox, pause_s: Callable[[], float]
-    ) -> AsyncIterator[list[EngineOutput]]:
-        """Serve's cost is per item, so steps gather for a pause after each. The first and last never wait.
-
-        A hung engine ends the stream early, so that the Router takes the request elsewhere.
-        """
-        while not self.watchdog.hung:
-            await _wait(outbox.filled, HEARTBEAT_S)
-            yield (steps := outbox.take())
-            if steps and steps[-1].finish_reason:
-                return
-            await _wait(outbox.finished, pause_s() if steps else 0)
+            del self._output_queues[request.id]
+            self.call_between_steps(partial(self._engine.remove, request.id))
 
     def _run(self) -> None:
         try:
             while True:
-                while not self._orders.empty() or not self._engine.scheduler.depth:
-                    self._orders.get()()
-                with self.watchdog.watching(self._engine.longest_step):
-                    self._loop.call_soon_threadsafe(self._deliver, self._engine.step())
+                # An idle engine sleeps here until a command gives it work.
+                while not self._commands.empty() or not self._has_work():
+                    command = self._commands.get()
+                    command()
+                self._step()
         except Exception:
-            # Alive, it would fail requests so quickly that its short queue drew all the traffic.
+            # Left alive, the replica would fail requests so quickly that its short queue drew all traffic.
             logger.exception("The engine failed. This replica exits, and Serve will replace it.")
             os._exit(1)
 
-    def _deliver(self, steps: Mapping[str, EngineOutput]) -> None:
-        for request_id, step in steps.items():
-            if request_id in self._outboxes:
-                self._outboxes[request_id].put(step)
+    def _has_work(self) -> bool:
+        return self._engine.scheduler.depth > 0
+
+    def _step(self) -> None:
+        with self._watchdog.watching(self._engine.longest_step):
+            outputs = self._engine.step()
+        self._loop.call_soon_threadsafe(self._deliver, outputs)
+
+    def _deliver(self, outputs: Mapping[str, EngineOutput]) -> None:
+        for request_id, output in outputs.items():
+            # A request may have been aborted while its step ran.
+            if request_id in self._output_queues:
+                self._output_queues[request_id].put(output)
 
 
-async def _wait(event: asyncio.Event, seconds: float) -> None:
+async def _wait(event: asyncio.Event, timeout_s: float) -> None:
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(timeout_s):
             await event.wait()

@@ -1,11 +1,9 @@
-"""The Target deployment: an engine, and its line to a Drafter."""
+"""The Target deployment: an engine behind Serve, and its connection to a Drafter."""
 
 import asyncio
-from collections import Counter
+import random
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import aclosing, suppress
 from multiprocessing import AuthenticationError
 from typing import Any
 
@@ -13,149 +11,141 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.autoscale.autoscaler import TargetLoad
-from leadout.deployments.messages import HEARTBEAT_S, Acknowledgement, GenerateRequest, Refusal
+from leadout.deployments.broadcast import broadcast
+from leadout.deployments.drafter_choice import choose_drafter
+from leadout.deployments.messages import GenerateRequest, TargetMessage
 from leadout.deployments.ranks import Ranks
-from leadout.deployments.replicas import ask_all, replica_location, settle_in
+from leadout.deployments.replicas import prepare_process, replica_location
 from leadout.deployments.target.draft_client import RemoteDrafter
 from leadout.deployments.target.engine_thread import EngineThread
+from leadout.deployments.target.request_handler import RequestHandler
+from leadout.deployments.timeouts import DEFAULT_TIMEOUTS, Timeouts
+from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
-from leadout.engine.request import EngineOutput, Request
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve
 from leadout.policy.payoff import RecentStats
 
-_SEARCH_PERIOD_S, _WATCH_PERIOD_S = 0.5, 3.0
-_LONGEST_PAUSE_S = 1.0
-_RECEIPT_LEAD_S = 0.25  # for a suspect's receipt to leave before the suspect can kill this process
-
 
 class Target:
+    """One replica of the target model. `drafters` is None if its drafter is inline, or it has none."""
+
     def __init__(
-        self, resolved: ResolvedConfig, drafters: DeploymentHandle | None, drafter_gpus: float
+        self,
+        resolved: ResolvedConfig,
+        drafters: DeploymentHandle | None,
+        drafter_gpus: float,
+        timeouts: Timeouts = DEFAULT_TIMEOUTS,
     ) -> None:
-        settle_in()
-        self._resolved, self._location, self._drafter_gpus = resolved, replica_location(), drafter_gpus
-        self._drafter, self._ranks = RemoteDrafter(), Ranks()
+        prepare_process()
+        self._resolved = resolved
+        self._drafter_gpus = drafter_gpus
+        self._timeouts = timeouts
+        self._location = replica_location()
+        self._ranks = Ranks()
+        self._drafter = RemoteDrafter()
         self._engine = Engine.load(resolved, self._drafter if drafters else None, self._ranks.load)
-        self._thread, self._outlook = EngineThread(self._engine), self._engine.forecast()
-        self._senders: Counter[str] = Counter()  # requests here, by Router
-        self._one_suspect = asyncio.Lock()
-        self._watcher = asyncio.create_task(self._follow(drafters)) if drafters else None
+
+        self._thread = EngineThread(self._engine, Watchdog(timeouts.hang_grace_s))
+        self._handler = RequestHandler(self._location["replica"], resolved, self._thread, timeouts)
+        self._handler.forecast = self._engine.forecast()
+        self._thread.start()
+
+        self._drafter_search: asyncio.Task[None] | None = None
+        if drafters:
+            self._drafter_search = asyncio.create_task(self._stay_connected(drafters))
 
     async def generate(
-        self, handover: GenerateRequest, ranking: object = None
-    ) -> AsyncIterator[Acknowledgement | list[EngineOutput] | None]:
-        if refusal := self._refusal(handover):
-            yield Acknowledgement(self._location["replica"], refusal)
-            return
-        request, sender = self._admit(handover), Counter([handover.router])
-        receipt = Acknowledgement(self._location["replica"], request.decision)
-        self._senders += sender
-        try:
-            with ExitStack() as trial:
-                if handover.suspect:
-                    while not await _acquired(self._one_suspect):
-                        yield None
-                    trial.callback(self._one_suspect.release)
-                    yield receipt
-                    await asyncio.sleep(_RECEIPT_LEAD_S)
-                with self._thread.running(request, partial(self._pause, handover)) as batches:
-                    if not handover.suspect:
-                        yield receipt
-                    async for steps in batches:
-                        if steps:
-                            trial.close()
-                        yield steps
-        finally:
-            self._senders -= sender
+        self, message: GenerateRequest, ranking: object = None
+    ) -> AsyncIterator[TargetMessage]:
+        """Run one request. `ranking` only served the caller's choice of replica."""
+        async with aclosing(self._handler.generate(message)) as answers:
+            async for answer in answers:
+                yield answer
 
     async def status(self) -> dict[str, Any]:
-        engine, running = self._engine, len(self._engine.scheduler.running)
+        """This replica's entry in /status."""
+        engine = self._engine
+        num_running = len(engine.scheduler.running)
+        recent = engine.speculator.lately if engine.speculator else RecentStats()
         return self._location | {
             "ranks": self._ranks.locations(),
-            "hung": self._thread.watchdog.hung,
-            "running": running,
-            "waiting": max(self._thread.depth - running, 0),
+            "hung": self._thread.hung,
+            "running": num_running,
+            "waiting": max(self._thread.depth - num_running, 0),
             "kv_pages_used": engine.pool.used,
             "kv_pages": engine.pool.size,
             "preemptions": engine.scheduler.preemptions,
             "drafter_connected": self._drafter.address is not None,
-            **(engine.speculator.lately if engine.speculator else RecentStats()).figures(),
+            **recent.figures(),
             "costs": _costs(engine),
         }
 
     async def record_routing_stats(self) -> dict[str, int]:
-        """Serve calls this every few seconds, and passes the answer on to every Router."""
-        self._outlook = self._engine.forecast()
-        return dict(self._senders)
+        """Report how many requests each Router has here. Serve passes this on to every Router."""
+        # Serve calls this every few seconds, which is often enough for the forecast too.
+        self._handler.forecast = self._engine.forecast()
+        return dict(self._handler.requests_by_router)
 
     async def record_autoscaling_stats(self) -> TargetLoad:
-        depth, speculator = self._thread.depth, self._engine.speculator
+        """Report the load that Serve passes to the autoscaler."""
+        depth = self._thread.depth
+        speculator = self._engine.speculator
+        locations = [self._location, *self._ranks.locations()]
         return TargetLoad(
             queue_depth=depth,
             drafting=min(speculator.demand, depth) if speculator else 0,
             kv_pressure=self._engine.scheduler.pressure,
-            gpus=sum(len(rank["gpus"]) for rank in (self._location, *self._ranks.locations())),
+            gpus=sum(len(location["gpus"]) for location in locations),
             drafter_gpus=self._drafter_gpus,
         )
 
     async def check_health(self) -> None:
+        """Raise if Serve should replace this replica."""
         await self._ranks.check_health()
-        if self._thread.watchdog.hung:
+        if self._thread.hung:
             raise RuntimeError("The engine has hung.")
-        if self._watcher and self._watcher.done():
-            raise RuntimeError("The search for drafters has stopped.") from self._watcher.exception()
+        if self._drafter_search and self._drafter_search.done():
+            raise RuntimeError("The search for drafters has stopped.") from self._drafter_search.exception()
 
-    def _refusal(self, handover: GenerateRequest) -> Refusal | None:
-        request, resolved = handover.request, self._resolved
-        too_long = len(request.prompt) + len(request.resumed) >= resolved.limits.context
-        if handover.model != resolved.target_identity or too_long or self._thread.watchdog.hung:
-            return "unfit"
-        waiting = self._thread.depth - resolved.settings.max_num_seqs
-        return "full" if handover.most_waiting is not None and waiting >= handover.most_waiting else None
+    async def _stay_connected(self, drafters: DeploymentHandle) -> None:
+        """Keep a connection to a Drafter as replicas come and go.
 
-    def _admit(self, handover: GenerateRequest) -> Request:
-        """Within this replica's limits, which in a rolling restart may not be the Router's."""
-        request, resolved = handover.request, self._resolved
-        max_tokens = min(request.max_tokens, resolved.limits.context - len(request.prompt))
-        known, left = len(request.prompt) + len(request.resumed), max_tokens - len(request.resumed)
-        arrival = Arrival(self._thread.depth + 1, known, left, handover.block_size, self._outlook)
-        policy = replace(handover.policy, largest_block=resolved.settings.largest_block)
-        return replace(request, max_tokens=max_tokens, decision=policy.decide(arrival))
-
-    def _pause(self, handover: GenerateRequest) -> float:
-        """Seconds between the items of one stream."""
-        streams = min(self._senders[handover.router], self._resolved.settings.max_num_seqs)
-        return min(streams / handover.rate, _LONGEST_PAUSE_S)
-
-    async def _follow(self, drafters: DeploymentHandle) -> None:
-        """Targets spread over the drafters by rank, and hold no lease that would delay a scale-down."""
+        This polls, because a call held open to a Drafter would delay its scale-down.
+        """
+        rng = random.Random()
         while True:
-            with suppress(OSError, EOFError, AuthenticationError):  # it has just gone, or stalled: look again
-                offers = await ask_all(drafters, "address")
-                addresses = sorted(
-                    address for pair, address in offers if pair == self._resolved.pair_identity
-                )
-                rank = serve.get_replica_context().rank.rank
-                mine = addresses[rank % len(addresses)] if addresses else None
-                if mine != self._drafter.address:
-                    await asyncio.to_thread(self._drafter.connect, mine)
-                    if speculator := self._engine.speculator:
-                        self._thread.between_steps(speculator.forget_what_was_read)
-            await asyncio.sleep(_WATCH_PERIOD_S if self._drafter.address else _SEARCH_PERIOD_S)
+            # The chosen Drafter may have just gone, or stalled. The next round looks again.
+            with suppress(OSError, EOFError, AuthenticationError):
+                await self._update_connection(drafters, rng)
+            if self._drafter.address is None:
+                await asyncio.sleep(self._timeouts.drafter_search_s)
+            else:
+                await asyncio.sleep(self._timeouts.drafter_check_s)
 
-
-async def _acquired(lock: asyncio.Lock) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(HEARTBEAT_S / 4):
-            return await lock.acquire()
-    return False
+    async def _update_connection(self, drafters: DeploymentHandle, rng: random.Random) -> None:
+        listing = await broadcast(drafters, "info", self._timeouts.control_call_s)
+        compatible = [info for info in listing.answers if info.pair_identity == self._resolved.pair_identity]
+        current = self._drafter.address
+        chosen = choose_drafter(
+            compatible,
+            current,
+            listing_complete=not listing.timed_out,
+            target_rank=serve.get_replica_context().rank.rank,
+            rng=rng,
+        )
+        if chosen == current:
+            return
+        await asyncio.to_thread(self._drafter.connect, chosen)
+        if self._engine.speculator:
+            self._thread.call_between_steps(self._engine.speculator.forget_what_was_read)
 
 
 def _costs(engine: Engine) -> dict[str, Any]:
+    """The engine's measured costs and acceptance rates, as /status shows them."""
     speculator = engine.speculator
-    verify, draft = engine.costs, speculator.drafter.costs if speculator else CostCurve.free()
+    verify = engine.costs
+    draft = speculator.drafter.costs if speculator else CostCurve.free()
     return {
         "verify": verify.points(),
         "draft": draft.points(),

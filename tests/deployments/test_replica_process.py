@@ -5,11 +5,11 @@ import sys
 REPLICA = """
 import signal, sys
 import ray
-from leadout.deployments.replicas import settle_in
+from leadout.deployments.replicas import prepare_process
 
 ray.get_gpu_ids, ray.util.get_node_ip_address = list, lambda: "127.0.0.1"
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-settle_in()
+prepare_process()
 
 class Interrupted:
     def __del__(self):
