@@ -1,56 +1,76 @@
-"""Two targets that share one drafter, each on a logical GPU of its own. The tests end by stopping it."""
+"""Two Targets that share one Drafter on real Ray, each on a logical GPU. The last test stops the server."""
 
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
-from tests.serving import eventually, finish, serving
+from tests.serving import eventually, finish, is_gone, serving, with_faults
+
+TOKENS = 60
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, target, drafter):
-    args = {"model": target, "speculative_config": {"model": drafter}}
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "10,11,12"}  # cards that no machine here has
     folder = tmp_path_factory.mktemp("server")
-    with serving(folder, args, "--num-gpus", "3", env=environment, Target={"num_replicas": 2}) as server:
-        eventually(lambda: "Ready in" in server.log.read_text())  # one target is enough for /health
-        eventually(lambda: all(each["drafter_connected"] for each in server.status()["targets"]))
+    args = {"model": target, "speculative_config": {"model": drafter}}
+    env = with_faults(folder) | {"CUDA_VISIBLE_DEVICES": "10,11,12"}  # GPUs that no machine here has
+    with serving(folder, args, "--num-gpus", "3", env=env, Target={"num_replicas": 2}) as server:
+        eventually(lambda: "Ready in" in server.log.read_text())  # one Target is enough for /health
+        wait_for_drafter(server)
         yield server
 
 
 @pytest.fixture(scope="module")
 def expected(server):
-    return server.complete(0, max_tokens=1000).choices[0].text
+    return server.complete(0, max_tokens=TOKENS).choices[0].text
+
+
+def wait_for_drafter(server):
+    eventually(lambda: all(target["drafter_connected"] for target in server.status()["targets"]))
+
+
+def target_pids(server):
+    return [target["pid"] for target in server.status()["targets"]]
+
+
+def depths(server):
+    return [target["running"] + target["waiting"] for target in server.status()["targets"]]
+
+
+def read_chunks(stream, count):
+    return "".join(next(stream).choices[0].text for _ in range(count))
 
 
 def test_each_actor_is_pinned_to_its_own_gpu(server):
     status = server.status()
     assert status["policy"] == "auto"
-    assert sorted(each["gpus"] for each in status["targets"] + status["drafters"]) == [[10], [11], [12]]
+    assert sorted(replica["gpus"] for replica in status["targets"] + status["drafters"]) == [[10], [11], [12]]
 
 
 def test_a_burst_spreads_evenly_and_one_drafter_serves_both_targets(server, expected):
-    with ThreadPoolExecutor(6) as clients:
-        streams = [*clients.map(lambda _: server.complete(3, max_tokens=1000, stream=True), range(6))]
-    status = server.status()
-    assert [target["running"] + target["waiting"] for target in status["targets"]] == [3, 3]
-    assert status["drafters"][0]["targets"] == 2
-    for text, report in map(finish, streams):
+    def open_stream(_):
+        return server.complete(3, max_tokens=TOKENS, stream=True)
+
+    with server.holding(target_pids(server), after_steps=2), ThreadPoolExecutor(6) as clients:
+        streams = list(clients.map(open_stream, range(6)))
+        assert depths(server) == [3, 3]
+    assert server.status()["drafters"][0]["targets"] == 2
+    for stream in streams:
+        text, report = finish(stream)
         assert text == expected
         assert report["accepted"] > 0
 
 
 def test_an_idle_system_sends_a_prompt_where_its_prefix_is(server):
     prompt = "A long preamble that fills more than two pages of the cache. "
-    replies = [server.complete(prompt=prompt + ending) for ending in "abcd"]
+    replies = [server.complete(prompt=prompt + ending, max_tokens=2) for ending in "abcd"]
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 48, 48, 48]
 
 
 def test_auto_gives_the_same_text_and_a_reason(server, expected):
-    reply = server.complete(max_tokens=1000)
+    reply = server.complete(max_tokens=TOKENS)
     assert reply.choices[0].text == expected
     assert reply.speculation["reason"].startswith("queue depth 1")
 
@@ -58,60 +78,71 @@ def test_auto_gives_the_same_text_and_a_reason(server, expected):
 @pytest.mark.slow
 def test_a_stalled_drafter_costs_only_speculation_and_a_dead_one_is_replaced(server, expected):
     pid = server.status()["drafters"][0]["pid"]
-    stream = server.complete(3, max_tokens=1000, stream=True)
     os.kill(pid, signal.SIGSTOP)
     try:
-        text, report = finish(stream)
+        text, report = finish(server.complete(3, max_tokens=TOKENS, stream=True))
     finally:
         os.kill(pid, signal.SIGKILL)
     assert text == expected
     assert report["drafted"] < report["steps"]
-    assert server.complete(3, max_tokens=1000).choices[0].text == expected
-    eventually(lambda: server.complete(3) and "Lost the drafter" in server.log.read_text())
+    assert server.complete(3, max_tokens=TOKENS).choices[0].text == expected
+    eventually(lambda: "Lost the drafter" in server.log.read_text())
+    eventually(lambda: [drafter["targets"] for drafter in server.status()["drafters"]] == [2])
     eventually(lambda: server.complete(3).speculation["accepted"])
 
 
+def test_a_speculating_target_is_killed_and_every_reply_and_choice_goes_on_with_the_same_text(
+    server, expected
+):
+    wait_for_drafter(server)
+    expected_choices = server.complete(0, max_tokens=TOKENS, n=5).choices
+    counted = server.metric("generation_tokens_total")
+    drafts = server.metric("spec_decode_num_drafts_total")
+    eventually(server.idle)
+
+    with server.holding(target_pids(server), after_steps=6):
+        stream = server.complete(3, max_tokens=TOKENS, stream=True)
+        opening = read_chunks(stream, 1)
+        eventually(lambda: server.metric("spec_decode_num_drafts_total") > drafts)
+        (busy,) = [target for target in server.status()["targets"] if target["running"]]
+        choices_stream = server.complete(3, max_tokens=TOKENS, n=5, stream=True)
+        eventually(lambda: depths(server) == [3, 3])
+        os.kill(busy["pid"], signal.SIGKILL)
+
+    text, report = finish(stream)
+    assert opening + text == expected
+    assert report["accepted"] > 0
+    assert 1 + report["steps"] + report["accepted"] == TOKENS
+    parts = [chunk.choices[0] for chunk in choices_stream]
+    for choice in expected_choices:
+        assert "".join(part.text for part in parts if part.index == choice.index) == choice.text
+    assert server.metric("failovers_total") == 3
+    assert server.metric("generation_tokens_total") == counted + 6 * TOKENS
+
+
 def test_a_drafter_that_dies_mid_reply_changes_no_text(server, expected):
-    eventually(lambda: all(target["drafter_connected"] for target in server.status()["targets"]))
-    pid, stream = server.status()["drafters"][0]["pid"], server.complete(3, max_tokens=1000, stream=True)
-    opening = "".join(next(stream).choices[0].text for _ in range(3))
-    os.kill(pid, signal.SIGKILL)
+    wait_for_drafter(server)
+    with server.holding(target_pids(server), after_steps=4):
+        stream = server.complete(3, max_tokens=TOKENS, stream=True)
+        opening = read_chunks(stream, 1)
+        eventually(lambda: server.status()["drafters"][0]["running"])
+        os.kill(server.status()["drafters"][0]["pid"], signal.SIGKILL)
     text, report = finish(stream)
     assert opening + text == expected
     assert report["drafted_per_position"][0] < report["steps"] - 1
 
 
 @pytest.mark.slow
-def test_a_target_that_dies_mid_reply_changes_no_text(server):
-    whole, counted = server.complete(0, max_tokens=2000), server.metric("generation_tokens_total")
-    stream = server.complete(3, max_tokens=2000, stream=True)
-    opening = "".join(next(stream).choices[0].text for _ in range(3))
-    (busy,) = [target for target in server.status()["targets"] if target["running"]]
-    os.kill(busy["pid"], signal.SIGKILL)
-    text, report = finish(stream)
-    assert opening + text == whole.choices[0].text
-    assert 1 + report["steps"] + report["accepted"] == 2000
-    assert server.metric("failovers_total") == 1
-    assert server.metric("generation_tokens_total") == counted + 2000
-    eventually(lambda: len({target["pid"] for target in server.status()["targets"]} - {busy["pid"]}) == 2)
-
-
-def test_the_choices_of_one_request_all_move(server):
-    whole, stream = (
-        server.complete(0, max_tokens=400, n=6),
-        server.complete(0, max_tokens=400, n=6, stream=True),
-    )
-    os.kill(server.status()["targets"][0]["pid"], signal.SIGKILL)
-    parts = [chunk.choices[0] for chunk in stream]
-    for choice in whole.choices:
-        assert "".join(part.text for part in parts if part.index == choice.index) == choice.text
-    assert server.metric("failovers_total") >= 3
+def test_a_dead_target_is_replaced(server):
+    eventually(lambda: len(target_pids(server)) == 2)
+    assert not any(map(is_gone, target_pids(server)))
 
 
 @pytest.mark.slow
 def test_sigterm_drains_exits_0_and_leaves_no_process(server):
-    stream, family = server.complete(0, max_tokens=4000, stream=True), server.family()
+    family = server.family()
+    stream = server.complete(0, max_tokens=400, stream=True)
     server.process.terminate()
-    assert finish(stream)[1]["steps"] == 3999
+    assert finish(stream)[1]["steps"] == 399
     assert server.process.wait(120) == 0
-    assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    assert all(is_gone(process.pid) for process in family)

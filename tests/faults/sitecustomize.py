@@ -1,33 +1,88 @@
-"""On a server's PYTHONPATH, it slows the tiny models down, and makes two seeds break the engine."""
+"""Loaded by every process of a test's server, through PYTHONPATH. See `with_faults` in tests/serving.py.
 
+It always spares replicas their wait for a quiet CPU. If FAULTS names a folder, engine steps also take STEP_S,
+and files in that folder hold an engine or shorten the deployments' timeouts.
+"""
+
+import dataclasses
+import importlib.machinery
+import json
 import os
 import sys
-import threading
 import time
 from pathlib import Path
 
-DEADLY_SEED, HANGING_SEED = 666, 777
+STEP_S = 0.02
 
 
-def _break_the_engine():
-    while not hasattr(sys.modules.get("leadout.deployments.target.engine_thread"), "EngineThread"):
-        time.sleep(0.2)
-    engine = sys.modules["leadout.engine.engine"].Engine
-    step = engine.step
-
-    def faulty_step(self):
-        seeds = {job.request.sampling.seed for job in self.scheduler.running if job.generated >= 10}
-        seeds |= {job.request.sampling.seed for job in self.scheduler.waiting if job.generated >= 10}
-        if DEADLY_SEED in seeds:
-            raise RuntimeError("This request kills its engine.")
-        if HANGING_SEED in seeds and not (hung := Path(os.environ["FAULTS"], "hung")).exists():
-            hung.touch()
-            threading.Event().wait()
-        time.sleep(0.02)
-        return step(self)
-
-    engine.step = faulty_step
+def skip_the_wait_for_a_quiet_cpu(machine):
+    """While a server starts the CPU is never quiet, and no test relies on the times that are measured."""
+    assert machine._QUIET_WAIT_S
+    machine._QUIET_WAIT_S = 0.0
 
 
+def shorten_timeouts(timeouts):
+    path = Path(os.environ["FAULTS"], "timeouts.json")
+    if path.exists():
+        changes = json.loads(path.read_text())
+        timeouts.DEFAULT_TIMEOUTS = dataclasses.replace(timeouts.DEFAULT_TIMEOUTS, **changes)
+
+
+def slow_down_steps(engine_thread):
+    initialize = engine_thread.EngineThread.__init__
+
+    def initialize_with_slow_steps(self, engine, *args):
+        engine.step = SlowStep(engine.step)
+        initialize(self, engine, *args)
+
+    engine_thread.EngineThread.__init__ = initialize_with_slow_steps
+
+
+class SlowStep:
+    """An engine's step with a sleep before it. A hold file gives the steps left until the file is removed."""
+
+    def __init__(self, step):
+        self._step = step
+        self._hold_file = Path(os.environ["FAULTS"], f"hold-{os.getpid()}")
+        self._steps_under_hold = 0
+
+    def __call__(self):
+        time.sleep(STEP_S)
+        while self._is_held():
+            time.sleep(STEP_S)
+        self._steps_under_hold += 1
+        return self._step()
+
+    def _is_held(self):
+        try:
+            return self._steps_under_hold >= int(self._hold_file.read_text())
+        except FileNotFoundError:
+            self._steps_under_hold = 0
+            return False
+
+
+class PatchOnImport:
+    """A finder that runs a function on a module as soon as that has been imported."""
+
+    def __init__(self, patches):
+        self._patches = patches
+
+    def find_spec(self, name, path, target=None):
+        if name not in self._patches:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            self._patches[name](module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+patches = {"leadout.machine": skip_the_wait_for_a_quiet_cpu}
 if "FAULTS" in os.environ:
-    threading.Thread(target=_break_the_engine, daemon=True).start()
+    patches["leadout.deployments.timeouts"] = shorten_timeouts
+    patches["leadout.deployments.target.engine_thread"] = slow_down_steps
+sys.meta_path.insert(0, PatchOnImport(patches))
