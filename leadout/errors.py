@@ -2,7 +2,7 @@
 
 
 class LeadoutError(Exception):
-    """Its message names the cause, and is shown without a traceback."""
+    """The base of leadout's errors. The message names the cause, and is shown without a traceback."""
 
 
 class StartupError(LeadoutError):
@@ -22,12 +22,12 @@ class UnknownModelError(InvalidRequestError):
 
 
 class BodyTooLargeError(InvalidRequestError):
-    """A request is over the limit in bytes."""
+    """A request's body is over the size limit."""
 
 
 class OverloadedError(LeadoutError):
-    """A valid request met a full queue."""
+    """A valid request is rejected because the queue is full."""
 
 
 class UnavailableError(LeadoutError):
-    """A valid request met no working replica."""
+    """A valid request cannot be served because no replica is working."""

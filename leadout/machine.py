@@ -1,4 +1,4 @@
-"""What this process may use of the machine, within any container's limits."""
+"""This machine as a process sees it: its cores and memory within any container's limits, and its sockets."""
 
 import ctypes
 import fcntl
@@ -13,25 +13,29 @@ from pathlib import Path
 
 import psutil
 
-API_KEY = "LEADOUT_API_KEY"  # the variable that holds it
+API_KEY = "LEADOUT_API_KEY"  # the name of the environment variable, and not the key itself
 
 _CGROUP = Path("/sys/fs/cgroup")
 _QUIET_WAIT_S = 20.0
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many physical cores this process may use, given its CPU affinity and its cgroup's quota."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     # Two threads of one core share its arithmetic units, and the kernels already fill those.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    match _cgroup_words("cpu.max"):
+    match _read_cgroup_file("cpu.max"):
         case [quota, period] if quota != "max":
             return min(cores, math.ceil(int(quota) / int(period)))
     return cores
 
 
 def available_memory() -> int:
+    """How many more bytes of RAM this process may use, given its cgroup's limit."""
     available = psutil.virtual_memory().available
-    match _cgroup_words("memory.max"), _cgroup_words("memory.stat"):
+    match _read_cgroup_file("memory.max"), _read_cgroup_file("memory.stat"):
         # `anon` leaves out the page cache, which gives way when memory is needed.
         case [limit], ["anon", used, *_] if limit != "max":
             return min(available, int(limit) - int(used))
@@ -40,41 +44,57 @@ def available_memory() -> int:
 
 @contextmanager
 def quiet_cpu() -> Iterator[None]:
-    """Waits, but not for long, until no other process is busy or timing itself. Replicas start together."""
-    deadline, busy_percent = time.monotonic() + _QUIET_WAIT_S, max(10, 50 / (os.cpu_count() or 1))
-    shared = os.open(tempfile.gettempdir(), os.O_RDONLY)
+    """Wait until the CPU is idle and no other process is inside this block, or else for `_QUIET_WAIT_S`.
+
+    Replicas start together, and each times its own passes. This keeps them from skewing one another.
+    """
+    deadline = time.monotonic() + _QUIET_WAIT_S
+    max_busy_percent = max(10, 50 / (os.cpu_count() or 1))
+    # The lock is on the temporary directory itself, which every process can open.
+    lock_fd = os.open(tempfile.gettempdir(), os.O_RDONLY)
     try:
         while time.monotonic() < deadline:
-            if psutil.cpu_percent(0.1) < busy_percent:
-                with suppress(OSError):
-                    fcntl.flock(shared, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
+            if psutil.cpu_percent(0.1) < max_busy_percent and _try_lock(lock_fd):
+                break
         yield
     finally:
-        os.close(shared)
+        os.close(lock_fd)
 
 
 def return_freed_memory() -> None:
-    """glibc holds on to what loading freed, which for a large model is hundreds of megabytes."""
-    with suppress(AttributeError):
+    """Hand freed heap memory back to the system. After loading, glibc may hold hundreds of megabytes."""
+    with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_home() -> Path:
+    """The user's cache directory."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.2f} GB"
+def gigabytes(num_bytes: float) -> str:
+    """Format a size for a message, such as "16.06 GB"."""
+    return f"{num_bytes / 1e9:,.2f} GB"
 
 
-def _cgroup_words(name: str) -> list[str]:
+def listen(host: str, port: int = 0) -> socket.socket:
+    """Open a TCP server socket on that one address, IPv4 or IPv6. Port 0 picks any free port."""
+    family, *_ = socket.getaddrinfo(host, port)[0]
+    return socket.create_server((host, port), family=family)
+
+
+def _try_lock(fd: int) -> bool:
+    """Take an exclusive lock on a file without waiting, and return whether that succeeded."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _read_cgroup_file(name: str) -> list[str]:
+    """The words in one of cgroup v2's files, or none if it cannot be read."""
     try:
         return (_CGROUP / name).read_text().split()
     except OSError:
         return []
-
-
-def listen(host: str, port: int = 0) -> socket.socket:
-    """On that address alone, be it IPv4 or IPv6. By default on any free port."""
-    return socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0])

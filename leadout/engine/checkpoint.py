@@ -12,40 +12,51 @@ from leadout.engine.kv_cache.spec import CacheSpec
 from leadout.errors import StartupError
 from leadout.kernels.interface import Kernels
 from leadout.loader.hub import Source, read_json
-from leadout.loader.quantization import fp8
-from leadout.loader.tensor_files import Naming, TensorFiles
-from leadout.loader.weights import Inventory, Loader
+from leadout.loader.inventory import WeightInventory
+from leadout.loader.quantization.config import QuantLayout, read_quant_layout
+from leadout.loader.tensor_files import TensorFiles
+from leadout.loader.weight_loader import WeightLoader
+from leadout.loader.weights_mapper import WeightsMapper
 from leadout.machine import return_freed_memory
-from leadout.models.configs import choose_build, read_config
+from leadout.models.hf_config import read_config
 from leadout.models.interface import Model
-from leadout.models.layers.rope import longest_context
-from leadout.models.registry import Build
+from leadout.models.layers.rope import get_max_model_len
+from leadout.models.registry import ModelBuilder, resolve_architecture
 from leadout.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Plain data, so that a replica can load it without the seconds that importing transformers takes."""
+    """Everything needed to load one model, resolved from its config.json and the engine's settings.
+
+    It is plain data, so that a replica can load the model without the seconds that importing transformers
+    takes.
+    """
 
     source: Source
-    build: Build
+    build: ModelBuilder
     config: SimpleNamespace
-    dtype: torch.dtype  # of the weights that are not FP8
-    fp8_layout: fp8.Layout | None
+    dtype: torch.dtype  # of the weights that are not quantized
+    quant_layout: QuantLayout | None  # of the weights that are stored quantized
     cache_dtype: torch.dtype
-    max_model_len: int  # the most tokens in a sequence
-    naming: Naming
-    cache_spec: CacheSpec  # of the whole model, as stored
+    max_model_len: int
+    weights_mapper: WeightsMapper
+    cache_spec: CacheSpec  # of the whole model, before any `quantized`
     rank_cache_spec: CacheSpec  # of its largest rank
     settings: EngineSettings
-    ranks: int = 1
-    bits: int = 0  # that its weights are rounded to as they load, if any
+    ranks: int = 1  # its tensor-parallel size
+    bits: int = 0  # what its weights are quantized to as they load, or 0
 
     @classmethod
-    def inspect(cls, source: Source, settings: EngineSettings, most_context: int | None) -> "Checkpoint":
-        (build, naming), config = choose_build(source), read_config(source)
+    def inspect(cls, source: Source, settings: EngineSettings, length_limit: int | None) -> "Checkpoint":
+        """Resolve a model that can run on its own, from its config.json alone.
+
+        Its `max_model_len` is the longest that it supports, or `length_limit` if that is less.
+        """
+        build, weights_mapper = resolve_architecture(source)
+        config = read_config(source)
         try:
-            checkpoint = cls.of(source, build, config, settings, most_context, naming)
+            checkpoint = cls.from_config(source, build, config, settings, length_limit, weights_mapper)
         except (AttributeError, LookupError) as error:  # its architecture and model_type may disagree
             raise StartupError(f"The config.json of {source.name} is invalid: {error!r}") from error
         if not checkpoint.cache_spec.shapes:
@@ -53,63 +64,72 @@ class Checkpoint:
         return checkpoint
 
     @classmethod
-    def of(
+    def from_config(
         cls,
         source: Source,
-        build: Build,
+        build: ModelBuilder,
         config: SimpleNamespace,
         settings: EngineSettings,
-        most_context: int | None,
-        naming: Naming = Naming(),  # noqa: B008
+        length_limit: int | None,
+        weights_mapper: WeightsMapper = WeightsMapper(),  # noqa: B008
     ) -> "Checkpoint":
-        """Beside what `build` reads, the config needs `dtype` and `max_position_embeddings`."""
-        layout = fp8.read_layout(source.name, getattr(config, "quantization_config", None))
-        stored = config.dtype or ("bfloat16" if layout else "float32")  # gpt-oss's config names none
-        name = stored if settings.dtype == "auto" else settings.dtype
-        dtype = getattr(torch, name) if name in ("bfloat16", "float16") else torch.float32
-        # float16 is eight times as precise as bfloat16, in the same room.
-        usual = torch.float32 if dtype == torch.float32 else torch.float16
-        cache_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else usual
-        longest = longest_context(config)
-        whole = _weigh(build, config, Inventory(dtype, layout, TensorParallelGroup()), cache_dtype)
+        """Resolve the model that `build` makes of `config`, and size it.
+
+        Beside what `build` reads, the config needs `dtype` and `max_position_embeddings`.
+        """
+        quant_layout = read_quant_layout(source.name, getattr(config, "quantization_config", None))
+        dtype = _resolve_dtype(settings, config, is_quantized=quant_layout is not None)
+        cache_dtype = _resolve_cache_dtype(settings, dtype)
+        max_model_len = get_max_model_len(config)
+        if length_limit:
+            max_model_len = min(max_model_len, length_limit)
+        inventory = WeightInventory(dtype, quant_layout, TensorParallelGroup())
+        cache_spec = _measure(build, config, inventory, cache_dtype)
         return cls(
             source=source,
             build=build,
             config=config,
             dtype=dtype,
-            fp8_layout=layout,
+            quant_layout=quant_layout,
             cache_dtype=cache_dtype,
-            max_model_len=min(longest, most_context or longest),
-            naming=naming,
-            cache_spec=whole,
-            rank_cache_spec=whole,
+            max_model_len=max_model_len,
+            weights_mapper=weights_mapper,
+            cache_spec=cache_spec,
+            rank_cache_spec=cache_spec,
             settings=settings,
         )
 
     def quantized(self, bits: int) -> "Checkpoint":
-        """One that is quantized already stays so. `divided` then weighs its ranks as rounded."""
-        return self if self.fp8_layout else replace(self, bits=bits)
+        """A copy whose weights are quantized to `bits` as they load, unless they are stored quantized.
 
-    def sharded(self, ranks: int, setting: str) -> "Checkpoint":
-        """Among `ranks`, which is the value of `setting`."""
-        groups = (TensorParallelGroup(rank, ranks) for rank in range(ranks))
-        inventories = (Inventory(self.dtype, self.fp8_layout, group, self.bits) for group in groups)
+        `rank_cache_spec` reflects that only after `sharded`.
+        """
+        return self if self.quant_layout else replace(self, bits=bits)
+
+    def sharded(self, ranks: int, setting_name: str) -> "Checkpoint":
+        """A copy for tensor parallelism over `ranks`. An error blames the setting `setting_name`."""
+        cache_specs = []
         try:
-            largest = max(_weigh(self.build, self.config, each, self.cache_dtype) for each in inventories)
+            for rank in range(ranks):
+                group = TensorParallelGroup(rank, ranks)
+                inventory = WeightInventory(self.dtype, self.quant_layout, group, self.bits)
+                cache_specs.append(_measure(self.build, self.config, inventory, self.cache_dtype))
         except StartupError as error:
-            raise StartupError(f"{setting} {ranks} does not suit {self.source.name}: {error}") from error
-        return replace(self, ranks=ranks, rank_cache_spec=largest)
+            raise StartupError(f"{setting_name} {ranks} does not suit {self.source.name}: {error}") from error
+        return replace(self, ranks=ranks, rank_cache_spec=max(cache_specs))
+
+    def embeddings_only(self) -> "Checkpoint":
+        """A copy that fetches no weights but the input embedding and the LM head."""
+        mapper = self.weights_mapper._replace(only_prefixes=("model.embed_tokens.", "lm_head."))
+        return replace(self, weights_mapper=mapper)
 
     @property
     def precision(self) -> tuple[str, str, int, int]:
-        """What decides its logits, beside its weights and the hardware."""
+        """The settings that decide the bits of its logits, beside its weights and the hardware."""
         return str(self.dtype), str(self.cache_dtype), self.bits, self.ranks
 
-    def embeddings_only(self) -> "Checkpoint":
-        """With no weights but its embedding and head."""
-        return replace(self, naming=self.naming._replace(only=("model.embed_tokens.", "lm_head.")))
-
     def tokenizer(self) -> Tokenizer:
+        """Load its tokenizer, with the chat template and the parsers that the settings choose."""
         return Tokenizer(
             self.source.folder(),
             chat_template=self.settings.chat_template,
@@ -118,31 +138,66 @@ class Checkpoint:
             trust_remote_code=self.settings.trust_remote_code,
         )
 
+    def generation_config(self) -> dict[str, Any]:
+        """Its generation_config.json, or an empty dict if it has none."""
+        path = self.source.folder() / "generation_config.json"
+        return read_json(path) if path.is_file() else {}
+
     def end_tokens(self, tokenizer: Tokenizer) -> frozenset[int]:
-        named = [self.config.eos_token_id, tokenizer.end_token]
-        if (generation_config := self.source.folder() / "generation_config.json").is_file():
-            named.append(read_json(generation_config).get("eos_token_id"))
-        listed = (ids if isinstance(ids, list) else [ids] for ids in named if ids is not None)
-        return frozenset().union(*listed)
+        """The EOS token ids that its config, its tokenizer and its generation config name, together."""
+        token_ids: set[int] = set()
+        for eos in (
+            self.config.eos_token_id,
+            tokenizer.end_token,
+            self.generation_config().get("eos_token_id"),
+        ):
+            if isinstance(eos, list):
+                token_ids.update(eos)
+            elif eos is not None:
+                token_ids.add(eos)
+        return frozenset(token_ids)
 
     def fetch_weights(self) -> TensorFiles:
-        """Downloads them, and checks that they are what the model needs."""
-        self.build(self.config, needs := Inventory(self.dtype, self.fp8_layout, TensorParallelGroup()), 1)
-        files = TensorFiles(self.source.weight_files(self.naming.reads), self.naming)
-        files.check(needs.shapes, needs.integers, needs.ignored)
-        for copy, original in needs.tied.items():
+        """Download the weights, and check that they are exactly what the model needs."""
+        inventory = WeightInventory(self.dtype, self.quant_layout, TensorParallelGroup())
+        self.build(self.config, inventory, 1)
+        paths = self.source.weight_files(self.weights_mapper.selects)
+        files = TensorFiles(paths, self.weights_mapper)
+        files.check(inventory.shapes, inventory.integer_names, inventory.ignored_prefixes)
+        for copy, original in inventory.tied.items():
             files.check_tied(copy, original)
         return files
 
-    def weights(self, kernels: Kernels, group: TensorParallelGroup) -> Loader:
-        return Loader(self.fetch_weights(), self.dtype, self.fp8_layout, kernels, group, self.bits)
+    def weights(self, kernels: Kernels, group: TensorParallelGroup) -> WeightLoader:
+        """Fetch the weights, and return a loader of this rank's shards."""
+        return WeightLoader(self.fetch_weights(), self.dtype, self.quant_layout, kernels, group, self.bits)
 
     def load(self, kernels: Kernels, group: TensorParallelGroup) -> Model:
+        """Build this rank of the model, with its weights on the kernels' device."""
         model = self.build(self.config, self.weights(kernels, group), self.max_model_len)
         return_freed_memory()
         return model
 
 
-def _weigh(build: Build, config: Any, inventory: Inventory, cache_dtype: torch.dtype) -> CacheSpec:
-    outline = build(config, inventory, 1)
-    return CacheSpec(inventory.bytes, tuple(outline.cache_shapes), cache_dtype)
+def _resolve_dtype(settings: EngineSettings, config: Any, is_quantized: bool) -> torch.dtype:
+    """The dtype in which unquantized weights are held."""
+    # gpt-oss's config names no dtype.
+    stored = config.dtype or ("bfloat16" if is_quantized else "float32")
+    name = stored if settings.dtype == "auto" else settings.dtype
+    return getattr(torch, name) if name in ("bfloat16", "float16") else torch.float32
+
+
+def _resolve_cache_dtype(settings: EngineSettings, weight_dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the KV cache."""
+    if settings.kv_cache_dtype == "fp8":
+        return torch.float8_e4m3fn
+    # A bfloat16 model caches in float16, which is eight times as precise in the same memory.
+    return torch.float32 if weight_dtype == torch.float32 else torch.float16
+
+
+def _measure(
+    build: ModelBuilder, config: Any, inventory: WeightInventory, cache_dtype: torch.dtype
+) -> CacheSpec:
+    """Size one rank of a model, by building it on the inventory's empty weights."""
+    model = build(config, inventory, 1)
+    return CacheSpec(inventory.bytes, tuple(model.cache_shapes), cache_dtype)

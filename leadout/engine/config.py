@@ -1,7 +1,7 @@
 """The engine's settings, under vLLM's names. They are `args` in a config, and `LLM`'s arguments."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from typing import Any, Literal, get_args
@@ -9,11 +9,10 @@ from typing import Any, Literal, get_args
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
 from leadout.models.drafters.detection import (
-    BLOCK_SIZE_KEYS,
+    METHODS_WITH_TRAINED_BLOCK_SIZE,
     Method,
-    Raw,
-    method_of,
-    read_raw,
+    detect_method,
+    read_raw_config,
     trained_block_size,
 )
 from leadout.policy.admission import Policy, PolicyName, Row
@@ -28,14 +27,19 @@ DraftQuantization = Literal["auto", "none", "int8", "int4"]
 Placement = Literal["auto", "dedicated", "shared", "inline"]
 
 LARGEST_BLOCK = 64
-BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
-_SMALLEST_ROUNDED_BYTES = 32_000_000  # a smaller drafter is read from the CPU's cache, and would gain nothing
-_ALWAYS_INLINE = ("mtp", "medusa", "ngram")
-_DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))  # six tokens, which a CPU verifies for the price of one
+QUANTIZATION_BITS = {"int8": 8, "int4": 4}
+
+# A smaller draft model is read from the CPU's cache, and would gain nothing by quantization.
+_MIN_AUTO_QUANTIZED_BYTES = 32_000_000
+_ALWAYS_INLINE_METHODS = ("mtp", "medusa", "ngram")
+# Each row comes to six tokens in a pass, which a CPU verifies for the price of one.
+_DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))
 
 
 @dataclass(frozen=True)
 class SpeculativeSettings:
+    """The keys of `speculative_config`. Creating one raises a StartupError for an invalid value."""
+
     method: Method = "draft_model"
     model: str | None = None
     revision: str | None = None
@@ -59,7 +63,7 @@ class SpeculativeSettings:
             self.min_block_size <= max(self.num_speculative_tokens, 1),
             "speculative_config.min_block_size is above num_speculative_tokens.",
         )
-        self.table()
+        self.table()  # checks the rows
         _require(
             0 <= self.num_speculative_tokens <= LARGEST_BLOCK,
             f"speculative_config.num_speculative_tokens must be from 0 to {LARGEST_BLOCK}.",
@@ -73,52 +77,68 @@ class SpeculativeSettings:
             bool(self.lookup_lengths), "speculative_config.prompt_lookup_min is above prompt_lookup_max."
         )
         _require(
-            self.method not in _ALWAYS_INLINE or self.placement in ("auto", "inline"),
+            self.method not in _ALWAYS_INLINE_METHODS or self.placement in ("auto", "inline"),
             f"speculative_config.placement: {self.method} runs inline.",
         )
         if self.method == "ngram":
             _require(self.model is None, "speculative_config.model has no use with method ngram.")
-        elif self.method != "mtp":  # which may be part of the target
+        elif self.method != "mtp":  # an MTP head may be in the target's own files
             _require(bool(self.model), f"speculative_config.model is needed with method {self.method}.")
 
     @property
     def lookup_lengths(self) -> range:
-        """The n-gram lengths to match. As in vLLM, each bound defaults to the other, and `ngram`'s to 5."""
+        """The n-gram lengths to look up. As in vLLM, each bound defaults to the other, or else to 5."""
         if self.method != "ngram" and not (self.prompt_lookup_min or self.prompt_lookup_max):
             return range(2, 9)  # for copy_first, which learns what a short match is worth
         shortest = self.prompt_lookup_min or self.prompt_lookup_max or 5
-        return range(shortest, (self.prompt_lookup_max or shortest) + 1)
+        longest = self.prompt_lookup_max or shortest
+        return range(shortest, longest + 1)
 
     def table(self) -> list[Row]:
-        """vLLM's rows of (first batch size, last batch size, guesses). A gap takes the row before it."""
-        rows = sorted(self.num_speculative_tokens_per_batch_size or [])
-        ends = [following[0] - 1 for following in rows[1:]] + [row[1] for row in rows[-1:]]
-        _require(
-            all(
-                len(row) == 3 and 1 <= row[0] <= row[1] <= end and row[2] >= 0
-                for row, end in zip(rows, ends, strict=True)
-            )
-            and (not rows or rows[0][0] == 1),
-            "speculative_config.num_speculative_tokens_per_batch_size needs rows of [first batch size, "
-            "last batch size, guesses] that start at 1 and do not overlap.",
-        )
-        return [Row(end, row[2]) for row, end in zip(rows, ends, strict=True)]
+        """Convert `num_speculative_tokens_per_batch_size` to the rows of the `table` policy.
 
-    def bits_for(self, weight_bytes: int) -> int:
-        """Of the drafter's weights on a CPU, or 0 for as they are. No drafter can change a reply."""
-        if self.quantization == "auto":
-            return 8 if self.method == "draft_model" and weight_bytes > _SMALLEST_ROUNDED_BYTES else 0
-        return BITS.get(self.quantization, 0)
+        As in vLLM, its rows are (first batch size, last batch size, draft tokens). A gap between two rows
+        belongs to the earlier one.
+        """
+        message = (
+            "speculative_config.num_speculative_tokens_per_batch_size needs rows of [first batch size, "
+            "last batch size, draft tokens] that start at 1 and do not overlap."
+        )
+        given = sorted(self.num_speculative_tokens_per_batch_size or [])
+        _require(all(len(row) == 3 for row in given), message)
+        _require(not given or given[0][0] == 1, message)
+        rows = []
+        for index, (first, last, block_size) in enumerate(given):
+            is_last_row = index == len(given) - 1
+            up_to = last if is_last_row else given[index + 1][0] - 1
+            _require(first <= last <= up_to and block_size >= 0, message)
+            rows.append(Row(up_to, block_size))
+        return rows
+
+    def quantization_bits(self, weight_bytes: int) -> int:
+        """The bits to quantize a drafter of this size to on a CPU, or 0 to leave it as it is."""
+        if self.quantization != "auto":
+            return QUANTIZATION_BITS.get(self.quantization, 0)
+        # It is safe as a default, because no drafter can change a reply.
+        if self.method == "draft_model" and weight_bytes > _MIN_AUTO_QUANTIZED_BYTES:
+            return 8
+        return 0
 
     @property
     def in_own_actor(self) -> bool:
-        """One that reads features is by default inline, where it shares the target's embedding and head."""
-        usual = self.placement == "auto" and self.method == "draft_model"
-        return (usual or self.placement in ("dedicated", "shared")) and self.num_speculative_tokens > 0
+        """Whether the drafter runs in a Drafter actor, and not inline in the Target's process."""
+        if self.num_speculative_tokens == 0:
+            return False
+        if self.placement == "auto":
+            # A drafter that takes hidden states goes inline, where it shares the target's embedding and head.
+            return self.method == "draft_model"
+        return self.placement in ("dedicated", "shared")
 
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """The engine's arguments as the user gave them. An invalid value raises a StartupError."""
+
     model: str
     revision: str | None = None
     served_model_name: str | None = None
@@ -158,34 +178,42 @@ class EngineSettings:
 
     @property
     def model_name(self) -> str:
+        """The name under which the API serves the model."""
         return self.served_model_name or self.model
 
     @property
     def token_budget(self) -> int:
+        """`max_num_batched_tokens`, or its default for a CPU."""
         return self.max_num_batched_tokens or max(128, 2 * self.max_num_seqs)
 
-    def for_device(self, kind: str) -> "EngineSettings":
-        """A GPU reads far more of a prompt in the pause that a CPU's default allows."""
-        if kind == "cpu" or self.max_num_batched_tokens:
+    def for_device(self, device_type: str) -> "EngineSettings":
+        """These settings with the defaults for "cpu" or "cuda" filled in."""
+        if device_type == "cpu" or self.max_num_batched_tokens:
             return self
+        # A GPU prefills far more tokens in the pause that a CPU's default allows.
         return replace(self, max_num_batched_tokens=max(1024, self.token_budget))
 
     def require_fit_for_gpu(self) -> None:
+        """Raise a StartupError for a setting that only a CPU supports."""
         speculative = self.speculative_config
+        quantizes_drafter = speculative is not None and speculative.quantization in QUANTIZATION_BITS
         _require(
-            self.quantization is None and not (speculative and speculative.quantization in BITS),
+            self.quantization is None and not quantizes_drafter,
             "quantization runs only on a CPU. Set device: cpu, or leave it out and use an FP8 checkpoint.",
         )
 
     @property
     def largest_block(self) -> int:
+        """The most draft tokens that a sequence gets in one step. It is 0 without speculation."""
         return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 
     def policy(self, name: PolicyName | None = None, table: Sequence[Row] = ()) -> Policy:
-        """The named policy. With no name, `table` where there is one, and otherwise `auto`."""
+        """Build the admission policy `name`. The default is `table` if there is a table, and else `auto`."""
         speculative = self.speculative_config
-        table = table or (speculative.table() if speculative else ())
-        name = name or ("table" if table else "auto")
+        if not table and speculative:
+            table = speculative.table()
+        if not name:
+            name = "table" if table else "auto"
         _require_choice("policy", name, PolicyName)
         if table and name != "table":
             logger.warning("The table of block sizes is not used, because the policy is %s.", name)
@@ -194,41 +222,52 @@ class EngineSettings:
 
     @property
     def has_drafter_actor(self) -> bool:
+        """Whether a server with these settings has a Drafter deployment."""
         return self.speculative_config is not None and self.speculative_config.in_own_actor
 
 
-def _require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise StartupError(otherwise)
+def with_checkpoint_defaults(speculative_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in the method and the block size that a `speculative_config` leaves to the drafter's checkpoint.
+
+    The values have not been validated yet, and may be of any type.
+    """
+    keys = {
+        key: fspath(value) if isinstance(value, PathLike) else value
+        for key, value in speculative_config.items()
+    }
+    model = keys.get("model")
+    method = keys.get("method")
+    needs_block_size = method in METHODS_WITH_TRAINED_BLOCK_SIZE and "num_speculative_tokens" not in keys
+    if not model or not isinstance(model, str) or (method is not None and not needs_block_size):
+        return keys
+
+    revision = str(keys["revision"]) if keys.get("revision") else None
+    try:
+        raw_config = read_raw_config(Source.resolve(model, revision))
+    except StartupError:
+        # The checkpoint may exist only on the cluster. If not, start-up says what is wrong with it.
+        keys["method"] = method or SpeculativeSettings.method
+        return keys
+    keys["method"] = method or detect_method(model, raw_config)
+    block_size = trained_block_size(keys["method"], raw_config)
+    if block_size:
+        keys.setdefault("num_speculative_tokens", min(block_size, LARGEST_BLOCK))
+    return keys
 
 
-def _require_choice(key: str, value: str, choices: Any) -> None:
-    _require(
-        value in get_args(choices), f"{key} must be one of {', '.join(get_args(choices))}, not {value!r}."
-    )
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise StartupError(message)
+
+
+def _require_choice(key: str, value: str, literal_type: Any) -> None:
+    """Require `value` to be one of the strings of a `Literal` type."""
+    choices = get_args(literal_type)
+    _require(value in choices, f"{key} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def _require_positive(settings: object, *keys: str) -> None:
+    """Require each of these attributes of `settings` to be positive or None."""
     for key in keys:
         value = getattr(settings, key)
         _require(value is None or value > 0, f"{key} must be at least 1, not {value}.")
-
-
-def with_checkpoint_defaults(speculative: Raw) -> dict[str, Any]:
-    """A `speculative_config`, with the method and the block size that its checkpoint implies filled in."""
-    given = {
-        key: fspath(value) if isinstance(value, PathLike) else value for key, value in speculative.items()
-    }
-    model, revision, method = given.get("model"), given.get("revision"), given.get("method")
-    # The method is unchecked as yet, and may not be hashable.
-    open_ended = method in [*BLOCK_SIZE_KEYS] and "num_speculative_tokens" not in given
-    if not (model and isinstance(model, str) and (method is None or open_ended)):
-        return given
-    try:
-        raw = read_raw(Source.resolve(model, revision and str(revision)))
-    except StartupError:  # it may be on the cluster alone. If not, start-up says what is wrong with it.
-        return given | {"method": method or SpeculativeSettings.method}
-    given["method"] = method = method or method_of(model, raw)
-    if block_size := trained_block_size(method, raw):
-        given.setdefault("num_speculative_tokens", min(block_size, LARGEST_BLOCK))
-    return given

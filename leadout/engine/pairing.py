@@ -1,4 +1,4 @@
-"""Checks that a drafter's checkpoint suits its target, and says what to build from it."""
+"""Resolves a drafter's checkpoint, and checks that it suits the target."""
 
 from dataclasses import replace
 
@@ -7,61 +7,92 @@ from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import SpeculativeSettings
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
-from leadout.loader.weights import Inventory
-from leadout.models.drafters.detection import method_of, read_raw
-from leadout.models.drafters.network import TargetEmbeddings
+from leadout.loader.inventory import WeightInventory
+from leadout.models.drafters.detection import RawConfig, detect_method, read_raw_config
+from leadout.models.drafters.network import DraftNetwork, TargetEmbeddings
 from leadout.models.drafters.registry import NETWORKS
-from leadout.models.layers.basic import amended
+from leadout.models.hf_config import with_overrides
 from leadout.models.registry import ARCHITECTURES
 from leadout.text.tokenizer import Tokenizer
 
 
 def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer: Tokenizer) -> Checkpoint:
+    """The checkpoint of the drafter that `speculative` names. `tokenizer` is the target's.
+
+    Raises a StartupError that names the mismatch if the drafter does not suit the target.
+    """
     source = Source.resolve(speculative.model, speculative.revision) if speculative.model else target.source
-    raw, method = read_raw(source), speculative.method
-    built_in = method == "mtp" and source == target.source
-    if not built_in and (found := method_of(source.name, raw)) != method:
-        raise StartupError(f"speculative_config.method is {method}, but {source.name} is for {found}.")
+    raw_config = read_raw_config(source)
+    method = speculative.method
+    is_built_in = method == "mtp" and source == target.source
+    if not is_built_in:
+        detected = detect_method(source.name, raw_config)
+        if detected != method:
+            raise StartupError(f"speculative_config.method is {method}, but {source.name} is for {detected}.")
     if method == "draft_model":
-        return _draft_model(source, target, tokenizer, speculative.draft_tensor_parallel_size)
-    network = NETWORKS["assistant" if method == "mtp" and not built_in else method]
+        return _resolve_draft_model(source, target, tokenizer, speculative.draft_tensor_parallel_size)
+
+    network = NETWORKS["assistant" if method == "mtp" and not is_built_in else method]
     try:
-        if target.build not in ARCHITECTURES.values():
-            raise StartupError("that runs through transformers' own class, which gives no features.")
-        if network.draft_style == "kv_sharing" and target.ranks > 1:
-            raise StartupError("it reads the target's cache, and so needs a tensor_parallel_size of 1.")
-        config, naming = network.design(source, raw, target.config, speculative.num_speculative_tokens)
-        # It shares the target's tables, and follows it through its whole context.
-        config = amended(config, dtype=target.config.dtype, max_position_embeddings=target.max_model_len)
-        drafter = Checkpoint.of(source, network, config, target.settings, target.max_model_len, naming)
+        drafter = _resolve_network(network, source, raw_config, target, speculative.num_speculative_tokens)
     except Exception as error:  # any key may hold any type, and transformers' validators raise their own
-        reason = error if isinstance(error, StartupError) else f"its config.json is invalid: {error}"
-        pair = f"{source.name} cannot draft for {'itself' if built_in else target.source.name}"
-        raise StartupError(f"{pair}: {' '.join(str(reason).split())}") from error
-    own_tables = network.draft_style != "heads" and (speculative.in_own_actor or target.ranks > 1)
-    return _with_tables(drafter, target) if own_tables else drafter
+        reason = str(error) if isinstance(error, StartupError) else f"its config.json is invalid: {error}"
+        one_line = " ".join(reason.split())
+        target_name = "itself" if is_built_in else target.source.name
+        raise StartupError(f"{source.name} cannot draft for {target_name}: {one_line}") from error
+
+    uses_target_embeddings = network.draft_style != "heads"
+    can_share_them = not speculative.in_own_actor and target.ranks == 1
+    if uses_target_embeddings and not can_share_them:
+        return _add_embedding_bytes(drafter, target)
+    return drafter
 
 
-def _with_tables(drafter: Checkpoint, target: Checkpoint) -> Checkpoint:
-    """Counts the copy that it needs where it cannot use the target's own."""
-    TargetEmbeddings.load(
-        tables := Inventory(target.dtype, None, TensorParallelGroup(), target.bits), target.config
+def _resolve_network(
+    network: type[DraftNetwork],
+    source: Source,
+    raw_config: RawConfig,
+    target: Checkpoint,
+    num_speculative_tokens: int,
+) -> Checkpoint:
+    """Resolve a drafter that takes the target's hidden states."""
+    if target.build not in ARCHITECTURES.values():
+        raise StartupError("that runs through transformers' own class, which gives no hidden states.")
+    if network.draft_style == "kv_sharing" and target.ranks > 1:
+        raise StartupError("it reads the target's cache, and so needs a tensor_parallel_size of 1.")
+    config, weights_mapper = network.configure(source, raw_config, target.config, num_speculative_tokens)
+    # It shares the target's embedding and LM head, and follows the target through its whole context.
+    config = with_overrides(config, dtype=target.config.dtype, max_position_embeddings=target.max_model_len)
+    return Checkpoint.from_config(
+        source, network, config, target.settings, target.max_model_len, weights_mapper
     )
-    footprint = drafter.cache_spec._replace(weight_bytes=drafter.cache_spec.weight_bytes + tables.bytes)
-    return replace(drafter, cache_spec=footprint, rank_cache_spec=footprint)
 
 
-def _draft_model(source: Source, target: Checkpoint, tokenizer: Tokenizer, ranks: int) -> Checkpoint:
+def _add_embedding_bytes(drafter: Checkpoint, target: Checkpoint) -> Checkpoint:
+    """Count a copy of the target's embedding and LM head among the drafter's weights."""
+    inventory = WeightInventory(target.dtype, None, TensorParallelGroup(), target.bits)
+    TargetEmbeddings.load(inventory, target.config)
+    cache_spec = drafter.cache_spec._replace(weight_bytes=drafter.cache_spec.weight_bytes + inventory.bytes)
+    return replace(drafter, cache_spec=cache_spec, rank_cache_spec=cache_spec)
+
+
+def _resolve_draft_model(source: Source, target: Checkpoint, tokenizer: Tokenizer, ranks: int) -> Checkpoint:
+    """Resolve a draft model, which is an ordinary model with the target's tokenizer."""
     drafter = Checkpoint.inspect(source, target.settings, target.max_model_len)
-    if difference := _first_difference(drafter.tokenizer(), tokenizer):
+    difference = _first_vocabulary_difference(drafter.tokenizer(), tokenizer)
+    if difference:
         raise StartupError(f"{source.name} has another tokenizer than {target.source.name}: {difference}.")
     return drafter.sharded(ranks, "draft_tensor_parallel_size")
 
 
-def _first_difference(*tokenizers: Tokenizer) -> str | None:
-    """Compares the tokens, not `vocab_size`, which counts padding. Either may add tokens at the end."""
-    first, second = ({token: text for text, token in each.vocabulary.items()} for each in tokenizers)
-    for token in sorted(first.keys() & second.keys()):
-        if first[token] != second[token]:
-            return f"token {token} is {first[token]!r} rather than {second[token]!r}"
+def _first_vocabulary_difference(drafter: Tokenizer, target: Tokenizer) -> str | None:
+    """Describe the lowest token id that means different things to the two, if there is one.
+
+    Either may have extra tokens. `vocab_size` is not compared, because it counts padding.
+    """
+    drafter_texts = {token_id: text for text, token_id in drafter.vocabulary.items()}
+    target_texts = {token_id: text for text, token_id in target.vocabulary.items()}
+    for token_id in sorted(drafter_texts.keys() & target_texts.keys()):
+        if drafter_texts[token_id] != target_texts[token_id]:
+            return f"token {token_id} is {drafter_texts[token_id]!r} rather than {target_texts[token_id]!r}"
     return None

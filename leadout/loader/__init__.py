@@ -1,1 +1,1 @@
-"""Finds a checkpoint's files and reads its weights."""
+"""Finds a checkpoint's files, checks them against what a model needs, and loads its weights."""

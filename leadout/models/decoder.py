@@ -1,6 +1,6 @@
-"""What the families have in common: an embedding, layers along a residual stream, a norm and a head."""
+"""The decoder that every family builds on: an embedding, a stack of layers, a final norm and an LM head."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,80 +10,105 @@ from torch import Tensor
 from leadout.loader.weights import Weights
 from leadout.models.interface import Inputs, LayerCache, Model
 from leadout.models.layers.attention import Attention
-from leadout.models.layers.basic import AddNorm, Embedding, GatedMlp
-from leadout.models.layers.delta_net import GatedDelta
-from leadout.models.layers.fusion import fuse
+from leadout.models.layers.delta_net import GatedDeltaNet
+from leadout.models.layers.embedding import Embedding
+from leadout.models.layers.fusion import fuse_layers
+from leadout.models.layers.mlp import GatedMLP
+from leadout.models.layers.norm import FusedAddRMSNorm
 from leadout.models.layers.rope import rope_table
 
+# Builds one layer from (weights, the layer's name, config, the layer's index).
+LayerBuilder = Callable[[Weights, str, Any, int], Any]
 
-class Layer:
-    """The stream is `x + residual`, coming and going: each sum is left to the kernel of the next norm."""
+
+class DecoderLayer:
+    """A pre-norm decoder layer. `mlp` defaults to a gated MLP."""
 
     def __init__(
         self,
         weights: Weights,
         name: str,
         config: Any,
-        attention: Attention | GatedDelta,
+        self_attn: Attention | GatedDeltaNet,
         mlp: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.attention, self.mlp = attention, mlp or GatedMlp(weights, f"{name}.mlp", config)
-        self.attention_norm = AddNorm(weights, f"{name}.input_layernorm", config)
-        self.mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", config)
+        self.self_attn = self_attn
+        self.mlp = mlp or GatedMLP(weights, f"{name}.mlp", config)
+        self.input_layernorm = FusedAddRMSNorm(weights, f"{name}.input_layernorm", config)
+        self.post_attention_layernorm = FusedAddRMSNorm(weights, f"{name}.post_attention_layernorm", config)
 
     def __call__(
-        self, x: Tensor, residual: Tensor, rotation: Tensor, cache: LayerCache
+        self, x: Tensor, residual: Tensor, cos_sin: Tensor, cache: LayerCache
     ) -> tuple[Tensor, Tensor]:
-        x = self.attention(self.attention_norm(x, residual), rotation, cache)
-        return self.mlp(self.mlp_norm(x, residual)), residual
+        """Take and return `x` and `residual`, each [tokens, hidden size]. `residual` is updated in place.
+
+        The hidden states are their sum, which is left for the next norm's kernel to compute.
+        """
+        x = self.input_layernorm(x, residual)
+        x = self.self_attn(x, cos_sin, cache)
+        x = self.post_attention_layernorm(x, residual)
+        return self.mlp(x), residual
 
 
 class Decoder(Model):
-    """`layer` makes each layer from the weights, its name, the config and its index."""
+    """A decoder-only transformer, whose layers `make_layer` builds."""
 
-    def __init__(
-        self, config: Any, weights: Weights, context: int, layer: Callable[[Weights, str, Any, int], Any]
-    ) -> None:
-        self.kernels, self.hidden_size = weights.kernels, config.hidden_size
+    def __init__(self, config: Any, weights: Weights, max_model_len: int, make_layer: LayerBuilder) -> None:
+        self.kernels = weights.kernels
+        self.hidden_size = config.hidden_size
         self.embedding = Embedding(weights, "model.embed_tokens", config)
         self.layers = [
-            layer(weights, f"model.layers.{i}", config, i) for i in range(config.num_hidden_layers)
+            make_layer(weights, f"model.layers.{index}", config, index)
+            for index in range(config.num_hidden_layers)
         ]
-        self.norm = AddNorm(weights, "model.norm", config)
-        self.head = self.embedding if config.tie_word_embeddings else Embedding(weights, "lm_head", config)
+        self.norm = FusedAddRMSNorm(weights, "model.norm", config)
         if config.tie_word_embeddings:
+            self.head = self.embedding
             weights.tie("lm_head.weight", "model.embed_tokens.weight")
-        self.cache_shapes = [shape for each in self.layers if (shape := each.attention.cache_shape)]
-        self.rotations = self._rotations(config, context)
-        self._fused = fuse(self.layers, self.kernels) if {*map(type, self.layers)} == {Layer} else None
+        else:
+            self.head = Embedding(weights, "lm_head", config)
+
+        self.cache_shapes = [
+            layer.self_attn.cache_shape for layer in self.layers if layer.self_attn.cache_shape
+        ]
+        self.cos_sin_cache = self._build_cos_sin_cache(config, max_model_len)
+        self._fused = None
+        if {type(layer) for layer in self.layers} == {DecoderLayer}:
+            self._fused = fuse_layers(self.layers, self.kernels)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        return self.run(self.embedding.embed(inputs.token_ids), inputs, aux_layers)
+        return self.forward_from_embeddings(self.embedding.embed(inputs.token_ids), inputs, aux_layers)
 
-    def run(self, x: Tensor, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        """`forward`, from embeddings."""
-        residual, tapped = torch.zeros_like(x), {}
-        given = [] if self._fused else [*self._arguments(x, inputs)]
-        for start, stop in pairwise(sorted({0, *aux_layers, len(self.layers)})):
+    def forward_from_embeddings(
+        self, x: Tensor, inputs: Inputs, aux_layers: Sequence[int] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`forward`, with the input embeddings `x`, [tokens, hidden size], given."""
+        num_layers = len(self.layers)
+        layer_arguments = [] if self._fused else self._layer_arguments(x, inputs)
+        residual = torch.zeros_like(x)
+        aux_hidden_states = {}
+        # The layers run in stretches from one aux layer to the next, so that a fused stretch is one call.
+        for start, stop in pairwise(sorted({0, *aux_layers, num_layers})):
             if start in aux_layers:
-                tapped[start] = x + residual
+                aux_hidden_states[start] = x + residual
             if self._fused:
-                x = self._fused(
-                    range(start, stop), x, residual, self.rotations[inputs.positions], inputs.cache
-                )
+                cos_sin = self.cos_sin_cache[inputs.positions]
+                x = self._fused(range(start, stop), x, residual, cos_sin, inputs.cache)
             else:
                 for index in range(start, stop):
-                    x, residual = self.layers[index](x, residual, *given[index])
-        tapped[len(self.layers)] = hidden = self.norm(x, residual)
-        return hidden, [tapped[tap] for tap in aux_layers]
+                    x, residual = self.layers[index](x, residual, *layer_arguments[index])
+        hidden = self.norm(x, residual)
+        aux_hidden_states[num_layers] = hidden
+        return hidden, [aux_hidden_states[index] for index in aux_layers]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head.logits(hidden)
 
-    def _rotations(self, config: Any, context: int) -> Any:
-        return rope_table(config, context).to(self.kernels.device)
+    def _build_cos_sin_cache(self, config: Any, max_model_len: int) -> Any:
+        """The RoPE table, on the device. A family with several overrides this and `_layer_arguments`."""
+        return rope_table(config, max_model_len).to(self.kernels.device)
 
-    def _arguments(self, x: Tensor, inputs: Inputs) -> Iterable[tuple[Any, ...]]:
-        """What each layer takes after the stream."""
-        rotation = self.rotations[inputs.positions]
-        return [(rotation, cache) for cache in inputs.cache]
+    def _layer_arguments(self, embeddings: Tensor, inputs: Inputs) -> list[tuple[Any, ...]]:
+        """For each layer, the arguments that it takes after `x` and `residual`."""
+        cos_sin = self.cos_sin_cache[inputs.positions]
+        return [(cos_sin, cache) for cache in inputs.cache]

@@ -1,4 +1,4 @@
-"""What the engine asks of a model, be it a target or a drafter."""
+"""What the engine needs from a model, whether it is a target or a drafter."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,40 +9,48 @@ from leadout.kernels.interface import Batch, DeltaShape
 
 
 class KVShape(NamedTuple):
-    heads: int
+    """What an attention layer caches for each token, on this rank."""
+
+    heads: int  # KV heads
     head_size: int
-    window: int = 0  # of a sliding layer
+    window: int = 0  # the sliding window, or 0 for full attention
 
 
 CacheShape = KVShape | DeltaShape
 
 
 class LayerCache(NamedTuple):
-    """What one layer keeps, and the batch with the slots and page tables of that kind of layer."""
+    """One layer's cache, and where this pass reads and writes it."""
 
-    batch: Batch
-    store: Any  # KVPages or DeltaStates, as its shape asked
+    batch: Batch  # with the slots and page tables of this kind of layer
+    store: Any  # KVPages for a KVShape, and DeltaStates for a DeltaShape
 
 
 class Inputs(NamedTuple):
-    token_ids: Tensor
-    positions: Tensor
+    """The inputs of one forward pass. The tokens of all its sequences are concatenated."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
     cache: Sequence[LayerCache]  # one for each of the model's `cache_shapes`
-    hidden_states: Tensor | None = None  # for a drafter that reads them, a row for each token
+    hidden_states: Tensor | None = None  # [tokens, input_hidden_size], for a drafter that takes them
 
 
 class Model(Protocol):
+    """One rank of a loaded model."""
+
     hidden_size: int
-    cache_shapes: Sequence[CacheShape]  # this rank's, for each layer that keeps anything
-    input_hidden_size: int = 0  # the width of `Inputs.features`, if it reads them
-    aux_layers: Sequence[int] = ()  # at which a drafter's own features are wanted
-    capturable: bool = True  # whether a graph can replay it
+    cache_shapes: Sequence[CacheShape]  # for each layer that has a cache of its own
+    input_hidden_size: int = 0  # the width of `Inputs.hidden_states`, or 0 if it takes none
+    aux_layers: Sequence[int] = ()  # for a drafter, those whose hidden states feed its next draft token
+    capturable: bool = True  # whether a CUDA graph can replay it
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        """Caches the tokens. Returns their final hidden states, and their features at each tap.
+        """Run the tokens through the model, and write them to the cache.
 
-        Taps count as transformers' `hidden_states` do: tap j is the residual stream as it enters layer j,
-        and the one after the last layer is the final hidden state.
+        Returns the final hidden states, [tokens, hidden_size], and a list with the hidden states at each of
+        `aux_layers`. These are numbered like transformers' `hidden_states`: j is the residual stream as it
+        enters layer j, and the number of layers stands for the final, normalized hidden states.
         """
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Logits, [rows, vocabulary], from final hidden states, [rows, hidden_size]."""

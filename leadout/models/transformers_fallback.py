@@ -1,4 +1,4 @@
-"""Any other decoder, through transformers' own class. A batch goes in as one long row of tokens."""
+"""Serves a decoder that has no family here, by running transformers' own class on our kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,168 +13,242 @@ from transformers.pytorch_utils import Conv1D
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.interface import AttentionParams, Kernels, Matrix
-from leadout.loader.tensor_files import Naming
 from leadout.loader.weights import Weights
-from leadout.models.interception import Interception, attention
+from leadout.loader.weights_mapper import WeightsMapper
+from leadout.models.hf_config import get_sliding_window
 from leadout.models.interface import Inputs, KVShape, Model
-from leadout.models.layers.attention import window_of
+from leadout.models.transformers_kernels import KernelMode, attention
 
 AttentionInterface.register("leadout", attention)
 
-_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+# transformers fuses a layer's experts into these parameters, and we load each expert's projections.
+_EXPERT_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
-class Generic(Model):
-    capturable = False  # the class may wait for the device
+class TransformersModel(Model):
+    """A transformers causal LM. It sees a batch as one long sequence, with the positions given."""
 
-    def __init__(self, config: Any, weights: Weights, context: int) -> None:
-        self.kernels, self._whole = weights.kernels, _skeleton(config)
+    capturable = False  # the class may synchronize with the device
+
+    def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None:
+        self.kernels = weights.kernels
+        self._causal_lm = _build_on_meta_device(config)
         if weights.group.size > 1:
             raise StartupError("a model that runs through transformers' own class cannot be divided.")
-        body = getattr(self._whole.base_model, "decoder", self._whole.base_model)
-        ids = torch.zeros(1, 2, dtype=torch.int64, device=self.kernels.device)
+        base_model = self._causal_lm.base_model
+        backbone = getattr(base_model, "decoder", base_model)
         try:
-            _compute_buffers(self._whole, self.kernels.device)
-            self._matrices, self._body = _load(self._whole, weights), body.forward
-            with torch.inference_mode(), _Survey(self.kernels, self._matrices, body.config) as survey:
-                output = self._body(input_ids=ids, position_ids=ids, use_cache=False)
-                # From here on the whole model is only its head, and whatever it does to the logits.
-                kind, self.hidden_size = type(output), output.last_hidden_state.shape[-1]
-                body.forward = lambda *_, inputs_embeds, **__: kind(last_hidden_state=inputs_embeds)
-                self._whole(inputs_embeds=output.last_hidden_state)
+            _initialize_buffers(self._causal_lm, self.kernels.device)
+            self._matrices = _load_weights(self._causal_lm, weights)
+            self._backbone_forward = backbone.forward
+            self._dry_run(backbone)
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise _refusal(type(self._whole).__name__, str(error)) from error
-        self.cache_shapes, self._sights = survey.shapes, survey.sights
+            raise _unsupported(type(self._causal_lm).__name__, str(error)) from error
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        ids, positions = inputs.token_ids[None], inputs.positions[None]
-        with Interception(self.kernels, self._matrices, zip(inputs.cache, self._sights, strict=True)):
-            output = self._body(
-                input_ids=ids, position_ids=positions, use_cache=False, output_hidden_states=False
+        attention_layers = zip(inputs.cache, self._attention_params, strict=True)
+        with KernelMode(self.kernels, self._matrices, attention_layers):
+            output = self._backbone_forward(
+                input_ids=inputs.token_ids[None],
+                position_ids=inputs.positions[None],
+                use_cache=False,
+                output_hidden_states=False,
             )
-        return output.last_hidden_state[0], []  # pairing and training refuse to tap it
+        # Pairing and training refuse whatever would need its aux hidden states.
+        return output.last_hidden_state[0], []
 
     def logits(self, hidden: Tensor) -> Tensor:
-        with Interception(self.kernels, self._matrices):
-            return self._whole(inputs_embeds=hidden[None]).logits[0]
+        with KernelMode(self.kernels, self._matrices):
+            return self._causal_lm(inputs_embeds=hidden[None]).logits[0]
+
+    def _dry_run(self, backbone: Any) -> None:
+        """Run two tokens without weights, to learn the model's shapes and to find what it cannot do here.
+
+        It also replaces the backbone's `forward` by the identity. Calling the causal LM then runs only its
+        head, and whatever scaling or soft cap its class applies to the logits.
+        """
+        token_ids = torch.zeros(1, 2, dtype=torch.int64, device=self.kernels.device)
+        with torch.inference_mode(), _DryRunMode(self.kernels, self._matrices, backbone.config) as mode:
+            output = self._backbone_forward(input_ids=token_ids, position_ids=token_ids, use_cache=False)
+            output_class = type(output)
+
+            def identity(*args: Any, inputs_embeds: Tensor, **kwargs: Any) -> Any:
+                return output_class(last_hidden_state=inputs_embeds)
+
+            backbone.forward = identity
+            self._causal_lm(inputs_embeds=output.last_hidden_state)
+        self.hidden_size = output.last_hidden_state.shape[-1]
+        self.cache_shapes = mode.cache_shapes
+        self._attention_params = mode.attention_params
 
 
-class _Survey(Interception):
-    """A pass that needs no weights, and notes what each layer asks of attention."""
+class _DryRunMode(KernelMode):
+    """Runs a pass with no weights and no cache, and records what each layer asks of attention."""
 
     def __init__(self, kernels: Kernels, matrices: dict[int, Matrix], config: Any) -> None:
         super().__init__(kernels, matrices)
-        self.config = config
-        self.shapes: list[KVShape] = []
-        self.sights: list[AttentionParams] = []
+        self._config = config
+        self.cache_shapes: list[KVShape] = []
+        self.attention_params: list[AttentionParams] = []
 
-    def embedding(self, ids: Tensor, weight: Tensor, *training: Any, **more: Any) -> Tensor:
+    def embedding(self, ids: Tensor, weight: Tensor, *training_args: Any, **training_kwargs: Any) -> Tensor:
         return torch.ones(*ids.shape, weight.shape[1], device=ids.device)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if id(weight) not in self.matrices:
             raise NotImplementedError("it multiplies by a matrix that is not one of its weights")
-        return x.new_ones(*x.shape[:-1], len(weight) if bias is None else len(bias))
+        # A Conv1D's weight is transposed, but it always has a bias.
+        output_size = len(weight) if bias is None else len(bias)
+        return x.new_ones(*x.shape[:-1], output_size)
 
     def attention(
         self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, *mask: Any, **options: Any
     ) -> Any:
-        if any(torch.is_tensor(each) and each.ndim > 2 for each in (*mask, *options.values())):
+        if any(torch.is_tensor(argument) and argument.ndim > 2 for argument in (*mask, *options.values())):
             raise NotImplementedError("it adds a mask or a bias of its own to attention, as ALiBi does")
         if not getattr(module, "is_causal", True) or options.get("is_causal") is False:
             raise NotImplementedError("its attention is not causal")
         window = options.get("sliding_window") or 0
-        if not window and hasattr(type(self.config), "sliding_window"):  # some classes leave it to the mask
-            window = window_of(self.config, module.layer_idx)
-        scale, softcap = options.get("scaling") or keys.shape[3] ** -0.5, options.get("softcap") or 0.0
-        self.shapes.append(KVShape(keys.shape[1], keys.shape[3], window))
-        self.sights.append(AttentionParams(scale, window, True, softcap, options.get("s_aux")))
+        if not window and hasattr(type(self._config), "sliding_window"):
+            # Some classes pass no window, and leave it to the mask.
+            window = get_sliding_window(self._config, module.layer_idx)
+        _, num_kv_heads, _, head_size = keys.shape
+        self.cache_shapes.append(KVShape(num_kv_heads, head_size, window))
+        self.attention_params.append(
+            AttentionParams(
+                scale=options.get("scaling") or head_size**-0.5,
+                window=window,
+                causal=True,
+                softcap=options.get("softcap") or 0.0,
+                sinks=options.get("s_aux"),
+            )
+        )
         return queries.transpose(1, 2)[..., : values.shape[3]].contiguous(), None
 
 
-def naming_of(config: Any) -> Naming:
-    """Published files may lack the body's prefix, or use older names."""
-    model = _skeleton(config)
-    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-    prefix, parts = model.base_model_prefix, model.base_model.named_children()
-    patterns = {
-        old: new
-        for each in renamings
-        for old, new in zip(each.source_patterns, each.target_patterns, strict=False)
+def weights_mapper_for(config: Any) -> WeightsMapper:
+    """Map a checkpoint's names to those of transformers' class, as `from_pretrained` would."""
+    model = _build_on_meta_device(config)
+
+    renamings: dict[str, str] = {}
+    for conversion in get_model_conversion_mapping(model):
+        if isinstance(conversion, WeightRenaming):
+            renamings.update(zip(conversion.source_patterns, conversion.target_patterns, strict=False))
+    for old, new in _MIXTRAL_PROJECTIONS.items():
+        renamings[rf"(\.experts\.\d+)\.{old}\."] = rf"\1.{new}."
+
+    # A checkpoint may lack the base model's prefix, as GPT-2's lacks "transformer.".
+    prefixes = {
+        f"{name}.": f"{model.base_model_prefix}.{name}." for name, _ in model.base_model.named_children()
     }
-    return Naming(
-        prefixes={f"{name}.": f"{prefix}.{name}." for name, _ in parts},
-        patterns=patterns
-        | {rf"(\.experts\.\d+)\.{old}\.": rf"\1.{new}." for old, new in _MIXTRAL_NAMES.items()},
-        transposed=frozenset(
-            f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D)
-        ),
-        spare=tuple(sorted(model._keys_to_ignore_on_load_unexpected or ())),
+    conv1d_weights = [
+        f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)
+    ]
+    return WeightsMapper(
+        orig_to_new_prefix=prefixes,
+        orig_to_new_regex=renamings,
+        skip_regexes=tuple(sorted(model._keys_to_ignore_on_load_unexpected or ())),
+        transposed=frozenset(conv1d_weights),
     )
 
 
-def _skeleton(config: Any) -> Any:
-    """The model, on the meta device."""
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[config.model_type]]
-    others = {*(getattr(config, "layer_types", None) or ())} - {"full_attention", "sliding_attention"}
-    for refused, reason in (
-        (getattr(config, "is_encoder_decoder", False), "it needs an encoder"),
-        (others, f"it has layers of the type {min(others, default='')}"),
-        (not kind.is_backend_compatible(), "its class does not support transformers' attention interface"),
-        (not hasattr(config, "max_position_embeddings"), "it is recurrent, or has no stated context"),
-    ):
-        if refused:
-            raise _refusal(kind.__name__, reason)
-    ours = {"attn_implementation": "leadout", "experts_implementation": "eager", "dtype": torch.float32}
+def _build_on_meta_device(config: Any) -> Any:
+    """Build transformers' model with no storage for its weights, or refuse a class that cannot run here."""
+    config_class = CONFIG_MAPPING[config.model_type]
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+    reason = _reason_to_refuse(model_class, config)
+    if reason:
+        raise _unsupported(model_class.__name__, reason)
     with torch.device("meta"):
-        return kind._from_config(CONFIG_MAPPING[config.model_type].from_dict({**vars(config)}), **ours).eval()
+        model = model_class._from_config(
+            config_class.from_dict(dict(vars(config))),
+            attn_implementation="leadout",
+            experts_implementation="eager",
+            dtype=torch.float32,
+        )
+    return model.eval()
 
 
-def _compute_buffers(model: Any, device: torch.device) -> None:
-    """Those that no file holds, such as RoPE's frequencies."""
-    stored = model.state_dict()
-    for name, blank in [*model.named_buffers(remove_duplicate=False)]:
-        if name not in stored:
-            path, _, attribute = name.rpartition(".")
-            owner, values = model.get_submodule(path), []
-            for filler in 0, 1:  # whatever is left unset will differ
-                setattr(owner, attribute, torch.full_like(blank, filler, device=device))
-                model._init_weights(owner)
-                values.append(getattr(owner, attribute))
-            if not torch.equal(*values):
-                raise NotImplementedError(f"nothing gives {name} a value")
+def _reason_to_refuse(model_class: Any, config: Any) -> str | None:
+    """Why a class cannot run here, as far as that shows without running it."""
+    if getattr(config, "is_encoder_decoder", False):
+        return "it needs an encoder"
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    other_types = layer_types - {"full_attention", "sliding_attention"}
+    if other_types:
+        return f"it has layers of the type {min(other_types)}"
+    if not model_class.is_backend_compatible():
+        return "its class does not support transformers' attention interface"
+    if not hasattr(config, "max_position_embeddings"):
+        return "it is recurrent, or has no stated context"
+    return None
 
 
-def _load(model: Any, weights: Weights) -> dict[int, Matrix]:
-    """Puts the small tensors into the model, and returns the matrices by the id of their empty stand-ins."""
+def _initialize_buffers(model: Any, device: torch.device) -> None:
+    """Compute the buffers that no checkpoint holds, such as RoPE's frequencies."""
+    persistent = model.state_dict()
+    for name, placeholder in list(model.named_buffers(remove_duplicate=False)):
+        if name in persistent:
+            continue
+        module_name, _, attribute = name.rpartition(".")
+        module = model.get_submodule(module_name)
+        # Initialize it from zeros and again from ones. Whatever the class leaves unset will differ.
+        results = []
+        for fill_value in (0, 1):
+            setattr(module, attribute, torch.full_like(placeholder, fill_value, device=device))
+            model._init_weights(module)
+            results.append(getattr(module, attribute))
+        if not torch.equal(*results):
+            raise NotImplementedError(f"nothing gives {name} a value")
+
+
+def _load_weights(model: Any, weights: Weights) -> dict[int, Matrix]:
+    """Load the small tensors into `model`, and return the packed matrices by their placeholders' `id`."""
     matrices: dict[int, Matrix] = {}
-    names: dict[int, str] = {}
-    for name, blank in model.state_dict(keep_vars=True).items():
-        path, _, attribute = name.rpartition(".")
-        owner = model.get_submodule(path)
-        for mask in "bias", "masked_bias":  # older files hold each attention's causal mask
-            weights.ignore(f"{path.rpartition('.')[0]}.{mask}")
-        if id(blank) in names:
-            weights.tie(name, names[id(blank)])
-        elif blank.ndim == 2 and attribute == "weight":
-            outputs, inputs = map(Shard.whole, blank.T.shape if isinstance(owner, Conv1D) else blank.shape)
-            matrices[id(blank)], names[id(blank)] = weights.matrix({name: outputs}, inputs), name
-        elif blank.ndim == 3 and (parts := _EXPERT_PARTS.get(attribute)):
-            delattr(owner, attribute)
-            setattr(owner, attribute, experts := blank.unbind())
-            outputs, inputs = Shard.whole(blank.shape[1] // len(parts)), Shard.whole(blank.shape[2])
-            for index, expert in enumerate(experts):
-                matrices[id(expert)] = weights.matrix(
-                    {f"{path}.{index}.{part}.weight": outputs for part in parts}, inputs
-                )
+    matrix_names: dict[int, str] = {}
+    for name, placeholder in model.state_dict(keep_vars=True).items():
+        module_name, _, attribute = name.rpartition(".")
+        module = model.get_submodule(module_name)
+        # Older checkpoints hold each attention block's causal mask.
+        parent_name = module_name.rpartition(".")[0]
+        weights.ignore(f"{parent_name}.bias")
+        weights.ignore(f"{parent_name}.masked_bias")
+
+        if id(placeholder) in matrix_names:
+            weights.tie(name, matrix_names[id(placeholder)])
+        elif placeholder.ndim == 2 and attribute == "weight":
+            outputs, inputs = placeholder.T.shape if isinstance(module, Conv1D) else placeholder.shape
+            matrices[id(placeholder)] = weights.matrix({name: Shard.whole(outputs)}, Shard.whole(inputs))
+            matrix_names[id(placeholder)] = name
+        elif placeholder.ndim == 3 and attribute in _EXPERT_PROJECTIONS:
+            matrices |= _load_experts(module, module_name, attribute, weights)
         else:
-            dtype = torch.float32 if blank.is_floating_point() else blank.dtype
-            setattr(owner, attribute, nn.Parameter(weights.tensor(name, tuple(blank.shape), dtype), False))
+            dtype = torch.float32 if placeholder.is_floating_point() else placeholder.dtype
+            tensor = weights.tensor(name, tuple(placeholder.shape), dtype)
+            setattr(module, attribute, nn.Parameter(tensor, requires_grad=False))
     return matrices
 
 
-def _refusal(architecture: str, reason: str) -> StartupError:
+def _load_experts(module: Any, module_name: str, attribute: str, weights: Weights) -> dict[int, Matrix]:
+    """Load a parameter of [experts, outputs, inputs] as one matrix for each expert, by placeholder `id`."""
+    fused = getattr(module, attribute)
+    # Indexing a tensor makes a new object every time. A tuple gives each expert one with a lasting `id`.
+    placeholders = fused.unbind()
+    delattr(module, attribute)
+    setattr(module, attribute, placeholders)
+
+    projections = _EXPERT_PROJECTIONS[attribute]
+    outputs = Shard.whole(fused.shape[1] // len(projections))
+    inputs = Shard.whole(fused.shape[2])
+    matrices = {}
+    for expert, placeholder in enumerate(placeholders):
+        rows = {f"{module_name}.{expert}.{projection}.weight": outputs for projection in projections}
+        matrices[id(placeholder)] = weights.matrix(rows, inputs)
+    return matrices
+
+
+def _unsupported(architecture: str, reason: str) -> StartupError:
     return StartupError(
         f"{architecture} has no family in leadout, and cannot run through transformers: {reason}."
     )

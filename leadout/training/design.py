@@ -14,7 +14,7 @@ from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import LeadoutError
 from leadout.loader.hub import Source, read_json
 from leadout.models.drafters.medusa import Medusa
-from leadout.models.layers.basic import amended
+from leadout.models.hf_config import with_overrides
 from leadout.models.registry import ARCHITECTURES
 from leadout.training.folder import Folder
 from leadout.training.learners import Design
@@ -36,7 +36,7 @@ class Designer:
         self.guesses = resolved.settings.largest_block or options.block_size or _USUAL_GUESSES[self.method]
         if target.build not in ARCHITECTURES.values():
             raise LeadoutError(
-                f"{target.source.name} runs through transformers' own class, which gives no features."
+                f"{target.source.name} runs through transformers' own class, which gives no hidden states."
             )
         self._given = read_json(start.source.folder() / "config.json") if start else {}
         if start and not (
@@ -81,8 +81,8 @@ class Designer:
         if self.method == "draft_model":
             return Checkpoint.inspect(source, target.settings, None)
         if self.method == "medusa":  # whose shape the server takes from its tensors
-            config = amended(target.config, medusa_num_heads=self.guesses, medusa_num_layers=1)
-            return Checkpoint.of(source, Medusa, config, target.settings, None)
+            config = with_overrides(target.config, medusa_num_heads=self.guesses, medusa_num_layers=1)
+            return Checkpoint.from_config(source, Medusa, config, target.settings, None)
         save_file({}, folder.work / "model.safetensors")
         settings = SpeculativeSettings(self.method, source.name, num_speculative_tokens=self.guesses)  # type: ignore[arg-type]
         return drafter_for(target, settings, target.tokenizer())

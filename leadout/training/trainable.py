@@ -11,7 +11,8 @@ from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.kernels.interface import AttentionParams, Kernels, Matrix
 from leadout.loader.quantization import fp8
-from leadout.loader.weights import Rows, Weights, runs
+from leadout.loader.quantization.config import QuantLayout
+from leadout.loader.weights import Rows, Weights, row_shards
 
 TRUNK = 1 << 40  # the fork of a row that is not on any branch
 
@@ -37,7 +38,7 @@ class TrainingKernels:
         self.device, self._fast = device, torch.bfloat16 if device.type == "cuda" else torch.float32
 
     def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
-        weight = weight if scales is None else fp8.widen(weight, scales)
+        weight = weight if scales is None else fp8.dequantize(weight, scales)
         return Matrix(weight.to(self.device, copy=True), len(weight))
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
@@ -100,7 +101,7 @@ class Parameters:
     ) -> None:
         self.kernels, self.group, self.dtype = cast(Kernels, kernels), TensorParallelGroup(), torch.float32
         self.fixed, self._start, self._fresh = dict(fixed), start, fresh
-        self.layout: fp8.Layout | None = None
+        self.quant_layout: QuantLayout | None = None
         self.stacks: dict[tuple[tuple[str, Shard], ...], Tensor] = {}
 
     def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
@@ -131,7 +132,7 @@ class Parameters:
     def _stack(self, rows: Rows, *inputs: Shard) -> Tensor:
         if (name := next(iter(rows))) in self.fixed:
             return self.fixed[name]
-        if (key := tuple(runs(rows))) not in self.stacks:
+        if (key := tuple(row_shards(rows))) not in self.stacks:
             if self._start:
                 stack = self._start.matrix(rows, *inputs).data if inputs else self._start.vector(rows)
             else:

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
-from leadout.loader.tensor_files import Naming, TensorFiles
+from leadout.loader.tensor_files import TensorFiles
+from leadout.loader.weights_mapper import WeightsMapper
 from tests.families import FULL, SLIDING, edit_config, edit_tensors, save_family
 from tests.passes import load, logits_of
 
@@ -126,14 +127,14 @@ def test_a_caller_renames_and_takes_only_its_own(tmp_path):
         "model.language_model.a": torch.ones(1),
     }
     save_file(tensors, path := tmp_path / "model.safetensors")
-    files = TensorFiles([path], Naming({"midlayer.": "layers.0."}, foreign=("model.",)))
+    files = TensorFiles([path], WeightsMapper({"midlayer.": "layers.0."}, skip_prefixes=("model.",)))
     assert files.shapes == {"layers.0.weight": (2, 3), "d2t": (4,), "model.a": (1,)}
     files.check({"layers.0.weight": (2, 3), "d2t": (4,)}, integers={"d2t"})
     assert files.read("d2t").tolist() == [0, 1, 2, 3]
     with pytest.raises(StartupError, match="holds d2t"):
         files.check({"layers.0.weight": (2, 3)})
     with pytest.raises(StartupError, match="are the same tensor"):
-        TensorFiles([path], Naming({"midlayer.weight": "d2t"}))
+        TensorFiles([path], WeightsMapper({"midlayer.weight": "d2t"}))
 
 
 def test_a_head_that_is_said_to_be_tied_must_equal_the_embedding(tmp_path):

@@ -17,7 +17,7 @@ from leadout.engine.worker.input_batch import Run
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
-from leadout.loader.weights import Inventory
+from leadout.loader.inventory import WeightInventory
 from leadout.text import formats
 from tests.engine.test_fp8 import widened
 from tests.families import FAMILIES, YARN, edit_config, edit_tensors, random_model, save_family
@@ -117,16 +117,18 @@ def test_quantised_weights_stay_narrow_and_the_footprint_knows(tmp_path, family,
     folder = save_family(family, tmp_path, dtype=torch.bfloat16)
     checkpoint = blueprint_of(folder if held_as else quantize(folder, "channel")).target
     layers = checkpoint.load(ReferenceKernels(CPU), TensorParallelGroup()).layers
-    matrices = [each for layer in layers for each in (layer.mlp.experts.gate_up, layer.mlp.experts.down)]
+    matrices = [
+        each for layer in layers for each in (layer.mlp.experts.gate_up_proj, layer.mlp.experts.down_proj)
+    ]
     assert {each.data.dtype for each in matrices} == {held_as or torch.float8_e4m3fn}
-    assert held_as or layers[0].attention.qkvz.matrix.data.dtype == torch.float8_e4m3fn
+    assert held_as or layers[0].self_attn.in_proj_qkvz.matrix.data.dtype == torch.float8_e4m3fn
     held = sum(each.data.nbytes + each.scales.nbytes for each in matrices)
     checkpoint.build(
         checkpoint.config,
-        whole := Inventory(checkpoint.dtype, checkpoint.fp8_layout, TensorParallelGroup()),
+        whole := WeightInventory(checkpoint.dtype, checkpoint.quant_layout, TensorParallelGroup()),
         1,
     )
-    counted = Inventory(checkpoint.dtype, checkpoint.fp8_layout, TensorParallelGroup())
+    counted = WeightInventory(checkpoint.dtype, checkpoint.quant_layout, TensorParallelGroup())
     for name, shape in whole.shapes.items():
         if ".experts." in name and len(shape) == 2:
             counted.matrix({name: Shard.whole(shape[0])}, Shard.whole(shape[1]))

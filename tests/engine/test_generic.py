@@ -13,8 +13,8 @@ from leadout import LLM, SamplingParams
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
-from leadout.models.interception import Interception
-from leadout.models.transformers_fallback import _compute_buffers
+from leadout.models.transformers_fallback import _initialize_buffers
+from leadout.models.transformers_kernels import KernelMode
 from tests.families import edit_tensors
 from tests.passes import TOKENS, load, logits_of
 from tests.real_models import DISTILGPT2, GPT2
@@ -99,7 +99,7 @@ def test_torchs_curves_and_sums_do_not_depend_on_the_batch(function):
     x, threads = torch.randn(1, 301, 333, generator=torch.manual_seed(0)), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        with Interception(None, {}):
+        with KernelMode(None, {}):
             together, alone = function(x), torch.cat([function(row) for row in x.split(1, 1)], 1)
     finally:
         torch.set_num_threads(threads)
@@ -189,4 +189,4 @@ def test_a_buffer_that_nothing_fills_is_refused(dtype):
     model = random_model("gpt2")
     model.transformer.register_buffer("table", torch.ones(3, dtype=dtype), persistent=False)
     with pytest.raises(NotImplementedError, match=r"nothing gives transformer\.table a value"):
-        _compute_buffers(model, torch.device("cpu"))
+        _initialize_buffers(model, torch.device("cpu"))

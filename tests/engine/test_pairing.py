@@ -76,7 +76,7 @@ def another_window(folder):
     ("kind", "damage", "settings", "cause"),
     [
         ("dflash", configured(num_target_layers=36), {}, "number of layers is 36, and this one's is 2"),
-        ("dflash", configured(), {"num_speculative_tokens": 8}, "trained for 7 guesses"),
+        ("dflash", configured(), {"num_speculative_tokens": 8}, "trained for 7 draft tokens"),
         ("dflash", configured(), {"method": "eagle3"}, "method is eagle3, but .* is for dflash"),
         ("dflash", configured(), {"method": "draft_model"}, "is for dflash"),
         ("dflash", configured(), {"draft_tensor_parallel_size": 2}, "needs a draft_model"),

@@ -90,9 +90,9 @@ def test_real_weights_lose_about_what_llama_cpps_formats_do(bits):
 @pytest.mark.parametrize(("setting", "bits"), [("auto", None), ("int8", 8), ("int4", 4)])
 def test_a_tiny_draft_model_is_rounded_only_if_asked(target, drafter, setting, bits):
     llm = LLM(target, speculative_config={"model": drafter, "quantization": setting})
-    matrix = llm._engine.speculator.drafter._runner.model.layers[0].mlp.down.matrix
+    matrix = llm._engine.speculator.drafter._runner.model.layers[0].mlp.down_proj.matrix
     assert getattr(matrix, "bits", None) == bits
-    assert not isinstance(llm._engine._runner.model.layers[0].mlp.down.matrix, QuantizedMatrix)
+    assert not isinstance(llm._engine._runner.model.layers[0].mlp.down_proj.matrix, QuantizedMatrix)
 
 
 @pytest.mark.parametrize(("setting", "bits"), [("auto", 8), ("none", 0)])
@@ -106,7 +106,7 @@ def test_tables_keep_8_bits_and_routers_all_theirs(tmp_path):
     checkpoint = blueprint_of(folder := save_family("qwen3_moe", tmp_path), quantization="int4").target
     model = checkpoint.load(CpuKernels(), TensorParallelGroup())
     mixture = model.layers[0].mlp
-    assert (model.head.matrix.bits, mixture.experts.down.bits) == (8, 4)
+    assert (model.head.matrix.bits, mixture.experts.down_proj.bits) == (8, 4)
     assert not isinstance(mixture.router.matrix, QuantizedMatrix)
     assert (
         checkpoint.rank_cache_spec.weight_bytes < blueprint_of(folder).target.rank_cache_spec.weight_bytes / 3

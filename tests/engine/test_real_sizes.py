@@ -7,9 +7,9 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from leadout.distributed.group import TensorParallelGroup
-from leadout.loader.weights import Inventory
+from leadout.loader.inventory import WeightInventory
 from leadout.models.gemma4 import layer_config
-from leadout.models.layers.basic import amended
+from leadout.models.hf_config import with_overrides
 from leadout.models.layers.rope import rope_table
 from tests.real_sizes import CONFIGS, PARAMETERS, inspect
 from tests.tiny import FP8_LAYOUTS
@@ -19,7 +19,7 @@ from tests.tiny import FP8_LAYOUTS
 def test_parameters_and_rotations(tmp_path, name):
     checkpoint = pickle.loads(pickle.dumps(inspect(name, tmp_path).sharded(4, "tensor_parallel_size")))
     checkpoint.build(
-        checkpoint.config, inventory := Inventory(checkpoint.dtype, None, TensorParallelGroup()), 1
+        checkpoint.config, inventory := WeightInventory(checkpoint.dtype, None, TensorParallelGroup()), 1
     )
     counted = sum(math.prod(shape) for key, shape in inventory.shapes.items() if "layer_scalar" not in key)
     config = AutoConfig.from_pretrained(tmp_path).get_text_config()
@@ -50,7 +50,7 @@ def test_quantised_weights_are_counted_as_they_are_held(tmp_path):
 
 def test_gemma_reads_its_global_heads_where_older_transformers_leave_them(tmp_path):
     config = inspect("gemma-4-31B", tmp_path).config
-    older = amended(config, global_head_dim=512, num_global_key_value_heads=4)
+    older = with_overrides(config, global_head_dim=512, num_global_key_value_heads=4)
     vars(older).pop("per_layer_config", None)
     for each in config, older:
         layers = [layer_config(each, index) for index in (4, 5)]

@@ -15,14 +15,16 @@ from leadout.engine.selftest.compiling import build
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.interface import Batch, StateSlot
-from leadout.loader.weights import CUSTOMARY_FP8, Inventory, runs
+from leadout.loader.inventory import WeightInventory
+from leadout.loader.quantization import fp8
+from leadout.loader.weights import row_shards
 from leadout.models.interface import Inputs, KVShape, LayerCache
 from tests.real_sizes import inspect
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 
-class ShapesOnly(Inventory):
+class ShapesOnly(WeightInventory):
     def __init__(self, gpu, dtype, layout):
         super().__init__(dtype, layout, TensorParallelGroup())
         self.kernels, self._empty = GpuKernels(gpu, dtype), gpu.empty
@@ -40,10 +42,10 @@ class ShapesOnly(Inventory):
         return super().tensor(*described).to("meta")
 
     def _stored(self, rows, inputs, *experts):
-        empty = partial(self._empty, *experts, sum(share.size for _, share in runs(rows)))
-        if self.layout == "mxfp4" and experts:
+        empty = partial(self._empty, *experts, sum(share.size for _, share in row_shards(rows)))
+        if self.quant_layout == "mxfp4" and experts:
             return empty(inputs // 2, dtype=torch.uint8), empty(inputs // MXFP4_BLOCK, dtype=torch.uint8)
-        if self.layout == "block" and all(map(CUSTOMARY_FP8.search, rows)):
+        if self.quant_layout == "block" and all(map(fp8.is_usually_quantized, rows)):
             return empty(inputs, dtype=torch.float8_e4m3fn), empty(math.ceil(inputs / SCALE_BLOCK))
         return [empty(inputs, dtype=self.dtype)]
 
@@ -51,7 +53,7 @@ class ShapesOnly(Inventory):
 def run_passes(name, gpu):
     with TemporaryDirectory() as folder:
         checkpoint = inspect(name.removesuffix("-FP8"), folder, **FP8 if name.endswith("-FP8") else {})
-    weights = ShapesOnly(gpu, checkpoint.dtype, checkpoint.fp8_layout)
+    weights = ShapesOnly(gpu, checkpoint.dtype, checkpoint.quant_layout)
     kernels, model = weights.kernels, checkpoint.build(checkpoint.config, weights, 1)
     for tokens in 1, *(2**power for power in range(5, 12)):  # every tile, of dense products and of experts'
         flat, cache = gpu.empty(tokens, dtype=torch.int64), []

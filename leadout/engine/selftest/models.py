@@ -24,7 +24,8 @@ from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.interface import Kernels, Matrix
 from leadout.loader.hub import Source
-from leadout.loader.weights import Inventory, Rows, runs
+from leadout.loader.inventory import WeightInventory
+from leadout.loader.weights import Rows, row_shards
 from leadout.models.interface import Model
 from leadout.policy.costs import CostCurve
 
@@ -91,22 +92,22 @@ class _RandomCheckpoint(Checkpoint):
         return self.build(self.config, _RandomWeights(self, kernels, group), self.max_model_len)
 
 
-class _RandomWeights(Inventory):
+class _RandomWeights(WeightInventory):
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, group: TensorParallelGroup) -> None:
-        super().__init__(checkpoint.dtype, checkpoint.fp8_layout, group)
+        super().__init__(checkpoint.dtype, checkpoint.quant_layout, group)
         self._checkpoint, self.kernels = checkpoint, kernels
         self._generator = torch.Generator().manual_seed(0)
 
     def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
-        outputs = sum(share.size for _, share in runs(rows))
+        outputs = sum(share.size for _, share in row_shards(rows))
         values, blur = torch.randn(2, min(outputs, _DISTINCT_ROWS), inputs.size, generator=self._generator)
         values += getattr(self._checkpoint.config, "blur", 0) * blur
         picks, scale = torch.arange(outputs) % _DISTINCT_ROWS, inputs.size**-0.5
-        if self.layout and "_proj." in next(iter(rows)):
+        if self.quant_layout and "_proj." in next(iter(rows)):
             scales = torch.full([outputs, math.ceil(inputs.size / SCALE_BLOCK)], scale)
             return self.kernels.pack(values[picks].to(torch.float8_e4m3fn), scales)
         return self.kernels.pack((values * scale).to(self._checkpoint.dtype)[picks])
 
     def vector(self, rows: Rows) -> Tensor:
-        size = sum(share.size for _, share in runs(rows))
+        size = sum(share.size for _, share in row_shards(rows))
         return (1 + 0.2 * torch.randn(size, generator=self._generator)).to(self.kernels.device)

@@ -1,8 +1,7 @@
-"""FP8 checkpoints: recognising one by its config, and finding the scales for a share of a weight."""
+"""FP8 weights, with a scale for each tensor, output channel or square block."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, Literal
+import re
 
 import torch
 from torch import Tensor
@@ -11,68 +10,39 @@ from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.constants import SCALE_BLOCK
 
-# What has an FP8 scale of its own, or else that the experts are MXFP4.
-Layout = Literal["block", "channel", "tensor", "mxfp4"]
+# A weight's name with one of these names its scales. Despite "inv", both kinds multiply the weight.
+SCALE_SUFFIXES = ("_scale_inv", "_scale")
 
-SCALE_SUFFIXES = ("_scale_inv", "_scale")  # added to a weight's name. Both kinds multiply it.
-_FINEST_FIRST = ("block", "channel", "tensor")
-_BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
+_LARGE_PROJECTION = re.compile(r"_proj(_qkv|_z)?\.weight$")
 
 
-def read_layout(name: str, quantization: Mapping[str, Any] | None) -> Layout | None:
-    """The finest layout that a `quantization_config` names. Each weight's own scales have the last word."""
-    match quantization:
-        case None | {} if not quantization:
-            return None
-        case {"quant_method": "fp8"}:
-            block = quantization.get("weight_block_size")
-            if block in (None, _BLOCK):
-                return "block" if block else "tensor"
-            raise _unsupported(name, f"fp8 in blocks of {block}")
-        case {"quant_method": "mxfp4"}:
-            return "mxfp4"
-        case {"quant_method": "compressed-tensors", "config_groups": {**groups}} if groups:
-            return min((_group_layout(name, group) for group in groups.values()), key=_FINEST_FIRST.index)
-        case {"quant_method": method}:
-            raise _unsupported(name, method)
-    raise _unsupported(name, "a method that its quantization_config does not name")
+def is_usually_quantized(weight_name: str) -> bool:
+    """Whether FP8 checkpoints usually quantize this weight, as they do a layer's large projections.
+
+    Only the files can say for certain, and a model is sized before they are downloaded.
+    """
+    return bool(_LARGE_PROJECTION.search(weight_name))
 
 
-def _group_layout(name: str, group: Any) -> Layout:
-    match group:
-        case {"weights": {"type": "float", "num_bits": 8, "strategy": "channel" | "tensor" as layout}}:
-            return layout
-        case {"weights": {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": block}}:
-            if block == _BLOCK:
-                return "block"
-            raise _unsupported(name, f"compressed-tensors, float8 in blocks of {block}")
-        case {"weights": {"type": kind, "num_bits": bits, "strategy": strategy}}:
-            raise _unsupported(name, f"compressed-tensors, {kind}{bits} by {strategy}")
-    raise _unsupported(name, "compressed-tensors, in a scheme that does not describe its weights")
-
-
-def _unsupported(name: str, method: str) -> StartupError:
-    return StartupError(
-        f"{name} is quantized with {method}. leadout reads bfloat16, float16 and float32 weights, FP8 "
-        f"ones with a scale for each tensor, channel or block of {_BLOCK}, and gpt-oss's MXFP4: set model to "
-        "such a checkpoint."
-    )
+def row_bytes(inputs: Shard, blockwise: bool) -> int:
+    """The memory that one output's weights and scales take once loaded."""
+    num_scales = scale_columns(inputs).size if blockwise else 1
+    return inputs.size + num_scales * torch.float32.itemsize
 
 
 def scale_shapes(outputs: int, inputs: int) -> list[tuple[int, ...]]:
-    """Those that a weight's scales may have."""
-    return [
-        (),
-        (1,),
-        (1, 1),
-        (outputs, 1),
-        (math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK)),
-    ]
+    """The shapes in which the scales of a weight of [outputs, inputs] may be stored."""
+    per_tensor: list[tuple[int, ...]] = [(), (1,), (1, 1)]
+    per_channel = (outputs, 1)
+    per_block = (math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK))
+    return [*per_tensor, per_channel, per_block]
 
 
-def block_columns(inputs: Shard) -> Shard:
-    """The blocks that a share of the inputs lies in. The kernels count them from its start."""
-    first, end = inputs.start // SCALE_BLOCK, math.ceil(inputs.stop / SCALE_BLOCK)
+def scale_columns(inputs: Shard) -> Shard:
+    """The columns of blockwise scales that cover a shard of a weight's inputs."""
+    first = inputs.start // SCALE_BLOCK
+    end = math.ceil(inputs.stop / SCALE_BLOCK)
+    # The kernels count blocks from the shard's first input.
     if inputs.start % SCALE_BLOCK and end - first > 1:
         raise StartupError(
             f"its FP8 scales cover {SCALE_BLOCK} inputs each, and {inputs.total} inputs would be cut at "
@@ -81,15 +51,27 @@ def block_columns(inputs: Shard) -> Shard:
     return Shard(math.ceil(inputs.total / SCALE_BLOCK), first, end)
 
 
-def scales_by_row(stored: Tensor, rows: Shard, inputs: Shard) -> Tensor:
-    """A row of scales for each row of the share, so that stacked weights keep their own."""
-    scales = torch.atleast_2d(stored.float())
-    rows_per_scale = 1 if len(scales) == rows.total else rows.total if len(scales) == 1 else SCALE_BLOCK
-    scales = scales[torch.arange(rows.start, rows.stop) // rows_per_scale]
-    return scales if scales.shape[1] == 1 else scales[:, block_columns(inputs).indices]
+def shard_weight(weight: Tensor, scales: Tensor, outputs: Shard, inputs: Shard) -> tuple[Tensor, Tensor]:
+    """Cut a shard out of a stored weight and its scales.
+
+    Returns the weight, [outputs.size, inputs.size], and float32 scales, [outputs.size, 1 or input blocks].
+    Every output gets a row of scales, so that weights can be stacked whatever their layouts.
+    """
+    scales = torch.atleast_2d(scales.float())
+    if len(scales) == outputs.total:
+        outputs_per_scale = 1
+    elif len(scales) == 1:
+        outputs_per_scale = outputs.total
+    else:
+        outputs_per_scale = SCALE_BLOCK
+    scales = scales[torch.arange(outputs.start, outputs.stop) // outputs_per_scale]
+    if scales.shape[1] != 1:
+        scales = scales[:, scale_columns(inputs).indices]
+    return weight[outputs.indices, inputs.indices], scales
 
 
-def widen(weight: Tensor, scales: Tensor) -> Tensor:
+def dequantize(weight: Tensor, scales: Tensor) -> Tensor:
+    """A weight, [outputs, inputs], in float32. `scales` is [outputs, 1 or input blocks]."""
     if scales.shape[1] > 1:
         scales = scales.repeat_interleave(SCALE_BLOCK, dim=1)[:, : weight.shape[1]]
     return weight.float() * scales

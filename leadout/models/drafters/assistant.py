@@ -1,4 +1,4 @@
-"""Gemma 4's assistant: a narrow Gemma with no keys or values of its own, which attends to the target's."""
+"""Gemma 4's assistant: a narrow Gemma that has no KV cache of its own, and attends to the target's."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -9,85 +9,112 @@ from torch import Tensor
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
 from leadout.loader.weights import Weights
-from leadout.models.drafters.detection import Raw
-from leadout.models.drafters.network import Design, DraftNetwork, filled_in, require_same
-from leadout.models.gemma4 import Gemma4, layer_config
+from leadout.models.drafters.detection import RawConfig
+from leadout.models.drafters.network import (
+    DraftNetwork,
+    DraftNetworkConfig,
+    config_with_defaults,
+    require_same,
+)
+from leadout.models.gemma4 import Gemma4, embedding_scale, layer_config
+from leadout.models.hf_config import get_sliding_window, with_overrides
 from leadout.models.interface import Inputs, Model
-from leadout.models.layers.attention import window_of
-from leadout.models.layers.basic import Linear, amended
+from leadout.models.layers.linear import Linear
 
-_KINDS = ("sliding_attention", "full_attention")  # of the layers whose caches it is handed, in order
-
-
-def _cache_of(config: Any, kind: str) -> tuple[int, int, int] | None:
-    if kind not in config.layer_types:
-        return None
-    layer = layer_config(config, index := config.layer_types.index(kind))
-    return layer.num_key_value_heads, layer.head_dim, window_of(config, index)
+# `Inputs.cache` holds the target's last cache of each of these types, in this order.
+_SHARED_LAYER_TYPES = ("sliding_attention", "full_attention")
 
 
-class Assistant(DraftNetwork):
-    """A run is one token, at the target's last cached position. Position and keys stay put for a round."""
+class Gemma4Assistant(DraftNetwork):
+    """Drafts one token a pass, from the previous token and a hidden state of the target's width.
+
+    Every pass of a block runs at the target's last cached position, and attends to the same keys.
+    """
 
     draft_style = "kv_sharing"
     hidden_state_window = 1
-    aux_layers = (1,)  # what stands in for the target's final hidden state in its next guess
+    aux_layers = (1,)  # its one aux output takes the place of the target's hidden state in the next pass
     cache_shapes = ()
 
     @staticmethod
-    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-        if not target.model_type.startswith("gemma4"):
-            raise StartupError(f"it assists Gemma 4, and the target is {target.model_type}.")
-        whole = filled_in(raw)
-        config = amended(whole, **whole.text_config | {"final_logit_softcapping": None})
-        config.tie_word_embeddings = whole.tie_word_embeddings
-        config.target_aux_layers = (target.num_hidden_layers,)
-        require_same("hidden size", config.backbone_hidden_size, target.hidden_size)
-        require_same("vocabulary", config.vocab_size, target.vocab_size)
-        for kind in sorted({*_KINDS, *config.layer_types}):
+    def configure(
+        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+    ) -> DraftNetworkConfig:
+        if not target_config.model_type.startswith("gemma4"):
+            raise StartupError(f"it assists Gemma 4, and the target is {target_config.model_type}.")
+        outer = config_with_defaults(raw_config)
+        config = with_overrides(outer, **outer.text_config)
+        config.final_logit_softcapping = None
+        config.tie_word_embeddings = outer.tie_word_embeddings
+        config.target_aux_layers = (target_config.num_hidden_layers,)
+
+        require_same("hidden size", config.backbone_hidden_size, target_config.hidden_size)
+        require_same("vocabulary", config.vocab_size, target_config.vocab_size)
+        for layer_type in sorted({*_SHARED_LAYER_TYPES, *config.layer_types}):
             require_same(
-                f"{kind} (KV heads, head size, window)", _cache_of(config, kind), _cache_of(target, kind)
+                f"{layer_type} (KV heads, head size, window)",
+                _kv_shape(config, layer_type),
+                _kv_shape(target_config, layer_type),
             )
-        return Design(config)
+        return DraftNetworkConfig(config)
 
     @staticmethod
     def shared_kv_layers(target: Model) -> list[int]:
-        return [cast(Gemma4, target).last_cache[kind] for kind in _KINDS]
+        return [cast(Gemma4, target).shared_kv_index[layer_type] for layer_type in _SHARED_LAYER_TYPES]
 
-    def __init__(self, config: Any, weights: Weights, context: int) -> None:
+    def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights)
-        self.input_hidden_size = width = config.backbone_hidden_size
-        self._embedding_scale = torch.tensor(width**0.5).to(weights.dtype).item()
-        self.before = Linear.whole(weights, "pre_projection", config.hidden_size, 2 * width)
-        self.gemma = Gemma4(config, weights, context + 1)
-        self.gemma.last_cache = {kind: index for index, kind in enumerate(_KINDS)}
-        self.after = Linear.whole(weights, "post_projection", width, config.hidden_size)
-        self.clusters = _Clusters(config, weights) if config.use_ordered_embeddings else None
+        target_size = config.backbone_hidden_size
+        self.input_hidden_size = target_size
+        self._embedding_scale = embedding_scale(target_size, weights.dtype)
+        self.pre_projection = Linear.replicated(
+            weights, "pre_projection", config.hidden_size, 2 * target_size
+        )
+        self.model = Gemma4(config, weights, max_model_len + 1)  # `forward` adds 1 to the positions
+        self.model.shared_kv_index = {
+            layer_type: index for index, layer_type in enumerate(_SHARED_LAYER_TYPES)
+        }
+        self.post_projection = Linear.replicated(weights, "post_projection", target_size, config.hidden_size)
+        self.centroid_mask = _CentroidMask(config, weights) if config.use_ordered_embeddings else None
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         assert inputs.hidden_states is not None
-        embedded = (
-            self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding) * self._embedding_scale
-        )
-        x = self.before(torch.cat([embedded, inputs.hidden_states], dim=1))
-        # Its queries are rotated as the anchor's, as in transformers, though they see only the keys before.
-        hidden, _ = self.gemma.run(x, inputs._replace(positions=inputs.positions + 1))
-        return hidden, [self.after(hidden) for _ in aux_layers]
+        embeddings = self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding)
+        x = self.pre_projection(torch.cat([embeddings * self._embedding_scale, inputs.hidden_states], dim=1))
+        # As in transformers, the queries get the RoPE of the first uncached position.
+        inputs = inputs._replace(positions=inputs.positions + 1)
+        hidden, _ = self.model.forward_from_embeddings(x, inputs)
+        return hidden, [self.post_projection(hidden) for _ in aux_layers]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.gemma.logits(hidden)
-        return logits.masked_fill(~self.clusters.allowed(hidden), -torch.inf) if self.clusters else logits
+        logits = self.model.logits(hidden)
+        if self.centroid_mask is None:
+            return logits
+        return logits.masked_fill(~self.centroid_mask.allowed_tokens(hidden), -torch.inf)
 
 
-class _Clusters:
-    """Only the tokens of the likeliest clusters are candidates."""
+class _CentroidMask:
+    """Splits the vocabulary into equal clusters, and allows only the tokens of the top-scoring ones."""
 
     def __init__(self, config: Any, weights: Weights) -> None:
-        count, self._chosen = config.num_centroids, config.centroid_intermediate_top_k
-        self._centroids = Linear.whole(weights, "masked_embedding.centroids", count, config.hidden_size)
+        self._top_k = config.centroid_intermediate_top_k
+        self._centroids = Linear.replicated(
+            weights, "masked_embedding.centroids", config.num_centroids, config.hidden_size
+        )
         ordering = weights.tensor("masked_embedding.token_ordering", (config.vocab_size,), torch.int64)
-        self._cluster_of = ordering.argsort() * count // config.vocab_size
+        self._cluster_by_token = ordering.argsort() * config.num_centroids // config.vocab_size
 
-    def allowed(self, hidden: Tensor) -> Tensor:
+    def allowed_tokens(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden size] -> a boolean mask, [rows, vocabulary]"""
         scores = self._centroids(hidden)
-        return (scores >= scores.topk(self._chosen).values[:, -1:])[:, self._cluster_of]
+        threshold = scores.topk(self._top_k).values[:, -1:]
+        return (scores >= threshold)[:, self._cluster_by_token]
+
+
+def _kv_shape(config: Any, layer_type: str) -> tuple[int, int, int] | None:
+    """The (KV heads, head size, window) of a Gemma 4's layers of one type, or None if it has none."""
+    if layer_type not in config.layer_types:
+        return None
+    index = config.layer_types.index(layer_type)
+    layer = layer_config(config, index)
+    return layer.num_key_value_heads, layer.head_dim, get_sliding_window(config, index)

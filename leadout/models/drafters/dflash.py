@@ -1,4 +1,7 @@
-"""DFlash: fills in a block of masks in one pass, attending to keys and values made from features."""
+"""DFlash: drafts a whole block in one pass, by filling in mask tokens.
+
+Its KV cache holds the context, and is computed straight from the target's hidden states.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,125 +12,165 @@ from torch import Tensor
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
 from leadout.loader.weights import Weights
-from leadout.models.decoder import Layer
-from leadout.models.drafters.detection import Raw, trained_block_size
+from leadout.models.decoder import DecoderLayer
+from leadout.models.drafters.detection import RawConfig, trained_block_size
 from leadout.models.drafters.network import (
-    Design,
     DraftNetwork,
-    Projection,
-    checked_aux_layers,
-    filled_in,
+    DraftNetworkConfig,
+    HiddenStateProjection,
+    config_with_defaults,
     require_same,
+    to_aux_layers,
 )
+from leadout.models.hf_config import get_sliding_window
 from leadout.models.interface import Inputs, Model
-from leadout.models.layers.attention import Attention, window_of
-from leadout.models.layers.basic import AddNorm, Linear, Norm
+from leadout.models.layers.attention import Attention
+from leadout.models.layers.linear import Linear
+from leadout.models.layers.norm import FusedAddRMSNorm, RMSNorm
 from leadout.models.layers.rope import rope_table
 
 
-def _reading_share(config: Any) -> float:
-    """By the rows of the matrices: a token of the context meets only `fc` and each layer's q, k and v."""
-    heads, layers = config.num_attention_heads, config.num_hidden_layers
-    qkv = (heads + 2 * config.num_key_value_heads) * config.head_dim
-    whole = layers * (qkv + heads * config.head_dim + 3 * config.intermediate_size) + config.vocab_size
-    return min((len(config.target_aux_layers) * config.hidden_size + layers * qkv) / whole, 1.0)
+class _DFlashProjection(HiddenStateProjection):
+    """Combines the hidden states of several target layers into one, and normalizes it."""
 
-
-def _usual_layer_ids(target_layers: int, layers: int) -> list[int]:
-    if layers == 1:
-        return [target_layers // 2]
-    return [round(1 + index * (target_layers - 4) / (layers - 1)) for index in range(layers)]
-
-
-class _Fusion(Projection):
     def __init__(self, config: Any, weights: Weights) -> None:
-        width = config.hidden_size
-        self.fc = Linear.whole(weights, "fc", width, len(config.target_aux_layers) * width)
-        self.norm = Norm(weights, "hidden_norm", config)
+        input_size = len(config.target_aux_layers) * config.hidden_size
+        self.fc = Linear.replicated(weights, "fc", config.hidden_size, input_size)
+        self.hidden_norm = RMSNorm(weights, "hidden_norm", config)
 
-    def __call__(self, features: Tensor) -> Tensor:
-        return self.norm(self.fc(features))
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        return self.hidden_norm(self.fc(hidden_states))
 
 
 class DFlash(DraftNetwork):
-    """A run is the anchor and then masks. Each mask's row predicts the token in its own place."""
+    """A stack of Qwen3 layers that uses the target's embedding and LM head.
+
+    `forward` takes `num_query_tokens` tokens for each sequence: the anchor, which is the token that the
+    target sampled last, and then mask tokens. Each mask's row predicts the token at its own position.
+    """
 
     draft_style = "block"
-    projection_class = _Fusion
+    projection_class = _DFlashProjection
 
     @staticmethod
-    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-        config, layers = filled_in({**raw, "model_type": "qwen3"}), target.num_hidden_layers
-        require_same("hidden size", config.hidden_size, target.hidden_size)
-        require_same("vocabulary", config.vocab_size, target.vocab_size)
-        require_same("number of layers", raw.get("num_target_layers", layers), layers)
-        if guesses > (most := trained_block_size("dflash", raw) or 0):
-            raise StartupError(f"it was trained for {most} guesses, and num_speculative_tokens is {guesses}.")
-        if raw.get("mask_token_id") not in range(target.vocab_size):
-            raise StartupError(f"its mask_token_id is {raw.get('mask_token_id')}, which is not a token.")
-        ids = raw.get("target_layer_ids") or _usual_layer_ids(layers, config.num_hidden_layers)
-        config.target_aux_layers, config.block_rows = checked_aux_layers(ids, 1, target), guesses + 1
-        usual_scale = target.hidden_size**0.5 if target.model_type.startswith("gemma") else 1.0
-        config.input_embedding_scale = raw.get("input_embedding_scale", usual_scale)
-        config.reading_share = _reading_share(config)
-        return Design(config)
+    def configure(
+        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+    ) -> DraftNetworkConfig:
+        config = config_with_defaults({**raw_config, "model_type": "qwen3"})
+        target_layers = target_config.num_hidden_layers
+        require_same("hidden size", config.hidden_size, target_config.hidden_size)
+        require_same("vocabulary", config.vocab_size, target_config.vocab_size)
+        require_same("number of layers", raw_config.get("num_target_layers", target_layers), target_layers)
+        max_block_size = trained_block_size("dflash", raw_config) or 0
+        if num_speculative_tokens > max_block_size:
+            raise StartupError(
+                f"it was trained for {max_block_size} draft tokens, and num_speculative_tokens is "
+                f"{num_speculative_tokens}."
+            )
+        mask_token = raw_config.get("mask_token_id")
+        if mask_token not in range(target_config.vocab_size):
+            raise StartupError(f"its mask_token_id is {mask_token}, which is not a token.")
 
-    def __init__(self, config: Any, weights: Weights, context: int) -> None:
+        layer_ids = raw_config.get("target_layer_ids")
+        if not layer_ids:
+            layer_ids = _default_target_layer_ids(target_layers, config.num_hidden_layers)
+        config.target_aux_layers = to_aux_layers(layer_ids, target_config, are_outputs=True)
+        config.num_query_tokens = num_speculative_tokens + 1
+        is_gemma = target_config.model_type.startswith("gemma")
+        default_scale = target_config.hidden_size**0.5 if is_gemma else 1.0
+        config.input_embedding_scale = raw_config.get("input_embedding_scale", default_scale)
+        return DraftNetworkConfig(config)
+
+    def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights)
-        self.num_query_tokens, self.mask_token = config.block_rows, config.mask_token_id
-        self.prefill_cost_fraction = getattr(config, "reading_share", 1.0)
-        self.layers = [_layer(weights, config, index) for index in range(config.num_hidden_layers)]
-        self.norm = AddNorm(weights, "norm", config)
-        self.cache_shapes = [shape for each in self.layers if (shape := each.attention.cache_shape)]
-        self.rotations = rope_table(config, context).to(self.kernels.device)
+        self.num_query_tokens = config.num_query_tokens
+        self.mask_token = config.mask_token_id
+        self.prefill_cost_fraction = _prefill_cost_fraction(config)
+        self.layers = [_build_layer(weights, config, index) for index in range(config.num_hidden_layers)]
+        self.norm = FusedAddRMSNorm(weights, "norm", config)
+        self.cache_shapes = [
+            layer.self_attn.cache_shape for layer in self.layers if layer.self_attn.cache_shape
+        ]
+        self.cos_sin_cache = rope_table(config, max_model_len).to(self.kernels.device)
         self._embedding_scale = config.input_embedding_scale
-        self._gain = getattr(config, "output_multiplier", 1.0)
-        self._cap = getattr(config, "final_logit_softcapping", None)
+        self._logit_scale = getattr(config, "output_multiplier", 1.0)
+        self._logit_softcap = getattr(config, "final_logit_softcapping", None)
 
     def precompute_context_kv(self, inputs: Inputs) -> None:
-        """Caches each layer's keys and values of the projected features, which pass through no layer."""
-        rotation = self.rotations[inputs.positions]
+        """Cache every layer's keys and values for context tokens, from their projected hidden states.
+
+        All layers take the same `inputs.hidden_states`, [tokens, hidden size], so no layer is run.
+        """
+        assert inputs.hidden_states is not None
+        cos_sin = self.cos_sin_cache[inputs.positions]
         for layer, cache in zip(self.layers, inputs.cache, strict=True):
-            attention = layer.attention
-            assert isinstance(attention, Attention) and inputs.hidden_states is not None
-            attention.rotate(attention.normalise(attention.project(inputs.hidden_states)), rotation, cache)
+            attention = layer.self_attn
+            assert isinstance(attention, Attention)
+            qkv = attention.normalize_heads(attention.project_qkv(inputs.hidden_states))
+            attention.rope_and_cache(qkv, cos_sin, cache)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         x = self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding) * self._embedding_scale
-        residual, rotation = torch.zeros_like(x), self.rotations[inputs.positions]
+        residual = torch.zeros_like(x)
+        cos_sin = self.cos_sin_cache[inputs.positions]
         for layer, cache in zip(self.layers, inputs.cache, strict=True):
-            x, residual = layer(x, residual, rotation, cache)
+            x, residual = layer(x, residual, cos_sin, cache)
         return self.norm(x, residual), []
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.kernels.linear(hidden, self.target_embeddings.head)
-        if self._cap:
-            return self.kernels.activate(logits * (self._gain / self._cap), "tanh") * self._cap
-        return logits if self._gain == 1 else logits * self._gain
-
-
-def _layer(weights: Weights, config: Any, index: int) -> Layer:
-    name, stated = f"layers.{index}", getattr(config, "is_causal", None)
-    causal = config.layer_types[index] == "sliding_attention" if stated is None else bool(stated)
-    window = window_of(config, index)
-    return Layer(
-        weights,
-        name,
-        config,
-        Attention(weights, f"{name}.self_attn", config, window, causal=causal, norms=True),
-    )
+        if self._logit_softcap:
+            scaled = logits * (self._logit_scale / self._logit_softcap)
+            return self.kernels.activate(scaled, "tanh") * self._logit_softcap
+        return logits if self._logit_scale == 1 else logits * self._logit_scale
 
 
 class DFlashPrefill(Model):
-    """`DFlash.precompute_context_kv` as a model, for a runner to drive."""
+    """`DFlash.precompute_context_kv` as a `Model`, so that a model runner can drive it."""
 
     def __init__(self, network: DFlash) -> None:
-        self.hidden_size, self.cache_shapes = network.hidden_size, network.cache_shapes
+        self.hidden_size = network.hidden_size
+        self.cache_shapes = network.cache_shapes
         self._network = network
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
+        """Fill the KV cache. There are no final hidden states, so the result is [tokens, 0]."""
         self._network.precompute_context_kv(inputs)
         return inputs.positions.new_empty(len(inputs.positions), 0), []
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._network.logits(hidden)
+
+
+def _build_layer(weights: Weights, config: Any, index: int) -> DecoderLayer:
+    """A Qwen3 layer. Unless the config says otherwise, only a sliding-window one is causal within a block."""
+    name = f"layers.{index}"
+    causal = getattr(config, "is_causal", None)
+    if causal is None:
+        causal = config.layer_types[index] == "sliding_attention"
+    window = get_sliding_window(config, index)
+    attention = Attention(weights, f"{name}.self_attn", config, window, causal=bool(causal), qk_norm=True)
+    return DecoderLayer(weights, name, config, attention)
+
+
+def _default_target_layer_ids(num_target_layers: int, num_draft_layers: int) -> list[int]:
+    """The target layers to read if the config lists none: one for each draft layer, spaced evenly."""
+    if num_draft_layers == 1:
+        return [num_target_layers // 2]
+    span = num_target_layers - 4
+    return [round(1 + index * span / (num_draft_layers - 1)) for index in range(num_draft_layers)]
+
+
+def _prefill_cost_fraction(config: Any) -> float:
+    """Estimate what a context token costs, as a fraction of what a token of the block does.
+
+    It counts weights, in units of the hidden size. A context token meets only `fc` and each qkv_proj.
+    """
+    num_layers = config.num_hidden_layers
+    qkv_proj = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim
+    o_proj = config.num_attention_heads * config.head_dim
+    mlp = 3 * config.intermediate_size
+    fc = len(config.target_aux_layers) * config.hidden_size
+    context_token = fc + num_layers * qkv_proj
+    block_token = num_layers * (qkv_proj + o_proj + mlp) + config.vocab_size
+    return min(context_token / block_token, 1.0)

@@ -1,4 +1,4 @@
-"""EAGLE-3: one layer that reads a position's features beside the next token, and predicts the one after."""
+"""EAGLE-3: a small autoregressive decoder that drafts from the hidden states of three target layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,125 +8,177 @@ from torch import Tensor
 
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
-from leadout.loader.tensor_files import Naming, TensorFiles
+from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weights import Weights
-from leadout.models.decoder import Layer
-from leadout.models.drafters.detection import Raw
+from leadout.loader.weights_mapper import WeightsMapper
+from leadout.models.decoder import DecoderLayer
+from leadout.models.drafters.detection import RawConfig
 from leadout.models.drafters.network import (
-    Design,
     DraftNetwork,
-    Projection,
-    checked_aux_layers,
-    filled_in,
+    DraftNetworkConfig,
+    HiddenStateProjection,
+    config_with_defaults,
     require_same,
+    to_aux_layers,
 )
+from leadout.models.hf_config import get_sliding_window
 from leadout.models.interface import Inputs
-from leadout.models.layers.attention import Attention, window_of
-from leadout.models.layers.basic import AddNorm, Embedding, GatedMlp, Linear, Norm
+from leadout.models.layers.attention import Attention
+from leadout.models.layers.embedding import Embedding
+from leadout.models.layers.linear import Linear
+from leadout.models.layers.mlp import GatedMLP
+from leadout.models.layers.norm import FusedAddRMSNorm, RMSNorm
 from leadout.models.layers.rope import rope_table
 
-_NAMING = Naming({"midlayer.": "layers.0."}, foreign=("t2d", "verifier_"))
-_VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+_WEIGHTS_MAPPER = WeightsMapper({"midlayer.": "layers.0."}, skip_prefixes=("t2d", "verifier_"))
+# Flags in config.json that add a norm, or move one.
+_NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 
-class _Fusion(Projection):
+class _Eagle3Projection(HiddenStateProjection):
+    """Combines the hidden states of several target layers into one.
+
+    They may be normalized first: each layer's on its own (`fc_norm`), or all together (`norm_before_fc`).
+    """
+
     def __init__(self, config: Any, weights: Weights) -> None:
-        aux_layers, width = len(config.target_aux_layers), config.target_hidden_size
-        self.fc = Linear.whole(weights, "fc", config.hidden_size, aux_layers * width)
-        self.norms = (
-            [Norm(weights, "input_norm", config, aux_layers * width)] if config.norm_before_fc else []
-        )
+        num_aux_layers = len(config.target_aux_layers)
+        target_size = config.target_hidden_size
+        self.fc = Linear.replicated(weights, "fc", config.hidden_size, num_aux_layers * target_size)
+        self.norms: list[RMSNorm] = []
+        if config.norm_before_fc:
+            self.norms = [RMSNorm(weights, "input_norm", config, num_aux_layers * target_size)]
         if config.fc_norm:
-            self.norms = [Norm(weights, f"fc_norm.{tap}", config, width) for tap in range(aux_layers)]
+            self.norms = [
+                RMSNorm(weights, f"fc_norm.{index}", config, target_size) for index in range(num_aux_layers)
+            ]
 
-    def __call__(self, features: Tensor) -> Tensor:
+    def __call__(self, hidden_states: Tensor) -> Tensor:
         if self.norms:
-            parts = zip(self.norms, features.chunk(len(self.norms), dim=1), strict=True)
-            features = torch.cat([norm(part) for norm, part in parts], dim=1)
-        return self.fc(features)
+            parts = hidden_states.chunk(len(self.norms), dim=1)
+            normalized = [norm(part) for norm, part in zip(self.norms, parts, strict=True)]
+            hidden_states = torch.cat(normalized, dim=1)
+        return self.fc(hidden_states)
 
 
 class Eagle3(DraftNetwork):
+    """From the hidden state at one position and the token at the next, it predicts the token after.
+
+    Its first layer's attention takes the two concatenated. Its LM head may cover only part of the vocabulary.
+    """
+
     draft_style = "autoregressive"
-    projection_class, prefix_lookahead_pages = _Fusion, 1
-    aux_layers = (1,)  # its state, which stands in for features in its next guess
+    projection_class = _Eagle3Projection
+    prefix_lookahead_pages = 1
+    aux_layers = (1,)  # its one aux output takes the place of the target's hidden states in the next pass
 
     @staticmethod
-    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-        """The original layout keeps the layer's keys at the top, and speculators' nests them."""
-        layer, layers = raw.get("transformer_layer_config") or raw, target.num_hidden_layers
-        kind = "qwen3" if layer.get("model_type") == "qwen3" else "llama"
-        config = filled_in({**layer, "model_type": kind}, **{key: bool(raw.get(key)) for key in _VARIANTS})
-        config.target_hidden_size = raw.get("target_hidden_size") or config.hidden_size
-        require_same("hidden size", config.target_hidden_size, target.hidden_size)
-        require_same("vocabulary", config.vocab_size, target.vocab_size)
-        if ids := (raw.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids"):
-            config.target_aux_layers = checked_aux_layers(ids, 1, target)
-        else:
-            ids = raw.get("eagle_aux_hidden_state_layer_ids") or raw.get("aux_hidden_state_layer_ids")
-            config.target_aux_layers = checked_aux_layers(ids or [2, layers // 2, layers - 3], 0, target)
-        config.trained_length = layer.get("max_position_embeddings")
-        config.draft_vocab_size = raw.get("draft_vocab_size") or config.vocab_size
-        stored = TensorFiles(source.weight_files(), _NAMING).shapes
-        config.own_embedding = "embed_tokens.weight" in stored or config.hidden_size != target.hidden_size
-        config.maps_tokens = "d2t" in stored or config.draft_vocab_size != config.vocab_size
-        return Design(config, _NAMING)
+    def configure(
+        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+    ) -> DraftNetworkConfig:
+        # The original layout has the layer's keys at the top level, and the speculators layout nests them.
+        layer_keys = raw_config.get("transformer_layer_config") or raw_config
+        model_type = "qwen3" if layer_keys.get("model_type") == "qwen3" else "llama"
+        norm_flags = {flag: bool(raw_config.get(flag)) for flag in _NORM_FLAGS}
+        config = config_with_defaults({**layer_keys, "model_type": model_type}, **norm_flags)
 
-    def __init__(self, config: Any, weights: Weights, context: int) -> None:
+        config.target_hidden_size = raw_config.get("target_hidden_size") or config.hidden_size
+        require_same("hidden size", config.target_hidden_size, target_config.hidden_size)
+        require_same("vocabulary", config.vocab_size, target_config.vocab_size)
+        config.target_aux_layers = _target_aux_layers(raw_config, target_config)
+        config.trained_length = layer_keys.get("max_position_embeddings")
+        config.draft_vocab_size = raw_config.get("draft_vocab_size") or config.vocab_size
+
+        # Only the files say whether it has an embedding of its own, and a map to the target's token ids.
+        stored = TensorFiles(source.weight_files(), _WEIGHTS_MAPPER).shapes
+        fits_target_embedding = config.hidden_size == target_config.hidden_size
+        config.own_embedding = "embed_tokens.weight" in stored or not fits_target_embedding
+        config.maps_tokens = "d2t" in stored or config.draft_vocab_size != config.vocab_size
+        return DraftNetworkConfig(config, _WEIGHTS_MAPPER)
+
+    def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights)
-        self.input_hidden_size = width = config.hidden_size
+        hidden_size = config.hidden_size
+        self.input_hidden_size = hidden_size
         self._config = config
         self.embedding = Embedding(weights, "embed_tokens", config).matrix if config.own_embedding else None
-        self.embedding_norm = Norm(weights, "layers.0.input_layernorm", config)
-        self.feature_norm = Norm(weights, "layers.0.hidden_norm", config)
-        self.attention = _attention(weights, config, 0, 2 * width)
-        self.mlp_norm = AddNorm(weights, "layers.0.post_attention_layernorm", config)
-        self.mlp = GatedMlp(weights, "layers.0.mlp", config)
-        self.later_layers = [
-            Layer(weights, f"layers.{index}", config, _attention(weights, config, index, width))
-            for index in range(1, config.num_hidden_layers)
-        ]
-        self.norm = AddNorm(weights, "norm", config)
-        self.head = Linear.whole(weights, "lm_head", config.draft_vocab_size, width)
-        self.token_ids = _target_ids(weights, config) if config.maps_tokens else None  # of the head's rows
-        attentions = [self.attention, *(each.attention for each in self.later_layers)]
-        self.cache_shapes = [each.cache_shape for each in attentions if each.cache_shape]
-        self.rotations = rope_table(config, context).to(self.kernels.device)
+
+        self.input_layernorm = RMSNorm(weights, "layers.0.input_layernorm", config)
+        self.hidden_norm = RMSNorm(weights, "layers.0.hidden_norm", config)
+        self.self_attn = _build_attention(weights, config, 0, input_size=2 * hidden_size)
+        self.post_attention_layernorm = FusedAddRMSNorm(weights, "layers.0.post_attention_layernorm", config)
+        self.mlp = GatedMLP(weights, "layers.0.mlp", config)
+
+        attentions = [self.self_attn]
+        self.later_layers = []
+        for index in range(1, config.num_hidden_layers):
+            attention = _build_attention(weights, config, index, input_size=hidden_size)
+            attentions.append(attention)
+            self.later_layers.append(DecoderLayer(weights, f"layers.{index}", config, attention))
+
+        self.norm = FusedAddRMSNorm(weights, "norm", config)
+        self.lm_head = Linear.replicated(weights, "lm_head", config.draft_vocab_size, hidden_size)
+        self.target_token_ids = _load_target_token_ids(weights, config) if config.maps_tokens else None
+        self.cache_shapes = [attention.cache_shape for attention in attentions if attention.cache_shape]
+        self.cos_sin_cache = rope_table(config, max_model_len).to(self.kernels.device)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         assert inputs.hidden_states is not None
-        embedded = self.kernels.embed(inputs.token_ids, self.embedding or self.target_embeddings.embedding)
-        normed, rotation = self.feature_norm(inputs.hidden_states), self.rotations[inputs.positions]
-        residual = (normed if self._config.norm_before_residual else inputs.hidden_states).clone()
-        x = self.attention(
-            torch.cat([self.embedding_norm(embedded), normed], dim=1), rotation, inputs.cache[0]
-        )
-        x = self.mlp(self.mlp_norm(x, residual))
+        cos_sin = self.cos_sin_cache[inputs.positions]
+        embeddings = self.kernels.embed(inputs.token_ids, self.embedding or self.target_embeddings.embedding)
+        normalized = self.hidden_norm(inputs.hidden_states)
+        residual = normalized if self._config.norm_before_residual else inputs.hidden_states
+        residual = residual.clone()  # the norms add to it in place
+
+        x = torch.cat([self.input_layernorm(embeddings), normalized], dim=1)
+        x = self.self_attn(x, cos_sin, inputs.cache[0])
+        x = self.mlp(self.post_attention_layernorm(x, residual))
         for layer, cache in zip(self.later_layers, inputs.cache[1:], strict=True):
-            x, residual = layer(x, residual, rotation, cache)
+            x, residual = layer(x, residual, cos_sin, cache)
+
         hidden = self.norm(x, residual)
-        return hidden, [hidden if self._config.norm_output else residual] * len(aux_layers)
+        next_input = hidden if self._config.norm_output else residual
+        return hidden, [next_input for _ in aux_layers]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In the target's ids, which the noise goes by."""
-        logits = self.head(hidden)
-        if self.token_ids is None:
-            return logits
-        whole = logits.new_full((len(logits), self._config.vocab_size), -torch.inf)
-        return whole.index_copy_(1, self.token_ids, logits)
+        """Logits over the target's vocabulary, by which the sampling noise is keyed. Others are -inf."""
+        draft_logits = self.lm_head(hidden)
+        if self.target_token_ids is None:
+            return draft_logits
+        logits = draft_logits.new_full((len(draft_logits), self._config.vocab_size), -torch.inf)
+        return logits.index_copy_(1, self.target_token_ids, draft_logits)
 
 
-def _attention(weights: Weights, config: Any, index: int, inputs: int) -> Attention:
-    window = window_of(config, index) if getattr(config, "layer_types", None) else 0
-    if not window and (trained := getattr(config, "trained_length", None)):
-        window = trained if trained < config.max_position_embeddings else 0  # it guesses badly from further
-    norms = config.model_type == "qwen3"
-    return Attention(weights, f"layers.{index}.self_attn", config, window, norms=norms, inputs=inputs)
+def _target_aux_layers(raw_config: RawConfig, target_config: Any) -> tuple[int, ...]:
+    """The target layers whose hidden states it takes. Each published layout lists them in its own way."""
+    eagle_config = raw_config.get("eagle_config") or {}
+    output_ids = eagle_config.get("eagle_aux_hidden_state_layer_ids")
+    if output_ids:
+        return to_aux_layers(output_ids, target_config, are_outputs=True)
+    num_layers = target_config.num_hidden_layers
+    input_ids = (
+        raw_config.get("eagle_aux_hidden_state_layer_ids")
+        or raw_config.get("aux_hidden_state_layer_ids")
+        or [2, num_layers // 2, num_layers - 3]
+    )
+    return to_aux_layers(input_ids, target_config, are_outputs=False)
 
 
-def _target_ids(weights: Weights, config: Any) -> Tensor:
+def _build_attention(weights: Weights, config: Any, index: int, input_size: int) -> Attention:
+    window = get_sliding_window(config, index) if getattr(config, "layer_types", None) else 0
+    # It drafts badly when it attends further back than it did in training.
+    trained_length = getattr(config, "trained_length", None)
+    if not window and trained_length and trained_length < config.max_position_embeddings:
+        window = trained_length
+    qk_norm = config.model_type == "qwen3"
+    name = f"layers.{index}.self_attn"
+    return Attention(weights, name, config, window, qk_norm=qk_norm, input_size=input_size)
+
+
+def _load_target_token_ids(weights: Weights, config: Any) -> Tensor:
+    """The target's token id for each row of the LM head, [draft_vocab_size]. `d2t` holds the differences."""
     offsets = weights.tensor("d2t", (config.draft_vocab_size,), torch.int64)
-    ids = offsets + torch.arange(len(offsets), device=offsets.device)
-    if ids.min() < 0 or ids.max() >= config.vocab_size:
+    token_ids = offsets + torch.arange(len(offsets), device=offsets.device)
+    if token_ids.min() < 0 or token_ids.max() >= config.vocab_size:
         raise StartupError(f"The drafter's d2t leads outside the target's {config.vocab_size} tokens.")
-    return ids
+    return token_ids

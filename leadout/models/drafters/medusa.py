@@ -1,7 +1,6 @@
-"""Medusa: a head for each later position, all of which read the target's last hidden state."""
+"""Medusa: one head for each draft position, all of which take the target's final hidden state."""
 
 import re
-from itertools import count
 from typing import Any
 
 import torch
@@ -9,56 +8,84 @@ from torch import Tensor
 
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
-from leadout.loader.tensor_files import Naming, TensorFiles
+from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weights import Weights
-from leadout.models.drafters.detection import Raw
-from leadout.models.drafters.network import Design, DraftNetwork, require_same
-from leadout.models.layers.basic import Linear, amended
+from leadout.loader.weights_mapper import WeightsMapper
+from leadout.models.drafters.detection import RawConfig
+from leadout.models.drafters.network import DraftNetwork, DraftNetworkConfig, require_same
+from leadout.models.hf_config import with_overrides
+from leadout.models.layers.linear import Linear
 
-_NAMING = Naming({"medusa_head.": ""}, foreign=("model.",))
+# A checkpoint may hold the whole target too, under "model.".
+_WEIGHTS_MAPPER = WeightsMapper({"medusa_head.": ""}, skip_prefixes=("model.",))
 
 
 class Medusa(DraftNetwork):
+    """Each head is some residual blocks, "<head>.<block>.linear", and then an LM head, "<head>.<blocks>"."""
+
     draft_style = "heads"
     hidden_state_window = 1
     cache_shapes = ()
 
     @staticmethod
-    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-        """Heads are counted from the tensors, because published configs understate them."""
-        stored = TensorFiles(source.weight_files(), _NAMING).shapes
-        heads = len({name.partition(".")[0] for name in stored if re.match(r"\d+\.", name)})
-        blocks = next(block for block in count() if f"0.{block}.linear.weight" not in stored)
-        if len(shape := stored.get(f"0.{blocks}.weight", ())) != 2:
-            raise StartupError(f"it lacks the matrix 0.{blocks}.weight, which ends its first head.")
-        require_same("hidden size", shape[1], target.hidden_size)
-        require_same("vocabulary", shape[0], target.vocab_size)
-        if guesses > heads:
-            raise StartupError(f"it has {heads} heads, and num_speculative_tokens is {guesses}.")
-        config = amended(
-            target,
-            medusa_num_heads=guesses,
-            medusa_num_layers=blocks,
-            target_aux_layers=(target.num_hidden_layers,),
+    def configure(
+        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+    ) -> DraftNetworkConfig:
+        # Published configs understate the number of heads, so everything is read off the tensors.
+        shapes = TensorFiles(source.weight_files(), _WEIGHTS_MAPPER).shapes
+        num_heads = len({name.partition(".")[0] for name in shapes if re.match(r"\d+\.", name)})
+        num_blocks = 0
+        while f"0.{num_blocks}.linear.weight" in shapes:
+            num_blocks += 1
+        lm_head_shape = shapes.get(f"0.{num_blocks}.weight", ())
+        if len(lm_head_shape) != 2:
+            raise StartupError(f"it lacks the matrix 0.{num_blocks}.weight, which ends its first head.")
+
+        vocab_size, hidden_size = lm_head_shape
+        require_same("hidden size", hidden_size, target_config.hidden_size)
+        require_same("vocabulary", vocab_size, target_config.vocab_size)
+        if num_speculative_tokens > num_heads:
+            raise StartupError(
+                f"it has {num_heads} heads, and num_speculative_tokens is {num_speculative_tokens}."
+            )
+        config = with_overrides(
+            target_config,
+            medusa_num_heads=num_speculative_tokens,
+            medusa_num_layers=num_blocks,
+            target_aux_layers=(target_config.num_hidden_layers,),
             quantization_config=None,
         )
-        unused = (f"{head}." for head in range(guesses, heads))
-        return Design(config, _NAMING._replace(foreign=(*_NAMING.foreign, *unused)))
+        unused_heads = tuple(f"{head}." for head in range(num_speculative_tokens, num_heads))
+        mapper = _WEIGHTS_MAPPER._replace(skip_prefixes=_WEIGHTS_MAPPER.skip_prefixes + unused_heads)
+        return DraftNetworkConfig(config, mapper)
 
-    def __init__(self, config: Any, weights: Weights, context: int) -> None:
+    def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights)
-        heads, blocks, width = range(config.medusa_num_heads), config.medusa_num_layers, config.hidden_size
+        num_blocks = config.medusa_num_layers
+        size = config.hidden_size
         self.blocks = [
-            [Linear.whole(weights, f"{head}.{block}.linear", width, width, True) for block in range(blocks)]
-            for head in heads
+            [
+                Linear.replicated(weights, f"{head}.{block}.linear", size, size, bias=True)
+                for block in range(num_blocks)
+            ]
+            for head in range(config.medusa_num_heads)
         ]
-        self.heads = [Linear.whole(weights, f"{head}.{blocks}", config.vocab_size, width) for head in heads]
+        self.lm_heads = [
+            Linear.replicated(weights, f"{head}.{num_blocks}", config.vocab_size, size)
+            for head in range(config.medusa_num_heads)
+        ]
 
-    def hidden(self, features: Tensor, head: int) -> Tensor:
+    def hidden(self, hidden_states: Tensor, head: int) -> Tensor:
+        """Run one head's residual blocks: [rows, hidden size] -> [rows, hidden size]."""
+        x = hidden_states
         for block in self.blocks[head]:
-            features = features + self.kernels.activate(block(features), "silu")
-        return features
+            x = x + self.kernels.activate(block(x), "silu")
+        return x
 
-    def logits_by_head(self, features: Tensor, heads: int) -> Tensor:
-        """[rows, heads, vocabulary]. From the state before the anchor, head k predicts k + 1 past that."""
-        return torch.stack([self.heads[head](self.hidden(features, head)) for head in range(heads)], dim=1)
+    def logits_by_head(self, hidden_states: Tensor, num_heads: int) -> Tensor:
+        """The logits of the first heads: [rows, hidden size] -> [rows, num_heads, vocabulary].
+
+        From the hidden state that the target sampled a token from, head k predicts k + 1 tokens further.
+        """
+        logits = [self.lm_heads[head](self.hidden(hidden_states, head)) for head in range(num_heads)]
+        return torch.stack(logits, dim=1)

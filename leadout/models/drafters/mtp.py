@@ -1,4 +1,4 @@
-"""The multi-token prediction head that Qwen3.5 and 3.6 carry: one more layer, of the target's own shape."""
+"""The multi-token prediction (MTP) head in Qwen3.5 and 3.6 checkpoints: one layer of the target's shape."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,61 +8,69 @@ from torch import Tensor
 
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
-from leadout.loader.tensor_files import Naming
 from leadout.loader.weights import Weights
-from leadout.models.drafters.detection import Raw
-from leadout.models.drafters.network import Design, DraftNetwork
+from leadout.loader.weights_mapper import WeightsMapper
+from leadout.models.drafters.detection import RawConfig
+from leadout.models.drafters.network import DraftNetwork, DraftNetworkConfig
 from leadout.models.interface import Inputs
-from leadout.models.layers.basic import AddNorm, Linear, Norm, amended
+from leadout.models.layers.linear import Linear
+from leadout.models.layers.norm import FusedAddRMSNorm, RMSNorm
 from leadout.models.layers.rope import rope_table
-from leadout.models.qwen3_5 import qwen3_5_layer, zero_centred
+from leadout.models.qwen3_5 import qwen3_5_layer, with_zero_centred_norms
 
 
-def is_declared(target: Any) -> bool:
-    return target.model_type.startswith("qwen3_5") and bool(getattr(target, "mtp_num_hidden_layers", 0))
+def declares_mtp_head(target_config: Any) -> bool:
+    """Whether a target's config declares an MTP head. Its files may still lack the weights."""
+    is_qwen3_5 = target_config.model_type.startswith("qwen3_5")
+    return is_qwen3_5 and bool(getattr(target_config, "mtp_num_hidden_layers", 0))
 
 
-class Mtp(DraftNetwork):
-    """A row is a position's final hidden state and the next token, and predicts the token after that."""
+class Qwen3_5MTP(DraftNetwork):
+    """From the final hidden state at one position and the token at the next, it predicts the token after."""
 
     draft_style = "autoregressive"
     prefix_lookahead_pages = 1
-    aux_layers = (1,)  # its own final hidden state, which stands in for the target's in its next guess
+    aux_layers = (1,)  # its own final hidden state takes the place of the target's in the next pass
 
     @staticmethod
-    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-        if not is_declared(target):
+    def configure(
+        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+    ) -> DraftNetworkConfig:
+        if not declares_mtp_head(target_config):
             raise StartupError(
                 "it has no MTP head. For Gemma 4, name its assistant as speculative_config.model."
             )
-        if target.mtp_num_hidden_layers > 1 or getattr(target, "mtp_use_dedicated_embeddings", False):
+        has_own_embeddings = getattr(target_config, "mtp_use_dedicated_embeddings", False)
+        if target_config.mtp_num_hidden_layers > 1 or has_own_embeddings:
             raise StartupError(
                 "its MTP head has several layers or its own embeddings, which is not supported."
             )
-        config = amended(zero_centred(target), target_aux_layers=(target.num_hidden_layers,))
-        return Design(config, Naming(foreign=(), only=("mtp.",)))
+        config = with_zero_centred_norms(target_config)
+        config.target_aux_layers = (target_config.num_hidden_layers,)
+        return DraftNetworkConfig(config, WeightsMapper(skip_prefixes=(), only_prefixes=("mtp.",)))
 
-    def __init__(self, config: Any, weights: Weights, context: int) -> None:
+    def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights)
-        self.input_hidden_size = width = config.hidden_size
-        self.embedding_norm = Norm(weights, "mtp.pre_fc_norm_embedding", config)
-        self.feature_norm = Norm(weights, "mtp.pre_fc_norm_hidden", config)
-        self.fc = Linear.whole(weights, "mtp.fc", width, 2 * width)
+        self.input_hidden_size = config.hidden_size
+        self.pre_fc_norm_embedding = RMSNorm(weights, "mtp.pre_fc_norm_embedding", config)
+        self.pre_fc_norm_hidden = RMSNorm(weights, "mtp.pre_fc_norm_hidden", config)
+        self.fc = Linear.replicated(weights, "mtp.fc", config.hidden_size, 2 * config.hidden_size)
         self.layer = qwen3_5_layer(weights, "mtp.layers.0", config)
-        self.norm = AddNorm(weights, "mtp.norm", config)
-        self.cache_shapes = [shape] if (shape := self.layer.attention.cache_shape) else []
-        self.rotations = rope_table(config, context).to(self.kernels.device)
+        self.norm = FusedAddRMSNorm(weights, "mtp.norm", config)
+        assert self.layer.self_attn.cache_shape is not None
+        self.cache_shapes = [self.layer.self_attn.cache_shape]
+        self.cos_sin_cache = rope_table(config, max_model_len).to(self.kernels.device)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         assert inputs.hidden_states is not None
-        embedded = self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding)
-        x = self.fc(
-            torch.cat([self.embedding_norm(embedded), self.feature_norm(inputs.hidden_states)], dim=1)
-        )
-        hidden = self.norm(
-            *self.layer(x, torch.zeros_like(x), self.rotations[inputs.positions], *inputs.cache)
-        )
-        return hidden, [hidden] * len(aux_layers)
+        embeddings = self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding)
+        embeddings = self.pre_fc_norm_embedding(embeddings)
+        hidden_states = self.pre_fc_norm_hidden(inputs.hidden_states)
+        x = self.fc(torch.cat([embeddings, hidden_states], dim=1))
+        cos_sin = self.cos_sin_cache[inputs.positions]
+        x, residual = self.layer(x, torch.zeros_like(x), cos_sin, inputs.cache[0])
+        hidden = self.norm(x, residual)
+        return hidden, [hidden for _ in aux_layers]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, self.target_embeddings.head)

@@ -1,4 +1,4 @@
-"""What the drafters that read a target's features have in common, as networks."""
+"""The base of the networks that draft from a target's hidden states, and their checks against the target."""
 
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -9,91 +9,115 @@ from torch import Tensor
 from leadout.errors import StartupError
 from leadout.kernels.interface import Matrix
 from leadout.loader.hub import Source
-from leadout.loader.tensor_files import Naming
 from leadout.loader.weights import Weights
-from leadout.models.drafters.detection import Raw
+from leadout.loader.weights_mapper import WeightsMapper
+from leadout.models.drafters.detection import RawConfig
 from leadout.models.interface import Model
-from leadout.models.layers.basic import Embedding
+from leadout.models.layers.embedding import Embedding
 
-# How a network is driven to guess.
+# How the engine runs a network to get draft tokens from it.
 DraftStyle = Literal[
-    "autoregressive",  # a token a pass, each fed back
+    "autoregressive",  # one token a pass, which is fed back with the network's own hidden state
     "block",  # a whole block in one pass
-    "kv_sharing",  # a chain that attends to the target's cache
-    "heads",  # a head for each position, and no cache
+    "kv_sharing",  # autoregressive, but attending to the target's KV cache in place of one of its own
+    "heads",  # one head for each position, and no cache
 ]
 
 
 class TargetEmbeddings(NamedTuple):
-    """The target's embedding and head, with no scale or cap."""
+    """The target's input embedding and LM head, each [vocabulary, hidden size], with no scale or soft cap."""
 
     embedding: Matrix
     head: Matrix
 
     @classmethod
-    def load(cls, weights: Weights, config: Any) -> "TargetEmbeddings":
-        embedding = Embedding(weights, "model.embed_tokens", config).matrix
-        tied = config.tie_word_embeddings
-        return cls(embedding, embedding if tied else Embedding(weights, "lm_head", config).matrix)
+    def load(cls, weights: Weights, target_config: Any) -> "TargetEmbeddings":
+        """Load a copy, for a drafter that cannot use the target's own."""
+        embedding = Embedding(weights, "model.embed_tokens", target_config).matrix
+        if target_config.tie_word_embeddings:
+            return cls(embedding, embedding)
+        return cls(embedding, Embedding(weights, "lm_head", target_config).matrix)
 
 
-class Design(NamedTuple):
-    """How a drafter's checkpoint fits its target."""
+class DraftNetworkConfig(NamedTuple):
+    """What is needed to build a network from its checkpoint, for one target."""
 
-    config: SimpleNamespace
-    naming: Naming = Naming(foreign=())
+    config: SimpleNamespace  # with `target_aux_layers`, the layers whose hidden states it takes
+    weights_mapper: WeightsMapper = WeightsMapper(skip_prefixes=())
 
 
-class Projection:
-    """Runs beside the target, and narrows its features to what the network reads. This one does nothing."""
+class HiddenStateProjection:
+    """Turns the target's aux hidden states into a network's input. This base class is the identity.
+
+    It runs in the target's process, so that a Drafter actor is sent the narrower result.
+    """
 
     def __init__(self, config: Any, weights: Weights) -> None:
         pass
 
-    def __call__(self, features: Tensor) -> Tensor:
-        return features
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        """[tokens, aux layers * the target's hidden size] -> [tokens, the network's input size]"""
+        return hidden_states
 
 
 class DraftNetwork(Model):
-    """It is built from (config, weights, context), as a target is. The config has `target_aux_layers`."""
+    """A drafter that takes the target's hidden states. It is built from (config, weights, max_model_len)."""
 
     draft_style: ClassVar[DraftStyle]
-    target_embeddings: TargetEmbeddings  # given to it once it is built
-    projection_class: type[Projection] = Projection
-    hidden_state_window = 128  # how many positions' features are worth keeping for it while it is not asked
-    prefix_lookahead_pages = 0  # 1 if a row of its cache depends on the next token too
+    target_embeddings: TargetEmbeddings  # set by whoever builds it
+    projection_class: type[HiddenStateProjection] = HiddenStateProjection
+    # While a sequence does not speculate, the target buffers the hidden states of so many last positions.
+    hidden_state_window = 128
+    # 1 if a row of its KV cache depends on the next token too, so that a prefix hit needs one more page.
+    prefix_lookahead_pages = 0
 
     @staticmethod
-    def design(source: Source, raw: Raw, target: Any, guesses: int) -> Design:
-        """From its config.json and the target's config. A StartupError says why they do not suit."""
+    def configure(
+        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+    ) -> DraftNetworkConfig:
+        """Derive the network's config from its config.json, and check it against the target's.
+
+        The message of a StartupError completes "<drafter> cannot draft for <target>: ".
+        """
         raise NotImplementedError
 
     @staticmethod
     def shared_kv_layers(target: Model) -> Sequence[int]:
-        """Those of the target's caches that it attends to."""
+        """The target's caches that it attends to, as indices into the target's `cache_shapes`."""
         return ()
 
     def __init__(self, config: Any, weights: Weights) -> None:
-        self.kernels, self.hidden_size = weights.kernels, config.hidden_size
+        self.kernels = weights.kernels
+        self.hidden_size = config.hidden_size
         self.projection = self.projection_class(config, weights)
 
 
-def filled_in(keys: Mapping[str, Any], **extra: Any) -> SimpleNamespace:
-    """transformers supplies the defaults, and brings older spellings up to date."""
+def config_with_defaults(keys: Mapping[str, Any], **overrides: Any) -> SimpleNamespace:
+    """A config from `keys`, for which transformers supplies the defaults and updates older spellings."""
     from transformers import AutoConfig
 
-    return SimpleNamespace(**AutoConfig.for_model(**keys).to_dict() | extra)
+    return SimpleNamespace(**(AutoConfig.for_model(**keys).to_dict() | overrides))
 
 
-def require_same(what: str, ours: object, targets: object) -> None:
-    if ours != targets:
-        raise StartupError(f"it was made for a target whose {what} is {ours}, and this one's is {targets}.")
+def require_same(what: str, expected_by_drafter: object, of_target: object) -> None:
+    """Refuse a drafter that was made for a target with another value of `what`."""
+    if expected_by_drafter != of_target:
+        raise StartupError(
+            f"it was made for a target whose {what} is {expected_by_drafter}, and this one's is {of_target}."
+        )
 
 
-def checked_aux_layers(ids: Sequence[int], shift: int, target: Any) -> tuple[int, ...]:
-    """`shift` is 1 where an id names the layer that a tap comes out of, and 0 where the one it goes into."""
-    if not (isinstance(ids, Sequence) and ids and all(type(each) is int for each in ids)):
-        raise StartupError(f"its target layer ids are {ids!r}, and should be a list of integers.")
-    if not all(0 <= each + shift <= target.num_hidden_layers for each in ids):
-        raise StartupError(f"it reads layers {[*ids]}, and the target has {target.num_hidden_layers}.")
-    return tuple(each + shift for each in ids)
+def to_aux_layers(layer_ids: Sequence[int], target_config: Any, *, are_outputs: bool) -> tuple[int, ...]:
+    """Check the target layer ids in a drafter's config, and number them as `Model.forward` does.
+
+    `are_outputs` says that an id stands for that layer's output, and not its input.
+    """
+    is_list = isinstance(layer_ids, Sequence) and len(layer_ids) > 0
+    if not is_list or any(type(layer_id) is not int for layer_id in layer_ids):
+        raise StartupError(f"its target layer ids are {layer_ids!r}, and should be a list of integers.")
+    offset = 1 if are_outputs else 0
+    aux_layers = tuple(layer_id + offset for layer_id in layer_ids)
+    num_layers = target_config.num_hidden_layers
+    if not all(0 <= aux_layer <= num_layers for aux_layer in aux_layers):
+        raise StartupError(f"it reads layers {list(layer_ids)}, and the target has {num_layers}.")
+    return aux_layers

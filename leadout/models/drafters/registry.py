@@ -1,17 +1,17 @@
-"""What drafters compute from a target's features. A new one is a file here and a line in the table."""
+"""The networks that draft from a target's hidden states. A new one is a file here and a line in the table."""
 
-from leadout.models.drafters.assistant import Assistant
+from leadout.models.drafters.assistant import Gemma4Assistant
 from leadout.models.drafters.dflash import DFlash
 from leadout.models.drafters.eagle3 import Eagle3
 from leadout.models.drafters.medusa import Medusa
-from leadout.models.drafters.mtp import Mtp
+from leadout.models.drafters.mtp import Qwen3_5MTP
 from leadout.models.drafters.network import DraftNetwork
 
-# By method. An assistant is `mtp` too, but with a checkpoint of its own.
+# By method. The method `mtp` with a checkpoint of its own means "assistant".
 NETWORKS: dict[str, type[DraftNetwork]] = {
     "dflash": DFlash,
     "eagle3": Eagle3,
-    "medusa": Medusa,  # type: ignore[type-abstract]  # no runner drives it, so it has no `forward`
-    "mtp": Mtp,
-    "assistant": Assistant,
+    "medusa": Medusa,  # type: ignore[type-abstract]  # no model runner drives it, so it has no `forward`
+    "mtp": Qwen3_5MTP,
+    "assistant": Gemma4Assistant,
 }

@@ -1,7 +1,7 @@
-"""Attention over the paged cache, in steps that a family or a drafter can also take one by one."""
+"""Grouped-query attention over the paged KV cache."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,16 +10,25 @@ from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.interface import AttentionParams
-from leadout.loader.weights import Rows, Weights
+from leadout.loader.weights import Weights
+from leadout.models.hf_config import get_head_size
 from leadout.models.interface import KVShape, LayerCache
-from leadout.models.layers.basic import Linear, norm_weight
-from leadout.models.layers.rope import head_size_of
+from leadout.models.layers.linear import Linear
+from leadout.models.layers.norm import load_norm_weight
+
+# Which of q_proj, k_proj and v_proj a layer has.
+Projections = Literal["qkv", "qk", "q"]
 
 
 class Attention:
-    """With `norms`, each query and key has an RMS norm. `inputs` is the hidden size unless given.
+    """An attention block, from its input projections to o_proj. Its steps can also be called one by one.
 
-    `parts` are the projections that it has. With only "q" it keeps nothing, and reads another layer's cache.
+    Args:
+        window: the sliding window, or 0 for full attention.
+        causal: if false, a token also attends to the later tokens of its sequence in the same pass.
+        qk_norm: whether each query and key head has an RMS norm.
+        input_size: the width of its input, if that is not the hidden size.
+        projections: with only "q", it has no cache of its own, and is given that of another layer.
     """
 
     def __init__(
@@ -30,73 +39,94 @@ class Attention:
         window: int = 0,
         *,
         causal: bool = True,
-        norms: bool = False,
-        inputs: int = 0,
-        parts: str = "qkv",
+        qk_norm: bool = False,
+        input_size: int = 0,
+        projections: Projections = "qkv",
     ) -> None:
-        self.kernels, self.head_size = weights.kernels, head_size_of(config)
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        if not 0 < kv_heads <= heads or heads % kv_heads or self.head_size % 2:
+        self.kernels = weights.kernels
+        self.head_size = get_head_size(config)
+        total_heads = config.num_attention_heads
+        total_kv_heads = config.num_key_value_heads
+        if not 0 < total_kv_heads <= total_heads or total_heads % total_kv_heads or self.head_size % 2:
             raise StartupError(
-                f"{heads} heads of size {self.head_size} with {kv_heads} KV heads is not a valid "
+                f"{total_heads} heads of size {self.head_size} with {total_kv_heads} KV heads is not a valid "
                 "shape: the KV heads must divide the heads, and the size must be even."
             )
-        mine, read = shard_heads(weights.group, heads, kv_heads)
-        self.heads, self.kv_heads = mine.size, read.size
-        self.cache_shape = KVShape(self.kv_heads, self.head_size, window) if "k" in parts else None
-        self.sight = AttentionParams(self.head_size**-0.5, window, causal)
+        heads, kv_heads = shard_heads(weights.group, total_heads, total_kv_heads)
+        self.num_heads = heads.size
+        self.num_kv_heads = kv_heads.size
+        self.cache_shape = KVShape(self.num_kv_heads, self.head_size, window) if "k" in projections else None
+        self.params = AttentionParams(self.head_size**-0.5, window, causal)
 
-        width, bias = mine.times(self.head_size), getattr(config, "attention_bias", False)
-        rows: Rows = {f"{name}.q_proj": self._query_rows(width)} | {
-            f"{name}.{part}_proj": read.times(self.head_size) for part in parts[1:]
-        }
-        source = Shard.whole(inputs or config.hidden_size)
-        self.qkv = Linear(weights, rows, source, getattr(config, "qkv_bias", bias))
-        self.out = Linear(weights, {f"{name}.o_proj": Shard.whole(config.hidden_size)}, width, bias)
+        query_shard = heads.times(self.head_size)
+        qkv_rows = {f"{name}.q_proj": self._q_proj_rows(query_shard)}
+        for projection in projections.removeprefix("q"):
+            qkv_rows[f"{name}.{projection}_proj"] = kv_heads.times(self.head_size)
+        bias = getattr(config, "attention_bias", False)
+        qkv_bias = getattr(config, "qkv_bias", bias)
+        self.qkv_proj = Linear(weights, qkv_rows, Shard.whole(input_size or config.hidden_size), qkv_bias)
+        self.o_proj = Linear(weights, {f"{name}.o_proj": Shard.whole(config.hidden_size)}, query_shard, bias)
 
-        self.eps, self.norm_weights = float(config.rms_norm_eps), None
-        if norms:
-            each = (norm_weight(weights, f"{name}.{part}_norm", config, self.head_size) for part in parts[:2])
-            counts = self.heads, self.kv_heads
-            self.norm_weights = torch.cat([row.expand(n, -1) for row, n in zip(each, counts, strict=False)])
+        self.eps = float(config.rms_norm_eps)
+        # [normalized heads, head size]: a row for each query head, and then for each key head.
+        self.head_norm_weights = self._load_head_norms(weights, name, config) if qk_norm else None
 
-    def __call__(self, x: Tensor, rotation: Tensor, cache: LayerCache) -> Tensor:
-        # A step that is added here belongs in `DenseLayer` too, or must be ruled out in fusing.py.
-        return self.out(self.attend(self.rotate(self.normalise(self.project(x)), rotation, cache), cache))
+    def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+        """[tokens, input size] -> [tokens, hidden size]. `cos_sin` is each token's row of the RoPE table."""
+        # A step that is added here belongs in the kernels' fused layer too, or fusion.py must rule it out.
+        qkv = self.normalize_heads(self.project_qkv(x))
+        queries = self.rope_and_cache(qkv, cos_sin, cache)
+        return self.o_proj(self.attend(queries, cache))
 
-    def project(self, x: Tensor) -> Tensor:
-        """[tokens, heads, head size]: the queries, then the keys, then the values."""
-        return self.qkv(x).view(x.shape[0], -1, self.head_size)
+    def project_qkv(self, x: Tensor) -> Tensor:
+        """[tokens, input size] -> [tokens, heads, head size]: the query, then key, then value heads."""
+        return self.qkv_proj(x).view(x.shape[0], -1, self.head_size)
 
-    def normalise(self, qkv: Tensor) -> Tensor:
-        return qkv if self.norm_weights is None else self.kernels.norm(qkv, self.norm_weights, self.eps)
+    def normalize_heads(self, qkv: Tensor) -> Tensor:
+        """Apply the query and key norms, if the layer has them. The shape stays the same."""
+        if self.head_norm_weights is None:
+            return qkv
+        return self.kernels.norm(qkv, self.head_norm_weights, self.eps)
 
-    def rotate(self, qkv: Tensor, rotation: Tensor, cache: LayerCache) -> Tensor:
-        """Caches the keys and values, and returns the queries."""
+    def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+        """Apply RoPE, cache the keys and values, and return the queries, [tokens, num_heads, head size]."""
         pages = cache.store if self.cache_shape else None
-        return self.kernels.rope_and_cache(qkv, rotation, cache.batch, pages)
+        return self.kernels.rope_and_cache(qkv, cos_sin, cache.batch, pages)
 
     def attend(self, queries: Tensor, cache: LayerCache) -> Tensor:
-        return self.kernels.attend(queries, cache.batch, cache.store, self.sight)
+        """Attend to the cached keys and values. Returns [tokens, num_heads * head size]."""
+        return self.kernels.attend(queries, cache.batch, cache.store, self.params)
 
-    def _query_rows(self, queries: Shard) -> Shard | list[Shard]:
-        return queries
+    def _q_proj_rows(self, query_shard: Shard) -> Shard | list[Shard]:
+        """The rows of q_proj to load. A subclass overrides it if q_proj holds more than queries."""
+        return query_shard
+
+    def _load_head_norms(self, weights: Weights, name: str, config: Any) -> Tensor:
+        """Load q_norm and any k_norm, each repeated for its heads, so that one kernel call applies both."""
+        q_norm = load_norm_weight(weights, f"{name}.q_norm", config, self.head_size)
+        rows = [q_norm.expand(self.num_heads, -1)]
+        if self.cache_shape:
+            k_norm = load_norm_weight(weights, f"{name}.k_norm", config, self.head_size)
+            rows.append(k_norm.expand(self.num_kv_heads, -1))
+        return torch.cat(rows)
 
 
-def shard_heads(group: TensorParallelGroup, heads: int, kv_heads: int) -> tuple[Shard, Shard]:
-    """A rank's heads, and the KV heads that they read. Ranks that outnumber those each keep a copy of one."""
-    counts = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
-    if group.size not in counts:
+def shard_heads(group: TensorParallelGroup, num_heads: int, num_kv_heads: int) -> tuple[Shard, Shard]:
+    """This rank's query heads, and the KV heads that they attend to.
+
+    With more ranks than KV heads, each KV head is replicated on several ranks.
+    """
+    valid_sizes = [
+        size
+        for size in range(1, num_heads + 1)
+        if num_heads % size == 0 and (num_kv_heads % size == 0 or size % num_kv_heads == 0)
+    ]
+    if group.size not in valid_sizes:
         raise StartupError(
-            f"its {heads} heads with {kv_heads} KV heads do not divide among {group.size} ranks. "
-            f"Choose from {', '.join(map(str, counts))}."
+            f"its {num_heads} heads with {num_kv_heads} KV heads do not divide among {group.size} ranks. "
+            f"Choose from {', '.join(map(str, valid_sizes))}."
         )
-    mine, readers = group.shard(heads), heads // kv_heads
-    return mine, Shard(kv_heads, mine.start // readers, math.ceil(mine.stop / readers))
-
-
-def window_of(config: Any, index: int) -> int:
-    """That of a layer, or 0. A config that does not list its layers' types means its window for them all."""
-    types = getattr(config, "layer_types", None)
-    slides = not types or types[index] == "sliding_attention"
-    return (getattr(config, "sliding_window", None) or 0) if slides else 0
+    heads = group.shard(num_heads)
+    queries_per_kv = num_heads // num_kv_heads
+    kv_heads = Shard(num_kv_heads, heads.start // queries_per_kv, math.ceil(heads.stop / queries_per_kv))
+    return heads, kv_heads

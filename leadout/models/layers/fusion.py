@@ -1,39 +1,45 @@
-"""Hands a model's layers to a back end that can run them without Python between the kernels."""
+"""Hands a model's decoder layers to a back end that can run them with no Python between the kernels."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from leadout.kernels.interface import DenseLayer, FusedLayers, FusingKernels, Kernels
 from leadout.models.layers.attention import Attention
-from leadout.models.layers.basic import GatedMlp
+from leadout.models.layers.mlp import GatedMLP
 
 
-def fuse(layers: Sequence[Any], kernels: Kernels) -> FusedLayers | None:
-    """If every one of them is no more than a `DenseLayer`."""
-    if isinstance(kernels, FusingKernels) and all(map(_is_dense, layers)):
-        return kernels.fuse([*map(_describe, layers)])
+def fuse_layers(layers: Sequence[Any], kernels: Kernels) -> FusedLayers | None:
+    """Fuse `DecoderLayer`s into one callable. Returns None unless the back end can fuse all of them."""
+    if isinstance(kernels, FusingKernels) and all(_is_fusable(layer) for layer in layers):
+        return kernels.fuse([_as_dense_layer(layer) for layer in layers])
     return None
 
 
-def _is_dense(layer: Any) -> bool:
-    attention, mlp = layer.attention, layer.mlp
-    if type(attention) is not Attention or type(mlp) is not GatedMlp or not attention.cache_shape:
+def _is_fusable(layer: Any) -> bool:
+    """Whether a layer is plain attention and a plain MLP, with no all-reduce and no bias but qkv_proj's."""
+    attention = layer.self_attn
+    mlp = layer.mlp
+    # A subclass does something that the fused layer does not.
+    if type(attention) is not Attention or type(mlp) is not GatedMLP or not attention.cache_shape:
         return False
-    return all(each.bias is None and not each.partial for each in (attention.out, mlp.gate_up, mlp.down))
+    linears = (attention.o_proj, mlp.gate_up_proj, mlp.down_proj)
+    return all(linear.bias is None and not linear.is_row_parallel for linear in linears)
 
 
-def _describe(layer: Any) -> DenseLayer:
-    attention, mlp = layer.attention, layer.mlp
+def _as_dense_layer(layer: Any) -> DenseLayer:
+    """A layer's weights and parameters, as the back end takes them."""
+    attention = layer.self_attn
+    mlp = layer.mlp
     return DenseLayer(
-        attention_norm=layer.attention_norm.weight,
-        qkv=attention.qkv.matrix,
-        qkv_bias=attention.qkv.bias,
-        head_norms=attention.norm_weights,
-        attention_params=attention.sight,
-        out=attention.out.matrix,
-        mlp_norm=layer.mlp_norm.weight,
-        gate_up=mlp.gate_up.matrix,
+        attention_norm=layer.input_layernorm.weight,
+        qkv=attention.qkv_proj.matrix,
+        qkv_bias=attention.qkv_proj.bias,
+        head_norms=attention.head_norm_weights,
+        attention_params=attention.params,
+        out=attention.o_proj.matrix,
+        mlp_norm=layer.post_attention_layernorm.weight,
+        gate_up=mlp.gate_up_proj.matrix,
         gating=mlp.gating,
-        down=mlp.down.matrix,
+        down=mlp.down_proj.matrix,
         eps=attention.eps,
     )

@@ -1,4 +1,4 @@
-"""RoPE, and the ways of stretching it over a longer context."""
+"""RoPE's table of cosines and sines, and the scalings that stretch it over a longer context."""
 
 from typing import Any
 
@@ -6,52 +6,58 @@ import torch
 from torch import Tensor
 
 from leadout.errors import StartupError
+from leadout.models.hf_config import get_head_size
 
-# The other kinds change their frequencies as a sequence grows, which a shared cache cannot follow.
+# The other scalings change their frequencies as a sequence grows, which cached keys cannot follow.
 _STATIC_SCALINGS = ("linear", "llama3", "yarn")
-_POSITIONS_AT_ONCE = 4096
+_POSITIONS_PER_CHUNK = 4096  # bounds the float64 temporaries
 
 
-def head_size_of(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def longest_context(config: Any) -> int:
-    """Qwen's way to turn YaRN on leaves max_position_embeddings as it was."""
+def get_max_model_len(config: Any) -> int:
+    """The longest sequence that a model supports, given its RoPE scaling."""
     match getattr(config, "rope_parameters", None):
         case {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": trained} if factor:
+            # Qwen's instructions for turning YaRN on leave max_position_embeddings as it was.
             return max(config.max_position_embeddings, int(factor * trained))
         case {"rope_type": "longrope", "original_max_position_embeddings": trained}:
-            return trained  # beyond it, the keys already cached would have to turn differently
+            # Beyond this length, the keys that are already cached would need other frequencies.
+            return trained
     return config.max_position_embeddings
 
 
-def rope_table(config: Any, context: int) -> Tensor:
-    """RoPE's cosines, then its sines, for each position."""
-    frequencies, gain = _frequencies(config)
-    table = torch.empty(context, 2 * len(frequencies))
-    for positions in torch.arange(context).split(_POSITIONS_AT_ONCE):
-        # The angles round to float32 as they did in training.
-        angles = torch.outer(positions.float(), frequencies).double()
-        table[positions] = (gain * torch.cat([angles.cos(), angles.sin()], dim=-1)).float()
+def rope_table(config: Any, max_model_len: int) -> Tensor:
+    """RoPE's cosines and then its sines for each position, [max_model_len, rotary dim], on the CPU."""
+    inv_freq, attention_factor = _inverse_frequencies(config)
+    table = torch.empty(max_model_len, 2 * len(inv_freq))
+    for positions in torch.arange(max_model_len).split(_POSITIONS_PER_CHUNK):
+        # The angles are rounded to float32, as they were in training.
+        angles = torch.outer(positions.float(), inv_freq).double()
+        cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        table[positions] = (attention_factor * cos_sin).float()
     return table
 
 
-def _frequencies(config: Any) -> tuple[Tensor, float]:
-    # In text, all three axes of a multimodal rotation have the same position.
+def _inverse_frequencies(config: Any) -> tuple[Tensor, float]:
+    """The angle for each pair of dimensions at position 1, and the factor for the cosines and sines."""
+    # For text, the three axes of multimodal RoPE share one position, so it is plain RoPE.
     rope = {key: value for key, value in config.rope_parameters.items() if not key.startswith("mrope")}
-    kind, size = rope["rope_type"], head_size_of(config)
-    rotated = int(size * rope.get("partial_rotary_factor", 1.0))
-    if kind == "default":
-        return 1 / rope["rope_theta"] ** (torch.arange(0, rotated, 2) / rotated), 1.0
-    if kind == "proportional":  # pairs span the whole head, and the slower ones stand still
-        frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size)
-        frequencies[rotated // 2 :] = 0
-        return frequencies / rope.get("factor", 1.0), 1.0
-    if kind not in _STATIC_SCALINGS:
-        raise StartupError(f"RoPE scaling of type {kind} is not supported.")
+    rope_type = rope["rope_type"]
+    head_size = get_head_size(config)
+    rotary_dim = int(head_size * rope.get("partial_rotary_factor", 1.0))
+    if rope_type == "default":
+        return 1 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim), 1.0
+    if rope_type == "proportional":
+        # The pairs span the whole head, and those beyond rotary_dim do not rotate.
+        inv_freq = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size)
+        inv_freq[rotary_dim // 2 :] = 0
+        return inv_freq / rope.get("factor", 1.0), 1.0
+    if rope_type not in _STATIC_SCALINGS:
+        raise StartupError(f"RoPE scaling of type {rope_type} is not supported.")
+
     from transformers import LlamaConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    keys = {"head_dim": size, "max_position_embeddings": longest_context(config), "rope_parameters": rope}
-    return ROPE_INIT_FUNCTIONS[kind](LlamaConfig.from_dict(keys))
+    llama_config = LlamaConfig.from_dict(
+        {"head_dim": head_size, "max_position_embeddings": get_max_model_len(config), "rope_parameters": rope}
+    )
+    return ROPE_INIT_FUNCTIONS[rope_type](llama_config)
