@@ -2,7 +2,6 @@
 
 import ctypes
 import fcntl
-import math
 import os
 import socket
 import tempfile
@@ -26,9 +25,11 @@ def usable_cores() -> int:
         cores = len(os.sched_getaffinity(0))
     # Two threads of one core share its arithmetic units, and the kernels already fill those.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    match _read_cgroup_file("cpu.max"):
-        case [quota, period] if quota != "max":
-            return min(cores, math.ceil(int(quota) / int(period)))
+    version_1_quota = _read_cgroup_file("cpu/cpu.cfs_quota_us") + _read_cgroup_file("cpu/cpu.cfs_period_us")
+    match _read_cgroup_file("cpu.max") or version_1_quota:
+        case [quota, period] if quota not in ("max", "-1"):
+            # Rounded down: threads that overrun the quota are all paused until the next period.
+            return min(cores, max(1, int(quota) // int(period)))
     return cores
 
 
@@ -38,6 +39,10 @@ def available_memory() -> int:
     match _read_cgroup_file("memory.max"), _read_cgroup_file("memory.stat"):
         # `anon` leaves out the page cache, which gives way when memory is needed.
         case [limit], ["anon", used, *_] if limit != "max":
+            return min(available, int(limit) - int(used))
+    match _read_cgroup_file("memory/memory.limit_in_bytes"), _read_cgroup_file("memory/memory.stat"):
+        case [limit], statistics if "total_rss" in statistics:  # cgroup v1
+            used = statistics[statistics.index("total_rss") + 1]
             return min(available, int(limit) - int(used))
     return available
 
@@ -72,6 +77,17 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
+def is_writable_folder(path: Path) -> bool:
+    """Whether this process can write in a folder, or could create it."""
+    nearest = path.absolute()
+    try:
+        while not nearest.exists():
+            nearest = nearest.parent
+    except OSError:  # a folder above it may not be entered
+        return False
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
 def gigabytes(num_bytes: float) -> str:
     """Format a size for a message, such as "16.06 GB"."""
     return f"{num_bytes / 1e9:,.2f} GB"
@@ -93,7 +109,7 @@ def _try_lock(fd: int) -> bool:
 
 
 def _read_cgroup_file(name: str) -> list[str]:
-    """The words in one of cgroup v2's files, or none if it cannot be read."""
+    """The words in one of the control group's files, or none if it cannot be read."""
     try:
         return (_CGROUP / name).read_text().split()
     except OSError:
