@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,7 @@ import numba
 from numba.core.caching import UserProvidedCacheLocator
 from numba.core.cpu_options import ParallelOptions
 
-from leadout.machine import cache_home
+from leadout.kernels.compile_cache import cache_folder, compile_in_one_process
 
 _PACKAGE = "leadout.kernels."
 _PACKAGE_FOLDER = Path(__file__).parents[1]
@@ -91,11 +90,13 @@ def kernel(function: Callable[..., Any]) -> Any:
     config = numba.config
     previous_folder = config.CACHE_DIR
     previous_locators = config.CACHE_LOCATOR_CLASSES
-    config.CACHE_DIR = os.environ.get("NUMBA_CACHE_DIR") or str(cache_home() / "leadout" / "kernels")
-    # Numba's own locators are the fallback, should that folder not be writable.
+    config.CACHE_DIR = str(cache_folder())
+    # Numba's own locators are the fallback, should a module's own folder there not be writable.
     config.CACHE_LOCATOR_CLASSES = f"{__name__}.SourceHashLocator,InTreeCacheLocator,UserWideCacheLocator"
     try:
-        return jit(function)
+        dispatcher = jit(function)
     finally:
         config.CACHE_DIR = previous_folder
         config.CACHE_LOCATOR_CLASSES = previous_locators
+    compile_in_one_process(dispatcher)
+    return dispatcher
