@@ -16,16 +16,17 @@ _OPEN_PATHS = "/health", "/metrics"
 
 @dataclass
 class Access:
-    key: str | None = field(repr=False)
+    keys: Sequence[str] = field(repr=False)  # a live setting. With none, anyone may call
     origins: Sequence[str] = ()  # a live setting
 
     def allows(self, scope: Scope) -> bool:
-        if not self.key or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:
+        if not self.keys or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:
             return True
         scheme, _, offered = Headers(scope=scope).get("authorization", "").partition(" ")
         # Digests are equally long, so the time taken does not even give away the key's length.
-        ours, theirs = hashlib.sha256(self.key.encode()), hashlib.sha256(offered.strip().encode("latin-1"))
-        return secrets.compare_digest(ours.digest(), theirs.digest()) and scheme.lower() == "bearer"
+        digest = hashlib.sha256(offered.strip().encode("latin-1")).digest()
+        matches = [secrets.compare_digest(hashlib.sha256(key.encode()).digest(), digest) for key in self.keys]
+        return any(matches) and scheme.lower() == "bearer"
 
 
 class Gate:

@@ -32,6 +32,7 @@ QUANTIZATION_BITS = {"int8": 8, "int4": 4}
 # A smaller draft model is read from the CPU's cache, and would gain nothing by quantization.
 _MIN_AUTO_QUANTIZED_BYTES = 32_000_000
 _ALWAYS_INLINE_METHODS = ("mtp", "medusa", "ngram")
+_NGRAM_ALIASES = ("ngram", "[ngram]", "ngram_gpu")
 # Each row comes to six tokens in a pass, which a CPU verifies for the price of one.
 _DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))
 
@@ -141,7 +142,7 @@ class EngineSettings:
 
     model: str
     revision: str | None = None
-    served_model_name: str | None = None
+    served_model_name: str | list[str] | None = None
     dtype: Dtype = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -177,9 +178,15 @@ class EngineSettings:
         )
 
     @property
+    def model_names(self) -> list[str]:
+        """Every name under which the API serves the model."""
+        names = self.served_model_name or self.model
+        return [names] if isinstance(names, str) else list(names)
+
+    @property
     def model_name(self) -> str:
-        """The name under which the API serves the model."""
-        return self.served_model_name or self.model
+        """The name that responses and metrics carry, which is the first."""
+        return self.model_names[0]
 
     @property
     def token_budget(self) -> int:
@@ -226,6 +233,20 @@ class EngineSettings:
         return self.speculative_config is not None and self.speculative_config.in_own_actor
 
 
+def without_method_aliases(speculative_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace vLLM's other spellings of `mtp` and `ngram` in a `speculative_config` that is not validated."""
+    keys = dict(speculative_config)
+    method = keys.get("method")
+    if isinstance(method, str) and method.endswith("_mtp"):
+        keys["method"] = "mtp"
+    elif method in _NGRAM_ALIASES:
+        keys["method"] = "ngram"
+    if keys.get("model") in _NGRAM_ALIASES and keys.get("method") in (None, "ngram"):
+        keys["method"] = "ngram"
+        del keys["model"]
+    return keys
+
+
 def with_checkpoint_defaults(speculative_config: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the method and the block size that a `speculative_config` leaves to the drafter's checkpoint.
 
@@ -233,7 +254,7 @@ def with_checkpoint_defaults(speculative_config: Mapping[str, Any]) -> dict[str,
     """
     keys = {
         key: fspath(value) if isinstance(value, PathLike) else value
-        for key, value in speculative_config.items()
+        for key, value in without_method_aliases(speculative_config).items()
     }
     model = keys.get("model")
     method = keys.get("method")

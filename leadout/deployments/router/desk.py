@@ -18,6 +18,7 @@ from leadout.text.chat import ChatPrompt
 class Desk:
     def __init__(self, resolved: ResolvedConfig) -> None:
         self.model = resolved.settings.model_name
+        self.model_names = resolved.settings.model_names
         self._limits = resolved.limits
         self._method = resolved.method
         self._tokenizer = resolved.target.tokenizer()
@@ -27,8 +28,10 @@ class Desk:
         self._preparing, self._tokenizing = ThreadPoolExecutor(32), ThreadPoolExecutor(2)
 
     def require_model(self, name: str | None) -> None:
-        if name not in (None, self.model):
-            raise UnknownModelError(f"This server serves {self.model}, not {name}.", "model")
+        if name is not None and name not in self.model_names:
+            raise UnknownModelError(
+                f"This server serves {' or '.join(self.model_names)}, not {name}.", "model"
+            )
 
     async def prepare(self, body: Generation, params: SamplingParams, name: str) -> ResponseBuilder:
         """Its replies are empty, one for each choice of each prompt."""

@@ -37,7 +37,8 @@ class Router:
     ):
         prepare_process()
         self.resolved, self.overview = resolved, Overview(targets, drafters)
-        self.desk, self.access = Desk(resolved), Access(os.environ.get(API_KEY))
+        self.desk = Desk(resolved)
+        self.access = Access([os.environ[API_KEY]] if os.environ.get(API_KEY) else [])
         router_id = serve.get_replica_context().replica_id.unique_id
         self._dispatcher = Dispatcher(resolved, ServeTransport(targets), router_id)
         self._metrics = Metrics(resolved.settings.model_name, resolved.settings.largest_block)

@@ -68,12 +68,12 @@ def build_routes(router: "Router") -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [model]})
+        return JSONResponse({"object": "list", "data": [model | {"id": name} for name in desk.model_names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         desk.require_model(name)
-        return JSONResponse(model)
+        return JSONResponse(model | {"id": name})
 
     @app.get("/health")
     async def health() -> Response:
