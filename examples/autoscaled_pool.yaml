@@ -1,5 +1,5 @@
-# Up to eight cards: H100s for the targets, and cheaper L40S cards for the drafters, which go when load is
-# too high for guessing to pay. `leadout render` writes the cluster for it. The models are gated.
+# Up to eight GPUs: H100s for the targets, and cheaper L40S GPUs for the drafters, which go when load is
+# too high for speculation to pay. `leadout render` writes the cluster for it. The models are gated.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: leadout

@@ -1,5 +1,5 @@
-# One card, shared by an 8B target and its 1B drafter. The models are gated, so set HF_TOKEN.
-# `leadout check examples/one_gpu.yaml` weighs them against your card.
+# One GPU, shared by an 8B target and its 1B drafter. The models are gated, so set HF_TOKEN.
+# `leadout check examples/one_gpu.yaml` says whether they fit your GPU.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: leadout

@@ -22,8 +22,9 @@ __all__ = [
     "build_app",
 ]
 
-# Imported on first use: Serve's controller loads this package without torch, and LLM runs without Ray.
-_HOMES = {
+# Each name is imported on first use, because Serve's controller loads this package without torch,
+# and LLM runs without Ray.
+_MODULE_BY_NAME = {
     "LLM": "leadout.engine.llm",
     "Completion": "leadout.engine.completion",
     "LeadoutError": "leadout.errors",
@@ -36,6 +37,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'leadout' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    module = import_module(_MODULE_BY_NAME[name])
+    return getattr(module, name)

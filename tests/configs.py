@@ -1,14 +1,17 @@
-"""Configs and nodes for the tests that start no Ray."""
+"""Builders of configs and nodes, for the tests that start no Ray."""
 
 from pathlib import Path
 
-from leadout.cluster.placement import HEAD
+from leadout.cluster.resources import HEAD_RESOURCE
 from leadout.config import Config
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def config(ranks=1, draft_ranks=1, placement="auto", device="auto", max_gpus=None, args=None, **deployments):
+def make_config(
+    ranks=1, draft_ranks=1, placement="auto", device="auto", max_gpus=None, args=None, **deployments
+):
+    """Build a config with a target and a draft model. Other keywords are the options of deployments."""
     drafter = {"model": "small", "placement": placement, "draft_tensor_parallel_size": draft_ranks}
     application = {
         "import_path": "leadout:build_app",
@@ -25,9 +28,10 @@ def config(ranks=1, draft_ranks=1, placement="auto", device="auto", max_gpus=Non
     return Config.parse({"applications": [application]})
 
 
-def asking(**options):
+def actor_options(**options):
     return {"ray_actor_options": options}
 
 
-def node(gpus, labels=None, **resources):
-    return {"Resources": {"CPU": 2, "GPU": gpus, HEAD: 1, **resources}, "Labels": labels or {}}
+def make_node(gpus, labels=None, **resources):
+    """Build a head node as `ray.nodes()` lists it."""
+    return {"Resources": {"CPU": 2, "GPU": gpus, HEAD_RESOURCE: 1, **resources}, "Labels": labels or {}}

@@ -1,3 +1,5 @@
+"""Reading, overriding and validating config files."""
+
 import json
 import re
 from datetime import date
@@ -34,7 +36,7 @@ def test_no_file_means_the_shipped_pair_and_a_model_alone_means_no_drafter(load)
     assert Config.load(None, {}, {}).settings == load(SHIPPED).settings
     for config in Config.load(None, {"model": "m"}, {}), load(SHIPPED, model="m"):
         assert config.settings.speculative_config is None
-        assert [each["name"] for each in config.application["deployments"]] == ["Router", "Target"]
+        assert list(config.deployments) == ["Router", "Target"]
 
 
 def test_flags_override_the_file(load):
@@ -52,7 +54,7 @@ def test_args_alone_are_completed_with_our_scaling_policy(load):
     config = load("model: m\nmax_model_len: '512'")
     assert config.settings.max_model_len == 512
     assert config.application["autoscaling_policy"] == {"policy_function": "leadout.autoscale:Autoscaler"}
-    assert config.replicas("Target") == range(1, 2)
+    assert config.initial_replicas("Target") == config.max_replicas("Target") == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -102,10 +104,8 @@ def test_a_mistake_is_named(load, old, new, message):
 def test_vllms_sizes_per_batch_are_read_as_a_table(load):
     text = "{model: m, speculative_config: {method: ngram, num_speculative_tokens_per_batch_size: %s}}"
     policy = load(text % "[[1, 2, 6], [5, 8, 2]]").settings.policy()
-    assert (policy.name, [(row.max_depth, row.block_size) for row in policy.table]) == (
-        "table",
-        [(4, 6), (8, 2)],
-    )
+    assert policy.name == "table"
+    assert [(row.max_depth, row.block_size) for row in policy.table] == [(4, 6), (8, 2)]
     for rows in "[[1, 4, 6], [3, 8, 2]]", "[[2, 4, 6]]", "[[1, 4, -1]]":
         with pytest.raises(StartupError, match="start at 1 and do not overlap"):
             load(text % rows)
@@ -113,7 +113,8 @@ def test_vllms_sizes_per_batch_are_read_as_a_table(load):
 
 def test_a_target_that_may_scale_to_zero_starts_with_one_replica(load):
     config = load(SHIPPED.replace("min_replicas: 1", "min_replicas: 0"))
-    assert (config.replicas("Target").start, config.replicas("Drafter").start) == (1, 0)
+    assert config.initial_replicas("Target") == 1
+    assert config.initial_replicas("Drafter") == 0
 
 
 def test_a_row_that_could_never_be_reached_is_refused():
@@ -136,29 +137,67 @@ def test_the_router_drains_for_longer_than_the_target(load):
     assert config.deployments["Router"]["graceful_shutdown_timeout_s"] == 305
 
 
-def _places(tree):
-    for key in [*(tree if isinstance(tree, dict) else range(len(tree)))]:
+def every_entry(tree):
+    """Yield the container and the key of every value in nested dicts and lists."""
+    keys = list(tree) if isinstance(tree, dict) else range(len(tree))
+    for key in keys:
         yield tree, key
         if isinstance(tree[key], dict | list):
-            yield from _places(tree[key])
+            yield from every_entry(tree[key])
 
 
 @pytest.mark.parametrize(
     "junk", [None, True, -1, 0, 1.5, "", "x", [], ["x"], {}, {1: None}, date(2026, 1, 1)]
 )
 def test_no_value_in_any_place_gives_a_traceback(junk):
-    tree, refused = yaml.safe_load((REPOSITORY / "examples/autoscaled_pool.yaml").read_text()), 0
-    for holder, key in [*_places(tree)]:
-        holder[key], kept = junk, holder[key]
+    tree = yaml.safe_load((REPOSITORY / "examples/autoscaled_pool.yaml").read_text())
+    refused = 0
+    for container, key in list(every_entry(tree)):
+        original = container[key]
+        container[key] = junk
         try:
             json.dumps(place(Config.parse(tree), 8).tree)
         except StartupError:
             refused += 1
-        holder[key] = kept
+        container[key] = original
     assert refused
 
 
-def test_a_gpu_reads_longer_chunks_unless_told_otherwise(load):
-    unset, given = load("model: m").settings, load("{model: m, max_num_batched_tokens: 64}").settings
+def test_a_gpu_prefills_longer_chunks_unless_told_otherwise(load):
+    unset = load("model: m").settings
+    given = load("{model: m, max_num_batched_tokens: 64}").settings
     assert [unset.for_device(kind).token_budget for kind in ("cpu", "gpu")] == [128, 1024]
     assert given.for_device("gpu").token_budget == 64
+
+
+def test_several_served_model_names_are_kept_and_the_first_is_the_main_one(load):
+    settings = load("{model: m, served_model_name: [small, house]}").settings
+    assert settings.model_name == "small"
+    assert settings.model_names == ["small", "house"]
+    assert load("{model: m, served_model_name: []}").settings.model_names == ["m"]
+    with pytest.raises(StartupError, match=r"served_model_name\.1 must be text"):
+        load("{model: m, served_model_name: [small, 7]}")
+
+
+@pytest.mark.parametrize(
+    ("written", "method"),
+    [
+        ({"method": "qwen3_next_mtp"}, "mtp"),
+        ({"method": "qwen3_5_mtp"}, "mtp"),
+        ({"method": "deepseek_mtp"}, "mtp"),
+        ({"method": "ngram_gpu"}, "ngram"),
+        ({"method": "[ngram]"}, "ngram"),
+        ({"model": "[ngram]"}, "ngram"),
+        ({"model": "ngram", "method": "ngram"}, "ngram"),
+    ],
+)
+def test_vllms_other_names_for_a_method(load, written, method):
+    from_file = Config.parse({"model": "m", "speculative_config": written}).settings.speculative_config
+    assert from_file.method == method
+    assert from_file.model is None
+
+    # As a flag it names the file's own method, so the rest of the file's block is kept.
+    file = f"{{model: m, speculative_config: {{method: {method}, num_speculative_tokens: 3}}}}"
+    from_flag = load(file, speculative_config=written).settings.speculative_config
+    assert from_flag.method == method
+    assert from_flag.num_speculative_tokens == 3

@@ -1,4 +1,4 @@
-"""The manual against the code: its commands, configs, examples, links and file names."""
+"""Checks the manual against the code: its commands, configs, examples, links and file names."""
 
 import json
 import re
@@ -17,10 +17,10 @@ from typer.main import get_command
 import leadout
 from leadout.api.bodies import ChatBody, CompletionBody, TokenizeBody
 from leadout.cli import app
-from leadout.cluster.environment import _SIGNPOST
+from leadout.cluster.flags import ConfigSource, engine_flag_types
 from leadout.config import Config, RouterSettings
+from leadout.config.schema import IMPORT_PATH
 from leadout.config.settings import ARGS, Recording
-from leadout.config.tree import IMPORT_PATH
 from leadout.engine.config import SpeculativeSettings
 from leadout.engine.reply import SpeculationReport
 from leadout.errors import StartupError
@@ -36,7 +36,7 @@ SOURCE_FOLDERS = ".ci", "benchmarks", "docs", "examples", "leadout", "monitoring
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
-    """A config is then checked as it is where its drafter is out of reach."""
+    """Make every download fail, so that a config is checked without reading its drafter."""
     monkeypatch.setattr("leadout.loader.hub._download", Mock(side_effect=StartupError("no hub")))
 
 
@@ -54,24 +54,25 @@ def prose(page):
 
 
 def spans(page):
-    """What is in backquotes, which may run over a line's end."""
+    """Return the inline code spans of a page, each on one line."""
     return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(page))]
 
 
 def commands(page):
-    """The words of each command in the page's shell blocks, less its variables and its redirection."""
+    """Yield the words of each command in the page's shell blocks, without variables and redirections."""
     for block in blocks(page, "sh"):
         for line in block.replace("\\\n", " ").splitlines():
             parts = groupby(shlex.split(line, comments=True), lambda word: word in ("|", "&&", ";"))
-            for words in (words for is_separator, words in parts if not is_separator):
-                named = dropwhile(lambda word: re.match(r"[A-Z_]+=", word), words)
-                if command := [*takewhile(lambda word: not word.startswith((">", "&")), named)]:
+            for is_separator, words in parts:
+                after_variables = dropwhile(lambda word: re.match(r"[A-Z_]+=", word), words)
+                command = list(takewhile(lambda word: not word.startswith((">", "&")), after_variables))
+                if command and not is_separator:
                     yield command
 
 
-def each(found):
-    """A case for every item that `found` gives for any page, as (page, item)."""
-    cases = [(page, item) for page in PAGES for item in found(page)]
+def for_every(find_items):
+    """Parametrize a test with (page, item), for every item that `find_items` gives for any page."""
+    cases = [(page, item) for page in PAGES for item in find_items(page)]
     assert cases
     return pytest.mark.parametrize(
         ("page", "item"), cases, ids=[f"{Path(page).stem}: {str(item)[:60]}" for page, item in cases]
@@ -79,44 +80,51 @@ def each(found):
 
 
 def uses(program):
-    """Finds what follows `program`, in shell blocks and in backquotes."""
+    """Return a function that finds the arguments of `program` in a page's shell blocks and code spans."""
 
-    def found(page):
-        lines = [*map(shlex.join, commands(page)), *spans(page)]
-        return sorted({match[1] for line in lines if (match := re.match(rf"(?:\S*/)?{program} (.+)", line))})
+    def find_arguments(page):
+        lines = [shlex.join(words) for words in commands(page)] + spans(page)
+        matches = [re.match(rf"(?:\S*/)?{program} (.+)", line) for line in lines]
+        return sorted({match[1] for match in matches if match})
 
-    return found
+    return find_arguments
 
 
 def subcommand(words):
+    """Return the subcommand that the first words name, and the words that are left."""
     command = CLI
-    while words and hasattr(command, "commands"):
-        command, words = command.commands[words[0]], words[1:]
+    while words and hasattr(command, "commands") and not words[0].startswith("--"):
+        command = command.commands[words[0]]
+        words = words[1:]
     return command, words
 
 
 def flags_of(command):
-    if hasattr(command, "commands"):
-        return {flag for each in command.commands.values() for flag in flags_of(each)}
-    names = (name for option in command.params for name in (*option.opts, *option.secondary_opts))
-    return {name for name in names if name.startswith("--")}
+    """Return the long flags of a command and of all its subcommands."""
+    flags = set()
+    for option in command.params:
+        flags.update(name for name in option.opts + option.secondary_opts if name.startswith("--"))
+    for child in getattr(command, "commands", {}).values():
+        flags.update(flags_of(child))
+    return flags
 
 
-@each(lambda page: [shlex.join(words[1:]) for words in commands(page) if words[0] == "leadout"])
+@for_every(lambda page: [shlex.join(words[1:]) for words in commands(page) if words[0] == "leadout"])
 def test_a_command_line_parses(page, item):
     command, words = subcommand(shlex.split(item))
     assert {word for word in words if word.startswith("--")} <= flags_of(command)
     given = command.make_context(command.name, words).params  # which checks values and required options
-    if command.name == "serve" and not given["config"]:
-        args = {key: given[key] for key in ("model", "max_model_len", "quantization") if given[key]}
-        speculative = json.loads(given["speculative_config"] or "{}")
-        speculative |= {"model": given["draft_model"]} if given["draft_model"] else {}
-        Config.load(None, args | ({"speculative_config": speculative} if speculative else {}))
+    if command.name in ("serve", "check"):
+        engine_flags = {key: given[key] for key in engine_flag_types()}
+        source = ConfigSource.from_command_line(given["config"], engine_flags)
+        if source.path is None:
+            source.load()
 
 
-@each(lambda page: sorted({span for span in spans(page) if span.startswith("leadout ")}))
+@for_every(lambda page: sorted({span for span in spans(page) if span.startswith("leadout ")}))
 def test_a_command_in_the_text_has_its_flags(page, item):
-    for words in ([word.split("\\|")[side] for word in item.split()[1:]] for side in (0, -1)):
+    for alternative in 0, -1:  # as in `leadout render cluster|kuberay`
+        words = [word.split("\\|")[alternative] for word in item.split()[1:]]
         command, rest = subcommand(words)
         assert {word for word in rest if word.startswith("--")} <= flags_of(command)
 
@@ -127,21 +135,28 @@ def test_the_flags_in_the_manual_are_those_of_the_commands():
     named = {span.split()[0] for span in ours if span.startswith("--") and "/" not in span}
     anywhere = {flag for page in PAGES for flag in re.findall(r"--[\w-]+", text_of(page))}
     assert not named - flags_of(CLI)
+    # The manual says that every key of `args` is a flag, and test_every_key_is_documented covers the keys.
+    key_flags = {"--" + key.replace("_", "-") for key in ARGS}
+    documented = anywhere | key_flags | {f"--no-{flag[2:]}" for flag in key_flags}
     # One form of a switch is enough.
-    assert not {flag for flag in flags_of(CLI) if {flag, f"--no-{flag[2:]}"}.isdisjoint(anywhere)}
+    assert not {flag for flag in flags_of(CLI) if {flag, f"--no-{flag[2:]}"}.isdisjoint(documented)}
 
 
-@each(uses("make"))
+@for_every(uses("make"))
 def test_a_make_target_and_its_variables_exist(page, item):
     makefile = text_of("Makefile")
     for word in shlex.split(item):
         name, is_variable, _ = word.partition("=")
-        assert f"$({name})" in makefile if is_variable else re.search(rf"^{name}:", makefile, re.MULTILINE)
+        if is_variable:
+            assert f"$({name})" in makefile
+        else:
+            assert re.search(rf"^{name}:", makefile, re.MULTILINE)
 
 
-@each(uses("python -m"))
+@for_every(uses("python -m"))
 def test_a_module_can_be_run(page, item):
-    spec = find_spec(name := item.split()[0])
+    name = item.split()[0]
+    spec = find_spec(name)
     assert spec
     if spec.submodule_search_locations:
         assert find_spec(f"{name}.__main__")
@@ -150,7 +165,7 @@ def test_a_module_can_be_run(page, item):
 
 
 def whole_config(part):
-    """Puts a piece of a config where it belongs."""
+    """Wrap a fragment of a config, such as a list of deployments, in a whole one."""
     match part:
         case {"user_config": _}:
             return whole_config([{"name": "Router", **part}])
@@ -160,11 +175,12 @@ def whole_config(part):
     return part
 
 
-@each(lambda page: [part for block in blocks(page, "yaml") for part in block.split("---\n")])
+@for_every(lambda page: [part for block in blocks(page, "yaml") for part in block.split("---\n")])
 def test_a_config_is_valid(page, item, tmp_path):
     part = yaml.safe_load(item)
     whole = whole_config(part)
-    (file := tmp_path / "config.yaml").write_text(item if whole is part else yaml.safe_dump(whole))
+    file = tmp_path / "config.yaml"
+    file.write_text(item if whole is part else yaml.safe_dump(whole))
     assert Config.load(file).settings.model in (*item.split(), "target")
 
 
@@ -173,7 +189,7 @@ def with_tiny_models(code, target, drafter):
     return re.sub(r'("model": )"[^"]+"', rf'\1"{drafter}"', code)
 
 
-@each(lambda page: [block for block in blocks(page, "python") if "OpenAI(" not in block])
+@for_every(lambda page: [block for block in blocks(page, "python") if "OpenAI(" not in block])
 def test_a_python_example_runs(page, item, target, drafter):
     names = {} if "import leadout" in item else {"leadout": leadout, "llm": leadout.LLM(target)}
     exec(compile(with_tiny_models(item, target, drafter), page, "exec"), names)
@@ -181,21 +197,24 @@ def test_a_python_example_runs(page, item, target, drafter):
     assert reply.token_ids and reply.finish_reason in ("stop", "length")
 
 
-@each(lambda page: [block for block in blocks(page, "python") if "OpenAI(" in block])
+@for_every(lambda page: [block for block in blocks(page, "python") if "OpenAI(" in block])
 def test_a_client_example_suits_the_default_server(page, item, monkeypatch, capsys):
-    monkeypatch.setattr("openai.OpenAI", client := Mock())
+    client = Mock()
+    monkeypatch.setattr("openai.OpenAI", client)
     create = client.return_value.chat.completions.create
     create.return_value = [Mock(choices=[Mock(**{"delta.content": text})]) for text in ("Hi", None)]
     exec(compile(item, page, "exec"), {})
-    body, config = ChatBody(**create.call_args.kwargs), Config.load(REPOSITORY / "ray_config.yaml")
-    assert client.call_args.kwargs["base_url"] == "http://{host}:{port}/v1".format(
-        **config.tree["http_options"]
-    )
-    assert (body.model, body.model_extra, capsys.readouterr().out) == (config.settings.model_name, {}, "Hi")
+    body = ChatBody(**create.call_args.kwargs)
+    config = Config.load(REPOSITORY / "ray_config.yaml")
+    assert client.call_args.kwargs["base_url"] == "http://{host}:{port}/v1".format(**config.http_options)
+    assert body.model == config.settings.model_name
+    assert body.model_extra == {}
+    assert capsys.readouterr().out == "Hi"
 
 
 def test_the_sample_recording_trace_and_report_have_the_real_formats(tmp_path):
-    (recording,), (trace,) = blocks("docs/training.md", "json"), blocks("docs/simulate.md", "csv")
+    (recording,) = blocks("docs/training.md", "json")
+    (trace,) = blocks("docs/simulate.md", "csv")
     (tmp_path / "traffic.jsonl").write_text(json.dumps(json.loads(recording)))
     ((_, body),) = read_prompts(tmp_path / "traffic.jsonl")
     assert not ChatBody(**body).model_extra
@@ -210,14 +229,14 @@ def test_the_sample_recording_trace_and_report_have_the_real_formats(tmp_path):
     [
         ("docs/configuration.md", [*ARGS, *RouterSettings.model_fields]),
         ("docs/configuration.md", [field.name for field in fields(SpeculativeSettings)]),
-        ("docs/training.md", [*Recording.model_fields]),
+        ("docs/training.md", list(Recording.model_fields)),
         ("docs/python.md", [field.name for field in fields(leadout.SamplingParams)]),
         ("docs/python.md", [field.name for field in fields(leadout.Completion)]),
         ("docs/api.md", [*ChatBody.model_fields, *CompletionBody.model_fields, *TokenizeBody.model_fields]),
     ],
 )
 def test_every_key_is_documented(page, names):
-    assert not {*names} - {*spans(page)}
+    assert not set(names) - set(spans(page))
 
 
 def test_the_stored_formats_have_the_versions_that_are_listed():
@@ -225,9 +244,10 @@ def test_the_stored_formats_have_the_versions_that_are_listed():
         r"^\|[^|]+\| (\d+) \|[^|]+\| `(\S+)\.py` \|", prose("docs/contributing.md"), re.MULTILINE
     )
     listed = {f"leadout.{path.replace('/', '.')}": int(version) for version, path in rows}
-    declared = {"leadout.cluster.environment": int(re.search(r"\d+", _SIGNPOST)[0])}
+    declared = {}
     for path in REPOSITORY.glob("leadout/**/*.py"):
-        if match := re.search(r"^(?:FORMAT_|_)?VERSION = (\d+)", path.read_text(), re.MULTILINE):
+        match = re.search(r"^(?:FORMAT_|_)?VERSION = (\d+)", path.read_text(), re.MULTILINE)
+        if match:
             declared[".".join(path.relative_to(REPOSITORY).with_suffix("").parts)] = int(match[1])
     assert listed == declared
 
@@ -237,7 +257,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """Return the anchors of a page's headings, as GitHub spells them."""
     headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
@@ -253,19 +273,22 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert not {*PAGES[1:]} - {*links("README.md")}
+    assert not set(PAGES[1:]) - set(links("README.md"))
 
 
 @cache
 def source_paths():
-    """Each starts with a slash, and a folder's ends with one."""
+    """List the repository's paths. Each starts with a slash, and a folder's also ends with one."""
     inside = (path for folder in SOURCE_FOLDERS for path in (REPOSITORY / folder).rglob("*"))
-    paths = [*REPOSITORY.iterdir(), *inside]
-    return [f"/{path.relative_to(REPOSITORY).as_posix()}{'/' * path.is_dir()}" for path in paths]
+    paths = []
+    for path in [*REPOSITORY.iterdir(), *inside]:
+        ending = "/" if path.is_dir() else ""
+        paths.append(f"/{path.relative_to(REPOSITORY).as_posix()}{ending}")
+    return paths
 
 
 def files_named(page):
-    """A name may leave out its first folders. A reader's own files, like config.yaml, do not count."""
+    """Return the repository's files that a page names, perhaps without their first folders."""
     words = {*" ".join(spans(page)).split(), *(word for words in commands(page) for word in words)}
     shipped = rf"({'|'.join(map(re.escape, SOURCE_FOLDERS))})/[\w./]*|ray_config\w*\.yaml"
     names = (word.rpartition("=")[2] for word in words)

@@ -1,1 +1,1 @@
-"""Starting or joining Ray, and running the application on it."""
+"""Starts or joins a Ray cluster, places the deployments on it, and renders files that launch one."""

@@ -1,116 +1,201 @@
-"""`leadout apply`: say what a config changes, ask before an outage, submit it, and undo it if it fails."""
+"""`leadout apply`: says what a config changes, asks before an outage, submits it, and undoes a failure."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from leadout.cluster import application
+from leadout.cluster.api_keys import load_api_keys, store_api_keys, warn_if_open
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.connection import joined_ray
-from leadout.cluster.environment import follow_signpost
-from leadout.cluster.notes import leave_key
+from leadout.cluster.discovery import find_local_server
+from leadout.cluster.endpoint import Endpoint
+from leadout.cluster.flags import ApiKeys
 from leadout.cluster.progress import Progress
-from leadout.cluster.rollout import Running
+from leadout.cluster.rollout import RunningApplication
 from leadout.config import Config, Tree
 from leadout.errors import LeadoutError, StartupError
 
-_DECIDE_THE_TEXT = "model", "revision", "dtype", "kv_cache_dtype", "quantization", "tensor_parallel_size"
-_HOW = {
-    "Router": "a new one starts before an old one drains",
-    "Target": "one at a time, each draining first",
-    "Drafter": "speculation pauses meanwhile",
-}
+# If one of these changes, an old Target cannot serve the requests of a new Router.
+_ARGS_THAT_CHANGE_THE_TEXT = (
+    "model",
+    "revision",
+    "dtype",
+    "kv_cache_dtype",
+    "quantization",
+    "tensor_parallel_size",
+)
 
 
 @dataclass
-class Apply:
-    address: str | None
-    api_key: str | None  # only for an application that is not running yet
-    agree: Callable[[], bool]
+class ApplyCommand:
+    """One run of `leadout apply`."""
+
+    address: str | None  # of a Ray cluster, or None for the Ray inside a local `leadout serve`
+    api_keys: ApiKeys
+    confirm: Callable[[], bool]  # asks the operator to accept an outage
     dry_run: bool
     wait: bool
-
-    def __post_init__(self) -> None:
-        self._narrator = Progress()
+    _progress: Progress = field(default_factory=Progress, init=False)
 
     def run(self, config: Config) -> None:
+        """Connect to the cluster, and update the application or start it."""
         if self.address is None:
-            application.expand_home(config)
-        with joined_ray(self.address or follow_signpost(config.tree["http_options"]["port"])):
-            details, name = application.serve_details(), config.application["name"]
+            application.expand_home_in_model_paths(config)
+        address = self.address or find_local_server(config.http_options["port"])
+        with joined_ray(address):
+            details = application.serve_details()
+            running = None
             if details:
-                self._require_no_loss(config, details)
-            if found := details and details["applications"].get(name):
-                counts = {
-                    role: sum(each["state"] != "STOPPING" for each in deployment["replicas"])
-                    for role, deployment in found["deployments"].items()
-                }
-                self._update(config, Running(found["deployed_app_config"], counts, Cluster.joined()))
+                _require_other_applications_kept(config, details)
+                self._keep_http_options(config, details)
+                running = _running_application(config, details)
+            if running:
+                self._update(running.place(config), running)
             else:
-                self._start(Cluster.joined().fit(config))
+                self._start(Cluster.current().place(config))
 
-    def _require_no_loss(self, config: Config, details: Tree) -> None:
-        for name, running in details["applications"].items():
-            if (listed := name in config.application_names) != (running["source"] == "declarative"):
-                fate = "replace, though no config made it" if listed else "remove"
-                raise LeadoutError(f"The cluster runs the application {name}, which this file would {fate}.")
-        ours, theirs = config.tree["http_options"], details["http_options"]
-        if kept := {key: theirs[key] for key in ours if key in theirs and ours[key] != theirs[key]}:
-            self._narrator.say(f"http_options cannot change while Serve runs, so these stay: {kept}")
-            ours.update(kept)
+    def _keep_http_options(self, config: Config, details: Tree) -> None:
+        """Put Serve's present `http_options` in place of any that the config would change."""
+        kept = {}
+        for key, value in config.http_options.items():
+            running_value = details["http_options"].get(key, value)
+            if running_value != value:
+                kept[key] = running_value
+        if kept:
+            self._progress.report(f"http_options cannot change while Serve runs, so these stay: {kept}")
+            config.http_options.update(kept)
 
     def _start(self, config: Config) -> None:
-        self._narrator.say(f"Starts: {', '.join(config.deployments)}.")
-        application.prepare_on_head(config)
-        if not self.dry_run:
-            application.warn_if_open(config, self.api_key)
-            leave_key(self.api_key)
-            application.submit(config, joined=True)
-            self._await(config)
-
-    def _update(self, config: Config, running: Running) -> None:
-        config, say = running.settle(config), self._narrator.say
-        for line in running.changes(config) or ["Nothing in the application changes."]:
-            say(line)
-        outage = self._announce_restarts(config, running)
+        self._progress.report(f"Starts: {', '.join(config.deployments)}.")
+        application.resolve_on_head(config)
         if self.dry_run:
             return
-        if outage and not self.agree():
+        warn_if_open(config, self.api_keys.keys)
+        store_api_keys(self.api_keys.keys)
+        application.submit(config, external_cluster=True)
+        if self.wait:
+            application.wait_until_serving(config, self._progress.report)
+        self._report_result(config)
+
+    def _update(self, config: Config, running: RunningApplication) -> None:
+        for line in running.changes(config) or ["Nothing in the application changes."]:
+            self._progress.report(line)
+        old_keys = load_api_keys()
+        new_keys = self.api_keys.replacing(old_keys)
+        revokes_keys = self._report_key_change(old_keys, new_keys)
+        is_outage = self._report_restarts(config, running)
+        if self.dry_run:
+            return
+        if (is_outage or revokes_keys) and not self.confirm():
             raise LeadoutError("Nothing was changed. Answer y, or pass --yes, to accept that.")
-        for each in config.application, running.application:
-            running.keep_counts(each)
-        application.submit(config, joined=True)
+
+        # The keys go first, and stay even if the config is rolled back: a failure must not reopen a server.
+        if self.api_keys.keys:
+            store_api_keys(new_keys)
+            application.reload_api_keys(config)
+        elif not old_keys and Endpoint.from_config(config).is_open():  # its nodes may have a key of their own
+            warn_if_open(config, [])
+
+        running.keep_replica_counts(config.application)
+        running.keep_replica_counts(running.application)
+        application.submit(config, external_cluster=True)
+        if self.wait:
+            self._wait_or_roll_back(config, running)
+        self._report_result(config)
+
+    def _report_key_change(self, old_keys: list[str], new_keys: list[str]) -> bool:
+        """Say how the API keys change, without showing one. Return whether any stops working."""
+        num_added = len(set(new_keys) - set(old_keys))
+        num_revoked = len(set(old_keys) - set(new_keys))
+        if num_added or num_revoked:
+            self._progress.report(f"API keys: {num_added} added, {num_revoked} revoked.")
+        if num_revoked:
+            self._progress.report("Clients that send a revoked key will get a 401.")
+        return num_revoked > 0
+
+    def _report_restarts(self, config: Config, running: RunningApplication) -> bool:
+        """Check the new models, plan the restarts and describe them. Return whether they are an outage."""
+        report = self._progress.report
+        restarts = running.restarts(config)
+        if not restarts:
+            report("Nothing restarts.")
+            return False
+
+        report(f"Checking {config.settings.model}")
+        is_local = self.address is None
+        has_spare_memory = application.resolve_on_head(
+            config, single_machine=is_local, download_weights=is_local and not self.dry_run
+        )
+        if "Router" in restarts:
+            report("Router restarts: a new one starts before an old one drains.")
+        if "Drafter" in restarts:
+            report("Drafter restarts: speculation pauses meanwhile.")
+        if "Target" not in restarts:
+            return False
+
+        rollout = running.plan_target_rollout(config, has_spare_memory)
+        report(f"Target restarts: {rollout.description}")
+        if rollout.is_outage:
+            return True
+        old_args = running.application["args"]
+        new_args = config.application["args"]
+        if any(old_args.get(key) != new_args.get(key) for key in _ARGS_THAT_CHANGE_THE_TEXT):
+            report("The model changes, so new requests wait until the first new Target has loaded.")
+        elif running.num_replicas.get("Target"):
+            report("Serving goes on meanwhile.")
+        return False
+
+    def _wait_or_roll_back(self, config: Config, running: RunningApplication) -> None:
+        """Wait until a submitted config has taken effect. If it fails, submit the previous one and raise."""
         try:
-            self._await(config, live=not running.restarts(config))
+            if running.restarts(config):
+                application.wait_until_serving(config, self._progress.report)
+            else:
+                application.wait_until_reconfigured(config)
         except StartupError as error:
-            say("That failed. Going back to the previous config.")
-            others = [each for each in config.tree["applications"] if each is not config.application]
-            config = replace(config, tree=config.tree | {"applications": [running.application, *others]})
-            application.submit(config, joined=True)
-            application.wait_until_serving(config, say)
+            self._progress.report("That failed. Going back to the previous config.")
+            others = [listed for listed in config.tree["applications"] if listed is not config.application]
+            previous = replace(config, tree=config.tree | {"applications": [running.application, *others]})
+            application.submit(previous, external_cluster=True)
+            application.wait_until_serving(previous, self._progress.report)
             raise LeadoutError(f"{error}\nThe previous config is serving again.") from error
 
-    def _announce_restarts(self, config: Config, running: Running) -> bool:
-        """Returns whether they mean an outage."""
-        say = self._narrator.say
-        if not (restarts := running.restarts(config)):
-            say("Nothing restarts.")
-            return False
-        say(f"Checking {config.settings.model}")
-        local = self.address is None
-        room = application.prepare_on_head(config, only_machine=local, fetch=local and not self.dry_run)
-        for name in restarts:
-            say(f"{name} restarts: {_HOW[name]}.")
-        outage = running.roll(config, room) if "Target" in restarts else None
-        old, new = running.application["args"], config.application["args"]
-        if not outage and any(old.get(key) != new.get(key) for key in _DECIDE_THE_TEXT):
-            say("The model changes, so new requests wait until the first new Target has loaded.")
-        if outage:
-            say(outage)
-        return outage is not None
+    def _report_result(self, config: Config) -> None:
+        """Say that the config is in effect, and what is not running yet."""
+        report = self._progress.report
+        if not self.wait:
+            report("Submitted.")
+            return
+        endpoint = Endpoint.from_config(config)
+        if endpoint.reachable and not endpoint.is_healthy():
+            report("Applied, but /health fails, as no Target is ready. New requests wait for one.")
+        else:
+            report("Applied.")
+        for name, (num_running, num_wanted) in application.replica_counts(config).items():
+            if num_running < num_wanted:
+                report(f"{name}: {num_running} of {num_wanted} running so far.")
 
-    def _await(self, config: Config, live: bool = False) -> None:
-        if self.wait and live:
-            application.wait_until_told(config)
-        elif self.wait:
-            application.wait_until_serving(config, self._narrator.say)
-        self._narrator.say("Applied." if self.wait else "Submitted.")
+
+def _require_other_applications_kept(config: Config, details: Tree) -> None:
+    """Refuse a config that would remove another application, or replace one that was deployed from code."""
+    for name, running in details["applications"].items():
+        is_listed = name in config.application_names
+        is_from_config = running["source"] == "declarative"
+        if is_listed and not is_from_config:
+            fate = "replace, though no config made it"
+        elif is_from_config and not is_listed:
+            fate = "remove"
+        else:
+            continue
+        raise LeadoutError(f"The cluster runs the application {name}, which this file would {fate}.")
+
+
+def _running_application(config: Config, details: Tree) -> RunningApplication | None:
+    """Return the running application that has the name of the config's, if there is one."""
+    running = details["applications"].get(config.application["name"])
+    if not running:
+        return None
+    num_replicas = {}
+    for name, deployment in running["deployments"].items():
+        num_replicas[name] = sum(replica["state"] != "STOPPING" for replica in deployment["replicas"])
+    return RunningApplication(running["deployed_app_config"], num_replicas, Cluster.current())

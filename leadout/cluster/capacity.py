@@ -1,4 +1,4 @@
-"""What a running cluster can hold. Serve would wait for ever for a node or a card that is not there."""
+"""Checks a config against a running cluster, because Serve would wait for ever for a missing node or GPU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,102 +7,137 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray._raylet import node_labels_match_selector  # type: ignore[attr-defined]
 
-from leadout.cluster.placement import HEAD, Claim, asked_device, cards_taken, claims, drafter_cards, place
+from leadout.cluster.placement import place, requested_device
+from leadout.cluster.resources import (
+    HEAD_RESOURCE,
+    ReplicaResources,
+    dedicated_drafter_gpus,
+    gpus_needed,
+    replica_resources,
+)
 from leadout.config import Config
 from leadout.errors import StartupError
+
+Node = dict[str, Any]  # as `ray.nodes()` lists it
 
 
 @dataclass(frozen=True)
 class Cluster:
-    nodes: list[dict[str, Any]]  # as `ray.nodes()` lists them
+    """A snapshot of the live nodes of a Ray cluster."""
+
+    nodes: list[Node]
 
     @classmethod
-    def joined(cls) -> "Cluster":
-        return cls([node for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else [])
+    def current(cls) -> "Cluster":
+        """Return the cluster that this process is connected to. With no connection it has no nodes."""
+        if not ray.is_initialized():
+            return cls([])
+        return cls([node for node in ray.nodes() if node["Alive"]])
 
     @property
-    def may_grow(self) -> bool:
-        """Only `ray up` and KubeRay put their nodes in groups."""
+    def can_add_nodes(self) -> bool:
+        """Whether a node autoscaler runs. Only `ray up` and KubeRay put their nodes in groups."""
         return any("ray.io/node-group" in node["Labels"] for node in self.nodes)
 
     @property
-    def gpus(self) -> int:
-        return _gpus(self.nodes)
+    def num_gpus(self) -> int:
+        return _count_gpus(self.nodes)
 
     @property
     def head_ip(self) -> str:
-        return next(node["NodeManagerAddress"] for node in self.nodes if HEAD in node["Resources"])
+        return next(node["NodeManagerAddress"] for node in self.nodes if HEAD_RESOURCE in node["Resources"])
 
-    def fit(self, config: Config) -> Config:
-        """The config as placed on this cluster, unless its first replicas could never all start."""
-        if self.may_grow and not self.gpus and not asked_device(config):
+    def place(self, config: Config) -> Config:
+        """Place a config on this cluster, and refuse it if its initial replicas could never all start."""
+        if self.can_add_nodes and not self.num_gpus and not requested_device(config):
             raise StartupError(
                 "The cluster has no GPU, but it may add nodes. Set `device: gpu` or `device: cpu` in args."
             )
-        placed = place(config, self.gpus)
-        if not self.may_grow:
-            self._require_room(placed)
+        placed = place(config, self.num_gpus)
+        if not self.can_add_nodes:
+            for name in placed.deployments:
+                self._require_nodes_for(placed, name)
+            require_gpus(placed, self.num_gpus)
         return placed
 
-    def idle(self, claim: Claim, key: str) -> int:
-        """The whole units of a resource that nothing holds, on the nodes that suit `claim`."""
-        free = available_resources_per_node()
-        return sum(int(free.get(node["NodeID"], {}).get(key, 0)) for node in self._suiting(claim))
+    def free_units(self, resources: ReplicaResources, resource: str) -> int:
+        """Count the whole unused units of one resource, on the nodes that could run such a replica."""
+        free_by_node = available_resources_per_node()
+        total = 0
+        for node in self._eligible_nodes(resources):
+            total += int(free_by_node.get(node["NodeID"], {}).get(resource, 0))
+        return total
 
-    def _require_room(self, placed: Config) -> None:
-        needed = cards_taken(placed)
-        for name, claim in claims(placed).items():
-            count, nodes = placed.replicas(name).start, self._suiting(claim)
-            if placed.deployments[name]["ray_actor_options"].get("fallback_strategy"):
-                nodes = self._suiting(claim._replace(labels={}))
-            for key, amount in claim.bundles[0].items():
-                wanted = amount * len(claim.bundles) * count
-                if key != "GPU" and wanted > (
-                    held := sum(node["Resources"].get(key, 0) for node in self.nodes)
-                ):
-                    raise StartupError(
-                        f"The {name} needs {wanted:g} of {key}, and the cluster has {held:g}. "
-                        "Change its ray_actor_options."
-                    )
-            if not nodes:
+    def _require_nodes_for(self, placed: Config, name: str) -> None:
+        """Raise unless some nodes match a deployment's options and have room for its initial replicas."""
+        resources = replica_resources(placed)[name]
+        for resource, amount in resources.rank_bundle.items():
+            if resource == "GPU":
+                continue
+            wanted = amount * resources.num_ranks * placed.initial_replicas(name)
+            available = sum(node["Resources"].get(resource, 0) for node in self.nodes)
+            if wanted > available:
                 raise StartupError(
-                    f"No node has {claim.bundles[0] | claim.labels}, as {name}.ray_actor_options asks."
+                    f"The {name} needs {wanted:g} of {resource}, and the cluster has {available:g}. "
+                    "Change its ray_actor_options."
                 )
-            if _gpus(nodes) < min(needed.get(name, 0), self.gpus):
-                raise _too_few(placed, {name: needed[name]}, f"{_gpus(nodes)} on the nodes that it chooses")
-        require_cards(placed, self.gpus)
 
-    def _suiting(self, claim: Claim) -> list[dict[str, Any]]:
-        return [
-            node
-            for node in self.nodes
-            if node_labels_match_selector(node["Labels"], claim.labels)
-            and all(
-                node["Resources"].get(key, 0) >= amount
-                for key, amount in claim.bundles[0].items()
-                if key != "GPU"
-            )
-        ]
+        if placed.deployments[name]["ray_actor_options"].get("fallback_strategy"):
+            nodes = self._eligible_nodes(resources._replace(label_selector={}))
+        else:
+            nodes = self._eligible_nodes(resources)
+        if not nodes:
+            wanted_node = resources.rank_bundle | resources.label_selector
+            raise StartupError(f"No node has {wanted_node}, as {name}.ray_actor_options asks.")
+
+        # A shortage in the whole cluster is left to `require_gpus`, which counts all deployments together.
+        needed = gpus_needed(placed).get(name, 0)
+        eligible = _count_gpus(nodes)
+        if eligible < min(needed, self.num_gpus):
+            raise _too_few_gpus(placed, {name: needed}, eligible, " on the nodes that it chooses")
+
+    def _eligible_nodes(self, resources: ReplicaResources) -> list[Node]:
+        """Return the nodes whose labels and resources, GPUs aside, suit one rank of a replica."""
+        wanted = {resource: amount for resource, amount in resources.rank_bundle.items() if resource != "GPU"}
+        eligible = []
+        for node in self.nodes:
+            has_resources = all(node["Resources"].get(key, 0) >= amount for key, amount in wanted.items())
+            if has_resources and node_labels_match_selector(node["Labels"], resources.label_selector):
+                eligible.append(node)
+        return eligible
 
 
-def require_cards(placed: Config, gpus: int) -> None:
-    if sum((needed := cards_taken(placed)).values()) > gpus:
-        raise _too_few(placed, needed, str(gpus))
+def require_gpus(placed: Config, num_gpus: int) -> None:
+    """Raise if the initial replicas of all deployments need more than `num_gpus` GPUs."""
+    needed = gpus_needed(placed)
+    if sum(needed.values()) > num_gpus:
+        raise _too_few_gpus(placed, needed, num_gpus)
 
 
-def _gpus(nodes: list[dict[str, Any]]) -> int:
+def _count_gpus(nodes: list[Node]) -> int:
     return int(sum(node["Resources"].get("GPU", 0) for node in nodes))
 
 
-def _too_few(placed: Config, needed: dict[str, int], available: str) -> StartupError:
-    remedies = ["the replica counts"] * any(placed.replicas(name).start > 1 for name in needed)
-    remedies += ["tensor_parallel_size"] * (placed.settings.tensor_parallel_size > 1)
-    remedies += ["draft_tensor_parallel_size"] * (drafter_cards(placed) > 1)
-    advice = [f"lower {' or '.join(remedies)}"] * bool(remedies)
-    advice += ["set placement: shared"] * (drafter_cards(placed) == 1)
-    advice += ["add GPUs" if available != "0" else "set device: cpu"]
-    parts = " and ".join(f"{cards} for the {name}" for name, cards in needed.items() if cards)
+def _too_few_gpus(placed: Config, needed: dict[str, int], available: int, where: str = "") -> StartupError:
+    """Build the error for a shortage of GPUs, with the remedies that apply to this config."""
+    drafter_gpus = dedicated_drafter_gpus(placed)
+    reducible = []
+    if any(placed.initial_replicas(name) > 1 for name in needed):
+        reducible.append("the replica counts")
+    if placed.settings.tensor_parallel_size > 1:
+        reducible.append("tensor_parallel_size")
+    if drafter_gpus > 1:
+        reducible.append("draft_tensor_parallel_size")
+
+    remedies = []
+    if reducible:
+        remedies.append(f"lower {' or '.join(reducible)}")
+    if drafter_gpus == 1:
+        remedies.append("set placement: shared")
+    remedies.append("add GPUs" if available or where else "set device: cpu")
+
+    breakdown = " and ".join(f"{count} for the {name}" for name, count in needed.items() if count)
     return StartupError(
-        f"The replicas need {sum(needed.values())} GPUs, and there are {available}. They need {parts}: "
-        f"{', or '.join(advice)}."
+        f"The replicas need {sum(needed.values())} GPUs, and there are {available}{where}. "
+        f"They need {breakdown}: {', or '.join(remedies)}."
     )

@@ -1,56 +1,105 @@
-"""`leadout check`: all that can be told of a config without Ray or weights."""
+"""`leadout check`: validates a config and describes its layout, without starting Ray or loading weights."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from leadout.cluster.capacity import require_cards
-from leadout.cluster.hardware import local_cards
-from leadout.cluster.placement import cards_taken, claims, drafter_cards, place
+from leadout.cluster.capacity import require_gpus
+from leadout.cluster.flags import ConfigSource
+from leadout.cluster.hardware import local_gpu_memory_gib
+from leadout.cluster.placement import place
 from leadout.cluster.progress import warn
+from leadout.cluster.resources import ReplicaResources, dedicated_drafter_gpus, gpus_needed, replica_resources
 from leadout.config import Config, Tree
-from leadout.config.reading import read
-from leadout.config.tree import as_written, our_application
+from leadout.config.schema import find_application, normalize_serve_config
+from leadout.config.yaml_file import read_yaml
+
+_INLINE_IS_FASTER = (
+    "The Drafter shares a Target's GPU, where `placement: inline` is faster: in every step the Target must "
+    "wait for the GPU and then for the actor, whereas an inline drafter's work is queued behind the last "
+    "step."
+)
 
 
-def check_config(path: Path, gpus: int | None, card_gib: float | None, models: bool) -> None:
-    tree = read(path)
-    config, local = Config.parse(tree), local_cards()
-    placed = place(config, (len(local) or bool(card_gib)) if gpus is None else gpus)
-    if gpus is not None or (local and not any(claim.node_labels for claim in claims(placed).values())):
-        require_cards(placed, len(local) if gpus is None else gpus)
-    print(*_layout(placed), sep="\n")
-    if models:
-        from leadout.cluster.estimate import estimate  # torch takes seconds to import
+def check_config(
+    source: ConfigSource, num_gpus: int | None, gpu_memory_gib: float | None, read_models: bool
+) -> None:
+    """Print what a config would start, or raise with the reason that it could not.
 
-        for line in estimate(placed, card_gib, min(local, default=None)):
-            print(line)
-    if "applications" in tree:
-        for difference in _under_plain_serve(our_application(as_written(tree)), placed):
-            warn(f"{difference} That is so under `serve run` and `serve deploy`, but not leadout's commands.")
-    print(f"{path} is valid." + ("" if models else " Its models were not read."))
+    `num_gpus` and `gpu_memory_gib` describe the intended hardware, which is by default this machine's.
+    """
+    tree = read_yaml(source.path) if source.path else {}
+    config = Config.parse(tree, source.args)
+    local_gpus_gib = local_gpu_memory_gib()
 
+    if num_gpus is not None:
+        placed = place(config, num_gpus)
+        require_gpus(placed, num_gpus)
+    elif local_gpus_gib:
+        placed = place(config, len(local_gpus_gib))
+        # A config that selects nodes is meant for a cluster, of which this machine says nothing.
+        if not any(resources.node_labels for resources in replica_resources(placed).values()):
+            require_gpus(placed, len(local_gpus_gib))
+    else:
+        placed = place(config, 1 if gpu_memory_gib else 0)
 
-def _layout(placed: Config) -> Iterator[str]:
-    for name, claim in claims(placed).items():
-        counts = placed.replicas(name)
-        where = f"{len(claim.bundles)} x {claim.share:g} {claim.card or 'GPU'} each" if claim.share else "CPU"
-        yield f"{name}: {counts.start}{f' to {counts[-1]}' * (len(counts) > 1)}, on {where}"
+    for name, resources in replica_resources(placed).items():
+        print(_describe_deployment(placed, name, resources))
     if placed.device == "gpu":
-        most_replicas = {name: placed.replicas(name)[-1] for name in placed.deployments}
-        least, most = (sum(cards_taken(placed, replicas).values()) for replicas in ({}, most_replicas))
-        yield f"GPUs: {least} at first, {max(least, min(most, placed.max_gpus or most)):g} at most"
-        if most_replicas.get("Drafter", 0) > 1 and not drafter_cards(placed):
-            warn("Ray may put several shared Drafters on one card, where a Target leaves room for one.")
-        if placed.max_gpus and least > placed.max_gpus:
-            warn(f"max_gpus is {placed.max_gpus:g}, but the first replicas take {least}.")
+        _report_gpu_use(placed)
+
+    if read_models:
+        from leadout.cluster.memory_estimate import estimate_memory  # torch takes seconds to import
+
+        for line in estimate_memory(placed, gpu_memory_gib, min(local_gpus_gib, default=None)):
+            print(line)
+
+    if "applications" in tree:
+        as_written = find_application(normalize_serve_config(tree))
+        for problem in _problems_under_plain_serve(as_written, placed):
+            warn(f"{problem} That is so under `serve run` and `serve deploy`, but not leadout's commands.")
+
+    verdict = f"{source.path or 'The config'} is valid."
+    if not read_models:
+        verdict += " Its models were not read."
+    print(verdict)
 
 
-def _under_plain_serve(application: Tree, placed: Config) -> Iterator[str]:
-    if "autoscaling_policy" not in application:
+def _describe_deployment(placed: Config, name: str, resources: ReplicaResources) -> str:
+    """Return a line such as "Target: 1 to 4, on 2 x 1 H100 each"."""
+    replicas = str(placed.initial_replicas(name))
+    if placed.max_replicas(name) > placed.initial_replicas(name):
+        replicas += f" to {placed.max_replicas(name)}"
+    if not resources.gpu_fraction:
+        return f"{name}: {replicas}, on CPU"
+    gpu_type = resources.gpu_type or "GPU"
+    return f"{name}: {replicas}, on {resources.num_ranks} x {resources.gpu_fraction:g} {gpu_type} each"
+
+
+def _report_gpu_use(placed: Config) -> None:
+    """Print how many GPUs the replicas take, with advice on sharing them and on the budget."""
+    max_replicas = {name: placed.max_replicas(name) for name in placed.deployments}
+    initial_gpus = sum(gpus_needed(placed).values())
+    peak_gpus: float = sum(gpus_needed(placed, max_replicas).values())
+    if placed.max_gpus:
+        peak_gpus = max(initial_gpus, min(peak_gpus, placed.max_gpus))
+    print(f"GPUs: {initial_gpus} at first, {peak_gpus:g} at most")
+
+    if "Drafter" in placed.deployments and not dedicated_drafter_gpus(placed):
+        print(_INLINE_IS_FASTER)
+        if max_replicas["Drafter"] > 1:
+            warn("Ray may put several shared Drafters on one GPU, where a Target leaves room for one.")
+    if placed.max_gpus and initial_gpus > placed.max_gpus:
+        warn(f"max_gpus is {placed.max_gpus:g}, but the first replicas take {initial_gpus}.")
+
+
+def _problems_under_plain_serve(as_written: Tree, placed: Config) -> Iterator[str]:
+    """Yield what would go wrong if Ray's own commands ran the file, since they do not fill in defaults."""
+    if "autoscaling_policy" not in as_written:
         yield "With no autoscaling_policy, counts do not follow the load, and a Drafter at zero stays there."
-    for deployment in application["deployments"]:
-        name, options = deployment["name"], deployment.get("ray_actor_options")
-        if name not in placed.deployments:
+    resources = replica_resources(placed)
+    for deployment in as_written["deployments"]:
+        name = deployment["name"]
+        options = deployment.get("ray_actor_options")
+        if name not in resources:
             yield f"{name} is listed, but these args build none, which fails the application."
-        elif options is not None and claims(placed)[name].share and "num_gpus" not in options:
+        elif options is not None and resources[name].gpu_fraction and "num_gpus" not in options:
             yield f"{name}.ray_actor_options has no num_gpus, so it gets no GPU."

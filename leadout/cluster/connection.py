@@ -1,4 +1,4 @@
-"""A connection to Ray: to an embedded one that lives as long as the block, or to the operator's own."""
+"""Connects to Ray: to an embedded instance that lives as long as a block, or to the operator's cluster."""
 
 import logging
 import os
@@ -10,21 +10,25 @@ from contextlib import contextmanager, suppress
 import psutil
 import ray
 
-from leadout.cluster.environment import private_home
+from leadout.cluster.environment import private_home, ray_temp_folder
 from leadout.errors import LeadoutError, StartupError
 
-_RAY_DIED = signal.SIGUSR1
+_RAY_DIED_SIGNAL = signal.SIGUSR1
 _OBJECT_STORE_BYTES = 256 << 20  # only token ids pass through it; the default is a third of the RAM
-_WATCH_PERIOD_S, _EXIT_GRACE_S = 2, 5
+_WATCH_PERIOD_S = 2
+_EXIT_TIMEOUT_S = 5
 
 
 @contextmanager
 def embedded_ray(gpus: int | None) -> Iterator[None]:
-    """`gpus` overrides the number that Ray finds. Cards that do not exist are logical: actors use the CPU."""
+    """Run a one-node Ray for the length of the block. If Ray dies, the block gets a `LeadoutError`.
+
+    `gpus` overrides the number that Ray finds. GPUs that do not exist are logical: their actors use the CPU.
+    """
     with private_home():
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")
-        processes = _Processes()
+        supervisor = _RaySupervisor()
         try:
             ray.init(
                 address="local",
@@ -33,64 +37,70 @@ def embedded_ray(gpus: int | None) -> Iterator[None]:
                 object_store_memory=_OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,
             )
-            signal.signal(_RAY_DIED, _report_death)
-            threading.Thread(target=processes.watch, daemon=True).start()
+            signal.signal(_RAY_DIED_SIGNAL, _raise_ray_died)
+            threading.Thread(target=supervisor.watch, daemon=True).start()
             yield
         finally:
-            processes.end()
+            supervisor.shut_down()
 
 
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
+    """Stay connected to a running Ray cluster for the length of the block."""
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise StartupError(
-            f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())}"
-        ) from error
+        cause = " ".join(str(error).split())
+        raise StartupError(f"Cannot join the Ray cluster at {address}: {cause}") from error
     try:
         yield
     finally:
         ray.shutdown()
 
 
-class _Processes:
-    """Those that an embedded Ray has started, remembered so that even orphans can be ended."""
+class _RaySupervisor:
+    """Watches an embedded Ray's processes, and remembers them so that even orphans can be killed."""
 
     def __init__(self) -> None:
-        self._seen: set[psutil.Process] = set()
-        self._ending = threading.Event()
+        self._known_processes: set[psutil.Process] = set()
+        self._shutting_down = threading.Event()
 
     def watch(self) -> None:
-        """Once Ray has died every call to it hangs, so interrupt the main thread until it has left."""
-        vital = [each for each in psutil.Process().children() if each.name() in ("raylet", "gcs_server")]
-        while not self._ending.wait(_WATCH_PERIOD_S):
-            self._seen = self._current()
-            if not all(map(_alive, vital)):
-                signal.pthread_kill(threading.main_thread().ident or 0, _RAY_DIED)
+        """Keep interrupting the main thread once the raylet or the GCS has died, as calls to Ray now hang."""
+        children = psutil.Process().children()
+        vital_processes = [child for child in children if child.name() in ("raylet", "gcs_server")]
+        while not self._shutting_down.wait(_WATCH_PERIOD_S):
+            self._known_processes = self._live_processes()
+            if not all(_is_alive(process) for process in vital_processes):
+                signal.pthread_kill(threading.main_thread().ident or 0, _RAY_DIED_SIGNAL)
 
-    def end(self) -> None:
-        """Ray's workers outlive its shutdown by a while, and one that is loading weights by longer."""
-        signal.signal(_RAY_DIED, signal.SIG_IGN)
-        self._ending.set()
-        processes = self._current()
+    def shut_down(self) -> None:
+        """Shut Ray down and kill its workers, which would outlive it, above all while they load weights."""
+        signal.signal(_RAY_DIED_SIGNAL, signal.SIG_IGN)
+        self._shutting_down.set()
+        processes = self._live_processes()
         try:
             ray.shutdown()
         finally:
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-            psutil.wait_procs(processes, _EXIT_GRACE_S)
+            psutil.wait_procs(processes, _EXIT_TIMEOUT_S)
 
-    def _current(self) -> set[psutil.Process]:
-        return {*filter(_alive, self._seen), *psutil.Process().children(recursive=True)}
-
-
-def _report_death(*_: object) -> None:
-    raise LeadoutError("Ray has stopped, so running replies were cut off. Its logs are under /tmp/ray.")
+    def _live_processes(self) -> set[psutil.Process]:
+        """Return this process's descendants, with those seen earlier that have since lost their parent."""
+        survivors = {process for process in self._known_processes if _is_alive(process)}
+        return survivors | set(psutil.Process().children(recursive=True))
 
 
-def _alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
+def _raise_ray_died(*_: object) -> None:
+    raise LeadoutError(
+        f"Ray has stopped, so running replies were cut off. Its logs are under {ray_temp_folder()}."
+    )
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+    except psutil.NoSuchProcess:
+        return False

@@ -1,230 +1,228 @@
-"""What each replica asks of Ray: its share of a card, its kind of node, and a bundle for each rank.
+"""Decides what each replica asks of Ray: its fraction of a GPU, its kind of node, and a bundle per rank.
 
-A YAML block replaces the code's whole block, so everything is written out in the config that is submitted.
+The result is a "placed" config, in which no `auto` is left and every resource is written out. That is needed
+because `ray_actor_options` in a Serve config replaces the whole block that the code gives.
 """
 
-import math
-from collections.abc import Mapping
-from typing import NamedTuple
-
+from leadout.cluster.resources import (
+    HEAD_RESOURCE,
+    MARKER_AMOUNT,
+    ReplicaResources,
+    actor_bundle,
+    replica_resources,
+)
 from leadout.config import Config, Tree
 from leadout.errors import StartupError
 
-HEAD, CARD_LABEL = "node:__internal_head__", "ray.io/accelerator-type"
-# Over a half, so that two target ranks never share a card; and small, so that drafters never crowd one out.
-_SHARING_TARGET, _SHARING_DRAFTER = 0.6, 0.1
-_TOKEN_CPU = 0.01  # a bundle cannot be empty
-_NODE_CHOICES = ("accelerator_type", "label_selector", "resources")
-_RANK_SETTINGS = {"Target": "tensor_parallel_size", "Drafter": "draft_tensor_parallel_size"}
+# A Target takes over a half, so that two of its ranks never land on one GPU. A Drafter takes little,
+# so that drafters never crowd a Target out.
+_SHARED_GPU_FRACTIONS = {"Target": 0.6, "Drafter": 0.1}
+_PLACEHOLDER_CPUS = 0.01  # a bundle cannot be empty
+_NODE_SELECTORS = ("accelerator_type", "label_selector")
+_TENSOR_PARALLEL_KEYS = {"Target": "tensor_parallel_size", "Drafter": "draft_tensor_parallel_size"}
 
 
-class Claim(NamedTuple):
-    """What one replica of a placed deployment takes."""
-
-    bundles: list[dict[str, float]]
-    labels: dict[str, str]  # its selector
-
-    @classmethod
-    def of(cls, deployment: Tree) -> "Claim":
-        options = deployment["ray_actor_options"]
-        bundles = deployment.get("placement_group_bundles") or [_bundle(options)]
-        return cls(bundles, options.get("label_selector") or {})
-
-    @property
-    def share(self) -> float:
-        """Of a card, for each rank."""
-        return self.bundles[0].get("GPU", 0)
-
-    @property
-    def node_labels(self) -> dict[str, str]:
-        """Those of a node that suits it."""
-        cards = [key.partition(":")[2] for key in self.bundles[0] if key.startswith("accelerator_type:")]
-        return ({CARD_LABEL: cards[0]} if cards else {}) | {
-            key: value.removeprefix("in(").rstrip(")").partition(",")[0].strip()
-            for key, value in self.labels.items()
-            if not value.startswith("!")
-        }
-
-    @property
-    def card(self) -> str | None:
-        return self.node_labels.get(CARD_LABEL)
-
-    def cards(self, replicas: int) -> int:
-        return math.ceil(replicas * len(self.bundles) / math.floor(1 / self.share)) if self.share else 0
-
-
-def place(config: Config, gpus: float) -> Config:
-    """Settles `device` and `placement` for a cluster with this many cards, and spells out the resources."""
+def place(config: Config, num_gpus: float) -> Config:
+    """Return a copy of `config` that is placed for a cluster with `num_gpus` GPUs."""
     placed = Config.parse(config.tree)
-    args, deployments = placed.application["args"], placed.deployments
-    args["device"] = asked_device(config) or ("gpu" if gpus else "cpu")
-    if args["device"] == "gpu":
+    args = placed.application["args"]
+
+    device = requested_device(config)
+    if device is None:
+        device = "gpu" if num_gpus else "cpu"
+    args["device"] = device
+    if device == "gpu":
         config.settings.require_fit_for_gpu()
-    shares = {"Target": 1.0, "Drafter": 1.0}
+
+    gpu_fractions = {"Target": 1.0, "Drafter": 1.0}
     if config.settings.has_drafter_actor:
-        placement = args["speculative_config"]["placement"] = _placement(placed, gpus)
+        placement = _choose_drafter_placement(placed, num_gpus)
+        args["speculative_config"]["placement"] = placement
         if placement == "shared":
-            shares = {"Target": _SHARING_TARGET, "Drafter": _SHARING_DRAFTER}
-            _follow_target(placed)
-    for name, ranks in _ranks(config).items():
-        _spell_out(deployments[name], ranks, shares[name] if args["device"] == "gpu" else 0)
-    router = deployments["Router"]
-    if not _node_choice(router) and "max_replicas_per_node" not in router:
-        # A stream ends with its Router or its proxy, and the head is the one node that is never scaled away.
-        _options(router)["resources"] = {HEAD: 0.001}
-        placed.tree.setdefault("proxy_location", "HeadOnly")
-    router["ray_actor_options"] = {"num_cpus": 0} | _options(router)
+            gpu_fractions = _SHARED_GPU_FRACTIONS
+            _put_drafter_on_target_nodes(placed)
+
+    for name, num_ranks in _tensor_parallel_sizes(config).items():
+        gpu_fraction = gpu_fractions[name] if device == "gpu" else 0
+        _fill_in_resources(placed.deployments[name], num_ranks, gpu_fraction)
+    _place_router(placed)
+
     placed = Config.parse(placed.tree)
-    _refuse_contradictions(placed)
+    for name, num_ranks in _tensor_parallel_sizes(placed).items():
+        _check_resources(placed, name, num_ranks)
+    _check_drafter_placement(placed)
     return placed
 
 
-def asked_device(config: Config) -> str | None:
-    """From `device`, or else from what the Target or the Drafter asks of Ray."""
+def requested_device(config: Config) -> str | None:
+    """Return "gpu" or "cpu" if `device` or a deployment's `ray_actor_options` decides it, and else None."""
     if config.device != "auto":
         return config.device
-    asked = [config.deployments[name].get("ray_actor_options", {}) for name in _ranks(config)]
-    if any(options.get("num_gpus") or Claim.of({"ray_actor_options": options}).card for options in asked):
-        return "gpu"
-    return "cpu" if asked[0].get("num_gpus") == 0 else None
+    for name in _tensor_parallel_sizes(config):
+        options = config.deployments[name].get("ray_actor_options", {})
+        actor = ReplicaResources.from_deployment({"ray_actor_options": options})
+        if options.get("num_gpus") or actor.gpu_type:
+            return "gpu"
+    if config.deployments["Target"].get("ray_actor_options", {}).get("num_gpus") == 0:
+        return "cpu"
+    return None
 
 
-def claims(placed: Config) -> dict[str, Claim]:
-    return {name: Claim.of(deployment) for name, deployment in placed.deployments.items()}
-
-
-def cards_taken(placed: Config, replicas: Mapping[str, int] = {}) -> dict[str, int]:
-    """By deployment, for so many replicas or else its first. A Drafter that shares takes none."""
-    return {
-        name: claim.cards(replicas.get(name, placed.replicas(name).start))
-        for name, claim in claims(placed).items()
-        if name == "Target" or claim.share == 1
-    }
-
-
-def drafter_cards(placed: Config) -> int:
-    """The whole cards that one Drafter takes."""
-    drafter = claims(placed).get("Drafter")
-    return len(drafter.bundles) if drafter and drafter.share == 1 else 0
-
-
-def _ranks(config: Config) -> dict[str, int]:
-    ranks, speculative = {"Target": config.settings.tensor_parallel_size}, config.settings.speculative_config
+def _tensor_parallel_sizes(config: Config) -> dict[str, int]:
+    """Return the number of ranks of each deployment that runs a model."""
+    sizes = {"Target": config.settings.tensor_parallel_size}
+    speculative = config.settings.speculative_config
     if speculative and speculative.in_own_actor:
-        ranks["Drafter"] = speculative.draft_tensor_parallel_size
-    return ranks
+        sizes["Drafter"] = speculative.draft_tensor_parallel_size
+    return sizes
 
 
-def _placement(config: Config, gpus: float) -> str:
-    """Under `auto`, a drafter shares unless it cannot, or every replica can have cards of its own."""
-    assert config.settings.speculative_config
-    if (placement := config.settings.speculative_config.placement) != "auto":
-        return placement
-    ranks, target, drafter = _ranks(config), config.deployments["Target"], config.deployments["Drafter"]
-    if share := _options(drafter).get("num_gpus"):
-        return "dedicated" if share == 1 else "shared"
-    budget = config.max_gpus
-    # Within a budget, drafters give their cards up as the targets grow.
-    targets = config.replicas("Target")[0 if budget else -1]
-    wanted = targets * ranks["Target"] + max(config.replicas("Drafter").start, 1) * ranks["Drafter"]
-    cannot_share = (
-        ranks["Drafter"] > 1
-        or _options(target).get("num_gpus") == 1
-        or not _chooses_alike(target, drafter)
-        or _options(drafter).get("resources", {}).keys() - _options(target).get("resources", {}).keys()
-    )
-    return "dedicated" if cannot_share or wanted <= min(gpus, budget or gpus) else "shared"
+def _choose_drafter_placement(config: Config, num_gpus: float) -> str:
+    """Resolve `placement: auto`: `dedicated` if the Drafter cannot share or GPUs are spare, else `shared`."""
+    speculative = config.settings.speculative_config
+    assert speculative
+    if speculative.placement != "auto":
+        return speculative.placement
+
+    drafter_gpus = _actor_options(config.deployments["Drafter"]).get("num_gpus")
+    if drafter_gpus:
+        return "dedicated" if drafter_gpus == 1 else "shared"
+    if not _drafter_can_share(config):
+        return "dedicated"
+
+    if config.max_gpus:
+        # Within a budget, drafters give their GPUs up as the targets scale out.
+        num_targets = config.initial_replicas("Target")
+        num_gpus = min(num_gpus, config.max_gpus)
+    else:
+        num_targets = config.max_replicas("Target")
+    num_drafters = max(config.initial_replicas("Drafter"), 1)
+    sizes = _tensor_parallel_sizes(config)
+    gpus_if_dedicated = num_targets * sizes["Target"] + num_drafters * sizes["Drafter"]
+    return "dedicated" if gpus_if_dedicated <= num_gpus else "shared"
 
 
-def _follow_target(config: Config) -> None:
-    target, drafter = config.deployments["Target"], config.deployments["Drafter"]
-    if not _chooses_alike(target, drafter):
+def _drafter_can_share(config: Config) -> bool:
+    """Return whether anything in the config still lets a Drafter run on a Target's GPU."""
+    target_options = _actor_options(config.deployments["Target"])
+    drafter_options = _actor_options(config.deployments["Drafter"])
+    if _tensor_parallel_sizes(config)["Drafter"] > 1 or target_options.get("num_gpus") == 1:
+        return False
+    if not _drafter_accepts_target_nodes(config):
+        return False
+    return drafter_options.get("resources", {}).keys() <= target_options.get("resources", {}).keys()
+
+
+def _drafter_accepts_target_nodes(config: Config) -> bool:
+    """Return whether every node selector of the Drafter is also the Target's."""
+    target_selectors = _node_selectors(config.deployments["Target"])
+    drafter_selectors = _node_selectors(config.deployments["Drafter"])
+    return all(target_selectors.get(key) == value for key, value in drafter_selectors.items())
+
+
+def _put_drafter_on_target_nodes(config: Config) -> None:
+    """Copy the Target's node selectors to a Drafter that shares its GPU."""
+    if not _drafter_accepts_target_nodes(config):
         raise StartupError(
-            "placement: shared puts the Drafter on a Target's card, but their ray_actor_options choose "
+            "placement: shared puts the Drafter on a Target's GPU, but their ray_actor_options choose "
             "different nodes. Set placement: dedicated, or drop the Drafter's choice."
         )
-    _options(drafter).update(
-        (key, value) for key, value in _node_choice(target).items() if key != "resources"
-    )
+    target_selectors = _node_selectors(config.deployments["Target"])
+    _actor_options(config.deployments["Drafter"]).update(target_selectors)
 
 
-def _chooses_alike(target: Tree, drafter: Tree) -> bool:
-    theirs = _node_choice(target)
-    return all(theirs.get(key) == value for key, value in _node_choice(drafter).items() if key != "resources")
-
-
-def _spell_out(deployment: Tree, ranks: int, share: float) -> None:
+def _fill_in_resources(deployment: Tree, num_ranks: int, gpu_fraction: float) -> None:
+    """Complete a deployment's `ray_actor_options`, and with several ranks its placement group."""
     # No CPUs are reserved: the actors use the same cores by turns, and a small machine has fewer than actors.
-    options: Tree = {"num_cpus": 0, "num_gpus": share} | _options(deployment)
+    options: Tree = {"num_cpus": 0, "num_gpus": gpu_fraction} | _actor_options(deployment)
     deployment["ray_actor_options"] = options
-    if ranks > 1:
-        if "max_replicas_per_node" in deployment:
-            name = deployment["name"]
-            raise StartupError(
-                f"{name}.max_replicas_per_node cannot be used with {_RANK_SETTINGS[name]} above 1."
-            )
-        bundle = _bundle(options)
-        if "GPU" not in bundle:
-            bundle.setdefault("CPU", _TOKEN_CPU)
-        bundles = deployment.setdefault("placement_group_bundles", [dict(bundle) for _ in range(ranks)])
-        deployment.setdefault("placement_group_strategy", "PACK")
-        if labels := options.get("label_selector"):
-            deployment.setdefault("placement_group_bundle_label_selector", [dict(labels) for _ in bundles])
+    if num_ranks == 1:
+        return
+
+    if "max_replicas_per_node" in deployment:
+        name = deployment["name"]
+        raise StartupError(
+            f"{name}.max_replicas_per_node cannot be used with {_TENSOR_PARALLEL_KEYS[name]} above 1."
+        )
+    bundle = actor_bundle(options)
+    if "GPU" not in bundle:
+        bundle.setdefault("CPU", _PLACEHOLDER_CPUS)
+    bundles = deployment.setdefault("placement_group_bundles", [dict(bundle) for _ in range(num_ranks)])
+    deployment.setdefault("placement_group_strategy", "PACK")
+    label_selector = options.get("label_selector")
+    if label_selector:
+        selectors = [dict(label_selector) for _ in bundles]
+        deployment.setdefault("placement_group_bundle_label_selector", selectors)
 
 
-def _refuse_contradictions(placed: Config) -> None:
-    taken, speculative = claims(placed), placed.settings.speculative_config
-    for name, ranks in _ranks(placed).items():
-        claim, setting = taken[name], _RANK_SETTINGS[name]
-        actor, where = _bundle(_options(placed.deployments[name])), f"{name}.ray_actor_options"
-        if actor.get("GPU", 0) > 1:
-            raise StartupError(
-                f"{where}.num_gpus is for one rank, so at most 1. For more cards, set {setting}."
-            )
-        if len(claim.bundles) != ranks or any(
-            bundle.get(key, 0) < amount for bundle in claim.bundles for key, amount in actor.items()
-        ):
-            raise StartupError(
-                f"{name}.placement_group_bundles must hold {ranks} ({setting}), each with {actor}. "
-                "Leave them out, and they are filled in."
-            )
-        if placed.device == "cpu" and claim.share:
-            raise StartupError(f"{where} asks for a GPU, but device is cpu.")
-        if placed.device == "gpu" and not claim.share:
-            raise StartupError(f"{where}.num_gpus is 0, but the rest of the config asks for GPUs.")
-        if ranks > 1 and 0 < claim.share <= 0.5:
-            advice = "Set placement: dedicated" if name == "Drafter" else "Raise num_gpus above 0.5"
-            raise StartupError(
-                f"With {claim.share:g} of a card each, Ray could put two ranks of the {name} on one. "
-                f"{advice}, or lower {setting} to 1."
-            )
-    if speculative and "Drafter" in taken and placed.device == "gpu":
-        target, drafter = taken["Target"].share, taken["Drafter"].share
-        if speculative.placement == "shared" and target + drafter > 1:
-            raise StartupError(
-                f"placement: shared needs room for both on one card, but num_gpus is {target:g} for the "
-                f"Target and {drafter:g} for the Drafter. Leave num_gpus out."
-            )
-        if speculative.placement == "dedicated" and drafter != 1:
-            raise StartupError(
-                f"placement: dedicated takes whole cards, but the Drafter's num_gpus is {drafter:g}."
-            )
+def _place_router(config: Config) -> None:
+    """Pin the Router and the HTTP proxy to the head node, unless the config chooses nodes for the Router."""
+    router = config.deployments["Router"]
+    options = _actor_options(router)
+    chooses_nodes = _node_selectors(router) or options.get("resources") or "max_replicas_per_node" in router
+    if not chooses_nodes:
+        # A stream ends with its Router or its proxy, and the head is the one node that is never scaled away.
+        options["resources"] = {HEAD_RESOURCE: MARKER_AMOUNT}
+        config.tree.setdefault("proxy_location", "HeadOnly")
+    router["ray_actor_options"] = {"num_cpus": 0} | options
 
 
-def _options(deployment: Tree) -> Tree:
+def _check_resources(placed: Config, name: str, num_ranks: int) -> None:
+    """Refuse resources that contradict `device` or a deployment's tensor-parallel size."""
+    resources = replica_resources(placed)[name]
+    actor = actor_bundle(_actor_options(placed.deployments[name]))
+    size_key = _TENSOR_PARALLEL_KEYS[name]
+    path = f"{name}.ray_actor_options"
+
+    if actor.get("GPU", 0) > 1:
+        raise StartupError(f"{path}.num_gpus is for one rank, so at most 1. For more GPUs, set {size_key}.")
+    if resources.num_ranks != num_ranks or not all(_holds(bundle, actor) for bundle in resources.bundles):
+        raise StartupError(
+            f"{name}.placement_group_bundles must hold {num_ranks} ({size_key}), each with {actor}. "
+            "Leave them out, and they are filled in."
+        )
+    if placed.device == "cpu" and resources.gpu_fraction:
+        raise StartupError(f"{path} asks for a GPU, but device is cpu.")
+    if placed.device == "gpu" and not resources.gpu_fraction:
+        raise StartupError(f"{path}.num_gpus is 0, but the rest of the config asks for GPUs.")
+    if num_ranks > 1 and 0 < resources.gpu_fraction <= 0.5:
+        advice = "Set placement: dedicated" if name == "Drafter" else "Raise num_gpus above 0.5"
+        raise StartupError(
+            f"With {resources.gpu_fraction:g} of a GPU each, Ray could put two ranks of the {name} on one. "
+            f"{advice}, or lower {size_key} to 1."
+        )
+
+
+def _check_drafter_placement(placed: Config) -> None:
+    """Refuse GPU fractions that contradict `placement`."""
+    resources = replica_resources(placed)
+    speculative = placed.settings.speculative_config
+    if not speculative or "Drafter" not in resources or placed.device != "gpu":
+        return
+    target_fraction = resources["Target"].gpu_fraction
+    drafter_fraction = resources["Drafter"].gpu_fraction
+    if speculative.placement == "shared" and target_fraction + drafter_fraction > 1:
+        raise StartupError(
+            f"placement: shared needs room for both on one GPU, but num_gpus is {target_fraction:g} for the "
+            f"Target and {drafter_fraction:g} for the Drafter. Leave num_gpus out."
+        )
+    if speculative.placement == "dedicated" and drafter_fraction != 1:
+        raise StartupError(
+            f"placement: dedicated takes whole GPUs, but the Drafter's num_gpus is {drafter_fraction:g}."
+        )
+
+
+def _holds(bundle: dict[str, float], actor: dict[str, float]) -> bool:
+    """Return whether a placement group bundle has all of an actor's resources."""
+    return all(bundle.get(resource, 0) >= amount for resource, amount in actor.items())
+
+
+def _actor_options(deployment: Tree) -> Tree:
+    """Return a deployment's `ray_actor_options` for editing, adding the block if it is missing."""
     return deployment.setdefault("ray_actor_options", {})
 
 
-def _node_choice(deployment: Tree) -> Tree:
-    return {key: value for key, value in _options(deployment).items() if key in _NODE_CHOICES and value}
-
-
-def _bundle(options: Tree) -> dict[str, float]:
-    amounts = {
-        "CPU": options.get("num_cpus"),
-        "GPU": options.get("num_gpus"),
-        "memory": options.get("memory"),
-    }
-    if accelerator := options.get("accelerator_type"):
-        amounts[f"accelerator_type:{accelerator}"] = 0.001  # as Ray itself spells it
-    return {key: amount for key, amount in (amounts | options.get("resources", {})).items() if amount}
+def _node_selectors(deployment: Tree) -> Tree:
+    """Return the deployment's `accelerator_type` and `label_selector`, where it has them."""
+    options = _actor_options(deployment)
+    return {key: value for key, value in options.items() if key in _NODE_SELECTORS and value}

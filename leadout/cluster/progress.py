@@ -1,4 +1,4 @@
-"""How a command that takes a while tells of it."""
+"""Terminal output for the commands that take a while."""
 
 import sys
 import time
@@ -8,16 +8,23 @@ from rich.status import Status
 
 
 class Progress:
-    """One line for each stage, and a spinner where there is a terminal to show it."""
+    """Prints one line for each stage, and has a spinner that shows only on a terminal."""
 
     def __init__(self) -> None:
         self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self.spinner, self._last, self.began = Status("", console=self._console), "", time.monotonic()
+        self._last_line = ""
+        self._started_at = time.monotonic()
+        self.spinner = Status("", console=self._console)
 
-    def say(self, line: str) -> None:
-        if line != self._last:
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_at
+
+    def report(self, line: str) -> None:
+        """Print a line, unless it repeats the last one."""
+        if line != self._last_line:
             self._console.print(line)
-        self._last = line
+        self._last_line = line
 
 
 def warn(message: str) -> None:

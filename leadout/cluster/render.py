@@ -1,21 +1,25 @@
 """`leadout render`: prints a file that launches a config on a cluster."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 import yaml
 
 from leadout.cluster.environment import prepare_environment
+from leadout.cluster.flags import ConfigSource, VllmStyleCommand, takes_config
 from leadout.cluster.progress import warn
 from leadout.machine import API_KEY
 
 render = typer.Typer(no_args_is_help=True, help="Print a file that launches a config on a cluster.")
 
-UNSET = "CHANGE-ME"
-File = Annotated[Path, typer.Argument(help="A Ray Serve config, or its `args` alone.")]
+_PLACEHOLDER = "CHANGE-ME"
+
 Image = Annotated[str, typer.Option(help="Built from the Dockerfile, in a registry that the nodes can read.")]
+GracePeriod = Annotated[
+    int | None,
+    typer.Option(metavar="SECONDS", help="For a container to stop. By default it follows the drain limit."),
+]
 
 
 class Provider(StrEnum):
@@ -24,64 +28,111 @@ class Provider(StrEnum):
     local = "local"
 
 
-@render.command()
+@render.command(cls=VllmStyleCommand)
+@takes_config(required=True)
 def cluster(
-    config: File,
+    source: ConfigSource,
     provider: Annotated[Provider, typer.Option(help="`local` means your own hosts.")] = Provider.aws,
-    image: Image = UNSET,
+    image: Image = _PLACEHOLDER,
     secret: Annotated[
         str | None, typer.Option(help=f"A file here, with the lines HF_TOKEN=... and {API_KEY}=...")
     ] = None,
     model_volume: Annotated[str | None, typer.Option(help="A folder on each host, to hold models.")] = None,
-    machine_image: Annotated[str, typer.Option(help="With Docker and NVIDIA's driver and toolkit.")] = UNSET,
+    grace_period: GracePeriod = None,
+    machine_image: Annotated[
+        str, typer.Option(help="With Docker and NVIDIA's driver and toolkit.")
+    ] = _PLACEHOLDER,
     region: Annotated[str | None, typer.Option(help="An AWS region, or a GCP zone.")] = None,
-    project: Annotated[str, typer.Option(help="The GCP project.")] = UNSET,
+    project: Annotated[str, typer.Option(help="The GCP project.")] = _PLACEHOLDER,
     host: Annotated[
         list[str] | None, typer.Option(help="Once for each of your hosts, the head first.")
     ] = None,
-    ssh_user: Annotated[str, typer.Option(help="On every node.")] = "ubuntu",
+    ssh_user: Annotated[str, typer.Option(help="The login on every node.")] = "ubuntu",
 ) -> None:
-    """A file for `ray up`."""
-    fleet = _fleet(config)
-    from leadout.cluster.launcher import Site, launcher_file
+    """Print a file for `ray up`."""
+    prepare_environment(embedded=False)
 
-    site = Site(provider.value, region, project, machine_image, host or [], ssh_user)
-    _print(launcher_file(fleet, site, image, secret, model_volume), secret)
+    from leadout.cluster.node_pools import ClusterPlan
+    from leadout.cluster.ray_up import LauncherOptions, ray_up_file
+
+    plan = ClusterPlan(source.load(), grace_period)
+    options = LauncherOptions(
+        provider=provider.value,
+        image=image,
+        machine_image=machine_image,
+        project=project,
+        region=region,
+        hosts=tuple(host or ()),
+        ssh_user=ssh_user,
+        secret=secret,
+        model_volume=model_volume,
+    )
+    _print_documents([ray_up_file(plan, options)], has_secret=bool(secret))
 
 
-@render.command()
+@render.command(cls=VllmStyleCommand)
+@takes_config(required=True)
 def kuberay(
-    config: File,
-    image: Image = UNSET,
+    source: ConfigSource,
+    image: Image = _PLACEHOLDER,
     secret: Annotated[str | None, typer.Option(help=f"A Secret with HF_TOKEN, {API_KEY} or both.")] = None,
     model_volume: Annotated[str | None, typer.Option(help="A PersistentVolumeClaim, to hold models.")] = None,
+    grace_period: GracePeriod = None,
+    namespace: Annotated[str | None, typer.Option(help="By default kubectl's.")] = None,
+    image_pull_secret: Annotated[
+        list[str] | None, typer.Option(help="A Secret for the image's registry; repeat for more.")
+    ] = None,
+    service_account: Annotated[str | None, typer.Option(help="An existing one, for every pod.")] = None,
+    head_cpus: Annotated[int, typer.Option(min=1, help="The head pod's cores.")] = 4,
+    head_memory: Annotated[int, typer.Option(min=2, metavar="GIB", help="The head pod's memory.")] = 24,
+    worker_cpus: Annotated[int, typer.Option(min=1, help="A worker pod's cores, for each GPU.")] = 4,
+    worker_memory: Annotated[
+        int, typer.Option(min=2, metavar="GIB", help="A worker pod's memory, for each GPU.")
+    ] = 24,
+    with_pod_monitor: Annotated[
+        bool, typer.Option("--pod-monitor", help="Add a PodMonitor for the Prometheus Operator.")
+    ] = False,
 ) -> None:
-    """A RayService."""
-    fleet = _fleet(config)
-    from leadout.cluster.kuberay import ray_service
-
-    _print(ray_service(fleet, image, secret, model_volume), secret)
-
-
-def _fleet(path: Path) -> Any:
+    """Print a RayService for KubeRay."""
     prepare_environment(embedded=False)
-    from leadout.cluster.pools import Fleet
-    from leadout.config import Config
 
-    return Fleet(Config.load(path))
+    from leadout.cluster.kuberay import KubeRayOptions, PodSize, pod_monitor, ray_service
+    from leadout.cluster.node_pools import ClusterPlan
+
+    plan = ClusterPlan(source.load(), grace_period)
+    options = KubeRayOptions(
+        image=image,
+        head_size=PodSize(head_cpus, head_memory),
+        worker_size=PodSize(worker_cpus, worker_memory),
+        secret=secret,
+        model_volume=model_volume,
+        namespace=namespace,
+        image_pull_secrets=tuple(image_pull_secret or ()),
+        service_account=service_account,
+    )
+    documents = [ray_service(plan, options)]
+    if with_pod_monitor:
+        documents.append(pod_monitor(plan, options))
+    _print_documents(documents, has_secret=bool(secret))
 
 
-class _Dumper(yaml.SafeDumper):
+class _ReadableDumper(yaml.SafeDumper):
+    """A YAML dumper that writes no anchors, and writes text of several lines as a block."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+        if "\n" in value:
+            style = "|"
+        return super().represent_scalar(tag, value, style)
 
 
-def _print(tree: dict[str, Any], secret: str | None) -> None:
-    print(text := yaml.dump(tree, Dumper=_Dumper, sort_keys=False, width=110), end="")
-    if UNSET in text:
-        warn(f"Replace each {UNSET}, or give the options that --help lists.")
-    if not secret:
+def _print_documents(documents: list[dict[str, Any]], has_secret: bool) -> None:
+    """Print YAML documents, and warn of what the operator must still supply."""
+    text = yaml.dump_all(documents, Dumper=_ReadableDumper, sort_keys=False, width=110)
+    print(text, end="")
+    if _PLACEHOLDER in text:
+        warn(f"Replace each {_PLACEHOLDER}, or give the options that --help lists.")
+    if not has_secret:
         warn(f"This listens on 0.0.0.0 with no API key. Put {API_KEY} in a --secret.")

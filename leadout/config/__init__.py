@@ -1,7 +1,7 @@
-"""The operator's file: a Ray Serve config, or its `args` alone. Read, validated and completed here."""
+"""Reads and validates a config file, which is a Ray Serve config or its `args` alone."""
 
+from leadout.config.serve_config import Config
 from leadout.config.settings import RouterSettings, engine_settings, router_settings
-from leadout.config.tree import Config
 from leadout.config.validation import Tree
 
 __all__ = ["Config", "RouterSettings", "Tree", "engine_settings", "router_settings"]

@@ -1,4 +1,4 @@
-"""Our own two blocks of a Serve config: the application's `args`, and the Router's `user_config`."""
+"""The two blocks of a Serve config that leadout defines: `args`, and the Router's `user_config`."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from leadout.config.validation import conform, keys_of, validate
+from leadout.config.validation import field_types, normalize, validate
 from leadout.engine.config import EngineSettings
 from leadout.policy.admission import PolicyName, Row
 
 Device = Literal["auto", "gpu", "cpu"]
-ARGS = keys_of(EngineSettings) | {"device": Device}
+ARGS = field_types(EngineSettings) | {"device": Device}  # the type of every key of `args`
 
 
 class Recording(BaseModel):
-    """Where a sample of requests and replies goes, for `leadout train` and `leadout bench`."""
+    """Settings for recording a sample of requests and replies, for `leadout train` and `leadout bench`."""
 
     path: str
     fraction: float = Field(default=1, gt=0, le=1)
@@ -30,11 +30,11 @@ class Recording(BaseModel):
 
 
 class RouterSettings(BaseModel):
-    """These apply live."""
+    """The Router's `user_config`. A change to it applies live, with no restart."""
 
     policy: PolicyName | None = None
     table: list[Row] = Field(default_factory=list)
-    max_waiting_requests: int = Field(default=256, ge=0)  # for a place in each target's batch
+    max_waiting_requests: int = Field(default=256, ge=0)  # per target, beyond max_num_seqs
     failover_timeout_s: float = Field(default=120, gt=0, allow_inf_nan=False)
     cors_origins: list[str] = Field(default_factory=list)
     record: Recording | None = None
@@ -42,7 +42,9 @@ class RouterSettings(BaseModel):
     @field_validator("policy", mode="before")
     @classmethod
     def _read_bare_off(cls, value: object) -> object:
-        return "off" if value is False else value  # YAML reads a bare `off` as a boolean
+        if value is False:  # YAML reads a bare `off` as a boolean
+            return "off"
+        return value
 
     @field_validator("table")
     @classmethod
@@ -53,12 +55,14 @@ class RouterSettings(BaseModel):
 
 
 def engine_settings(args: Mapping[str, Any]) -> EngineSettings:
-    """Leaves out `device`, which only decides what is asked of Ray."""
-    engine = conform(dict(args), ARGS, "args")
-    validate(Device, engine.pop("device", "auto"), "args.device")  # type: ignore[arg-type]
-    return validate(EngineSettings, engine, "args")
+    """Validate `args` and build the engine's settings. `device` is left out, as only placement reads it."""
+    engine_args = normalize(dict(args), ARGS, "args")
+    validate(Device, engine_args.pop("device", "auto"), "args.device")  # type: ignore[arg-type]
+    return validate(EngineSettings, engine_args, "args")
 
 
 def router_settings(user_config: Any) -> RouterSettings:
-    where = "Router.user_config"
-    return validate(RouterSettings, conform(user_config or {}, RouterSettings, where), where)
+    """Validate the Router's `user_config`, which may be empty."""
+    path = "Router.user_config"
+    normalized = normalize(user_config or {}, RouterSettings, path)
+    return validate(RouterSettings, normalized, path)

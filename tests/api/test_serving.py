@@ -26,7 +26,9 @@ def test_start_up_says_what_a_newcomer_needs_and_nothing_else(server):
         lambda line: "request id=" not in line, server.log.read_text().splitlines()
     )
     assert "No GPU found: running on the CPU." in stages
-    assert all(line.startswith(("Checking", "Fetching", "Starting", "No GPU")) for line in stages)
+    assert all(
+        line.startswith(("Checking", "Fetching", "Starting", "No GPU", "Compiling")) for line in stages
+    )
     assert f"http://127.0.0.1:{server.port}/v1" in ready
     reply = subprocess.run(f"{curl} --noproxy '*'", shell=True, capture_output=True, env=keyed(server)).stdout
     assert json.loads(reply)["choices"][0]["message"]["role"] == "assistant"

@@ -1,7 +1,8 @@
+"""`leadout check`, on folders that have the shapes of real models and no weights."""
+
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import ray
@@ -27,16 +28,18 @@ SHAPES = {"70B": (8192, 28672, 80, 64), "8B": (4096, 14336, 32, 32), "1B": (2048
 
 def check(file, *flags):
     result = CliRunner().invoke(app, ["check", str(file), *flags], catch_exceptions=False)
-    assert result.exit_code == 0 and not ray.is_initialized()
+    assert result.exit_code == 0
+    assert not ray.is_initialized()
     return result.output
 
 
 @pytest.fixture
 def example(tmp_path):
-    """An example whose models are folders with their shapes, and no weights."""
+    """Return a function that copies an example, with local stand-ins in place of its models."""
 
-    def folder(match):
-        (size,) = re.findall(r"(\d+B)-", name := match[1])
+    def write_stand_in(match):
+        name = match[1]
+        (size,) = re.findall(r"(\d+B)-", name)
         keys = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
         config = dict(zip(keys, SHAPES[size], strict=True)) | {
             "architectures": ["LlamaForCausalLM"],
@@ -47,49 +50,44 @@ def example(tmp_path):
             "max_position_embeddings": 131072,
             "tie_word_embeddings": size == "1B",
         }
+        if "FP8" in name:
+            config["quantization_config"] = FP8
         byte_tokenizer().save_pretrained(tmp_path / size)
-        (tmp_path / size / "config.json").write_text(
-            json.dumps(config | ({"quantization_config": FP8} if "FP8" in name else {}))
-        )
+        (tmp_path / size / "config.json").write_text(json.dumps(config))
         return f" model: {tmp_path / size}"
 
     def example(name):
         text = (EXAMPLES / name).read_text()
         ServeDeploySchema.model_validate(yaml.safe_load(text))
-        (tmp_path / name).write_text(re.sub(r" model: (\S+)", folder, text))
+        (tmp_path / name).write_text(re.sub(r" model: (\S+)", write_stand_in, text))
         return tmp_path / name
 
     return example
 
 
-def test_the_examples_fit_their_cards(example):
-    said = check(example("one_gpu.yaml"), "--gpu-memory", "24")
-    assert (
-        "GPUs: 1 at first, 1 at most" in said and "8B: 16.06 GB of weights" in said and "1B: 2.47 GB" in said
-    )
-    said += check(example("70b_on_two_gpus.yaml")) + check(example("autoscaled_pool.yaml"))
-    assert "Target: 1, on 2 x 0.6 H100 each" in said and "GPUs: 2 at first" in said
-    assert "GPUs: 3 at first, 8 at most" in said and "on a card of 44 GiB" in said
-    assert said.count("a cache of about") == 6 and "warning" not in said
+def test_the_examples_fit_their_gpus(example):
+    output = check(example("one_gpu.yaml"), "--gpu-memory", "24")
+    assert "GPUs: 1 at first, 1 at most" in output
+    assert "8B: 16.06 GB of weights" in output
+    assert "1B: 2.47 GB" in output
+    output += check(example("70b_on_two_gpus.yaml")) + check(example("autoscaled_pool.yaml"))
+    assert "Target: 1, on 2 x 0.6 H100 each" in output and "GPUs: 2 at first" in output
+    assert "GPUs: 3 at first, 8 at most" in output and "on a GPU of 44 GiB" in output
+    assert output.count("a cache of about") == 6 and "warning" not in output
 
 
 @pytest.mark.parametrize(("name", "unit"), [("Qwen3.6-27B", "requests"), ("gpt-oss-20b", "whole windows")])
-def test_seats_and_windows_are_counted_beside_tokens(tmp_path, name, unit):
+def test_state_slots_and_windows_are_counted_beside_tokens(tmp_path, name, unit):
     byte_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
-    (file := tmp_path / "serve.yaml").write_text(
-        re.sub(
-            r"(?s)args:.*",
-            f"args: {{model: {tmp_path}, device: gpu}}",
-            (EXAMPLES / "one_gpu.yaml").read_text(),
-        )
-    )
-    assert re.search(rf"a cache of about [\d,]+ tokens and 64 {unit} on", check(file, "--gpu-memory", "140"))
+    output = check(tmp_path, "--device", "gpu", "--gpu-memory", "140")
+    assert re.search(rf"a cache of about [\d,]+ tokens and 64 {unit} on", output)
 
 
-def test_too_small_or_too_few_cards_are_refused(example):
+def test_too_small_or_too_few_gpus_are_refused(example):
+    file = example("70b_on_two_gpus.yaml")
     with pytest.raises(StartupError, match=r"70B with .*8B does not fit in memory"):
-        check(file := example("70b_on_two_gpus.yaml"), "--gpu-memory", "40")
+        check(file, "--gpu-memory", "40")
     with pytest.raises(StartupError, match="need 2 GPUs, and there are 1"):
         check(file, "--num-gpus", "1")
 
@@ -108,6 +106,22 @@ def test_what_only_plain_serve_would_get_wrong_is_a_warning(tmp_path):
     file, _ = write_config(
         tmp_path, {"model": "m"}, Drafter={}, Target={"ray_actor_options": {"accelerator_type": "L4"}}
     )
-    Path(file).write_text(re.sub(r"  autoscaling_policy:\n.*\n", "", file.read_text()))
-    said = check(file, "--no-models")
-    assert all(words in said for words in ("no autoscaling_policy", "Drafter is listed", "has no num_gpus"))
+    file.write_text(re.sub(r"  autoscaling_policy:\n.*\n", "", file.read_text()))
+    output = check(file, "--no-models")
+    assert all(words in output for words in ("no autoscaling_policy", "Drafter is listed", "has no num_gpus"))
+
+
+@pytest.mark.parametrize(
+    ("placement", "gpus", "advised"),
+    [
+        ("shared", 1, True),
+        ("auto", 1, True),
+        ("auto", 2, False),
+        ("inline", 1, False),
+        ("shared", 0, False),
+    ],
+)
+def test_inline_is_advised_for_a_drafter_that_shares_the_targets_gpu(placement, gpus, advised):
+    drafter = json.dumps({"method": "draft_model", "model": "small", "placement": placement})
+    output = check("big", "--speculative-config", drafter, "--num-gpus", str(gpus), "--no-models")
+    assert ("`placement: inline` is faster" in output) == advised

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ray.serve.config import AutoscalingConfig
 
-from leadout.cluster.placement import drafter_cards, place
+from leadout.cluster.placement import place
+from leadout.cluster.resources import dedicated_drafter_gpus
 from leadout.config import Config, router_settings
 from leadout.engine.config import EngineSettings
 from leadout.policy.admission import Policy
@@ -48,7 +49,9 @@ class System:
         budget = config.application["autoscaling_policy"].get("policy_kwargs", {}).get("max_gpus") or math.inf
         policy = settings.policy(router.policy, router.table)
         places = settings.max_num_seqs + router.max_waiting_requests
-        return cls(profile, settings, policy, places, scaling, drafter_cards(config), budget, start_up)
+        return cls(
+            profile, settings, policy, places, scaling, dedicated_drafter_gpus(config), budget, start_up
+        )
 
     def with_block(self, size: int) -> "System":
         """With no guesses at all, it needs no drafters."""
