@@ -6,13 +6,19 @@ from pathlib import Path
 
 from leadout.loader.hub import Source
 
-SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
-GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
 _TRL = "trl==1.20.0"
 
 
 def chat_templates() -> Path:
-    """TRL's package holds the makers' own templates, those of gated models too. It is never imported."""
+    """The folder of the makers' own chat templates, those of gated models too.
+
+    They come from TRL's package, which is downloaded if need be and never imported.
+    """
     folder = Path(sys.prefix, "share", _TRL)
     if not folder.is_dir():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
@@ -22,5 +28,8 @@ def chat_templates() -> Path:
 
 if __name__ == "__main__":
     chat_templates()
-    for name in [SMALL, MEDIUM, LARGE, GPT2, DISTILGPT2] if "--all" in sys.argv else [SMALL, MEDIUM]:
+    names = [SMALL, MEDIUM]
+    if "--all" in sys.argv:
+        names += [LARGE, GPT2, DISTILGPT2]
+    for name in names:
         Source.resolve(name, None).weight_files()

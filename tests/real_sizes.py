@@ -8,16 +8,19 @@ from leadout.engine.config import EngineSettings
 from leadout.loader.hub import Source
 
 
-def _shape(layers, hidden, heads, kv_heads, head_size, vocabulary, context, dtype="bfloat16"):
-    return {
+def _shape(*, layers, hidden, heads, kv_heads, head_size, vocab, context, dtype="bfloat16"):
+    keys = {
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": head_size,
-        "vocab_size": vocabulary,
+        "vocab_size": vocab,
         "max_position_embeddings": context,
-    } | ({"dtype": dtype} if dtype else {})
+    }
+    if dtype:
+        keys["dtype"] = dtype
+    return keys
 
 
 _QWEN3_6 = {
@@ -40,7 +43,9 @@ CONFIGS = {
         "architectures": ["Qwen3_5ForConditionalGeneration"],
         "model_type": "qwen3_5",
         "tie_word_embeddings": False,
-        "text_config": _shape(64, 5120, 24, 4, 256, 248320, 262144)
+        "text_config": _shape(
+            layers=64, hidden=5120, heads=24, kv_heads=4, head_size=256, vocab=248320, context=262144
+        )
         | _QWEN3_6
         | {"intermediate_size": 17408, "linear_num_value_heads": 48},
     },
@@ -48,7 +53,9 @@ CONFIGS = {
         "architectures": ["Qwen3_5MoeForConditionalGeneration"],
         "model_type": "qwen3_5_moe",
         "tie_word_embeddings": False,
-        "text_config": _shape(40, 2048, 16, 2, 256, 248320, 262144)
+        "text_config": _shape(
+            layers=40, hidden=2048, heads=16, kv_heads=2, head_size=256, vocab=248320, context=262144
+        )
         | _QWEN3_6
         | {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
         | {"shared_expert_intermediate_size": 512, "linear_num_value_heads": 32},
@@ -57,7 +64,9 @@ CONFIGS = {
         "architectures": ["Gemma4ForConditionalGeneration"],
         "model_type": "gemma4",
         "tie_word_embeddings": True,
-        "text_config": _shape(60, 5376, 32, 16, 256, 262144, 262144)
+        "text_config": _shape(
+            layers=60, hidden=5376, heads=32, kv_heads=16, head_size=256, vocab=262144, context=262144
+        )
         | {
             "intermediate_size": 21504,
             "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 10,
@@ -78,7 +87,9 @@ CONFIGS = {
             },
         },
     },
-    "gpt-oss-20b": _shape(24, 2880, 64, 8, 64, 201088, 131072, dtype=None)
+    "gpt-oss-20b": _shape(
+        layers=24, hidden=2880, heads=64, kv_heads=8, head_size=64, vocab=201088, context=131072, dtype=None
+    )
     | {
         "architectures": ["GptOssForCausalLM"],
         "model_type": "gpt_oss",
@@ -93,7 +104,9 @@ CONFIGS = {
         "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
         | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
     },
-    "Llama-3.1-70B": _shape(80, 8192, 64, 8, 128, 128256, 131072)
+    "Llama-3.1-70B": _shape(
+        layers=80, hidden=8192, heads=64, kv_heads=8, head_size=128, vocab=128256, context=131072
+    )
     | {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -103,7 +116,7 @@ CONFIGS = {
         | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
     },
 }
-# Of the text model, as published, with no MTP head.
+# The published parameter counts of the text models, without any MTP head.
 PARAMETERS = {
     "Qwen3.6-27B": 26_895_998_464,
     "Qwen3.6-35B-A3B": 34_660_610_688,
@@ -114,5 +127,6 @@ PARAMETERS = {
 
 
 def inspect(name, folder, **changes):
+    """Write a published config, with `changes`, into `folder`, and return its `Checkpoint`."""
     Path(folder, "config.json").write_text(json.dumps(CONFIGS[name] | changes))
     return Checkpoint.inspect(Source(str(folder)), EngineSettings(str(folder)), None)

@@ -1,3 +1,5 @@
+"""A bad config, file, setting or prompt is refused with a message that names the cause."""
+
 import json
 import shutil
 from pathlib import Path
@@ -14,6 +16,7 @@ from tests.tiny import byte_tokenizer, compressed_tensors, random_llama, save
 
 @pytest.fixture
 def folder(target, tmp_path):
+    """A copy of the target's checkpoint, for a test to damage."""
     return Path(shutil.copytree(target, tmp_path / "model"))
 
 
@@ -36,7 +39,7 @@ def folder(target, tmp_path):
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"hidden_size": "wide"}, "config.json .* is invalid"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "type dynamic"),
-        ({"num_hidden_layers": 4000, "intermediate_size": 10**7}, "does not fit in memory.*smaller model"),
+        ({"num_hidden_layers": 40, "intermediate_size": 10**9}, "does not fit in memory.*smaller model"),
     ],
 )
 def test_a_config_that_cannot_be_served(folder, change, message):
@@ -47,7 +50,7 @@ def test_a_config_that_cannot_be_served(folder, change, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "kept", "message"),
+    ("name", "kept_bytes", "message"),
     [
         ("model.safetensors", 5000, "truncated"),
         ("config.json", 20, "config.json cannot be read as JSON"),
@@ -57,14 +60,17 @@ def test_a_config_that_cannot_be_served(folder, change, message):
         ("tokenizer.json", None, "has no tokenizer"),
     ],
 )
-def test_a_damaged_or_missing_file(folder, name, kept, message):
-    content = (folder / name).read_bytes()
-    (folder / name).unlink() if kept is None else (folder / name).write_bytes(content[:kept])
+def test_a_damaged_or_missing_file(folder, name, kept_bytes, message):
+    path = folder / name
+    if kept_bytes is None:
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:kept_bytes])
     with pytest.raises(LeadoutError, match=message):
         LLM(folder)
 
 
-def test_integer_weights(folder):
+def test_integer_weights_are_refused(folder):
     tensors = load_file(folder / "model.safetensors")
     save_file({name: tensor.to(torch.int8) for name, tensor in tensors.items()}, folder / "model.safetensors")
     with pytest.raises(LeadoutError, match="as I8"):
@@ -82,26 +88,29 @@ def test_integer_weights(folder):
     ],
 )
 def test_fp8_weights_and_scales_that_do_not_match(folder, stored_as, scales, message):
-    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
-    tensors |= {name: tensors[name].to(stored_as)} | ({} if scales is None else {f"{name}_scale": scales})
+    name = "model.layers.0.mlp.up_proj.weight"
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name] = tensors[name].to(stored_as)
+    if scales is not None:
+        tensors[f"{name}_scale"] = scales
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(LeadoutError, match=message):
         LLM(folder)
 
 
-def test_a_drafter_that_its_ranks_cannot_divide(target, drafter):
+def test_a_drafter_that_cannot_be_sharded_over_its_ranks(target, drafter):
     with pytest.raises(LeadoutError, match=r"^draft_tensor_parallel_size 3 does not suit .*drafter"):
         LLM(target, speculative_config={"model": drafter, "draft_tensor_parallel_size": 3})
 
 
-def test_a_drafter_that_may_not_guess_is_not_even_looked_for(target):
+def test_a_drafter_with_no_speculative_tokens_is_not_even_looked_for(target):
     unused = {"model": "./missing", "num_speculative_tokens": 0}
     (reply,) = LLM(target, speculative_config=unused).generate("a", SamplingParams(ignore_eos=True))
     assert len(reply.token_ids) == 16
     assert not SpeculativeSettings(**unused).in_own_actor
 
 
-def test_gguf(tmp_path):
+def test_gguf_is_refused(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     for name in tmp_path / "model.gguf", tmp_path:
         with pytest.raises(LeadoutError, match=r"GGUF.*safetensors"):
@@ -109,9 +118,9 @@ def test_gguf(tmp_path):
 
 
 def test_a_drafter_with_another_tokenizer(target, tmp_path):
-    stranger = save(random_llama(), tmp_path, byte_tokenizer(reverse=True))
+    drafter = save(random_llama(), tmp_path, byte_tokenizer(reverse=True))
     with pytest.raises(LeadoutError, match=r"another tokenizer.*token 1 is"):
-        LLM(target, speculative_config={"model": stranger})
+        LLM(target, speculative_config={"model": drafter})
 
 
 def test_a_context_that_does_not_fit_names_the_one_that_would(target, monkeypatch):

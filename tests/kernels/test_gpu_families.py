@@ -15,8 +15,8 @@ from leadout.engine.selftest.interpreter import INTERPRETER, interpreting
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.reference import ReferenceKernels
-from tests.engine.test_families import blueprint_of, logits_of
 from tests.families import WINDOW, save_family
+from tests.models.harness import logits_of, resolve
 
 pytestmark = pytest.mark.slow
 SPECIAL_KERNELS = {
@@ -61,7 +61,7 @@ def test_what_the_published_models_launch_compiles_and_fits_an_h100():
     ],
 )
 def test_a_family_gives_the_reference_logits_whatever_the_passes(tmp_path, family, dtype, tolerance):
-    resolved = blueprint_of(save_family(family, tmp_path), dtype=dtype)
+    resolved = resolve(save_family(family, tmp_path), dtype=dtype)
     ours, theirs = (
         ModelRunner.load(resolved, resolved.target, kernels)
         for kernels in (GpuKernels(INTERPRETER, getattr(torch, dtype)), RoundingReference(INTERPRETER.device))

@@ -13,6 +13,7 @@ from leadout.errors import StartupError
 from tests.drafters import make_pair
 from tests.families import edit_config, edit_tensors, save_family
 
+# The family of the target that each kind of drafter is made for.
 TARGETS = {"dflash": "llama", "eagle3": "llama", "medusa": "llama", "mtp": "qwen3_5", "assistant": "gemma4"}
 
 
@@ -22,7 +23,7 @@ def pairs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "guesses"),
+    ("kind", "method", "block_size"),
     [
         ("dflash", "dflash", 7),
         ("eagle3", "eagle3", 8),
@@ -30,12 +31,14 @@ def pairs(tmp_path_factory):
         ("assistant", "mtp", 8),
     ],
 )
-def test_a_config_need_only_name_the_drafter(pairs, kind, method, guesses):
+def test_a_config_need_only_name_the_drafter(pairs, kind, method, block_size):
     target, speculative, _ = pairs[kind]
     named = {"model": target, "speculative_config": {"model": speculative["model"]}}
-    for config in Config.parse(named), Config.load(None, named):  # a file, and flags over the default pair
+    from_file = Config.parse(named)
+    from_flags = Config.load(None, named)  # which override the default pair
+    for config in from_file, from_flags:
         found = config.settings.speculative_config
-        assert (found.method, found.num_speculative_tokens) == (method, guesses)
+        assert (found.method, found.num_speculative_tokens) == (method, block_size)
         assert "Drafter" not in config.deployments
 
 
@@ -53,18 +56,23 @@ def test_a_drafter_made_for_another_target(pairs, tmp_path, kind, shape, cause):
 
 
 def truncate(folder):
-    (path,) = [each for each in Path(folder).iterdir() if each.suffix in (".safetensors", ".pt")]
+    """Cut the end off a checkpoint's one weight file."""
+    (path,) = [path for path in Path(folder).iterdir() if path.suffix in (".safetensors", ".pt")]
     path.write_bytes(path.read_bytes()[:-40])
 
 
 def configured(**changes):
+    """A function that sets these keys in a checkpoint's config.json."""
     return lambda folder: edit_config(folder, **changes)
 
 
 def with_tensors(**changes):
-    return lambda folder: edit_tensors(
-        folder, lambda old: {name: each for name, each in (old | changes).items() if each is not None}
-    )
+    """A function that sets these tensors in a checkpoint, or removes those that are None."""
+
+    def change(tensors):
+        return {name: tensor for name, tensor in (tensors | changes).items() if tensor is not None}
+
+    return lambda folder: edit_tensors(folder, change)
 
 
 def another_window(folder):
@@ -118,7 +126,8 @@ def another_window(folder):
 )
 def test_the_mismatch_is_named(pairs, tmp_path, kind, damage, settings, cause):
     target, speculative, _ = pairs[kind]
-    damage(copy := shutil.copytree(speculative["model"], tmp_path / "drafter"))
+    copy = shutil.copytree(speculative["model"], tmp_path / "drafter")
+    damage(copy)
     with pytest.raises(StartupError, match=cause):
         LLM(target, speculative_config=speculative | {"model": copy} | settings)
 
@@ -128,6 +137,7 @@ def test_mtp_needs_a_target_that_has_it(pairs, tmp_path):
         LLM(pairs["dflash"].target, speculative_config={"method": "mtp"})
     with pytest.raises(StartupError, match="it assists Gemma 4, and the target is llama"):
         LLM(pairs["dflash"].target, speculative_config=pairs["assistant"].speculative)
-    with_tensors(**{"mtp.norm.weight": None})(copy := shutil.copytree(pairs["mtp"].target, tmp_path / "copy"))
+    copy = shutil.copytree(pairs["mtp"].target, tmp_path / "copy")
+    with_tensors(**{"mtp.norm.weight": None})(copy)
     with pytest.raises(StartupError, match=r"such as mtp\.norm\.weight"):
         LLM(copy, speculative_config={"method": "mtp"})

@@ -32,6 +32,7 @@ SHAPE = {
 GROUPED = {"num_key_value_heads": 2, "sliding_window": 7}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5, 3.0], "long_factor": [4.0] * 5}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+# By model type, how its config differs from SHAPE.
 CLASSES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gemma2": GROUPED | {"head_dim": 12, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
@@ -47,40 +48,46 @@ CLASSES = {
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
-def random_model(kind, blur=0.0):
-    config = AutoConfig.for_model(kind, **SHAPE | CLASSES[kind])
+def random_model(model_type, blur=0.0):
+    """transformers' model with random weights, to which `blur` adds noise."""
+    config = AutoConfig.for_model(model_type, **SHAPE | CLASSES[model_type])
     model = AutoModelForCausalLM.from_config(config, **EAGER).eval().requires_grad_(False)
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
         values = 0.25 * (torch.randn_like(weight) + blur * torch.randn_like(weight))
-        weight.copy_(values + (weight.ndim == 1 and name.endswith("weight")))
+        is_norm = weight.ndim == 1 and name.endswith("weight")
+        weight.copy_(1 + values if is_norm else values)
     return model
 
 
-def texts(llm, prompts, **options):
+def generate(llm, prompts, **options):
+    """Each reply's token ids, and how many draft tokens were accepted in all."""
     replies = llm.generate(prompts, SamplingParams(max_tokens=20, ignore_eos=True, **options), progress=False)
     return [reply.token_ids for reply in replies], sum(reply.speculation.accepted for reply in replies)
 
 
-@pytest.mark.parametrize("kind", CLASSES)
-def test_logits_match_transformers_and_have_the_same_bits_in_any_pass(tmp_path, kind):
-    model = random_model(kind)
+@pytest.mark.parametrize("model_type", CLASSES)
+def test_logits_match_transformers_and_have_the_same_bits_in_any_pass(tmp_path, model_type):
+    model = random_model(model_type)
     runner = load(save(model, tmp_path), max_num_seqs=1)
     logits = logits_of(runner)
     assert_close(logits, model(torch.tensor([TOKENS])).logits[0], atol=2e-4, rtol=0)
     assert torch.equal(logits_of(runner, (1, 2, 21)), logits)
 
 
-def test_same_text_with_a_drafter_and_in_a_crowd(tmp_path):
-    target, drafter = (
-        save(random_model("gemma2", blur).bfloat16(), tmp_path / str(blur)) for blur in (0, 0.1)
-    )
+def test_same_text_with_a_drafter_and_in_a_batch(tmp_path):
+    target = save(random_model("gemma2").bfloat16(), tmp_path / "target")
+    drafter = save(random_model("gemma2", blur=0.1).bfloat16(), tmp_path / "drafter")
     llm = LLM(target, speculative_config={"model": drafter}, max_num_batched_tokens=24)
     prompts = [TOKENS, TOKENS[:3], TOKENS[5:] * 2]
     for options in {"temperature": 0}, {"seed": 3}:
-        alone = [texts(llm, [prompt], block_size=0, **options)[0][0] for prompt in prompts]
-        together, accepted = texts(llm, prompts, block_size=4, **options)
-        assert together == alone and accepted > 0
+        alone = []
+        for prompt in prompts:
+            replies, _ = generate(llm, [prompt], block_size=0, **options)
+            alone += replies
+        together, accepted = generate(llm, prompts, block_size=4, **options)
+        assert together == alone
+        assert accepted > 0
 
 
 @pytest.mark.parametrize(
@@ -95,12 +102,14 @@ def test_same_text_with_a_drafter_and_in_a_crowd(tmp_path):
         lambda x: x.mean(-1),
     ],
 )
-def test_torchs_curves_and_sums_do_not_depend_on_the_batch(function):
-    x, threads = torch.randn(1, 301, 333, generator=torch.manual_seed(0)), torch.get_num_threads()
+def test_torchs_elementwise_functions_and_reductions_become_batch_invariant(function):
+    x = torch.randn(1, 301, 333, generator=torch.manual_seed(0))
+    threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
         with KernelMode(None, {}):
-            together, alone = function(x), torch.cat([function(row) for row in x.split(1, 1)], 1)
+            together = function(x)
+            alone = torch.cat([function(row) for row in x.split(1, dim=1)], dim=1)
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(together, alone)
@@ -108,7 +117,9 @@ def test_torchs_curves_and_sums_do_not_depend_on_the_batch(function):
 
 
 def test_a_file_in_gpt2s_published_layout_is_read_whole_and_held_once(tmp_path):
-    folder, file = save(model := random_model("gpt2"), tmp_path), tmp_path / "model.safetensors"
+    model = random_model("gpt2")
+    folder = save(model, tmp_path)
+    file = tmp_path / "model.safetensors"
     tensors = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(file).items()}
     save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 128, 128)}, file)
     assert_close(logits_of(load(folder)), model(torch.tensor([TOKENS])).logits[0], atol=2e-4, rtol=0)
@@ -121,17 +132,15 @@ def test_a_file_in_gpt2s_published_layout_is_read_whole_and_held_once(tmp_path):
 
 
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path):
-    text, vision = (
-        SHAPE | GROUPED | {"head_dim": 12},
-        {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8},
-    )
+    text = SHAPE | GROUPED | {"head_dim": 12}
+    vision = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
     config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
     model = AutoModelForCausalLM.from_config(config, **EAGER).eval().requires_grad_(False)
     assert_close(logits_of(load(save(model, tmp_path))), model(torch.tensor([TOKENS])).logits[0])
 
 
 @pytest.mark.parametrize(
-    ("kind", "architecture", "keys", "message"),
+    ("model_type", "architecture", "keys", "message"),
     [
         ("t5", "T5ForConditionalGeneration", {}, "has the architecture T5.*supports Llama"),
         ("gpt2", "GPT2ForSequenceClassification", {}, "has the architecture GPT2ForSeq"),
@@ -144,14 +153,14 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path):
     ],
 )
 def test_what_cannot_be_right_is_refused_before_any_weight_is_read(
-    tmp_path, kind, architecture, keys, message
+    tmp_path, model_type, architecture, keys, message
 ):
-    config = AutoConfig.for_model(kind, architectures=[architecture], **SHAPE | keys)
+    config = AutoConfig.for_model(model_type, architectures=[architecture], **SHAPE | keys)
     with pytest.raises(StartupError, match=message):
         ResolvedConfig.resolve(EngineSettings(save(config, tmp_path)))
 
 
-def test_several_ranks_and_a_context_that_would_change_the_rotation_are_refused(tmp_path):
+def test_several_ranks_and_a_context_that_would_change_the_rope_frequencies_are_refused(tmp_path):
     folder = save(random_model("phi3"), tmp_path)
     with pytest.raises(StartupError, match=r"tensor_parallel_size 2 does not suit.*cannot be divided"):
         ResolvedConfig.resolve(EngineSettings(folder, tensor_parallel_size=2))
@@ -163,9 +172,10 @@ def test_several_ranks_and_a_context_that_would_change_the_rotation_are_refused(
 def test_gpt2_with_distilgpt2_on_real_weights():
     llm = LLM(GPT2, speculative_config={"model": DISTILGPT2})
     prompts = ["The capital of France is", "def add(a, b):\n", "Once upon a time, " * 30]
-    greedy, accepted = texts(llm, prompts, temperature=0, block_size=4)
-    assert accepted > 15 and greedy == texts(llm, prompts, temperature=0, block_size=0)[0]
-    assert texts(llm, prompts, seed=5, block_size=3)[0] == texts(llm, prompts, seed=5, block_size=0)[0]
+    greedy, accepted = generate(llm, prompts, temperature=0, block_size=4)
+    assert accepted > 15
+    assert greedy == generate(llm, prompts, temperature=0, block_size=0)[0]
+    assert generate(llm, prompts, seed=5, block_size=3)[0] == generate(llm, prompts, seed=5, block_size=0)[0]
     oracle = AutoModelForCausalLM.from_pretrained(GPT2).requires_grad_(False)
     for reply in llm.generate(prompts, SamplingParams(max_tokens=20, temperature=0), progress=False):
         logits = oracle(torch.tensor([reply.prompt_token_ids + reply.token_ids[:-1]])).logits[0]

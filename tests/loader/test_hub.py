@@ -10,7 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
+# Prints the commit and the content of each weight file, or the error.
 FETCH = """
 import sys
 from leadout.loader.hub import Source
@@ -25,20 +27,21 @@ PICKLED = {"config.json": "{}", "pytorch_model.bin": "weights", "training_args.b
 
 
 def files_at(commit):
+    """The files of org/open and org/gated. The weights' content shows which commit they came from."""
     index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
     shards = {f"{name}.safetensors": f"{name}@{commit[0]}" for name in ("one", "two", "unused")}
     return {"config.json": "{}", "model.safetensors.index.json": json.dumps(index), **shards}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves org/open and org/gated. `main` moves to a new commit as soon as it has been looked up."""
+    """Serves org/open, org/gated and org/pickled. `main` moves to a new commit once it is looked up."""
 
     def do_GET(self):
+        # The path is [/api/models]/org/<model>[/<verb>/<revision>[/<file>]].
         parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
         _, model, verb, revision, name = [*parts, None, None, None, None][:5]
-        commit = {"main": self.server.main, None: self.server.main, "v1": OLD, OLD: OLD, NEW: NEW}.get(
-            revision
-        )
+        commits = {"main": self.server.main, None: self.server.main, "v1": OLD, OLD: OLD, NEW: NEW}
+        commit = commits.get(revision)
         if model not in ("open", "gated", "pickled"):
             return self.send(404, "", {"X-Error-Code": "RepoNotFound"})
         if commit is None:
@@ -46,7 +49,8 @@ class Hub(BaseHTTPRequestHandler):
         files = PICKLED if model == "pickled" else files_at(commit)
         if verb == "tree":
             entries = [
-                {"type": "file", "path": p, "size": len(t), "oid": digest(t)} for p, t in files.items()
+                {"type": "file", "path": path, "size": len(text), "oid": digest(text)}
+                for path, text in files.items()
             ]
             return self.send(200, json.dumps(entries), {})
         if verb != "resolve":
@@ -74,7 +78,8 @@ def digest(text):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.main, server.downloads = OLD, set()
+        server.main = OLD
+        server.downloads = set()
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         yield server
         server.shutdown()
@@ -82,6 +87,8 @@ def hub():
 
 @pytest.fixture
 def fetch(hub, tmp_path):
+    """Runs FETCH in a new process, since the hub client reads its environment variables on import."""
+
     def run(name, revision="", **variables):
         clean = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         clean |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", **variables}

@@ -1,15 +1,9 @@
-"""FP8 checkpoints, against transformers' model on weights that the formats' own libraries have widened."""
-
-from pathlib import Path
+"""FP8 checkpoints, against transformers' model on weights that the formats' own libraries dequantized."""
 
 import pytest
 import torch
-from compressed_tensors.quantization import QuantizationArgs
-from compressed_tensors.quantization.lifecycle.forward import dequantize
-from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import DynamicCache
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from leadout import LLM, SamplingParams
 from leadout.engine.config import EngineSettings
@@ -17,6 +11,7 @@ from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
+from tests.fp8_oracle import dequantized_weights
 from tests.passes import CPU, TOKENS, load, logits_of
 from tests.tiny import FP8_LAYOUTS, quantize, random_llama, save
 
@@ -32,19 +27,6 @@ RAGGED_BLOCKS = {"hidden_size": 150, "intermediate_size": 300, "num_hidden_layer
 both_kernels = pytest.mark.parametrize(
     "kernels", [CpuKernels(), ReferenceKernels(CPU)], ids=["cpu", "reference"]
 )
-
-
-def widened(folder, layout):
-    tensors, (config, suffix, _) = load_file(Path(folder, "model.safetensors")), FP8_LAYOUTS[layout]
-    for name, weight in tensors.items():
-        if weight.dtype != torch.float8_e4m3fn:
-            continue
-        if config["quant_method"] == "fp8":
-            pair = {"weight": weight, "weight_scale_inv": tensors[name + suffix]}
-            yield name, Fp8Dequantize(None).convert(pair)["weight"]
-        else:
-            scheme = QuantizationArgs(**config["config_groups"]["group_0"]["weights"])
-            yield name, dequantize(weight, tensors[name + suffix], args=scheme, dtype=torch.float32)
 
 
 @both_kernels
@@ -63,30 +45,30 @@ def test_logits(tmp_path, kernels, layout, shape, spared):
     oracle = random_llama(**shape)
     folder = quantize(save(oracle, tmp_path), layout, spared)
     unquantized = oracle(torch.tensor([TOKENS])).logits[0]
-    oracle.load_state_dict(oracle.state_dict() | dict(widened(folder, layout)))
+    oracle.load_state_dict(oracle.state_dict() | dequantized_weights(folder, layout))
     expected = oracle(torch.tensor([TOKENS])).logits[0]
     assert (expected - unquantized).abs().max() > 0.1
     assert_close(logits_of(load(folder, kernels)), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("layout", FP8_LAYOUTS)
-def test_the_footprint_is_what_is_held_and_counts_a_byte_a_weight(tmp_path, layout):
-    held = []
+def test_the_estimated_weight_bytes_are_those_loaded(tmp_path, layout):
+    packed_bytes = []
 
-    class Weighing(ReferenceKernels):
+    class CountingKernels(ReferenceKernels):
         def pack(self, weight, scales=None):
-            held.append(weight.nbytes + (0 if scales is None else scales.nbytes))
+            packed_bytes.append(weight.nbytes + (0 if scales is None else scales.nbytes))
             return super().pack(weight, scales)
 
     folder = save(random_llama(**WHOLE_BLOCKS).bfloat16(), tmp_path)
-    wide = ResolvedConfig.resolve(EngineSettings(folder)).target.cache_spec
-    narrow = ResolvedConfig.resolve(
-        EngineSettings(quantize(folder, layout), kv_cache_dtype="fp8")
-    ).target.cache_spec
-    load(folder, Weighing(CPU))
-    norms = 3 * 256 * 4
-    assert narrow.weight_bytes == sum(held) + norms < 0.65 * wide.weight_bytes
-    assert narrow.page_bytes == wide.page_bytes / 2
+    bfloat16 = ResolvedConfig.resolve(EngineSettings(folder)).target.cache_spec
+    quantize(folder, layout)
+    fp8 = ResolvedConfig.resolve(EngineSettings(folder, kv_cache_dtype="fp8")).target.cache_spec
+    load(folder, CountingKernels(CPU))
+    norm_bytes = 3 * WHOLE_BLOCKS["hidden_size"] * torch.float32.itemsize
+    assert fp8.weight_bytes == sum(packed_bytes) + norm_bytes
+    assert fp8.weight_bytes < 0.65 * bfloat16.weight_bytes
+    assert fp8.page_bytes == bfloat16.page_bytes / 2
 
 
 def test_ranks_that_would_cut_a_block_are_refused_before_any_download(tmp_path):
@@ -97,14 +79,14 @@ def test_ranks_that_would_cut_a_block_are_refused_before_any_download(tmp_path):
 
 
 @both_kernels
-def test_an_fp8_cache_rounds_keys_and_values_and_nothing_else(tmp_path, kernels):
-    class Rounding(DynamicCache):
+def test_an_fp8_cache_quantizes_keys_and_values_and_nothing_else(tmp_path, kernels):
+    class Fp8Cache(DynamicCache):
         def update(self, keys, values, *rest, **options):
-            rounded = (x.to(torch.float8_e4m3fn).float() for x in (keys, values))
-            return super().update(*rounded, *rest, **options)
+            quantized = (x.to(torch.float8_e4m3fn).float() for x in (keys, values))
+            return super().update(*quantized, *rest, **options)
 
     oracle = random_llama()
-    expected = oracle(torch.tensor([TOKENS]), cache=Rounding()).logits[0]
+    expected = oracle(torch.tensor([TOKENS]), cache=Fp8Cache()).logits[0]
     assert (expected - oracle(torch.tensor([TOKENS])).logits[0]).abs().max() > 0.1
     runner = load(save(oracle, tmp_path), kernels, kv_cache_dtype="fp8")
     assert_close(logits_of(runner), expected, atol=1e-3, rtol=0)
@@ -113,8 +95,7 @@ def test_an_fp8_cache_rounds_keys_and_values_and_nothing_else(tmp_path, kernels)
 def test_speculation_does_not_change_the_text(tmp_path, drafter):
     folder = quantize(save(random_llama().bfloat16(), tmp_path), "channel")
     llm = LLM(folder, speculative_config={"model": drafter}, kv_cache_dtype="fp8", max_model_len=64)
-    plain, guessed = llm.generate(
-        ["Once"] * 2, [SamplingParams(seed=1, max_tokens=50, ignore_eos=True, block_size=n) for n in (0, 4)]
-    )
-    assert guessed.token_ids == plain.token_ids
-    assert guessed.speculation.accepted > 0
+    params = [SamplingParams(seed=1, max_tokens=50, ignore_eos=True, block_size=size) for size in (0, 4)]
+    plain, speculated = llm.generate(["Once", "Once"], params)
+    assert speculated.token_ids == plain.token_ids
+    assert speculated.speculation.accepted > 0

@@ -20,6 +20,7 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 
 def check(folder, **settings):
+    """Check a checkpoint's config and tensors as start-up does, without loading it."""
     ResolvedConfig.resolve(EngineSettings(str(folder), **settings)).target.fetch_weights()
 
 
@@ -67,7 +68,9 @@ def test_a_config_that_does_not_suit(tmp_path, family, change, message):
 def test_a_tensor_that_is_missing_or_misshapen(tmp_path, family, name, change, message):
     def edit(tensors):
         old = tensors.pop(name)
-        return tensors | ({name: change(old)} if change else {})
+        if change is not None:
+            tensors[name] = change(old)
+        return tensors
 
     edit_tensors(save_family(family, tmp_path), edit)
     with pytest.raises(StartupError, match=message):
@@ -85,7 +88,8 @@ def test_an_index_that_names_no_files(tmp_path, index):
 def test_scales_that_straddle_gate_and_up_are_refused(tmp_path):
     weight = torch.zeros(2, 400, 8).to(torch.float8_e4m3fn)
     tensors = {"experts.gate_up_proj": weight, "experts.gate_up_proj_scale_inv": torch.ones(2, 4, 1)}
-    save_file(tensors, path := tmp_path / "model.safetensors")
+    path = tmp_path / "model.safetensors"
+    save_file(tensors, path)
     with pytest.raises(StartupError, match="do not divide between gate and up"):
         TensorFiles([path])
 
@@ -97,10 +101,12 @@ def test_ranks_that_would_cut_an_mxfp4_block_are_refused(tmp_path):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_pickle_serves_where_there_is_no_safetensors_file(tmp_path, zipped):
-    wanted, path = logits_of(load(save_family("qwen2", tmp_path))), tmp_path / "pytorch_model.bin"
+    expected = logits_of(load(save_family("qwen2", tmp_path)))
+    path = tmp_path / "pytorch_model.bin"
     torch.save(load_file(tmp_path / "model.safetensors"), path, _use_new_zipfile_serialization=zipped)
     (tmp_path / "model.safetensors").unlink()
-    assert torch.equal(logits_of(load(str(tmp_path))), wanted)
+    assert torch.equal(logits_of(load(str(tmp_path))), expected)
+
     whole = path.read_bytes()
     for kept in 0, 50, len(whole) // 2, len(whole) - 30:
         path.write_bytes(whole[:kept])
@@ -109,24 +115,27 @@ def test_a_pickle_serves_where_there_is_no_safetensors_file(tmp_path, zipped):
 
 
 def test_a_pickle_never_runs_code(tmp_path):
-    class Maker:
+    class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    for content, message in ({"a": Maker()}, "could run its code"), ([torch.ones(1)], "named tensors"):
-        torch.save(content, path := tmp_path / "medusa_lm_head.pt")
+    path = tmp_path / "medusa_lm_head.pt"
+    cases = [({"a": MakesAFolder()}, "could run its code"), ([torch.ones(1)], "named tensors")]
+    for content, message in cases:
+        torch.save(content, path)
         with pytest.raises(StartupError, match=message):
             TensorFiles([path])
     assert not (tmp_path / "made").exists()
 
 
-def test_a_caller_renames_and_takes_only_its_own(tmp_path):
+def test_a_weights_mapper_renames_and_skips_tensors(tmp_path):
     tensors = {
         "midlayer.weight": torch.ones(2, 3),
         "d2t": torch.arange(4),
         "model.language_model.a": torch.ones(1),
     }
-    save_file(tensors, path := tmp_path / "model.safetensors")
+    path = tmp_path / "model.safetensors"
+    save_file(tensors, path)
     files = TensorFiles([path], WeightsMapper({"midlayer.": "layers.0."}, skip_prefixes=("model.",)))
     assert files.shapes == {"layers.0.weight": (2, 3), "d2t": (4,), "model.a": (1,)}
     files.check({"layers.0.weight": (2, 3), "d2t": (4,)}, integers={"d2t"})
@@ -151,14 +160,17 @@ def test_a_head_that_is_said_to_be_tied_must_equal_the_embedding(tmp_path):
             check(tmp_path)
 
 
-def test_the_token_tables_need_only_their_own_shards(tmp_path):
-    tensors = load_file(whole := Path(save_family("qwen3", tmp_path), "model.safetensors"))
-    tables = {name: tensors[name].clone() for name in ("model.embed_tokens.weight", "lm_head.weight")}
-    save_file(tables | {"lm_head.activation_scale": torch.ones(())}, tmp_path / "tables.safetensors")
-    shards = dict.fromkeys(tensors, "absent.safetensors") | dict.fromkeys(tables, "tables.safetensors")
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    whole.unlink()
+def test_the_embedding_and_lm_head_need_only_their_own_files(tmp_path):
+    all_weights = Path(save_family("qwen3", tmp_path), "model.safetensors")
+    tensors = load_file(all_weights)
+    embeddings = {name: tensors[name].clone() for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    save_file(embeddings | {"lm_head.activation_scale": torch.ones(())}, tmp_path / "present.safetensors")
+    weight_map = dict.fromkeys(tensors, "absent.safetensors")
+    weight_map |= dict.fromkeys(embeddings, "present.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    all_weights.unlink()
+
     target = ResolvedConfig.resolve(EngineSettings(str(tmp_path))).target
-    assert target.embeddings_only().fetch_weights().shapes.keys() >= tables.keys()
+    assert target.embeddings_only().fetch_weights().shapes.keys() >= embeddings.keys()
     with pytest.raises(StartupError, match=r"has no absent\.safetensors"):
         target.fetch_weights()

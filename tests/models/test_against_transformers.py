@@ -1,3 +1,5 @@
+"""Llama against transformers: tiny variants by their logits, and real weights by their text."""
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -43,7 +45,7 @@ NEAR_TIE = 0.02  # in logits; the cache is float16
 )
 def test_logits_by_prefill_decode_and_verification(tmp_path, kernels, shape, dtype):
     folder = save(random_llama(**shape).to(dtype), tmp_path, max_shard_size="30KB")
-    assert len([*tmp_path.glob("*.safetensors")]) > 1
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
     tokens = torch.randint(257, [60], generator=torch.manual_seed(0)).tolist()
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = oracle(torch.tensor([tokens])).logits[0]
@@ -56,6 +58,10 @@ def test_logits_by_prefill_decode_and_verification(tmp_path, kernels, shape, dty
         rows.append(runner.logits([Run(context, run, len(run), Sampling(0, 0, 1, 0))])[:size])
         runner.pool.commit(context, context.cached + size)
     assert_close(torch.cat(rows), expected, atol=2e-4 if dtype == torch.float32 else 0.03, rtol=0)
+
+
+def texts(replies):
+    return [reply.text for reply in replies]
 
 
 @pytest.mark.parametrize("name", [MEDIUM, pytest.param(LARGE, marks=pytest.mark.slow)])
@@ -71,8 +77,8 @@ def test_greedy_text_on_real_weights(name):
 
     replies = generate(temperature=0, block_size=4)
     assert sum(reply.speculation.accepted for reply in replies) > 15
-    assert [r.text for r in replies] == [r.text for r in generate(temperature=0, block_size=0)]
-    assert [r.text for r in generate(seed=5)] == [r.text for r in generate(seed=5, block_size=0)]
+    assert texts(replies) == texts(generate(temperature=0, block_size=0))
+    assert texts(generate(seed=5)) == texts(generate(seed=5, block_size=0))
 
     oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for reply in replies:
