@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from leadout.engine.config import EngineSettings, SpeculativeSettings, with_checkpoint_defaults
@@ -23,78 +24,113 @@ from leadout.engine.engine import Engine
 from leadout.engine.request import Request
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.policy.admission import Arrival
-from leadout.training.cache import Example, FeatureCache
+from leadout.training.feature_cache import Example, FeatureCache
 
-STRETCH = 16  # tokens
+BYPASSED_TOKENS = 16
+
+RUN_AND_PRINT_PEAK_MEMORY = """
+import resource, leadout.cli
+try:
+    leadout.cli.main()
+finally:
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
 
 
 def tokens_per_step(
-    engine: Engine, examples: Sequence[Example], size: int, salt: str, after: int = 0, bypass: bool = False
+    engine: Engine,
+    examples: Sequence[Example],
+    block_size: int,
+    cache_salt: str | None = None,
+    skip_tokens: int = 0,
+    bypass_skipped: bool = False,
 ) -> float:
-    """Over the steps that begin `after` so many tokens. With `bypass` the drafter is not asked until then."""
-    steps = tokens = 0
+    """Generate the examples' replies, and return the mean tokens of the steps after the first `skip_tokens`.
+
+    Without a `cache_salt` no request has a prefix hit. With `bypass_skipped` only the counted steps draft.
+    """
+    speculative = SpeculativeSettings("ngram", num_speculative_tokens=block_size)
+    fixed_policy = EngineSettings("-", speculative_config=speculative).policy("fixed")
+    step_lengths = []
     for example in examples:
-        prompt, reply = example.tokens[: example.prompt_length], example.tokens[example.prompt_length :]
-        speculative = SpeculativeSettings("ngram", num_speculative_tokens=size)
-        policy = EngineSettings("-", speculative_config=speculative).policy("fixed")
-        request = Request(prompt, len(reply), example.sampling, cache_salt=salt or uuid.uuid4().hex)
-        engine.add(request.decided(policy.decide(Arrival(1, len(prompt), len(reply), size, None))))
-        written: list[int] = []
+        prompt = example.tokens[: example.prompt_length]
+        reply = example.tokens[example.prompt_length :]
+        request = Request(prompt, len(reply), example.sampling, cache_salt=cache_salt or uuid.uuid4().hex)
+        decision = fixed_policy.decide(Arrival(1, len(prompt), len(reply), block_size, None))
+        engine.add(request.decided(decision))
+        generated: list[int] = []
         while engine.scheduler.depth:
-            counts = len(written) > after
-            with patch.object(engine.speculator, "_draft") if bypass and not counts else nullcontext():
-                for step in engine.step().values():
-                    written += step.tokens
-                    steps, tokens = steps + counts, tokens + counts * len(step.tokens)
-        assert written == reply, "the text has changed"
-    return tokens / steps
+            is_counted = len(generated) > skip_tokens
+            bypass = bypass_skipped and not is_counted
+            with patch.object(engine.speculator, "_draft") if bypass else nullcontext():
+                outputs = engine.step()
+            for output in outputs.values():
+                generated += output.tokens
+                if is_counted:
+                    step_lengths.append(len(output.tokens))
+        assert generated == reply, "the text has changed"
+    return sum(step_lengths) / len(step_lengths)
 
 
-def acceptance(drafter: str, path: Path, size: int | None) -> None:
-    facts = json.loads(sqlite3.connect(path).execute("SELECT facts FROM about").fetchone()[0])
-    given = {"model": drafter, "placement": "inline"} | ({"num_speculative_tokens": size} if size else {})
-    settings = EngineSettings(
-        facts["source"]["model"][0], speculative_config=SpeculativeSettings(**with_checkpoint_defaults(given))
+def print_acceptance(drafter: str, cache_path: Path, block_size: int | None) -> None:
+    header = json.loads(sqlite3.connect(cache_path).execute("SELECT facts FROM about").fetchone()[0])
+    fields: dict[str, Any] = {"model": drafter, "placement": "inline"}
+    if block_size:
+        fields["num_speculative_tokens"] = block_size
+    speculative = SpeculativeSettings(**with_checkpoint_defaults(fields))
+    settings = EngineSettings(header["source"]["model"][0], speculative_config=speculative)
+    resolved = ResolvedConfig.resolve(settings)
+    engine = Engine.load(resolved)
+    cache = FeatureCache(cache_path, header["source"], header["taps"], resolved.target.config.hidden_size)
+    examples = [cache[example_id] for example_id in cache.example_ids(held_out=True)]
+
+    def print_case(name: str, **options: Any) -> None:
+        print(
+            f"{tokens_per_step(engine, examples, settings.largest_block, **options):.2f}  {name}", flush=True
+        )
+
+    print(f"Tokens a step at block size {settings.largest_block}, on {len(examples)} held-out prompts")
+    print_case("with no prefix hit")
+    print_case("after a prefix hit", cache_salt="shared")
+    print_case(f"from token {BYPASSED_TOKENS} on", cache_salt="shared", skip_tokens=BYPASSED_TOKENS)
+    print_case(
+        f"from token {BYPASSED_TOKENS} on, after bypass until then",
+        cache_salt="shared",
+        skip_tokens=BYPASSED_TOKENS,
+        bypass_skipped=True,
     )
-    engine, size = Engine.load(resolved := ResolvedConfig.resolve(settings)), settings.largest_block
-    cache = FeatureCache(path, facts["source"], facts["taps"], resolved.target.config.hidden_size)
-    examples = [cache[number] for number in cache.numbers(held_out=True)]
-    print(f"Tokens a step at block size {size}, on {len(examples)} held-out prompts")
-    for name, salt, after, bypass in [
-        ("with no prefix hit", "", 0, False),
-        ("after a prefix hit", "shared", 0, False),
-        (f"from token {STRETCH} on", "shared", STRETCH, False),
-        (f"from token {STRETCH} on, after bypass until then", "shared", STRETCH, True),
-    ]:
-        print(f"{tokens_per_step(engine, examples, size, salt, after, bypass):.2f}  {name}", flush=True)
 
 
-def memory() -> None:
-    """The target is tiny but wide, so that its features would show if they were held."""
+def print_peak_memory() -> None:
+    """Train for a target that is tiny but wide, so that hidden states kept in RAM would show."""
     from tests.tiny import random_llama, save
 
-    measured = (
-        "import resource, leadout.cli as c\ntry: c.main()\nfinally: print(resource.getrusage(0).ru_maxrss)"
-    )
+    rng = random.Random(0)
     with tempfile.TemporaryDirectory() as name:
-        folder, chance = Path(name), random.Random(0)
+        folder = Path(name)
         model = save(random_llama(hidden_size=288, num_hidden_layers=6), folder / "target")
+        prompts = folder / "prompts.jsonl"
         for count in 200, 2000:
-            texts = ("".join(chance.choices("abcdefgh ", k=100)) for _ in range(count))
+            texts = ("".join(rng.choices("abcdefgh ", k=100)) for _ in range(count))
             lines = (json.dumps({"prompt": text, "max_tokens": 16, "ignore_eos": True}) for text in texts)
-            (prompts := folder / "prompts.jsonl").write_text("\n".join(lines))
-            flags = {"model": model, "prompts": prompts, "out": folder / f"{count}", "max-minutes": 1.5}
-            command = [sys.executable, "-c", measured, "train", *(f"--{k}={v}" for k, v in flags.items())]
-            said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-            data = next(line for line in said if "to learn from" in line).split(maxsplit=1)[1]
-            print(f"{data} Peak memory {int(said[-1]) / 1e3:.0f} MB.", flush=True)
+            prompts.write_text("\n".join(lines))
+            flags = [f"--model={model}", f"--prompts={prompts}", f"--out={folder / str(count)}"]
+            command = [sys.executable, "-c", RUN_AND_PRINT_PEAK_MEMORY, "train", *flags, "--max-minutes=1.5"]
+            output = subprocess.run(
+                command, stdout=subprocess.PIPE, text=True, check=True
+            ).stdout.splitlines()
+            dataset_line = next(line for line in output if "to learn from" in line)
+            _, dataset_summary = dataset_line.split(maxsplit=1)  # after the time
+            print(f"{dataset_summary} Peak memory {int(output[-1]) / 1e3:.0f} MB.", flush=True)
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["acceptance", drafter, cache, *size]:
-            acceptance(drafter, Path(cache), int(size[0]) if size else None)
+        case ["acceptance", drafter, cache]:
+            print_acceptance(drafter, Path(cache), None)
+        case ["acceptance", drafter, cache, size]:
+            print_acceptance(drafter, Path(cache), int(size))
         case ["memory"]:
-            memory()
+            print_peak_memory()
         case _:
             sys.exit(__doc__)

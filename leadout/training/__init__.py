@@ -1,1 +1,1 @@
-"""`leadout train`: a drafter fitted to the operator's own traffic."""
+"""Trains a drafter on a file of prompts. `job.py` is the place to start reading."""

@@ -1,8 +1,8 @@
-"""What to train: the drafter that is given, or a new one sized for the target and the time."""
+"""Chooses what to train: the drafter that is given, or a new one sized for the target and the time."""
 
 import json
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -16,152 +16,256 @@ from leadout.loader.hub import Source, read_json
 from leadout.models.drafters.medusa import Medusa
 from leadout.models.hf_config import with_overrides
 from leadout.models.registry import ARCHITECTURES
-from leadout.training.folder import Folder
-from leadout.training.learners import Design
-from leadout.training.optimiser import USUAL_STEPS
+from leadout.training.optimizer import TUNED_NUM_STEPS
 from leadout.training.options import TrainingOptions
+from leadout.training.output_folder import OutputFolder
 
-_USUAL_GUESSES = {"dflash": 7, "eagle3": 5, "medusa": 3, "draft_model": 5}
-_DENSE = [f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
-_PARAMETERS_PER_ROOT_FLOP = 0.85  # the best size grows with the root of the arithmetic
-_LARGEST_SHARE = 1 / 12  # of the target's weights, beyond which drafting costs more than it gains
-_LAYER_SIZE = 4  # its weights, in squares of the width
-_ROWS_PER_EXAMPLE = 300  # roughly
+_DEFAULT_BLOCK_SIZES = {"dflash": 7, "eagle3": 5, "medusa": 3, "draft_model": 5}
+_DENSE_ARCHITECTURES = [f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
+
+_PARAMETERS_PER_SQRT_FLOP = 0.85  # the best size grows with the square root of the compute budget
+_MAX_FRACTION_OF_TARGET = 1 / 12  # of its parameters, beyond which drafting costs more than it gains
+_LAYER_PARAMETERS = 4  # in units of the hidden size squared
+_MIN_PARAMETERS = 7  # likewise
+_MAX_LAYERS = 5
+
+_FLOPS_PER_PARAMETER_AND_ROW = 6  # for a forward and a backward pass
+_TYPICAL_ROWS_PER_EXAMPLE = 300
+_MIN_BATCH_SIZE = 4
+_MAX_BATCH_SIZE = 32
 
 
-class Designer:
+class DrafterDesign(NamedTuple):
+    method: str
+    config: dict[str, Any]  # its config.json
+    drafter: Checkpoint  # that config as the server reads it, which can build the network
+    target: Checkpoint
+    initial: Checkpoint | None  # the drafter to fine-tune
+    block_size: int
+    batch_size: int  # the most examples in a step
+
+
+class DrafterDesigner:
+    """Settles the method, block size and layer ids at once, and the network's shape in `design`."""
+
     def __init__(self, resolved: ResolvedConfig, options: TrainingOptions, device: torch.device) -> None:
-        self._target, self._start = target, start = resolved.target, resolved.drafter
+        self._target = resolved.target
+        self._initial = resolved.drafter
         self.method = resolved.method or options.method or "dflash"
-        self.guesses = resolved.settings.largest_block or options.block_size or _USUAL_GUESSES[self.method]
-        if target.build not in ARCHITECTURES.values():
+        if self._target.build not in ARCHITECTURES.values():
             raise LeadoutError(
-                f"{target.source.name} runs through transformers' own class, which gives no hidden states."
+                f"{self._target.source.name} runs through transformers' own class, "
+                "which gives no hidden states."
             )
-        self._given = read_json(start.source.folder() / "config.json") if start else {}
-        if start and not (
-            self.method in _USUAL_GUESSES
-            and (resolved.draft_network or self._given["architectures"][0] in _DENSE)
-        ):
-            raise LeadoutError(
-                f"--from takes DFlash, EAGLE-3, Medusa, or a model that is one of {', '.join(_DENSE)}."
-            )
-        layers, width = target.config.num_hidden_layers, target.config.hidden_size
-        # An early layer tells which token a position holds, and the late ones what is coming.
-        usual = sorted({min(2, layers - 1), layers // 2, max(layers - 3, 1)} - {0}) or [1]
-        read = resolved.aux_layers if start else (usual * 3)[:3] if self.method == "eagle3" else usual
-        self.taps = [
-            *(read if self.method in ("dflash", "eagle3") else ()),
-            layers,
-        ]  # the last gives the labels
-        self._flops = _arithmetic_speed(device) * options.max_seconds * options.num_workers
-        most = _LARGEST_SHARE * target.cache_spec.weight_bytes / target.dtype.itemsize
-        self._parameters = max(min(_PARAMETERS_PER_ROOT_FLOP * self._flops**0.5, most), 7 * width**2)
-        if start:
-            self._parameters = start.cache_spec.weight_bytes / start.dtype.itemsize
-        # Two states while one replaces the other, each with the momenta, and two saved drafters.
-        tables = 2 * target.config.vocab_size * width * (self.method != "dflash")
-        self.disk_bytes = 16 * self._parameters + 2 * target.dtype.itemsize * (self._parameters + tables)
-
-    def design(self, folder: Folder) -> Design:
-        """A resumed run keeps its sizes, whatever the machine's speed is now."""
-        if not (path := folder.work / "config.json").exists():
-            config = self._amended(self._given) if self._start else self._new_config()
-            folder.write(path, lambda partial: partial.write_text(json.dumps(config)))
-        config = read_json(path)
-        examples = min(
-            max(round(self._flops / (USUAL_STEPS * _ROWS_PER_EXAMPLE * 6 * self._parameters)), 4), 32
+        self._initial_config: dict[str, Any] = {}
+        if self._initial:
+            self._initial_config = read_json(self._initial.source.folder() / "config.json")
+            self._check_trainable(resolved)
+        self.block_size = (
+            resolved.settings.largest_block or options.block_size or _DEFAULT_BLOCK_SIZES[self.method]
         )
-        network = self._start or self._outline(folder)
-        return Design(self.method, config, network, self._target, self._start, self.guesses, examples)
+        # The target's layers whose hidden states are stored: the drafter's inputs, and last the final hidden
+        # state, from which the labels are computed.
+        self.layer_ids = [*self._input_layer_ids(resolved), self._target.config.num_hidden_layers]
+        self._flop_budget = _measure_flops_per_second(device) * options.max_seconds * options.num_workers
+        self._num_parameters = self._choose_num_parameters()
 
-    def _outline(self, folder: Folder) -> Checkpoint:
-        """The new network, read from its config as the server will read it."""
-        source, target = Source(str(folder.work)), self._target
+    @property
+    def checkpoint_bytes(self) -> float:
+        """The most disk that checkpoints take, which is while a new one replaces the last."""
+        config = self._target.config
+        saved_parameters = self._num_parameters
+        if self.method != "dflash":  # the others are saved with an embedding and an LM head
+            saved_parameters += 2 * config.vocab_size * config.hidden_size
+        training_state = 8 * self._num_parameters  # weights and momenta, in float32
+        return 2 * (training_state + self._target.dtype.itemsize * saved_parameters)
+
+    def design(self, folder: OutputFolder) -> DrafterDesign:
+        """Choose the drafter's config and store it, so that a resumed run keeps it on any machine."""
+        config_path = folder.work_dir / "config.json"
+        if not config_path.exists():
+            config = self._fine_tuning_config() if self._initial else self._new_config()
+            folder.write_atomically(config_path, lambda path: path.write_text(json.dumps(config)))
+        flops_per_example = _TYPICAL_ROWS_PER_EXAMPLE * _FLOPS_PER_PARAMETER_AND_ROW * self._num_parameters
+        affordable_batch_size = round(self._flop_budget / (TUNED_NUM_STEPS * flops_per_example))
+        return DrafterDesign(
+            method=self.method,
+            config=read_json(config_path),
+            drafter=self._initial or self._inspect_new_drafter(folder),
+            target=self._target,
+            initial=self._initial,
+            block_size=self.block_size,
+            batch_size=min(max(affordable_batch_size, _MIN_BATCH_SIZE), _MAX_BATCH_SIZE),
+        )
+
+    def _check_trainable(self, resolved: ResolvedConfig) -> None:
+        """Refuse to fine-tune a drafter whose network the training kernels cannot run."""
+        known_method = self.method in _DEFAULT_BLOCK_SIZES
+        if known_method and (
+            resolved.draft_network or self._initial_config["architectures"][0] in _DENSE_ARCHITECTURES
+        ):
+            return
+        architectures = ", ".join(_DENSE_ARCHITECTURES)
+        raise LeadoutError(
+            f"--from takes DFlash, EAGLE-3, Medusa, or a model that is one of {architectures}."
+        )
+
+    def _input_layer_ids(self, resolved: ResolvedConfig) -> list[int]:
+        """The target's layers whose auxiliary hidden states the drafter takes as input."""
+        if self.method not in ("dflash", "eagle3"):
+            return []
+        if self._initial:
+            return list(resolved.aux_layers)
+        # An early layer tells which token a position holds, and the late ones what is coming.
+        num_layers = self._target.config.num_hidden_layers
+        candidates = {min(2, num_layers - 1), num_layers // 2, max(num_layers - 3, 1)}
+        layer_ids = sorted(candidates - {0})
+        if self.method == "eagle3":  # it takes exactly three, so a shallow target's are repeated
+            return (layer_ids * 3)[:3]
+        return layer_ids
+
+    def _choose_num_parameters(self) -> float:
+        if self._initial:
+            return _count_parameters(self._initial)
+        compute_optimal = _PARAMETERS_PER_SQRT_FLOP * self._flop_budget**0.5
+        largest = _MAX_FRACTION_OF_TARGET * _count_parameters(self._target)
+        smallest = _MIN_PARAMETERS * self._target.config.hidden_size**2
+        return max(min(compute_optimal, largest), smallest)
+
+    def _inspect_new_drafter(self, folder: OutputFolder) -> Checkpoint:
+        """Read the new drafter's config as the server will, although it has no weights yet."""
+        source = Source(str(folder.work_dir))
+        target = self._target
         if self.method == "draft_model":
             return Checkpoint.inspect(source, target.settings, None)
-        if self.method == "medusa":  # whose shape the server takes from its tensors
-            config = with_overrides(target.config, medusa_num_heads=self.guesses, medusa_num_layers=1)
+        if self.method == "medusa":  # the server takes its shape from its tensors
+            config = with_overrides(target.config, medusa_num_heads=self.block_size, medusa_num_layers=1)
             return Checkpoint.from_config(source, Medusa, config, target.settings, None)
-        save_file({}, folder.work / "model.safetensors")
-        settings = SpeculativeSettings(self.method, source.name, num_speculative_tokens=self.guesses)  # type: ignore[arg-type]
+        save_file({}, folder.work_dir / "model.safetensors")
+        settings = SpeculativeSettings(self.method, source.name, num_speculative_tokens=self.block_size)  # type: ignore[arg-type]
         return drafter_for(target, settings, target.tokenizer())
 
-    def _amended(self, config: dict[str, Any]) -> dict[str, Any]:
-        config = {key: value for key, value in config.items() if key != "quantization_config"}
+    def _fine_tuning_config(self) -> dict[str, Any]:
+        """The initial drafter's config, for unquantized weights and for the block size being trained."""
+        config = dict(self._initial_config)
+        config.pop("quantization_config", None)
         if self.method == "dflash":
             nested = config.get("dflash_config") or {}
-            (nested if "block_size" in nested else config)["block_size"] = self.guesses + 1
-        return config | ({"medusa_num_heads": self.guesses} if self.method == "medusa" else {})
+            section = nested if "block_size" in nested else config
+            section["block_size"] = self.block_size + 1  # DFlash counts the anchor too
+        elif self.method == "medusa":
+            config["medusa_num_heads"] = self.block_size
+        return config
 
     def _new_config(self) -> dict[str, Any]:
-        target, width = self._target.config, self._target.config.hidden_size
+        """The config.json of a new drafter, in its method's published layout."""
+        target_config = self._target.config
         if self.method == "medusa":
-            base = self._target.settings.model
-            return {"medusa_num_heads": self.guesses, "medusa_num_layers": 1, "base_model_name_or_path": base}
-        # Its width is that of the target's tables. What is left to choose is depth, and how thick a layer is.
-        body = self._parameters - (len(self.taps) - 1) * width**2
-        layers = 1 if self.method == "eagle3" else min(max(round(body / (_LAYER_SIZE * width**2)), 1), 5)
-        head_size = 128 if width >= 2048 else 64 if width >= 256 else 16
-        allowed = (count for count in range(1, width) if width % (2 * count) == 0)  # by transformers' Llama
-        kv_heads = min(allowed, key=lambda count: abs(count - max(width / 4 / head_size, 3)))
-        inner = (body / layers - 6 * kv_heads * head_size * width) / (3 * width)
-        config = {
+            return {
+                "medusa_num_heads": self.block_size,
+                "medusa_num_layers": 1,
+                "base_model_name_or_path": self._target.settings.model,
+            }
+        if self.method == "draft_model":
+            return self._decoder_config() | {
+                "architectures": ["LlamaForCausalLM"],
+                "tie_word_embeddings": target_config.tie_word_embeddings,
+            }
+        # Ours name the layer that a hidden state enters, and the published configs the one that it leaves.
+        layer_ids = [layer_id - 1 for layer_id in self.layer_ids[:-1]]
+        if self.method == "eagle3":
+            vocab_size = target_config.vocab_size
+            return self._decoder_config() | {
+                "architectures": ["LlamaForCausalLMEagle3"],
+                "draft_vocab_size": min(max(vocab_size // 4, 256), vocab_size, 32000),
+                "eagle_config": {"use_aux_hidden_state": True, "eagle_aux_hidden_state_layer_ids": layer_ids},
+            }
+        dflash_config: dict[str, Any] = {"target_layer_ids": layer_ids, "mask_token_id": self._unused_token()}
+        if target_config.model_type.startswith("gemma"):
+            dflash_config["input_embedding_scale"] = 1.0
+            dflash_config["final_logit_softcapping"] = target_config.final_logit_softcapping
+        return self._decoder_config() | {
+            "architectures": ["DFlashDraftModel"],
+            "model_type": "qwen3",
+            "attention_bias": True,
+            "block_size": self.block_size + 1,
+            "num_target_layers": target_config.num_hidden_layers,
+            "dflash_config": dflash_config,
+        }
+
+    def _decoder_config(self) -> dict[str, Any]:
+        """A Llama config with the target's hidden size, and the depth and MLP size that the budget allows."""
+        hidden_size = self._target.config.hidden_size
+        projection_parameters = (len(self.layer_ids) - 1) * hidden_size**2
+        decoder_parameters = self._num_parameters - projection_parameters
+        num_layers = 1
+        if self.method != "eagle3":
+            affordable_layers = round(decoder_parameters / (_LAYER_PARAMETERS * hidden_size**2))
+            num_layers = min(max(affordable_layers, 1), _MAX_LAYERS)
+
+        head_dim = _choose_head_dim(hidden_size)
+        num_kv_heads = _choose_num_kv_heads(hidden_size, head_dim)
+        num_heads = 2 * num_kv_heads
+        attention_parameters = 2 * (num_heads + num_kv_heads) * head_dim * hidden_size
+        mlp_parameters = decoder_parameters / num_layers - attention_parameters
+        intermediate_size = min(mlp_parameters / (3 * hidden_size), 4 * hidden_size)
+        return {
             "model_type": "llama",
             "dtype": str(self._target.dtype).removeprefix("torch."),
-            "vocab_size": target.vocab_size,
-            "hidden_size": width,
-            "intermediate_size": 128 * max(round(min(inner, 4 * width) / 128), 1),
-            "num_hidden_layers": layers,
-            "num_attention_heads": 2 * kv_heads,
-            "num_key_value_heads": kv_heads,
-            "head_dim": head_size,
+            "vocab_size": self._target.config.vocab_size,
+            "hidden_size": hidden_size,
+            "intermediate_size": 128 * max(round(intermediate_size / 128), 1),
+            "num_hidden_layers": num_layers,
+            "num_attention_heads": num_heads,
+            "num_key_value_heads": num_kv_heads,
+            "head_dim": head_dim,
             "hidden_act": "silu",
             "rms_norm_eps": 1e-6,
             "rope_theta": 10000.0,
             "max_position_embeddings": self._target.max_model_len,
             "tie_word_embeddings": False,
         }
-        layer_ids = [tap - 1 for tap in self.taps[:-1]]
-        if self.method == "draft_model":
-            return config | {
-                "architectures": ["LlamaForCausalLM"],
-                "tie_word_embeddings": target.tie_word_embeddings,
-            }
-        if self.method == "eagle3":
-            return config | {
-                "architectures": ["LlamaForCausalLMEagle3"],
-                "draft_vocab_size": min(max(target.vocab_size // 4, 256), target.vocab_size, 32000),
-                "eagle_config": {"use_aux_hidden_state": True, "eagle_aux_hidden_state_layer_ids": layer_ids},
-            }
-        own: dict[str, Any] = {"target_layer_ids": layer_ids, "mask_token_id": self._unused_token()}
-        if target.model_type.startswith("gemma"):
-            own |= {"input_embedding_scale": 1.0, "final_logit_softcapping": target.final_logit_softcapping}
-        return config | {
-            "architectures": ["DFlashDraftModel"],
-            "model_type": "qwen3",
-            "attention_bias": True,
-            "block_size": self.guesses + 1,
-            "num_target_layers": target.num_hidden_layers,
-            "dflash_config": own,
-        }
 
     def _unused_token(self) -> int:
+        """A token to serve as DFlash's mask: a special one that chats never hold, or else the last."""
         tokenizer = self._target.tokenizer()
-        spare = {
+        unused = {
             tokenizer.added_tokens[text]
             for text in tokenizer.special_tokens
             if text not in tokenizer.template
         }
-        return max(spare - self._target.end_tokens(tokenizer), default=self._target.config.vocab_size - 1)
+        unused -= self._target.end_tokens(tokenizer)
+        return max(unused, default=self._target.config.vocab_size - 1)
 
 
-def _arithmetic_speed(device: torch.device) -> float:
-    """Operations a second, in the products that training uses."""
-    size, dtype = (4096, torch.bfloat16) if device.type == "cuda" else (512, torch.float32)
-    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
+def _count_parameters(checkpoint: Checkpoint) -> float:
+    return checkpoint.cache_spec.weight_bytes / checkpoint.dtype.itemsize
+
+
+def _choose_head_dim(hidden_size: int) -> int:
+    if hidden_size >= 2048:
+        return 128
+    if hidden_size >= 256:
+        return 64
+    return 16
+
+
+def _choose_num_kv_heads(hidden_size: int, head_dim: int) -> int:
+    """Enough KV heads to span about a quarter of the hidden size, and about three at the least."""
+    wanted = max(hidden_size / 4 / head_dim, 3)
+    # transformers' Llama needs the query heads, of which there are twice as many, to divide the hidden size.
+    allowed = [count for count in range(1, hidden_size) if hidden_size % (2 * count) == 0]
+    return min(allowed, key=lambda count: abs(count - wanted))
+
+
+def _measure_flops_per_second(device: torch.device) -> float:
+    """Time a matmul in the precision that training uses on this device."""
+    size = 4096 if device.type == "cuda" else 512
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    timings = []
     for _ in range(10):
-        began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - began)
-    return 2 * size**3 / min(seconds)
+        started_at = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # reading a value waits for the device
+        timings.append(time.perf_counter() - started_at)
+    return 2 * size**3 / min(timings)

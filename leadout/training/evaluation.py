@@ -1,6 +1,11 @@
-"""Acceptance as the server would meet it: from anchor to anchor, with the same draws over the whole head."""
+"""Measures a drafter's acceptance on held-out examples, as the server would see it.
 
-from collections.abc import Generator, Sequence
+Each reply is replayed from anchor to anchor. Draft tokens are sampled by the serving kernels, over the whole
+LM head and with the request's own noise, and a draft token is accepted if it is the reply's next token.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,60 +14,112 @@ from torch import Tensor
 from leadout.engine.worker.passes import DRAW_DTYPES
 from leadout.kernels.backends import kernels_for
 from leadout.kernels.interface import SamplingMetadata
-from leadout.training.cache import Example
-from leadout.training.learners import Learner
+from leadout.training.feature_cache import Example
+from leadout.training.methods import TrainableDrafter
 
-_ANCHORS_AT_ONCE = 128
+_ANCHORS_PER_PASS = 128
 
 
 @dataclass
-class Acceptance:
-    accepted: list[int]  # the steps that got as far as each guess
+class AcceptanceStats:
+    """Counts over speculative steps. The field names are stored in a run's checkpoint."""
+
+    accepted: list[int]  # for each draft position, the steps in which its draft token was accepted
     steps: int = 0
 
     def tokens_per_step(self, block_size: int | None = None) -> float:
+        """The mean acceptance length, with the target's own token, if blocks are cut to `block_size`."""
         return 1 + sum(self.accepted[:block_size]) / max(self.steps, 1)
 
 
+class _Replay:
+    """Steps through one example's reply as speculative decoding would, a draft token at a time."""
+
+    def __init__(self, example: Example, drafter: TrainableDrafter, stats: AcceptanceStats) -> None:
+        self.example = example
+        self.position = example.anchors.start  # of the last token that is known
+        self.draft_index = 0  # the position in its block of the next draft token
+        self.finished = False
+        self._drafter = drafter
+        self._stats = stats
+        self._computed_anchors = range(0)
+        self._hidden_states = torch.empty(0)  # [computed anchors, block size, hidden size]
+        self._start_step()
+
+    @property
+    def hidden_state(self) -> Tensor:
+        """The drafter's hidden state, [hidden size], from which the next draft token is sampled."""
+        anchor = self.position - self.draft_index
+        return self._hidden_states[anchor - self._computed_anchors.start, self.draft_index]
+
+    def verify(self, draft_token: int) -> None:
+        """Accept or reject the next draft token, and move on to the one after."""
+        if draft_token == self.example.tokens[self.position + 1]:
+            self._stats.accepted[self.draft_index] += 1
+            self.position += 1
+            self.draft_index += 1
+            if self.draft_index < self._drafter.block_size and self._can_draft():
+                return
+        self.position += 1  # the target supplies the token that ends a step
+        self._start_step()
+
+    def _can_draft(self) -> bool:
+        """Whether the next token can be a draft token. A reply's last token is always the target's own."""
+        return self.position + 1 < self.example.anchors.stop
+
+    def _start_step(self) -> None:
+        """Begin the step that is anchored at the current position, or finish if there is nothing to draft."""
+        end = self.example.anchors.stop
+        self.draft_index = 0
+        if self.position < end:
+            self._stats.steps += 1
+        if not self._can_draft():
+            self.finished = True
+        elif self.position not in self._computed_anchors:
+            self._computed_anchors = range(self.position, min(self.position + _ANCHORS_PER_PASS, end))
+            anchors = torch.tensor(self._computed_anchors)
+            self._hidden_states = self._drafter.forward([self.example], [anchors])
+
+
 class Evaluator:
-    def __init__(self, learner: Learner) -> None:
-        self._learner, self._kernels = learner, kernels_for(learner.device, learner.target.checkpoint.dtype)
-        packed = {head: self._kernels.pack(head.cpu()) for head in set(learner.heads)}
-        self._heads = [packed[head] for head in learner.heads]
+    def __init__(self, drafter: TrainableDrafter) -> None:
+        self._drafter = drafter
+        self._kernels = kernels_for(drafter.device, drafter.target.checkpoint.dtype)
+        self._packed_heads = {head: self._kernels.pack(head.cpu()) for head in set(drafter.lm_heads)}
 
     @torch.no_grad()
-    def add(self, examples: Sequence[Example], counts: Acceptance) -> None:
-        """The replies advance together, a token at a time, so that they share each reading of the head."""
-        walks = [self._walk(example, counts) for example in examples]
-        asking = [(walk, question) for walk in walks if (question := next(walk))]
-        while asking:
-            guesses = self._guess(*zip(*(question for _, question in asking), strict=True))
-            answered = ((walk, walk.send(guess)) for (walk, _), guess in zip(asking, guesses, strict=True))
-            asking = [(walk, question) for walk, question in answered if question]
+    def evaluate(self, examples: Sequence[Example], stats: AcceptanceStats) -> None:
+        """Add the examples' steps to `stats`. They advance together, to share each read of the LM head."""
+        replays = [_Replay(example, self._drafter, stats) for example in examples]
+        while True:
+            replays = [replay for replay in replays if not replay.finished]
+            if not replays:
+                return
+            draft_tokens = self._sample(replays, self._compute_logits(replays))
+            for replay, draft_token in zip(replays, draft_tokens, strict=True):
+                replay.verify(draft_token)
 
-    def _walk(self, example: Example, counts: Acceptance) -> Generator[tuple, int, None]:
-        """Yields what each guess is drawn from, and is sent the guess. At the end it yields ()."""
-        anchor, end, known = example.anchors.start, example.anchors.stop, range(0)
-        while anchor < end:
-            if anchor not in known:
-                known = range(anchor, min(anchor + _ANCHORS_AT_ONCE, end))
-                hidden = self._learner.hidden([example], [torch.tensor(known)])
-            counts.steps, block = counts.steps + 1, hidden[anchor - known.start]
-            for slot, state in enumerate(block[: end - anchor - 1]):  # the last token is the target's own
-                if (yield state, slot, (*example.sampling, anchor + 1)) != example.tokens[anchor + 1]:
-                    break
-                counts.accepted[slot] += 1
-                anchor += 1
-            anchor += 1
-        yield ()
+    def _compute_logits(self, replays: Sequence[_Replay]) -> Tensor:
+        """Each replay's next logits, [replays, target vocabulary], with -inf outside the draft vocabulary."""
+        drafter = self._drafter
+        rows_by_head: dict[Tensor, list[int]] = defaultdict(list)
+        for row, replay in enumerate(replays):
+            rows_by_head[drafter.lm_heads[replay.draft_index]].append(row)
+        logits = torch.full((len(replays), len(drafter.in_vocabulary)), -torch.inf, device=drafter.device)
+        for head, rows in rows_by_head.items():
+            hidden_states = torch.stack([replays[row].hidden_state for row in rows])
+            head_logits = drafter.scale_logits(self._kernels.linear(hidden_states, self._packed_heads[head]))
+            logits[torch.tensor(rows)[:, None], drafter.vocabulary] = head_logits[
+                :, : len(drafter.vocabulary)
+            ]
+        return logits
 
-    def _guess(self, states: Sequence[Tensor], slots: Sequence[int], draws: Sequence[tuple]) -> list[int]:
-        learner, device = self._learner, self._learner.device
-        logits = torch.full((len(states), len(learner.known)), -torch.inf, device=device)
-        for head in {id(self._heads[slot]): self._heads[slot] for slot in slots}.values():
-            rows = [row for row, slot in enumerate(slots) if self._heads[slot] is head]
-            scores = learner.finish(self._kernels.linear(torch.stack([states[row] for row in rows]), head))
-            logits[torch.tensor(rows)[:, None], learner.vocabulary] = scores[:, : len(learner.vocabulary)]
-        columns = zip(zip(*draws, strict=True), DRAW_DTYPES, strict=True)
-        fields = (torch.tensor(column, dtype=dtype, device=device) for column, dtype in columns)
+    def _sample(self, replays: Sequence[_Replay], logits: Tensor) -> list[int]:
+        """Sample each replay's next draft token, with the noise that the target had at that position."""
+        rows = [(*replay.example.sampling, replay.position + 1) for replay in replays]
+        columns = zip(*rows, strict=True)
+        fields = [
+            torch.tensor(column, dtype=dtype, device=logits.device)
+            for column, dtype in zip(columns, DRAW_DTYPES, strict=True)
+        ]
         return self._kernels.sample(logits, SamplingMetadata(*fields))[0].tolist()

@@ -45,7 +45,7 @@ def train(
     prepare_environment(embedded=address is None)
     from leadout.config import Config
     from leadout.engine.config import EngineSettings
-    from leadout.training.job import Job
+    from leadout.training.job import TrainingJob
 
     if config:
         overrides = {"model": model} if model else {}
@@ -71,7 +71,7 @@ def train(
             from leadout.tools.train.workers import RayTrainWorkers
 
             ray_workers = RayTrainWorkers(workers, address)
-        Job(settings, options, started_at, ray_workers).run()
+        TrainingJob(settings, options, started_at, ray_workers).run()
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command resumes the run.", err=True)
         raise typer.Exit(EXIT_INTERRUPTED) from None

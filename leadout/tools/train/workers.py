@@ -13,7 +13,7 @@ from ray.util.queue import Queue
 from leadout.cluster.connection import embedded_ray, joined_ray
 from leadout.errors import LeadoutError
 from leadout.machine import usable_cores
-from leadout.training.fitting import Fitting, Plan
+from leadout.training.loop import TrainingLoop, TrainingPlan
 
 _LOG_DRAIN_TIMEOUT_S = 5
 
@@ -34,7 +34,7 @@ class RayTrainWorkers:
             local = {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}
             self._require_devices(local, local)
 
-    def train(self, plan: Plan, log: Callable[[str], object]) -> None:
+    def train(self, plan: TrainingPlan, log: Callable[[str], object]) -> None:
         """Run the plan to its end, and pass the workers' progress lines to `log`."""
         connection = joined_ray(self._address) if self._address else embedded_ray(None)
         with connection:
@@ -50,7 +50,7 @@ class RayTrainWorkers:
             def train_on_worker() -> None:
                 os.environ["NUMBA_NUM_THREADS"] = str(num_threads)
                 torch.set_num_threads(num_threads)
-                Fitting(plan, get_device(), log_queue.put).run()
+                TrainingLoop(plan, get_device(), log_queue.put).run()
 
             def relay_log() -> None:
                 for line in iter(log_queue.get, None):
@@ -61,7 +61,7 @@ class RayTrainWorkers:
             scaling_config = ScalingConfig(num_workers=self._num_workers, use_gpu=use_gpu)
             # By default Ray Train waits for its devices for ever. mypy sees the class of Ray Train 1.
             failure_config = FailureConfig(controller_failure_limit=2)  # type: ignore[call-arg]
-            run_config = RunConfig(storage_path=str(plan.folder.work), failure_config=failure_config)
+            run_config = RunConfig(storage_path=str(plan.folder.work_dir), failure_config=failure_config)
             try:
                 TorchTrainer(train_on_worker, scaling_config=scaling_config, run_config=run_config).fit()
             except TrainingFailedError as error:

@@ -1,0 +1,134 @@
+"""Generates the training data: the target's reply to each prompt, and its hidden states.
+
+The hidden states are captured from the forward passes that generate the replies, so none is computed twice.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from leadout.engine.engine import Engine
+from leadout.engine.kv_cache.pages import Context
+from leadout.engine.request import Request
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.input_batch import Drawn, Run
+from leadout.engine.worker.model_runner import ModelRunner
+from leadout.kernels.constants import PAGE_SIZE
+from leadout.policy.costs import CostCurve
+from leadout.structured_output.matcher_pool import MatcherPool
+from leadout.training.feature_cache import FeatureCache
+from leadout.training.prompts import TrainingPrompt
+
+
+def generate_examples(
+    resolved: ResolvedConfig,
+    matchers: MatcherPool,
+    prompts: Iterator[TrainingPrompt],
+    cache: FeatureCache,
+    on_error: Callable[[str], object],
+    should_continue: Callable[[int], bool],
+) -> None:
+    """Run the prompts through the target, and store each with its reply and hidden states in `cache`.
+
+    `should_continue` is called before each step with the number of finished prompts. Once it returns False,
+    replies of at least a page are stored as unfinished, and shorter ones are dropped.
+    """
+    model_runner = ModelRunner.load(resolved, resolved.target, aux_layers=cache.layer_ids)
+    capture = _HiddenStateCapture(model_runner, cache)
+    engine = Engine(resolved.settings, cast(ModelRunner, capture), None, matchers=matchers)
+    running: dict[str, tuple[TrainingPrompt, Context]] = {}
+    num_finished = 0
+
+    while should_continue(num_finished):
+        while len(running) < resolved.settings.max_num_seqs:
+            next_prompt = next(prompts, None)
+            if next_prompt is None:
+                break
+            request = _engine_request(next_prompt)
+            engine.add(request)
+            running[request.id] = (next_prompt, engine.scheduler.waiting[-1].context)
+        if not running:
+            return
+        for request_id, output in engine.step().items():
+            prompt, sequence = running[request_id]
+            if output.error:
+                on_error(f"{prompt.location}: {output.error}")
+                del running[request_id]
+                continue
+            prompt.reply.add(output)
+            if prompt.reply.finish_reason:
+                engine.remove(request_id)
+                del running[request_id]
+                _store_example(cache, prompt, capture.partial_pages[sequence])
+                num_finished += 1
+
+    for prompt, sequence in running.values():
+        # A preempted sequence has yet to recompute the hidden states of its last page.
+        is_decoding = sequence.cached == len(sequence.tokens) - 1
+        if is_decoding and len(prompt.reply.tokens) >= PAGE_SIZE:
+            _store_example(cache, prompt, capture.partial_pages[sequence])
+
+
+def _engine_request(prompt: TrainingPrompt) -> Request:
+    """The request to run for a prompt. A recorded reply is not generated again, but only prefilled."""
+    request = prompt.request
+    if prompt.recorded_tokens:
+        return Request(request.prompt + prompt.recorded_tokens[:-1], 1, request.sampling)
+    return request
+
+
+def _store_example(cache: FeatureCache, prompt: TrainingPrompt, partial_page: Tensor) -> None:
+    """Store a prompt and its reply. `partial_page` has the hidden states that follow its last full page."""
+    request = prompt.request
+    reply_tokens = prompt.recorded_tokens or prompt.reply.tokens
+    if not reply_tokens:
+        return
+    tokens = request.prompt + reply_tokens
+    num_partial_rows = (len(tokens) - 1) % PAGE_SIZE  # the last token is never an input to the model
+    if num_partial_rows:
+        cache.add_page(tokens[:-1], partial_page[:num_partial_rows])
+    finished = bool(prompt.reply.finish_reason)
+    cache.add_example(tokens, len(request.prompt), request.sampling, finished)
+
+
+class _HiddenStateCapture:
+    """Wraps the engine's model runner, and writes the hidden states of every pass to the feature cache.
+
+    A page is written as soon as it is full. The engine skips the pages that a request finds in its prefix
+    cache, so those must be in the feature cache by then.
+    """
+
+    def __init__(self, model_runner: ModelRunner, cache: FeatureCache) -> None:
+        self._model_runner = model_runner
+        self._cache = cache
+        # For each sequence, the hidden states after its last full page: [tokens, layers * hidden size].
+        self.partial_pages: WeakKeyDictionary[Context, Tensor] = WeakKeyDictionary()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model_runner, name)
+
+    def measure_costs(self) -> CostCurve:
+        """Skip the profile run. Without a drafter, nothing is planned from its timings."""
+        return CostCurve([1], [1.0])
+
+    def draw(self, scheduled: Sequence[Run]) -> list[Drawn]:
+        """Run a forward pass as the model runner does, and keep its hidden states from the engine."""
+        outputs = self._model_runner.draw([entry._replace(tapped=True) for entry in scheduled])
+        for entry, output in zip(scheduled, outputs, strict=True):
+            self._write_full_pages(entry.context, cast(Tensor, output.features))
+        return [output._replace(features=None) for output in outputs]
+
+    def _write_full_pages(self, sequence: Context, hidden_states: Tensor) -> None:
+        """Write the pages that this pass's hidden states complete, and hold on to the remainder."""
+        num_earlier_rows = sequence.cached % PAGE_SIZE
+        if num_earlier_rows:
+            hidden_states = torch.cat([self.partial_pages[sequence], hidden_states])
+        page_end = sequence.cached - num_earlier_rows
+        while len(hidden_states) >= PAGE_SIZE:
+            page_end += PAGE_SIZE
+            self._cache.add_page(sequence.tokens[:page_end], hidden_states[:PAGE_SIZE])
+            hidden_states = hidden_states[PAGE_SIZE:]
+        self.partial_pages[sequence] = hidden_states

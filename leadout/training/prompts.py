@@ -1,0 +1,84 @@
+"""Turns a prompt file into the engine requests that the server would have made of it."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from leadout.api.bodies import ChatBody, CompletionBody
+from leadout.engine.input_processor import InputProcessor
+from leadout.engine.reply import Reply
+from leadout.engine.request import Request
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.errors import InvalidRequestError
+from leadout.prompt_file import Body, ErrorHandler, Prompt, stream_prompts
+
+# So many prompts are read whatever the time, so that a run that was slow to start still finds enough.
+_MIN_PROMPTS_READ = 256
+
+
+class TrainingPrompt(NamedTuple):
+    location: str  # in the prompt file
+    reply: Reply  # empty until the target generates it
+    recorded_tokens: list[int]  # the target's own reply, if the file is a recording of it
+
+    @property
+    def request(self) -> Request:
+        return self.reply.request
+
+
+class PromptLoader:
+    """Validates, renders and tokenizes each prompt of a file with the server's own code."""
+
+    def __init__(self, path: Path, resolved: ResolvedConfig, max_length: int) -> None:
+        self.matchers = resolved.matchers()
+        self._path = path
+        self._tokenizer = resolved.target.tokenizer()
+        self._target_names = (resolved.settings.model, resolved.target.source.name)
+        self._limits = replace(resolved.limits, context=min(max_length, resolved.limits.context))
+        self._input_processor = InputProcessor(self._limits, self.matchers)
+
+    def load(self, on_error: ErrorHandler, has_time_left: Callable[[], bool]) -> Iterator[TrainingPrompt]:
+        """Yield the file's prompts. One that is broken or that the server would refuse goes to `on_error`."""
+        for index, prompt in enumerate(stream_prompts(self._path, on_error)):
+            if index >= _MIN_PROMPTS_READ and not has_time_left():
+                return
+            try:
+                yield self._process(prompt, default_seed=index)
+            except InvalidRequestError as error:
+                on_error(f"{prompt.location}: {error}")
+
+    def _process(self, prompt: Prompt, default_seed: int) -> TrainingPrompt:
+        recorded_reply = prompt.reply or {}
+        fields = {"seed": default_seed} | prompt.body | {"n": 1}
+        if "seed" in recorded_reply:
+            # With the seed that the server chose, evaluation samples with the same noise as the reply did.
+            fields["seed"] = recorded_reply["seed"]
+        body = _parse_body(fields)
+        params = replace(body.sampling_params(), logprobs=None, prompt_logprobs=None)
+        rendered = body.prompts(self._tokenizer, self._limits.context)[0]
+        (request,) = self._input_processor.requests(rendered, params, body.constraint_param)
+        recorded_tokens = self._recorded_tokens(recorded_reply, len(request.prompt))
+        return TrainingPrompt(prompt.location, Reply(request, params, self._tokenizer, None), recorded_tokens)
+
+    def _recorded_tokens(self, recorded_reply: Body, prompt_length: int) -> list[int]:
+        """A recorded reply's tokens, cut to the maximum length, or none if another model wrote them."""
+        tokens = recorded_reply.get("tokens")
+        if recorded_reply.get("model") not in self._target_names or not isinstance(tokens, list):
+            return []
+        tokens = tokens[: self._limits.context - prompt_length]
+        self._limits.check_tokens(tokens, "reply.tokens")
+        return tokens
+
+
+def _parse_body(fields: Body) -> ChatBody | CompletionBody:
+    """Validate a request body as if it had arrived over HTTP."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        yield json.dumps(fields).encode()
+
+    if "messages" in fields:
+        return asyncio.run(ChatBody.read(chunks()))
+    return asyncio.run(CompletionBody.read(chunks()))

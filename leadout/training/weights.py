@@ -1,0 +1,95 @@
+"""Trainable parameters behind the loader's `Weights` interface, so that a network can be built on them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
+from leadout.kernels.interface import Kernels, Matrix
+from leadout.loader.quantization.config import QuantLayout
+from leadout.loader.weights import Rows, Weights, row_shards
+from leadout.training.kernels import TrainingKernels
+
+Initializer = Callable[[str, tuple[int, ...]], Tensor]  # makes a new tensor, given its name and shape
+
+
+class TrainableWeights:
+    """Creates each parameter when a network first asks for it, and returns the same one from then on.
+
+    That makes a network cheap to build, and one is built for every step. Tensors that the network fuses, such
+    as the query, key and value projections, are one parameter.
+    """
+
+    def __init__(
+        self,
+        kernels: TrainingKernels,
+        frozen: Mapping[str, Tensor],
+        initial: Weights | None,
+        initializer: Initializer,
+    ) -> None:
+        """The `frozen` tensors are not trained. The rest come from `initial`, or else from `initializer`."""
+        self.kernels = cast(Kernels, kernels)
+        self.group = TensorParallelGroup()
+        self.dtype = torch.float32
+        self.quant_layout: QuantLayout | None = None
+        self._frozen = dict(frozen)
+        self._initial = initial
+        self._initializer = initializer
+        # Each is keyed by the names and rows of the checkpoint tensors that it fuses.
+        self._parameters: dict[tuple[tuple[str, Shard], ...], Tensor] = {}
+
+    def parameters(self) -> list[Tensor]:
+        """The trainable tensors, in the order of their creation, which is their order in a checkpoint too."""
+        return list(self._parameters.values())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Every tensor under its published name: the parameters unfused, and then the frozen ones."""
+        tensors = {}
+        for parts, parameter in self._parameters.items():
+            unfused = parameter.detach().split([shard.size for _, shard in parts])
+            for (name, _), tensor in zip(parts, unfused, strict=True):
+                tensors[name] = tensor
+        return tensors | self._frozen
+
+    def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
+        parameter = self._get_or_create(rows, inputs)
+        return Matrix(parameter, len(parameter))
+
+    def vector(self, rows: Rows) -> Tensor:
+        return self._get_or_create(rows, None)
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._frozen[name]
+
+    def experts(self, *_: Any) -> Matrix:
+        raise NotImplementedError("MoE drafters cannot be trained")
+
+    def ignore(self, *_: Any) -> None:
+        """Do nothing: there are no files whose unused tensors would be reported."""
+
+    def tie(self, copy: str, original: str) -> None:
+        """Do nothing: there are no files in which the two could differ."""
+
+    def _get_or_create(self, rows: Rows, inputs: Shard | None) -> Tensor:
+        """The parameter that fuses `rows`. It is a matrix with `inputs` as its columns, or else a vector."""
+        first_name = next(iter(rows))
+        if first_name in self._frozen:
+            return self._frozen[first_name]
+        key = tuple(row_shards(rows))
+        if key not in self._parameters:
+            value = self._initial_value(rows, inputs)
+            self._parameters[key] = value.to(self.kernels.device, torch.float32).requires_grad_()
+        return self._parameters[key]
+
+    def _initial_value(self, rows: Rows, inputs: Shard | None) -> Tensor:
+        if self._initial is None:
+            columns = () if inputs is None else (inputs.size,)
+            return torch.cat(
+                [self._initializer(name, (shard.size, *columns)) for name, shard in row_shards(rows)]
+            )
+        if inputs is None:
+            return self._initial.vector(rows)
+        return self._initial.matrix(rows, inputs).data
