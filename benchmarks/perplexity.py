@@ -10,26 +10,35 @@ from statistics import fmean, stdev
 
 from leadout import LLM, SamplingParams
 
-TOPICS, CHARACTERS = ("assignment", "exceptions", "import", "naming", "objects", "try"), 1500
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TOPICS = ("assignment", "exceptions", "import", "naming", "objects", "try")
+CHARACTERS_PER_TOPIC = 1500
 
 
-def surprises(model: str, quantization: str | None) -> list[float]:
-    llm, params = LLM(model, quantization=quantization), SamplingParams(max_tokens=1, prompt_logprobs=0)
-    replies = llm.generate([topics[name][:CHARACTERS] for name in TOPICS], params, progress=False)
+def token_losses(model: str, quantization: str | None) -> list[float]:
+    """The negative log-likelihood of every token of the texts but each one's first."""
+    llm = LLM(model, quantization=quantization)
+    texts = [topics[name][:CHARACTERS_PER_TOPIC] for name in TOPICS]
+    completions = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0), progress=False)
     return [
-        -scores[token].logprob
-        for reply in replies
-        for token, scores in zip(reply.prompt_token_ids, reply.prompt_logprobs or (), strict=True)
-        if scores
+        -logprobs[token].logprob
+        for completion in completions
+        for token, logprobs in zip(completion.prompt_token_ids, completion.prompt_logprobs or (), strict=True)
+        if logprobs
     ]
 
 
-if __name__ == "__main__":
-    model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    exact = surprises(model, None)
+def main(model: str) -> None:
+    exact = token_losses(model, None)
     print(f"exact: {math.exp(fmean(exact)):.3f}, over {len(exact)} tokens", flush=True)
     for quantization in "int8", "int4":
-        rounded = surprises(model, quantization)
-        more = [after - before for before, after in zip(exact, rounded, strict=True)]
-        change, error = math.expm1(fmean(more)), stdev(more) / math.sqrt(len(more))
-        print(f"{quantization}: {math.exp(fmean(rounded)):.3f}, {change:+.1%} ±{error:.1%}", flush=True)
+        quantized = token_losses(model, quantization)
+        increases = [after - before for before, after in zip(exact, quantized, strict=True)]
+        change = math.expm1(fmean(increases))
+        standard_error = stdev(increases) / math.sqrt(len(increases))
+        perplexity = math.exp(fmean(quantized))
+        print(f"{quantization}: {perplexity:.3f}, {change:+.1%} ±{standard_error:.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1] if len(sys.argv) > 1 else DEFAULT_MODEL)

@@ -17,26 +17,29 @@ import psutil
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.prompt_file import Body
-from leadout.tools.bench.client import Reply
+from leadout.tools.bench.client import RequestResult
 from leadout.tools.bench.servers import Arm, Server
 from leadout.tools.bench.workloads import built_in
 
 PORT = 8400
 
 
-class Served:
+class ServerProcess:
+    """A running `leadout serve`, with all the processes that it has started."""
+
     def __init__(self, process: psutil.Process) -> None:
-        self._process, self.server = process, Server.at(f"127.0.0.1:{PORT}", "leadout", None)
+        self._process = process
+        self.server = Server.from_url(f"127.0.0.1:{PORT}", "leadout", None)
 
     def cpu_seconds(self) -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in self._processes())
+        return sum(times.user + times.system for times in map(psutil.Process.cpu_times, self._processes()))
 
     def memory(self) -> int:
         """The proportional set size of all its processes."""
-        return sum(each.memory_full_info().pss for each in self._processes())
+        return sum(process.memory_full_info().pss for process in self._processes())
 
-    def idle_share(self, seconds: float) -> float:
-        """Of one core."""
+    def idle_cpu_fraction(self, seconds: float) -> float:
+        """Wait, and return the fraction of one core that the server used meanwhile."""
         before = self.cpu_seconds()
         time.sleep(seconds)
         return (self.cpu_seconds() - before) / seconds
@@ -46,41 +49,46 @@ class Served:
 
 
 @contextmanager
-def serving(*arguments: str) -> Iterator[Served]:
+def serving(*arguments: str) -> Iterator[ServerProcess]:
+    """Start `leadout serve` with these arguments, wait until it is ready, and stop it afterwards."""
     command = [str(Path(sys.executable).with_name("leadout")), "serve", *arguments, f"--port={PORT}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         assert process.stdout
         try:
-            said = ""
-            while "Ready in" not in said:
-                said += (line := process.stdout.readline())
+            output = ""
+            while "Ready in" not in output:
+                line = process.stdout.readline()
                 if not line:
-                    sys.exit(said)
+                    sys.exit(output)
+                output += line
             print(line.partition(" at ")[0].strip(), flush=True)
             threading.Thread(target=process.stdout.read, daemon=True).start()  # or a full pipe would stall it
-            yield Served(psutil.Process(process.pid))
+            yield ServerProcess(psutil.Process(process.pid))
         finally:
             process.send_signal(signal.SIGTERM)
             process.wait()
 
 
-def send_requests(arm: Arm, bodies: Sequence[Body]) -> list[Reply]:
-    """All at once, greedily."""
+def send_requests(arm: Arm, bodies: Sequence[Body]) -> list[RequestResult]:
+    """Send all the requests at once, at temperature 0. Exit if any fails."""
 
-    async def together() -> list[Reply]:
-        connector, forever = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
-        async with aiohttp.ClientSession(connector=connector, timeout=forever) as session:
+    async def send_all() -> list[RequestResult]:
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=aiohttp.ClientTimeout(total=None)
+        ) as session:
             await arm.server.discover(session)
-            return await asyncio.gather(*(arm.ask(session, body | {"temperature": 0}) for body in bodies))
+            return await asyncio.gather(*(arm.send(session, body | {"temperature": 0}) for body in bodies))
 
-    replies = asyncio.run(together())
-    if errors := {reply.error for reply in replies if reply.error}:
+    results = asyncio.run(send_all())
+    errors = {result.error for result in results if result.error}
+    if errors:
         sys.exit(f"{arm.name} failed: {errors}")
-    return replies
+    return results
 
 
 def make_prompt(length: int, model: str) -> str:
-    """So many tokens of the built-in prompts."""
+    """A prompt of `length` of the model's tokens, made from the built-in prompts."""
     tokenizer = ResolvedConfig.resolve(EngineSettings(model)).target.tokenizer()
     texts = [body["messages"][-1]["content"] for body in built_in("mix").bodies]
     tokens = tokenizer.encode("\n".join(random.Random(0).choices(texts, k=length)))

@@ -15,43 +15,54 @@ from pathlib import Path
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.text.chat import chat_prompt
 from leadout.text.tokenizer import Tokenizer
-from leadout.tools.bench.figures import Row
+from leadout.tools.bench.figures import ResultRow
 from leadout.tools.bench.loads import Streams
-from leadout.tools.bench.report import Report
+from leadout.tools.bench.report import BenchReport
 from leadout.tools.bench.workloads import built_in
 from leadout.tools.simulate.profile import profile_from_status
 from leadout.tools.simulate.simulation import Simulation
 from leadout.tools.simulate.system import System
-from leadout.tools.simulate.trace import Request
+from leadout.tools.simulate.trace import TraceRequest
 
 
-def predict(system: System, tokenizer: Tokenizer, report: Report, row: Row, streams: int) -> float:
-    """Tokens a second over all the repeats, each of which starts on an idle server."""
-    replies = defaultdict(list)
-    for each in report.requests:
-        if (each.workload, each.load, each.arm) == (row.workload, row.load, row.arm):
-            replies[each.repeat].append(each.tokens)
-    arm, runs = system if row.block_size is None else system.with_block(row.block_size), []
-    for repeat, lengths in replies.items():
-        bodies = built_in(row.workload).take(len(lengths), repeat)
-        prompts = [len(chat_prompt(tokenizer, body["messages"]).tokens) for body in bodies]
-        requests = [Request(0, prompt, reply) for prompt, reply in zip(prompts, lengths, strict=True)]
-        runs.append(Simulation(arm, requests).run(streams))
-    return sum(run.tokens for run in runs) / sum(run.now for run in runs)
+def simulated_throughput(
+    system: System, tokenizer: Tokenizer, report: BenchReport, row: ResultRow, streams: int
+) -> float:
+    """The simulated tokens a second for one row of the report. Each repeat starts on an idle server."""
+    if row.block_size is not None:
+        system = system.with_block_size(row.block_size)
+    reply_lengths_by_repeat = defaultdict(list)
+    for request in report.requests:
+        if (request.workload, request.load, request.arm) == (row.workload, row.load, row.arm):
+            reply_lengths_by_repeat[request.repeat].append(request.tokens)
+    num_tokens = 0
+    seconds = 0.0
+    for repeat, reply_lengths in reply_lengths_by_repeat.items():
+        bodies = built_in(row.workload).take(len(reply_lengths), repeat)
+        requests = [
+            TraceRequest(0, len(chat_prompt(tokenizer, body["messages"]).tokens), reply_length)
+            for body, reply_length in zip(bodies, reply_lengths, strict=True)
+        ]
+        simulation = Simulation(system, requests).run(streams)
+        num_tokens += simulation.num_generated_tokens
+        seconds += simulation.now
+    return num_tokens / seconds
 
 
-def main(status: Path, bench: Path) -> None:
-    system = System.load(None, profile_from_status(json.loads(status.read_bytes())), 0).with_replicas(1, 1)
+def main(status_path: Path, report_path: Path) -> None:
+    profile = profile_from_status(json.loads(status_path.read_bytes()))
+    system = System.load(None, profile, start_up_seconds=0).with_replicas(1, 1)
     tokenizer = ResolvedConfig.resolve(system.settings).target.tokenizer()
-    report = Report.model_validate_json(bench.read_bytes())
-    print(
-        "| streams | arm | measured tok/s | range of the repeats | simulated | error |\n" + "|---" * 6 + "|"
-    )
+    report = BenchReport.model_validate_json(report_path.read_bytes())
+    print("| streams | arm | measured tok/s | range of the repeats | simulated | error |")
+    print("|---|---|---|---|---|---|")
     for row in report.rows:
-        if isinstance(row.load, Streams) and (measured := row.tokens_per_second) and not row.failed:
-            simulated = predict(system, tokenizer, report, row, row.load.streams)
-            figures = f"{measured.value:.2f} | {measured.low:.1f} to {measured.high:.1f} | {simulated:.2f}"
-            print(f"| {row.load.streams} | {row.arm} | {figures} | {simulated / measured.value - 1:+.0%} |")
+        measured = row.tokens_per_second
+        if not isinstance(row.load, Streams) or measured is None or row.failed:
+            continue
+        simulated = simulated_throughput(system, tokenizer, report, row, row.load.streams)
+        figures = f"{measured.value:.2f} | {measured.low:.1f} to {measured.high:.1f} | {simulated:.2f}"
+        print(f"| {row.load.streams} | {row.arm} | {figures} | {simulated / measured.value - 1:+.0%} |")
 
 
 if __name__ == "__main__":

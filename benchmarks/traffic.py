@@ -11,7 +11,8 @@ import re
 import sys
 from pathlib import Path
 
-TRAIN, UNSEEN = 600, 40
+NUM_TRAINING = 600
+NUM_UNSEEN = 40
 
 # A {name} is replaced by one of that entry's alternatives, which may hold names in turn.
 PHRASES = {
@@ -79,25 +80,30 @@ KINDS = {
 }
 
 
-def expand(template: str, chance: random.Random) -> str:
-    return re.sub(
-        r"\{(\w+)\}", lambda name: expand(chance.choice(PHRASES[name[1]].split("|")), chance), template
-    )
+def expand(template: str, rng: random.Random) -> str:
+    """Replace each {name} in the template with a random one of its phrases."""
+
+    def choose_phrase(match: re.Match[str]) -> str:
+        alternatives = PHRASES[match[1]].split("|")
+        return expand(rng.choice(alternatives), rng)
+
+    return re.sub(r"\{(\w+)\}", choose_phrase, template)
 
 
-def write(folder: Path) -> None:
+def write_traffic(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for kind, (system, template) in KINDS.items():
-        chance, prompts = random.Random(kind), set[str]()
-        while len(prompts) < TRAIN + UNSEEN:
-            prompts.add(expand(template, chance))
+        rng = random.Random(kind)
+        prompts: set[str] = set()
+        while len(prompts) < NUM_TRAINING + NUM_UNSEEN:
+            prompts.add(expand(template, rng))
         lines = []
-        for prompt in chance.sample(sorted(prompts), len(prompts)):
+        for prompt in rng.sample(sorted(prompts), len(prompts)):
             messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
             lines.append(json.dumps({"messages": messages, "temperature": 0, "max_tokens": 96}) + "\n")
-        (folder / f"{kind}.jsonl").write_text("".join(lines[:TRAIN]))
-        (folder / f"{kind}-unseen.jsonl").write_text("".join(lines[TRAIN:]))
+        (folder / f"{kind}.jsonl").write_text("".join(lines[:NUM_TRAINING]))
+        (folder / f"{kind}-unseen.jsonl").write_text("".join(lines[NUM_TRAINING:]))
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    write_traffic(Path(sys.argv[1]))

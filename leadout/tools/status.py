@@ -19,7 +19,9 @@ from rich.text import Text
 from leadout.errors import LeadoutError
 from leadout.machine import API_KEY
 
-_PERIOD_S, _TIMEOUT_S, _CHANGES_SHOWN = 2, 15, 5
+_REFRESH_INTERVAL_S = 2
+_TIMEOUT_S = 15
+_NUM_CHANGES_SHOWN = 5
 _COLUMNS = "role", "node", "pid", "GPUs", "running", "waiting", "KV used", "block", "accepted", "speed-up"
 
 
@@ -35,28 +37,38 @@ def status(
 ) -> None:
     """Show a running server's replicas, GPUs, queues, block sizes and acceptance."""
     console = Console(markup=False, highlight=False, emoji=False)
-    if not watch:
-        current = fetch_status(url, api_key)
-        return print(json.dumps(current, indent=2)) if as_json else console.print(_page(current))
-    with suppress(KeyboardInterrupt), Live(console=Console(quiet=as_json), redirect_stdout=False) as live:
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(url, api_key, as_json, console)
+    elif as_json:
+        print(json.dumps(fetch_status(url, api_key), indent=2))
+    else:
+        console.print(_render_status(fetch_status(url, api_key)))
+
+
+def _watch(url: str, api_key: str | None, as_json: bool, console: Console) -> None:
+    """Show the status again and again: in place on a terminal, and otherwise one after another."""
+    with Live(console=Console(quiet=as_json), redirect_stdout=False) as live:
         while True:
             try:
                 current = fetch_status(url, api_key)
-            except LeadoutError as error:  # a restart is the very thing that one watches
+            except LeadoutError as error:  # keep going, since a restart is the very thing that one watches
                 current = {"error": str(error)}
             if as_json:
                 print(json.dumps(current), flush=True)
             elif console.is_terminal:
-                live.update(_page(current))
+                live.update(_render_status(current))
             else:
-                console.print(_page(current))
-            time.sleep(_PERIOD_S)
+                console.print(_render_status(current))
+            time.sleep(_REFRESH_INTERVAL_S)
 
 
 def fetch_status(url: str, api_key: str | None = None) -> dict[str, Any]:
+    """Fetch a leadout server's /status. Without `api_key`, the key comes from the environment."""
     if not url.startswith(("http://", "https://")):
         raise LeadoutError(f"--url must start with http:// or https://, and {url} does not.")
-    if not (key := (api_key or os.environ.get(API_KEY, "")).strip()).isprintable():
+    key = (api_key or os.environ.get(API_KEY, "")).strip()
+    if not key.isprintable():
         raise LeadoutError("The API key holds a character that cannot be sent.")
     try:
         request = Request(f"{url.rstrip('/').removesuffix('/v1')}/status")
@@ -70,46 +82,47 @@ def fetch_status(url: str, api_key: str | None = None) -> dict[str, Any]:
     return current
 
 
-def _page(current: dict[str, Any]) -> RenderableType:
+def _render_status(current: dict[str, Any]) -> RenderableType:
+    """A summary, a table with a row for each replica, and the latest scaling changes."""
     if "error" in current:
         return Text(current["error"])
-    speculation = current["speculation"]
-    drafting = (
-        "{method}, up to {num_speculative_tokens}".format(**speculation) if speculation else "no drafter"
-    )
-    lines = [f"{current['model']}: policy {current['policy']}, {drafting}"]
-    for name, states in current["replicas"].items():
+    drafter = "no drafter"
+    if current["speculation"]:
+        drafter = "{method}, up to {num_speculative_tokens}".format(**current["speculation"])
+    summary = [f"{current['model']}: policy {current['policy']}, {drafter}"]
+    for deployment, states in current["replicas"].items():
         counts = [f"{count} {state}" for state, count in states.items() if count]
-        lines.append(f"{name}: {', '.join(counts) or 'none'}")
+        summary.append(f"{deployment}: {', '.join(counts) or 'none'}")
     if current["waiting"]:
-        lines.append(f"Waiting for a target: {current['waiting']}")
+        summary.append(f"Waiting for a target: {current['waiting']}")
+
     table = Table(*_COLUMNS, box=box.SIMPLE_HEAD, padding=0)
     for role in "target", "drafter":
         for replica in current[f"{role}s"]:
-            table.add_row(*map(Text, _row(role, replica)))
-    changes = [
-        "{:%m-%d %H:%M:%S} {deployment} {from} -> {to}: {reason}".format(
-            datetime.fromtimestamp(each["time"]), **each
-        )
-        for each in current["scaling"][-_CHANGES_SHOWN:]
-    ]
-    return Group(*map(Text, lines), table, *map(Text, changes))
+            table.add_row(*map(Text, _replica_row(role, replica)))
+    changes = [_format_change(change) for change in current["scaling"][-_NUM_CHANGES_SHOWN:]]
+    return Group(*map(Text, summary), table, *map(Text, changes))
 
 
-def _row(role: str, replica: dict[str, Any]) -> list[str]:
-    def shown(key: str, form: str = "{}") -> str:
-        return "-" if replica.get(key) is None else form.format(replica[key])
+def _format_change(change: dict[str, Any]) -> str:
+    when = datetime.fromtimestamp(change["time"])
+    return "{:%m-%d %H:%M:%S} {deployment} {from} -> {to}: {reason}".format(when, **change)
+
+
+def _replica_row(role: str, replica: dict[str, Any]) -> list[str]:
+    def cell(key: str, template: str = "{}") -> str:
+        return "-" if replica.get(key) is None else template.format(replica[key])
 
     gpus = [str(gpu) for rank in (replica, *replica["ranks"]) for gpu in rank["gpus"]]
     return [
         f"{role} (hung)" if replica.get("hung") else role,
         replica["node"][:8],
-        shown("pid"),
+        cell("pid"),
         ",".join(gpus) or "-",
-        shown("running"),
-        shown("waiting"),
+        cell("running"),
+        cell("waiting"),
         f"{replica['kv_pages_used'] / replica['kv_pages']:.0%}",
-        shown("block_size", "{:.1f}"),
-        shown("acceptance", "{:.0%}"),
-        shown("speedup", "{:.2f}x"),
+        cell("block_size", "{:.1f}"),
+        cell("acceptance", "{:.0%}"),
+        cell("speedup", "{:.2f}x"),
     ]

@@ -14,7 +14,7 @@ COSTS = {"verify": [[1, 0.2], [4, 0.2], [8, 0.3]], "draft": [[1, 0.02], [8, 0.04
 
 @dataclass
 class MockServer:
-    """Its drafter gets exactly two guesses right in each block. Words in a prompt trigger faults."""
+    """A server that accepts exactly two draft tokens of each block. Words in a prompt trigger faults."""
 
     leadout: bool = True
     drafter: bool = True
@@ -22,7 +22,7 @@ class MockServer:
     api_key: str | None = None
     wrong_at_block: int | None = None
     hang_from: int | None = None
-    gather: int = 1
+    gather: int = 1  # no request is answered until so many are in flight
     url: str = ""
     bodies: list[dict] = field(default_factory=list)
     keys_seen: set[str | None] = field(default_factory=set)
@@ -31,9 +31,10 @@ class MockServer:
     def app(self):
         @web.middleware
         async def check_key(request, handler):
-            self.keys_seen.add(key := request.headers.get("Authorization"))
+            key = request.headers.get("Authorization")
+            self.keys_seen.add(key)
             if self.api_key and key != f"Bearer {self.api_key}":
-                return refusal(401, "bad key")
+                return error_response(401, "bad key")
             return await handler(request)
 
         self.barrier = asyncio.Barrier(self.gather)
@@ -55,11 +56,11 @@ class MockServer:
     async def complete(self, request):
         body = await request.json()
         if self.strict and set(body) - STANDARD_FIELDS:
-            return refusal(400, "unknown field")
+            return error_response(400, "unknown field")
         self.bodies.append(body)
         prompt = body.get("prompt") or body["messages"][-1]["content"]
         if "REFUSE" in prompt:
-            return refusal(400, f"cannot serve {prompt}")
+            return error_response(400, f"cannot serve {prompt}")
         if "HANG" in prompt or (self.hang_from is not None and len(self.bodies) > self.hang_from):
             self.hanging.set()
             await asyncio.Event().wait()
@@ -68,13 +69,12 @@ class MockServer:
         await response.prepare(request)
         await response.write(b": a comment\r\n\r\n")
         for event in self.events(body, prompt):
-            await response.write(
-                f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
-            )
+            data = event if isinstance(event, str) else json.dumps(event)
+            await response.write(f"data: {data}\n\n".encode())
         return response
 
     def events(self, body, prompt):
-        def piece(words, finish_reason=None):
+        def chunk(words, finish_reason=None):
             output = {"text": "".join(words)} if "prompt" in body else {"delta": {"content": "".join(words)}}
             return {"choices": [{"index": 0, "finish_reason": finish_reason, **output}]}
 
@@ -82,19 +82,19 @@ class MockServer:
         words = [f"{len(prompt)}.{body.get('seed')}.{i} " for i in range(body["max_tokens"])]
         if block == self.wrong_at_block:
             words[-1] = "wrong"
-        yield piece([])
-        yield piece(words[:1])
+        yield chunk([])
+        yield chunk(words[:1])
         if "CRASH" in prompt:
             yield {"error": {"message": "the target died"}}
         if "GARBLE" in prompt:
             yield "{not json"
         if "CUT" in prompt:
             return
-        kept = min(block, 2)
-        starts = range(1, len(words), kept + 1)
+        accepted = min(block, 2)
+        starts = range(1, len(words), accepted + 1)
         for start in starts:
-            yield piece(words[start : start + kept + 1])
-        yield piece([], "length")
+            yield chunk(words[start : start + accepted + 1])
+        yield chunk([], "length")
         last = {"choices": []}
         if "stream_options" in body:
             last["usage"] = {"completion_tokens": len(words)}
@@ -103,33 +103,35 @@ class MockServer:
             last["speculation"] = {
                 "steps": steps,
                 "drafted": steps * block,
-                "accepted": steps * kept,
+                "accepted": steps * accepted,
                 "drafted_per_position": [steps] * block,
-                "accepted_per_position": [steps] * kept + [0] * (block - kept),
+                "accepted_per_position": [steps] * accepted + [0] * (block - accepted),
             }
         yield last
         yield "[DONE]"
 
 
-def refusal(status, message):
+def error_response(status, message):
     return web.json_response({"error": {"message": message}}, status=status)
 
 
 @pytest.fixture
 def serve():
+    """A function that starts a MockServer with the given options, on a thread that the test stops."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     runners = []
 
     async def start(server):
-        runners.append(runner := web.AppRunner(server.app(), handler_cancellation=True, shutdown_timeout=0.1))
+        runner = web.AppRunner(server.app(), handler_cancellation=True, shutdown_timeout=0.1)
+        runners.append(runner)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=256).start()
         server.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
         return server
 
-    yield lambda **traits: asyncio.run_coroutine_threadsafe(start(MockServer(**traits)), loop).result()
+    yield lambda **options: asyncio.run_coroutine_threadsafe(start(MockServer(**options)), loop).result()
     for runner in runners:
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
     loop.call_soon_threadsafe(loop.stop)

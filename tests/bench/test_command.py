@@ -58,10 +58,13 @@ def test_the_default_run_compares_four_arms_on_every_kind(serve, run):
 def test_arms_alternate_on_the_same_requests_and_share_no_cache(serve, run):
     server = serve()
     run(server.url, *ONE_CELL, "--block-sizes", "2")
-    warm_up, forwards, backwards = [0, 2, None], [0, 2, None], [None, 2, 0]
+    warm_up = [0, 2, None]
+    forwards = [0, 2, None]
+    backwards = [None, 2, 0]
     assert block_sizes(server) == warm_up + forwards + backwards
-    asked = [(body["messages"][0]["content"], body["seed"]) for body in server.bodies[3:]]
-    assert asked == [asked[0]] * 3 + [asked[3]] * 3 and asked[0] != asked[3]
+    sent = [(body["messages"][0]["content"], body["seed"]) for body in server.bodies[3:]]
+    assert sent == [sent[0]] * 3 + [sent[3]] * 3
+    assert sent[0] != sent[3]
     assert len({body["cache_salt"] for body in server.bodies}) == 9
     assert not any("cache_prompt" in body for body in server.bodies)
 
@@ -69,7 +72,7 @@ def test_arms_alternate_on_the_same_requests_and_share_no_cache(serve, run):
 def test_speculation_figures_come_from_the_servers_counts(serve, run):
     row = run(serve().url, *ONE_CELL).rows["block 3"]
     assert row["tokens_per_step"] == {"value": 3, "low": 3, "high": 3}
-    assert [share["value"] for share in row["acceptance_by_position"]] == [1, 1, 0]
+    assert [rate["value"] for rate in row["acceptance_by_position"]] == [1, 1, 0]
     assert row["acceptance"]["value"] == pytest.approx(2 / 3)
     assert row["predicted_decode_speedup"] == pytest.approx(65 / 27 * 0.2 / (0.2 + 3 * 0.02))
 
@@ -83,7 +86,9 @@ def test_a_changed_text_is_named_and_fails_the_run(serve, run):
 
 
 def test_peers_join_the_run_and_only_leadout_texts_are_compared(serve, run):
-    main, plain, other = serve(api_key="secret"), serve(drafter=False), serve(leadout=False, wrong_at_block=0)
+    main = serve(api_key="secret")
+    plain = serve(drafter=False)
+    other = serve(leadout=False, wrong_at_block=0)
     peers = ["--peer", f"plain={plain.url}", "--peer", f"other={other.url}/v1/"]
     result = run(main.url, *ONE_CELL, *peers, "--api-key", "secret", "--block-sizes", "0")
     assert list(result.rows) == ["bypass", "auto", "plain", "other"]
@@ -99,7 +104,8 @@ def test_a_strict_server_gets_only_the_fields_it_knows(serve, run):
     refused = result.report["servers"][0]["refused_fields"]
     assert refused == ["cache_salt", "cache_prompt", "ignore_eos", "stream_options"]
     assert [request["tokens"] for request in result.report["requests"]] == [7, 7]
-    assert "reports no usage" in result.output and "No verdict" in result.output
+    assert "reports no usage" in result.output
+    assert "No verdict" in result.output
 
 
 def test_every_stream_is_open_at_once(serve, run):
@@ -134,7 +140,8 @@ def test_failures_are_counted_by_cause(serve, run, tmp_path):
         "the stream held an event that is not an OpenAI chunk",
     ]
     assert row["latency_p95"]["value"] == result.report["requests"][0]["latency"]
-    assert "4/5" in result.output and "the target died" in result.output
+    assert "4/5" in result.output
+    assert "the target died" in result.output
 
 
 def test_a_run_of_timeouts_still_reports(serve, run, tmp_path):
@@ -151,7 +158,8 @@ def test_other_peoples_text_stays_text(serve, run, tmp_path):
     (tmp_path / "odd.jsonl").write_text("\n".join(map(json.dumps, records)))
     result = run(serve().url, "--prompts", "odd.jsonl", "--repeats", "1", "--block-sizes", "2", plots=True)
     assert f"{name}: a drafter is" in result.output
-    assert "<img src=x>[/i]" in result.output and "\x1b[2J" not in result.output
+    assert "<img src=x>[/i]" in result.output
+    assert "\x1b[2J" not in result.output
     page = (tmp_path / "leadout-bench.html").read_text(encoding="utf-8")
     assert page.count("<svg") == 4
     assert "_&lt;script&gt;[/b]$\\bad{$:cat:猫, block 2</text>" in page
@@ -202,11 +210,13 @@ def test_ctrl_c_keeps_the_results_so_far(serve, tmp_path):
         server.hanging.wait(60)
         process.send_signal(signal.SIGINT)
         output, _ = process.communicate()
-    assert process.returncode == 130 and b"Interrupted" in output
+    assert process.returncode == 130
+    assert b"Interrupted" in output
     report = json.loads((tmp_path / "report.json").read_text())
     rows = [(row["arm"], row["succeeded"], row["failed"], bool(row["speedup"])) for row in report["rows"]]
     assert rows == [("bypass", 2, 0, True), ("block 3", 2, 0, True), ("block 8", 1, 0, False)]
-    assert not report["complete"] and (tmp_path / "report.html").exists()
+    assert not report["complete"]
+    assert (tmp_path / "report.html").exists()
 
 
 def test_importing_the_command_loads_nothing_heavy():

@@ -1,24 +1,26 @@
-"""Figures and advice, from replies whose times are made up."""
+"""Figures and advice, from results whose times are made up."""
+
+from pathlib import Path
 
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.tools.bench.client import Reply
+from leadout.tools.bench.client import RequestResult
 from leadout.tools.bench.figures import Figure, busy_time
 from leadout.tools.bench.loads import Streams, Swing
 from leadout.tools.bench.prediction import (
     Costs,
-    expected_tokens,
+    expected_tokens_per_step,
     pass_time,
     per_token_acceptance,
     predicted_speedup,
 )
-from leadout.tools.bench.report import build_report
-from leadout.tools.bench.runner import Cell, Measurement, Run, Settings
+from leadout.tools.bench.report import BenchReport, build_report
+from leadout.tools.bench.runner import BenchRun, BenchSettings, Cell, Measurement
 from leadout.tools.bench.servers import Arm, Server
-from leadout.tools.bench.tables import policy_yaml, show
+from leadout.tools.bench.tables import format_figure, format_policy_yaml
 from leadout.tools.bench.workloads import built_in
 
 SERVER = Server(name="server", url="http://127.0.0.1")
@@ -26,46 +28,51 @@ ARMS = [Arm("bypass", SERVER, 0), Arm("block 3", SERVER, 3), Arm("block 8", SERV
 seeded = settings(derandomize=True, deadline=None)
 
 
-def reply(latency, started=0.0, **rest):
-    return Reply(started=started, latency=latency, tokens=21, first_token=1, decode_time=latency - 1, **rest)
+def result(latency, started=0.0, **rest):
+    return RequestResult(
+        started=started, latency=latency, tokens=21, first_token=1, decode_time=latency - 1, **rest
+    )
 
 
-def report_of(results, **options):
-    """`results` gives, for each load, each arm's replies in each repeat."""
+def report_of(results_by_load, **options):
+    """`results_by_load` gives, for each load, each arm's results in each repeat."""
     measurements = []
-    for load, arms in results.items():
+    for load, arms in results_by_load.items():
         cell = Cell(built_in("code"), load)
         for arm, repeats in zip(ARMS, arms, strict=False):
-            measurements += [
-                Measurement(cell, arm, i, dict(enumerate(r)), True) for i, r in enumerate(repeats)
-            ]
-    return build_report(Run([SERVER], [], Settings(**options), ARMS, measurements, complete=True))
+            for repeat, results in enumerate(repeats):
+                measurements.append(Measurement(cell, arm, repeat, dict(enumerate(results)), complete=True))
+    return build_report(BenchRun([SERVER], [], BenchSettings(**options), ARMS, measurements, complete=True))
 
 
 def sweep(latencies, **options):
-    return report_of({Streams(n): [[[reply(t)]] for t in times] for n, times in latencies.items()}, **options)
+    """A report with one request in each arm. `latencies` has each arm's, for each stream count."""
+    results_by_load = {
+        Streams(streams): [[[result(latency)]] for latency in by_arm] for streams, by_arm in latencies.items()
+    }
+    return report_of(results_by_load, **options)
 
 
 def test_figures_pool_the_repeats_and_keep_their_range():
-    bypass, block = report_of({Streams(1): [[[reply(6)], [reply(8)]], [[reply(3)], [reply(2)]]]}).rows
+    bypass, block = report_of({Streams(1): [[[result(6)], [result(8)]], [[result(3)], [result(2)]]]}).rows
     assert bypass.tokens_per_second == Figure(value=3, low=21 / 8, high=3.5)
     assert bypass.decode_tokens_per_second.value == pytest.approx(40 / 12)
     assert (bypass.latency_median.value, bypass.latency_p95.value) == pytest.approx((7, 7.9))
     assert dict(block.speedup) == pytest.approx({"value": 14 / 5, "low": 2, "high": 4})
     assert block.decode_speedup.value == pytest.approx(4)
-    assert show(block.speedup, "x") == "2.80x ±36%"
+    assert format_figure(block.speedup, "x") == "2.80x ±36%"
 
 
 def test_a_failure_enters_no_figure_and_voids_its_comparison():
-    whole = [reply(7), reply(7, started=7)]
-    broken = [reply(100, error="timed out"), reply(3, started=100)]
+    whole = [result(7), result(7, started=7)]
+    broken = [result(100, error="timed out"), result(3, started=100)]
     block = report_of({Streams(1): [[whole], [broken]]}).rows[1]
     assert (block.tokens_per_second.value, block.latency_mean.value, block.failed) == (7, 3, 1)
     assert block.speedup is None
 
 
 def test_a_swing_is_judged_on_mean_latency():
-    block = report_of({Swing((1, 2)): [[[reply(6), reply(6)]], [[reply(2), reply(6)]]]}).rows[1]
+    block = report_of({Swing((1, 2)): [[[result(6), result(6)]], [[result(2), result(6)]]]}).rows[1]
     assert block.speedup.value == 1.5
 
 
@@ -73,14 +80,14 @@ def test_a_swing_is_judged_on_mean_latency():
 def test_a_drafter_is_worth_running_from_1_3(bypass_latency, worth_running):
     (verdict,) = sweep({1: (bypass_latency, 11, 10), 8: (10, 12, 14)}).verdicts
     assert (verdict.worth_running, verdict.arm, verdict.load) == (worth_running, "block 8", Streams(1))
-    assert verdict.pays_at == [Streams(1)] * worth_running
+    assert verdict.pays_at == ([Streams(1)] if worth_running else [])
 
 
 def test_the_policy_takes_the_best_size_at_each_depth():
     report = sweep({8: (5, 6, 7), 1: (5, 3, 2), 2: (5, 3, 4), 4: (5, 4, 6)})
     table = [{"max_depth": 1, "block_size": 8}, {"max_depth": 4, "block_size": 3}]
-    assert yaml.safe_load(policy_yaml(report)) == {"user_config": {"policy": "table", "table": table}}
-    assert yaml.safe_load(policy_yaml(sweep({1: (5, 6, 7)}))) == {"user_config": {"policy": "off"}}
+    assert yaml.safe_load(format_policy_yaml(report)) == {"user_config": {"policy": "table", "table": table}}
+    assert yaml.safe_load(format_policy_yaml(sweep({1: (5, 6, 7)}))) == {"user_config": {"policy": "off"}}
 
 
 def test_capacity_is_the_highest_load_within_the_goal():
@@ -92,13 +99,13 @@ def test_capacity_is_the_highest_load_within_the_goal():
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 10))))
 def test_busy_time_is_the_seconds_with_something_in_flight(spans):
     seconds = {second for start, length in spans for second in range(start, start + length)}
-    assert busy_time(Reply(started=start, latency=length) for start, length in spans) == len(seconds)
+    assert busy_time(RequestResult(started=start, latency=length) for start, length in spans) == len(seconds)
 
 
 @seeded
 @given(st.floats(0, 0.99), st.integers(1, 16))
 def test_the_formula_and_its_estimate_of_acceptance_agree(a, k):
-    assert expected_tokens(a, k) == pytest.approx((1 - a ** (k + 1)) / (1 - a))
+    assert expected_tokens_per_step(a, k) == pytest.approx((1 - a ** (k + 1)) / (1 - a))
     accepted = [round(1e9 * a ** (position + 1)) for position in range(k)]
     assert per_token_acceptance([10**9] * k, accepted) == pytest.approx(a, abs=1e-6)
 
@@ -109,3 +116,8 @@ def test_pass_times_are_interpolated_and_extrapolated():
     assert pass_time([(1, 0.3), (2, 0.2)], 64) == 0.2
     assert predicted_speedup(Costs(verify=curve), acceptance=1, block_size=3, streams=2) == pytest.approx(2)
     assert predicted_speedup(Costs(), acceptance=1, block_size=3, streams=2) is None
+
+
+def test_a_report_from_release_0_1_0_survives_a_round_trip():
+    stored = (Path(__file__).with_name("samples") / "bench_report.json").read_text()
+    assert BenchReport.model_validate_json(stored).model_dump_json(indent=1) + "\n" == stored

@@ -7,14 +7,14 @@ from leadout.tools.simulate.system import System
 
 @pytest.fixture
 def system(tmp_path):
-    """A system from a config file, in which a pair is a pool's bounds."""
+    """Builds a system through a config file. `targets` and `drafters` are (min_replicas, max_replicas)."""
 
     def build(profile=H100_ESTIMATE, targets=(1, 1), drafters=(1, 1), max_gpus=None, router=None, **args):
         speculative = {"model": "small", "placement": "dedicated", "copy_first": False}
         args["speculative_config"] = speculative | args.get("speculative_config", {})
         pools = [
-            {"name": name, "autoscaling_config": {"min_replicas": least, "max_replicas": most}}
-            for name, (least, most) in {"Target": targets, "Drafter": drafters}.items()
+            {"name": name, "autoscaling_config": {"min_replicas": minimum, "max_replicas": maximum}}
+            for name, (minimum, maximum) in {"Target": targets, "Drafter": drafters}.items()
         ]
         application = {
             "import_path": "leadout:build_app",
@@ -25,7 +25,8 @@ def system(tmp_path):
             "args": {"model": "large", **args},
             "deployments": [{"name": "Router", "user_config": router or {}}, *pools],
         }
-        (path := tmp_path / "config.yaml").write_text(yaml.safe_dump({"applications": [application]}))
-        return System.load(path, profile, start_up=30)
+        path = tmp_path / "config.yaml"
+        path.write_text(yaml.safe_dump({"applications": [application]}))
+        return System.load(path, profile, start_up_seconds=30)
 
     return build

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 from pydantic import BaseModel
 
-from leadout.tools.bench.figures import Row
+from leadout.tools.bench.figures import ResultRow
 from leadout.tools.bench.loads import Load, Poisson, Streams, Swing
 
 WORTHWHILE_SPEEDUP = 1.3
@@ -23,6 +23,8 @@ class Verdict(BaseModel):
 
 
 class PolicyRow(BaseModel):
+    """One row of the suggested `table` policy."""
+
     max_depth: int
     block_size: int
 
@@ -35,58 +37,64 @@ class Capacity(BaseModel):
     load: Load | None
 
 
-def verdicts(rows: list[Row], drafting_arms: set[str]) -> list[Verdict]:
-    workloads: dict[str, list[tuple[float, Row]]] = defaultdict(list)
+def judge_workloads(rows: list[ResultRow], drafting_arms: set[str]) -> list[Verdict]:
+    """A verdict for each workload in which a drafting arm could be compared with the baseline."""
+    by_workload: dict[str, list[tuple[float, ResultRow]]] = defaultdict(list)
     for row in rows:
         if row.arm in drafting_arms and row.speedup:
-            workloads[row.workload].append((row.speedup.value, row))
-    found = []
-    for workload, results in workloads.items():
-        speedup, best = max(results, key=lambda result: result[0])
-        pays_at = list(dict.fromkeys(row.load for gain, row in results if gain >= WORTHWHILE_SPEEDUP))
-        found.append(
-            Verdict(
-                workload=workload,
-                worth_running=bool(pays_at),
-                speedup=speedup,
-                arm=best.arm,
-                load=best.load,
-                pays_at=pays_at,
-            )
+            by_workload[row.workload].append((row.speedup.value, row))
+    verdicts = []
+    for workload, results in by_workload.items():
+        best_speedup, best_row = max(results, key=lambda result: result[0])
+        paying_loads = [row.load for speedup, row in results if speedup >= WORTHWHILE_SPEEDUP]
+        verdict = Verdict(
+            workload=workload,
+            worth_running=bool(paying_loads),
+            speedup=best_speedup,
+            arm=best_row.arm,
+            load=best_row.load,
+            pays_at=list(dict.fromkeys(paying_loads)),
         )
-    return found
+        verdicts.append(verdict)
+    return verdicts
 
 
-def policy_table(rows: list[Row]) -> list[PolicyRow] | None:
-    """The fastest fixed size at each stream count. Empty if bypass always won, None if untried."""
-    gains: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+def suggest_policy_table(rows: list[ResultRow]) -> list[PolicyRow] | None:
+    """The fastest fixed block size at each stream count. Empty if bypass always won, None if none ran."""
+    # By stream count and then by block size, with a speed-up for each workload.
+    speedups: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         if row.block_size and row.speedup and row.speedup.value and isinstance(row.load, Streams):
-            gains[row.load.streams][row.block_size].append(row.speedup.value)
-    if not gains:
+            speedups[row.load.streams][row.block_size].append(row.speedup.value)
+    if not speedups:
         return None
     table: list[PolicyRow] = []
-    for depth, by_size in sorted(gains.items()):
-        means = {0: 1.0} | {size: geometric_mean(values) for size, values in by_size.items()}
-        best = max(means, key=means.__getitem__)
-        if table and table[-1].block_size == best:
-            table.pop()
-        table.append(PolicyRow(max_depth=depth, block_size=best))
-    # Beyond its last row a table bypasses anyway.
-    return table if table[-1].block_size else table[:-1]
+    for streams, by_block_size in sorted(speedups.items()):
+        means = {0: 1.0} | {size: geometric_mean(values) for size, values in by_block_size.items()}
+        best_size = max(means, key=means.__getitem__)
+        if table and table[-1].block_size == best_size:
+            table.pop()  # the new row covers its depths too
+        table.append(PolicyRow(max_depth=streams, block_size=best_size))
+    if table[-1].block_size == 0:
+        table.pop()  # beyond its last row a table bypasses anyway
+    return table
 
 
-def capacities(rows: list[Row], goal: float) -> list[Capacity]:
-    """Stream counts and arrival rates cannot be ranked together, so each gets its own answer."""
-    sweeps: dict[tuple[str, str, type], list[tuple[float, Load]]] = {}
+def find_capacities(rows: list[ResultRow], latency_goal: float) -> list[Capacity]:
+    """The capacity for each workload and arm, once in streams and once as an arrival rate."""
+    passing_loads: dict[tuple[str, str, type], list[Streams | Poisson]] = {}
     for row in rows:
         if isinstance(row.load, Swing):
             continue
-        met = sweeps.setdefault((row.workload, row.arm, type(row.load)), [])
+        loads = passing_loads.setdefault((row.workload, row.arm, type(row.load)), [])
         latency = row.latency_at_goal_percentile
-        if latency and latency.value <= goal and not row.failed:
-            met.append((row.load.rate if isinstance(row.load, Poisson) else row.load.streams, row.load))
+        if latency and latency.value <= latency_goal and not row.failed:
+            loads.append(row.load)
     return [
-        Capacity(workload=workload, arm=arm, load=max(met, key=lambda entry: entry[0])[1] if met else None)
-        for (workload, arm, _), met in sweeps.items()
+        Capacity(workload=workload, arm=arm, load=max(loads, key=_intensity, default=None))
+        for (workload, arm, _), loads in passing_loads.items()
     ]
+
+
+def _intensity(load: Streams | Poisson) -> float:
+    return load.rate if isinstance(load, Poisson) else load.streams

@@ -10,10 +10,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from leadout.prompt_file import Body
 
-ERROR_LENGTH = 200
+MAX_ERROR_LENGTH = 200
 
 
 class Speculation(BaseModel):
+    """The counts that a leadout server adds to a reply."""
+
     steps: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -21,15 +23,15 @@ class Speculation(BaseModel):
     accepted_per_position: list[int] = []
 
 
-class Reply(BaseModel):
-    """Times are in seconds. A reply with an `error` enters no figure."""
+class RequestResult(BaseModel):
+    """The outcome of one request, with times in seconds. One with an `error` enters no figure."""
 
     started: float
     latency: float = 0.0
-    first_token: float | None = None
-    decode_time: float | None = None
+    first_token: float | None = None  # the time to it
+    decode_time: float | None = None  # from the first token to the last
     tokens: int = 0
-    tokens_estimated: bool = False
+    tokens_estimated: bool = False  # counted by chunks, since the server gave no usage
     cached_tokens: int = 0
     speculation: Speculation | None = None
     status: int | None = None
@@ -44,6 +46,7 @@ class _Choice(BaseModel):
     finish_reason: str | None = None
 
     def output(self) -> str:
+        """All that the model generated in this chunk: text, reasoning and tool calls."""
         delta = self.delta or {}
         functions = [call.get("function") or {} for call in delta.get("tool_calls") or []]
         parts = [self.text, delta.get("reasoning_content") or delta.get("reasoning"), delta.get("content")]
@@ -67,31 +70,36 @@ class _Chunk(BaseModel):
     error: Any = None
 
 
-async def complete(session: aiohttp.ClientSession, url: str, headers: dict[str, str], body: Body) -> Reply:
-    """A failure is recorded in the reply, not raised."""
+async def complete(
+    session: aiohttp.ClientSession, url: str, headers: dict[str, str], body: Body
+) -> RequestResult:
+    """Send a streaming request and time its reply. A failure is recorded in the result, not raised."""
     path = "chat/completions" if "messages" in body else "completions"
-    reply = Reply(started=time.perf_counter())
+    result = RequestResult(started=time.perf_counter())
     try:
         async with session.post(f"{url}/v1/{path}", json=body, headers=headers) as response:
-            reply.status = response.status
+            result.status = response.status
             if response.ok:
-                reply.error = await _read_stream(response.content, reply)
+                result.error = await _read_stream(response.content, result)
             else:
-                reply.error = f"HTTP {response.status}: {error_message(await response.read())}"
+                result.error = f"HTTP {response.status}: {error_message(await response.read())}"
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
-        reply.error = describe(error)
+        result.error = describe_error(error)
     except ValidationError:
-        reply.error = "the stream held an event that is not an OpenAI chunk"
-    reply.latency = time.perf_counter() - reply.started
-    return reply
+        result.error = "the stream held an event that is not an OpenAI chunk"
+    result.latency = time.perf_counter() - result.started
+    return result
 
 
-async def _read_stream(lines: aiohttp.StreamReader, reply: Reply) -> str | None:
-    """Fills in `reply`, and returns what went wrong, if anything."""
+async def _read_stream(lines: aiohttp.StreamReader, result: RequestResult) -> str | None:
+    """Read a stream of server-sent events into `result`. Return what went wrong, if anything."""
     texts: dict[int, str] = defaultdict(str)
-    pieces, last_token, finished, usage = 0, 0.0, False, None
+    num_outputs = 0
+    last_token_time = 0.0
+    finished = False
+    usage = None
     async for line in lines:
-        now = time.perf_counter() - reply.started
+        now = time.perf_counter() - result.started
         field, _, data = line.strip().partition(b":")
         if field != b"data" or not data:
             continue
@@ -102,24 +110,26 @@ async def _read_stream(lines: aiohttp.StreamReader, reply: Reply) -> str | None:
         if chunk.error:
             return f"failed mid-stream: {error_message(data)}"
         usage = chunk.usage or usage
-        reply.speculation = chunk.speculation or reply.speculation
+        result.speculation = chunk.speculation or result.speculation
         for choice in chunk.choices or []:
-            last_token = now
-            finished |= choice.finish_reason is not None
-            if output := choice.output():
+            last_token_time = now
+            if choice.finish_reason is not None:
+                finished = True
+            output = choice.output()
+            if output:
                 texts[choice.index] += output
-                pieces += 1
-                if reply.first_token is None:
-                    reply.first_token = now
+                num_outputs += 1
+                if result.first_token is None:
+                    result.first_token = now
     if not finished:
         return "the stream ended before the reply did"
-    reply.text = "\n".join(texts[index] for index in sorted(texts))
-    reply.tokens = usage.completion_tokens if usage else pieces
-    reply.tokens_estimated = usage is None
+    result.text = "\n".join(texts[index] for index in sorted(texts))
+    result.tokens = usage.completion_tokens if usage else num_outputs
+    result.tokens_estimated = usage is None
     if usage and usage.prompt_tokens_details:
-        reply.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0
-    if reply.first_token is not None and pieces > 1:
-        reply.decode_time = last_token - reply.first_token
+        result.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0
+    if result.first_token is not None and num_outputs > 1:
+        result.decode_time = last_token_time - result.first_token
     return None
 
 
@@ -133,19 +143,21 @@ def error_message(payload: bytes) -> str:
     match document:
         case {"error": {"message": str(message)} | str(message)} | {"message": str(message)}:
             text = message
-    return printable(text)[:ERROR_LENGTH]
+    return printable(text)[:MAX_ERROR_LENGTH]
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
+    """A client error as one short line, which is the same for all failures of one kind."""
     if isinstance(error, TimeoutError):
         return "timed out"
     if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
         return "connection refused"
     if isinstance(error, aiohttp.ClientPayloadError):
         return "the connection broke mid-stream"
-    return printable(str(error))[:ERROR_LENGTH] or type(error).__name__
+    return printable(str(error))[:MAX_ERROR_LENGTH] or type(error).__name__
 
 
 def printable(text: str) -> str:
-    """One line, with nothing that a terminal would act on or UTF-8 cannot hold."""
-    return "".join(c if c.isprintable() else "\ufffd" for c in " ".join(text.split()))
+    """Make text one line, with nothing that a terminal would act on or that UTF-8 cannot hold."""
+    line = " ".join(text.split())
+    return "".join(character if character.isprintable() else "\ufffd" for character in line)

@@ -11,16 +11,17 @@ from leadout.errors import LeadoutError
 from leadout.machine import API_KEY
 
 if TYPE_CHECKING:
-    from leadout.tools.bench.runner import Run
+    from leadout.tools.bench.runner import BenchRun
 
-INTERRUPTED = 130
+EXIT_INTERRUPTED = 130
 
 
 def _option(panel: str, help: str, *names: str, **limits: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, callback=_finite, **limits)
+    """A typer option that is listed under `panel` in --help, and refuses NaN and infinity."""
+    return typer.Option(*names, help=help, rich_help_panel=panel, callback=_require_finite, **limits)
 
 
-def _finite(value: Any) -> Any:
+def _require_finite(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise typer.BadParameter("must be a finite number")
     return value
@@ -68,16 +69,17 @@ def bench(
     html: Annotated[Path, _option("Report", "Where the HTML page goes.")] = Path("leadout-bench.html"),
 ) -> None:
     """Measure a running OpenAI-compatible server. On leadout, compare bypass, fixed sizes and its policy."""
+    from leadout.tools.arguments import check_output_paths, parse_numbers
     from leadout.tools.bench import options, workloads
-    from leadout.tools.bench.runner import Run, Settings
+    from leadout.tools.bench.runner import BenchRun, BenchSettings
     from leadout.tools.bench.servers import Server
 
     if sample and not prompts:
-        raise LeadoutError("--sample draws from a file; give one with --prompts")
-    options.check_outputs([json, html], prompts)
+        raise LeadoutError("--sample takes prompts from a file; give one with --prompts")
+    check_output_paths([json, html], prompts)
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "ignore_eos": ignore_eos or None}
-    settings = Settings(
-        block_sizes=options.numbers("--block-sizes", block_sizes, int, zero=True) or None,
+    settings = BenchSettings(
+        block_sizes=parse_numbers("--block-sizes", block_sizes, int, allow_zero=True) or None,
         requests=requests,
         repeats=repeats,
         seed=seed,
@@ -87,13 +89,16 @@ def bench(
         latency_goal=latency_goal,
         latency_percentile=latency_percentile,
     )
-    from_file = workloads.from_file(prompts, sample, seed) if prompts else []
-    cells = options.parse_cells(workload or [], from_file, options.parse_loads(streams, rate, swing))
+    file_workloads = workloads.from_file(prompts, sample, seed) if prompts else []
+    loads = options.parse_loads(streams, rate, swing)
+    cells = options.parse_cells(workload or [], file_workloads, loads)
     peers = [options.parse_peer(spec, peer_api_key) for spec in peer or []]
-    _run_and_report(Run([Server.at(url, None, api_key, model), *peers], cells, settings), json, html)
+    main_server = Server.from_url(url, None, api_key, model)
+    _run_and_report(BenchRun([main_server, *peers], cells, settings), json, html)
 
 
-def _run_and_report(run: "Run", json: Path, html: Path) -> None:
+def _run_and_report(run: "BenchRun", json: Path, html: Path) -> None:
+    """Run the benchmark and report on it, or after Ctrl-C on as much of it as has finished."""
     import asyncio
 
     from leadout.tools.bench.report import build_report
@@ -101,9 +106,9 @@ def _run_and_report(run: "Run", json: Path, html: Path) -> None:
 
     with suppress(KeyboardInterrupt):
         asyncio.run(run.execute(progress_bar()))
-    if not any(measurement.replies for measurement in run.measurements):
+    if not any(measurement.results for measurement in run.measurements):
         typer.echo("Interrupted before any request had finished.", err=True)
-        raise typer.Exit(INTERRUPTED)
+        raise typer.Exit(EXIT_INTERRUPTED)
 
     report = build_report(run)
     try:
@@ -116,7 +121,7 @@ def _run_and_report(run: "Run", json: Path, html: Path) -> None:
     typer.echo(f"\nWrote {json} and {html}", err=True)
 
     if not run.complete:
-        raise typer.Exit(INTERRUPTED)
+        raise typer.Exit(EXIT_INTERRUPTED)
     if not any(row.succeeded for row in report.rows):
         raise LeadoutError("every request failed")
     if report.texts.mismatches:

@@ -1,4 +1,8 @@
-"""When requests are sent: in parallel streams, at random arrival times, or in swinging phases."""
+"""When requests are sent: in parallel streams, at random arrival times, or in swinging phases.
+
+A load's `request_count` is the size of a measurement, given --requests and the workload's own minimum. Its
+`drive` calls `send` with the index of each request, at the time for it. The report stores the field names.
+"""
 
 import asyncio
 import random
@@ -12,41 +16,41 @@ DEFAULT_ARRIVALS = 16
 
 @dataclass(frozen=True)
 class Streams:
-    """Each stream sends its next request when its last one ends."""
+    """A closed loop of constant concurrency: each stream sends its next request when its last one ends."""
 
     streams: int
 
     def __str__(self) -> str:
         return "1 stream" if self.streams == 1 else f"{self.streams} streams"
 
-    def request_count(self, wanted: int | None, least: int) -> int:
-        return max(wanted or least, self.streams)
+    def request_count(self, requested: int | None, minimum: int) -> int:
+        return max(requested or minimum, self.streams)
 
     async def drive(self, send: Send, count: int, seed: int) -> None:
-        await _in_streams(send, range(count), self.streams)
+        await _send_in_streams(send, range(count), self.streams)
 
 
 @dataclass(frozen=True)
 class Poisson:
-    """Requests arrive at `rate` a second, whether or not the server keeps up."""
+    """An open loop: requests arrive at `rate` a second, whether or not the server keeps up."""
 
     rate: float
 
     def __str__(self) -> str:
         return f"{self.rate:g} req/s"
 
-    def request_count(self, wanted: int | None, least: int) -> int:
-        return wanted or max(least, DEFAULT_ARRIVALS)
+    def request_count(self, requested: int | None, minimum: int) -> int:
+        return requested or max(minimum, DEFAULT_ARRIVALS)
 
-    def arrivals(self, count: int, seed: int) -> list[float]:
-        generator = random.Random(seed)
-        return list(accumulate((generator.expovariate(self.rate) for _ in range(count - 1)), initial=0.0))
+    def arrival_times(self, count: int, seed: int) -> list[float]:
+        rng = random.Random(seed)
+        return list(accumulate((rng.expovariate(self.rate) for _ in range(count - 1)), initial=0.0))
 
     async def drive(self, send: Send, count: int, seed: int) -> None:
         clock = asyncio.get_running_loop().time
         start = clock()
         async with asyncio.TaskGroup() as group:
-            for index, arrival in enumerate(self.arrivals(count, seed)):
+            for index, arrival in enumerate(self.arrival_times(count, seed)):
                 await asyncio.sleep(start + arrival - clock())
                 group.create_task(send(index))
 
@@ -60,19 +64,19 @@ class Swing:
     def __str__(self) -> str:
         return "swing " + "-".join(map(str, self.phases))
 
-    def request_count(self, wanted: int | None, least: int) -> int:
-        return len(self.phases) * max(wanted or least, *self.phases)
+    def request_count(self, requested: int | None, minimum: int) -> int:
+        return len(self.phases) * max(requested or minimum, *self.phases)
 
     async def drive(self, send: Send, count: int, seed: int) -> None:
-        each = count // len(self.phases)
+        per_phase = count // len(self.phases)
         for phase, streams in enumerate(self.phases):
-            await _in_streams(send, range(phase * each, (phase + 1) * each), streams)
+            await _send_in_streams(send, range(phase * per_phase, (phase + 1) * per_phase), streams)
 
 
 Load = Streams | Poisson | Swing
 
 
-async def _in_streams(send: Send, indices: Iterable[int], streams: int) -> None:
+async def _send_in_streams(send: Send, indices: Iterable[int], streams: int) -> None:
     queue = iter(indices)
 
     async def stream() -> None:

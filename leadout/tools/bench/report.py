@@ -1,21 +1,30 @@
-"""Everything that a run found. This model is the JSON report, and the other outputs are drawn from it."""
+"""Everything that a run found. These models are the JSON report's format, and the other outputs show it."""
 
 from datetime import UTC, datetime
 from itertools import zip_longest
 
 from pydantic import BaseModel
 
-from leadout.tools.bench.advice import Capacity, PolicyRow, Verdict, capacities, policy_table, verdicts
-from leadout.tools.bench.client import Reply
-from leadout.tools.bench.figures import Row, summarise
+from leadout.tools.bench.advice import (
+    Capacity,
+    PolicyRow,
+    Verdict,
+    find_capacities,
+    judge_workloads,
+    suggest_policy_table,
+)
+from leadout.tools.bench.client import RequestResult
+from leadout.tools.bench.figures import ResultRow, summarize
 from leadout.tools.bench.loads import Load
-from leadout.tools.bench.runner import Cell, Run, Settings
+from leadout.tools.bench.runner import BenchRun, BenchSettings, Cell
 from leadout.tools.bench.servers import BYPASS, Server
 
 FORMAT_VERSION = 1
 
 
 class Mismatch(BaseModel):
+    """A request for which two arms gave different texts, and the first character that differs."""
+
     workload: str
     load: Load
     repeat: int
@@ -29,7 +38,9 @@ class TextCheck(BaseModel):
     mismatches: list[Mismatch] = []
 
 
-class Request(Reply):
+class RequestRecord(RequestResult):
+    """A request's result, and where in the run it belongs."""
+
     workload: str
     load: Load
     arm: str
@@ -37,87 +48,109 @@ class Request(Reply):
     request: int
 
 
-class Report(BaseModel):
+class BenchReport(BaseModel):
     format_version: int = FORMAT_VERSION
     created: datetime
     complete: bool
-    settings: Settings
+    settings: BenchSettings
     servers: list[Server]
     arms: list[str]
     policy_arm: str
-    rows: list[Row]
+    rows: list[ResultRow]
     texts: TextCheck
     verdicts: list[Verdict]
     policy_table: list[PolicyRow] | None
     capacity: list[Capacity]
     warnings: list[str]
-    requests: list[Request]
+    requests: list[RequestRecord]
 
 
-def build_report(run: Run) -> Report:
-    rows = summarise(run)
-    own_arms = [arm.name for arm in run.arms if arm.server is run.servers[0]]
-    goal = run.settings.latency_goal
-    return Report(
+def build_report(run: BenchRun) -> BenchReport:
+    rows = summarize(run)
+    main_arms = [arm.name for arm in run.arms if arm.server is run.servers[0]]
+    drafting_arms = set(main_arms[1:]) if main_arms[0] == BYPASS else set()
+    latency_goal = run.settings.latency_goal
+    return BenchReport(
         created=datetime.now(UTC).replace(microsecond=0),
         complete=run.complete,
         settings=run.settings,
         servers=run.servers,
         arms=[arm.name for arm in run.arms],
-        policy_arm=own_arms[-1],
+        policy_arm=main_arms[-1],
         rows=rows,
-        texts=_check_texts(run),
-        verdicts=verdicts(rows, set(own_arms[1:]) if own_arms[0] == BYPASS else set()),
-        policy_table=policy_table(rows),
-        capacity=capacities(rows, goal) if goal else [],
-        warnings=_warnings(run),
-        requests=[
-            Request(
-                **dict(reply),
-                workload=m.cell.name,
-                load=m.cell.load,
-                arm=m.arm.name,
-                repeat=m.repeat,
-                request=i,
-            )
-            for m in run.measurements
-            for i, reply in sorted(m.replies.items())
-        ],
+        texts=_compare_texts(run),
+        verdicts=judge_workloads(rows, drafting_arms),
+        policy_table=suggest_policy_table(rows),
+        capacity=find_capacities(rows, latency_goal) if latency_goal else [],
+        warnings=_list_warnings(run),
+        requests=_list_requests(run),
     )
 
 
-def _check_texts(run: Run) -> TextCheck:
-    """Only leadout promises equal text, and only for one model."""
+def _list_requests(run: BenchRun) -> list[RequestRecord]:
+    return [
+        RequestRecord(
+            **dict(result),
+            workload=measurement.cell.name,
+            load=measurement.cell.load,
+            arm=measurement.arm.name,
+            repeat=measurement.repeat,
+            request=index,
+        )
+        for measurement in run.measurements
+        for index, result in sorted(measurement.results.items())
+    ]
+
+
+def _compare_texts(run: BenchRun) -> TextCheck:
+    """Compare each reply with the first to the same request, among leadout servers with the same model."""
     check = TextCheck()
-    first: dict[tuple[Cell, int, int, str | None], tuple[str, str]] = {}
+    first_replies: dict[tuple[Cell, int, int, str | None], tuple[str, str]] = {}
     for measurement in run.measurements:
-        cell, arm, repeat = measurement.cell, measurement.arm, measurement.repeat
-        for index, reply in measurement.succeeded.items() if arm.server.leadout else ():
-            first_arm, text = first.setdefault(
-                (cell, repeat, index, arm.server.model), (arm.name, reply.text)
-            )
-            check.compared += first_arm != arm.name
-            if reply.text != text:
+        arm = measurement.arm
+        if arm.server.leadout is None:
+            continue  # other servers do not promise equal text
+        for index, result in measurement.succeeded.items():
+            key = (measurement.cell, measurement.repeat, index, arm.server.model)
+            if key not in first_replies:
+                first_replies[key] = (arm.name, result.text)
+                continue
+            first_arm, first_text = first_replies[key]
+            check.compared += 1
+            if result.text != first_text:
                 mismatch = Mismatch(
-                    workload=cell.name,
-                    load=cell.load,
-                    repeat=repeat,
+                    workload=measurement.cell.name,
+                    load=measurement.cell.load,
+                    repeat=measurement.repeat,
                     request=index,
                     arms=(first_arm, arm.name),
-                    character=next(i for i, (a, b) in enumerate(zip_longest(text, reply.text)) if a != b),
+                    character=_first_difference(first_text, result.text),
                 )
                 check.mismatches.append(mismatch)
     return check
 
 
-def _warnings(run: Run) -> list[str]:
-    warnings = [] if run.complete else ["Interrupted: these are the results so far."]
+def _first_difference(text: str, other: str) -> int:
+    return next(index for index, (ours, theirs) in enumerate(zip_longest(text, other)) if ours != theirs)
+
+
+def _list_warnings(run: BenchRun) -> list[str]:
+    """What makes the figures incomplete, approximate or unfair."""
+    warnings = []
+    if not run.complete:
+        warnings.append("Interrupted: these are the results so far.")
     for server in run.servers:
-        replies = [r for m in run.measurements if m.arm.server is server for r in m.succeeded.values()]
+        results: list[RequestResult] = []
+        for measurement in run.measurements:
+            if measurement.arm.server is server:
+                results += measurement.succeeded.values()
         if server.refused_fields:
             warnings.append(f"{server.name} refuses these fields: {', '.join(server.refused_fields)}.")
-        if any(reply.tokens_estimated for reply in replies):
+        if any(result.tokens_estimated for result in results):
             warnings.append(f"{server.name} reports no usage, so each chunk was counted as one token.")
-        if cached := sum(reply.cached_tokens for reply in replies):
-            warnings.append(f"{server.name} had an advantage: {cached} prompt tokens came from its cache.")
+        num_cached = sum(result.cached_tokens for result in results)
+        if num_cached:
+            warnings.append(
+                f"{server.name} had an advantage: {num_cached} prompt tokens came from its cache."
+            )
     return warnings

@@ -9,18 +9,20 @@ from rich.progress import Progress
 
 from leadout.errors import LeadoutError
 from leadout.prompt_file import Body
-from leadout.tools.bench.client import Reply, printable
+from leadout.tools.bench.client import RequestResult, printable
 from leadout.tools.bench.loads import Load
-from leadout.tools.bench.servers import Arm, Server, arms_of, greeting
+from leadout.tools.bench.servers import Arm, Server, list_arms, warm_up_body
 from leadout.tools.bench.workloads import Workload
 
 DEFAULT_SAMPLING = {"max_tokens": 32, "temperature": 0.0}
 WARM_UP_TOKENS = 12
-LONGEST_EVENT = 2**22
+MAX_EVENT_BYTES = 2**22
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchSettings:
+    """How a run is made. The report stores the field names."""
+
     block_sizes: list[int] | None = None
     requests: int | None = None
     repeats: int = 2
@@ -34,6 +36,8 @@ class Settings:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """One workload under one load."""
+
     workload: Workload
     load: Load
 
@@ -44,26 +48,26 @@ class Cell:
 
 @dataclass
 class Measurement:
-    """One arm in one cell, once. Replies are keyed by request, and arms get the same requests."""
+    """One arm in one cell, once. Results are keyed by request, and all arms get the same requests."""
 
     cell: Cell
     arm: Arm
     repeat: int
-    replies: dict[int, Reply] = field(default_factory=dict)
+    results: dict[int, RequestResult] = field(default_factory=dict)
     complete: bool = False
 
     @property
-    def succeeded(self) -> dict[int, Reply]:
-        return {index: reply for index, reply in self.replies.items() if reply.error is None}
+    def succeeded(self) -> dict[int, RequestResult]:
+        return {index: result for index, result in self.results.items() if result.error is None}
 
 
 @dataclass
-class Run:
-    """Results gather here as they come, so that an interrupted run keeps them."""
+class BenchRun:
+    """One run of the benchmark. It holds each result as it comes, so that an interrupted run keeps them."""
 
-    servers: list[Server]
+    servers: list[Server]  # the main one, and then the peers
     cells: list[Cell]
-    settings: Settings
+    settings: BenchSettings
     arms: list[Arm] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
     complete: bool = False
@@ -73,24 +77,27 @@ class Run:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         timeout = aiohttp.ClientTimeout(total=self.settings.timeout)
         async with aiohttp.ClientSession(
-            connector=connector, timeout=timeout, read_bufsize=LONGEST_EVENT
+            connector=connector, timeout=timeout, read_bufsize=MAX_EVENT_BYTES
         ) as session:
             await self._prepare(session)
             await self._measure_all(session, progress)
         self.complete = True
 
     async def _prepare(self, session: aiohttp.ClientSession) -> None:
+        """Find out what each server is and accepts, list the arms, and warm each up."""
         for server in self.servers:
             await server.discover(session)
-        self.arms = arms_of(self.servers[0], self.servers[1:], self.settings.block_sizes)
+        self.arms = list_arms(self.servers[0], self.servers[1:], self.settings.block_sizes)
         example = self.cells[0].workload.bodies[0]
         for server in self.servers:
             if server.leadout is None:
                 await server.find_refused_fields(session, example)
-        for arm in self.arms if self.settings.warm_up else []:
-            reply = await arm.ask(session, greeting(example) | {"max_tokens": WARM_UP_TOKENS})
-            if reply.error:
-                raise LeadoutError(f"{arm.server.url} failed the warm-up request: {reply.error}")
+        if not self.settings.warm_up:
+            return
+        for arm in self.arms:
+            result = await arm.send(session, warm_up_body(example) | {"max_tokens": WARM_UP_TOKENS})
+            if result.error:
+                raise LeadoutError(f"{arm.server.url} failed the warm-up request: {result.error}")
 
     async def _measure_all(self, session: aiohttp.ClientSession, progress: Progress) -> None:
         rounds = list(product(range(self.settings.repeats), self.cells))
@@ -102,9 +109,9 @@ class Run:
             start = time.perf_counter()
 
             async def send(index: int) -> None:
-                reply = await measurement.arm.ask(session, bodies[index])
-                reply.started -= start
-                measurement.replies[index] = reply
+                result = await measurement.arm.send(session, bodies[index])
+                result.started -= start
+                measurement.results[index] = result
                 progress.advance(task)
 
             await measurement.cell.load.drive(send, len(bodies), self.settings.seed + measurement.repeat)
@@ -113,13 +120,16 @@ class Run:
         with progress:
             for repeat, cell in rounds:
                 # Reversed every other time, so that a machine that drifts favours no arm.
-                for arm in self.arms[:: -1 if repeat % 2 else 1]:
+                arms = reversed(self.arms) if repeat % 2 else self.arms
+                for arm in arms:
                     progress.update(task, description=f"{cell.name}, {cell.load}, {arm.name}")
-                    self.measurements.append(Measurement(cell, arm, repeat))
-                    await measure(self.measurements[-1])
+                    measurement = Measurement(cell, arm, repeat)
+                    self.measurements.append(measurement)
+                    await measure(measurement)
 
     def _bodies(self, cell: Cell, repeat: int) -> list[Body]:
-        count = cell.load.request_count(self.settings.requests, cell.workload.least_requests)
+        """The requests of one measurement, each with a seed that no other repeat uses."""
+        count = cell.load.request_count(self.settings.requests, cell.workload.min_requests)
         first_seed = self.settings.seed + repeat * count
         return [
             DEFAULT_SAMPLING | {"seed": seed} | body | self.settings.sampling

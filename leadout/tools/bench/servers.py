@@ -11,13 +11,13 @@ from pydantic import BaseModel, Field, ValidationError
 
 from leadout.errors import LeadoutError
 from leadout.prompt_file import Body, chat_body
-from leadout.tools.bench.client import Reply, complete, describe, error_message, printable
+from leadout.tools.bench.client import RequestResult, complete, describe_error, error_message, printable
 from leadout.tools.bench.prediction import Costs
 
 BYPASS = "bypass"
 DEFAULT_SMALL_BLOCK = 3
 DISCOVERY_TIMEOUT = aiohttp.ClientTimeout(total=15)
-REFUSALS = {400, 422}
+REFUSAL_STATUSES = {400, 422}
 OPTIONAL_FIELDS = ("cache_salt", "cache_prompt", "ignore_eos", "seed", "stream_options")
 
 
@@ -39,15 +39,17 @@ class Status(BaseModel):
 
 
 class Server(BaseModel):
+    """A server under test, and what has been found out about it."""
+
     name: str
     url: str
     model: str | None = None
-    leadout: Status | None = None
+    leadout: Status | None = None  # None for any other kind of server
     refused_fields: list[str] = []
     headers: dict[str, str] = Field(default={}, exclude=True)
 
     @classmethod
-    def at(cls, url: str, name: str | None, api_key: str | None, model: str | None = None) -> "Server":
+    def from_url(cls, url: str, name: str | None, api_key: str | None, model: str | None = None) -> "Server":
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -65,7 +67,10 @@ class Server(BaseModel):
         targets = self.leadout.targets if self.leadout else []
         return next((target.costs for target in targets if target.costs), None)
 
-    async def ask(self, session: aiohttp.ClientSession, body: Body, without: Sequence[str] = ()) -> Reply:
+    async def send(
+        self, session: aiohttp.ClientSession, body: Body, without: Sequence[str] = ()
+    ) -> RequestResult:
+        """Send a streaming request, less the fields that the server refuses and those in `without`."""
         # A fresh salt for every request: no arm finds a prefix that an earlier one left behind.
         body = body | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         body["cache_salt"] = uuid.uuid4().hex
@@ -76,19 +81,20 @@ class Server(BaseModel):
         return await complete(session, self.url, self.headers, body)
 
     async def discover(self, session: aiohttp.ClientSession) -> None:
+        """Find out whether this is a leadout server, and which model it serves."""
         try:
             self.leadout = await self._read_status(session)
             self.model = self.model or await self._read_first_model(session)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise LeadoutError(f"cannot reach {self.url}: {describe(error)}") from error
+            raise LeadoutError(f"cannot reach {self.url}: {describe_error(error)}") from error
 
-    async def find_refused_fields(self, session: aiohttp.ClientSession, endpoint_of: Body) -> None:
-        """Strict servers reject what they do not know, so such a one is offered each field alone."""
-        probe = greeting(endpoint_of) | {"max_tokens": 1, "seed": 0, "ignore_eos": False}
+    async def find_refused_fields(self, session: aiohttp.ClientSession, example: Body) -> None:
+        """Set `refused_fields`. A server that refuses the optional fields together is offered each alone."""
+        probe = warm_up_body(example) | {"max_tokens": 1, "seed": 0, "ignore_eos": False}
 
         async def refuses(*fields: str) -> bool:
             others = [field for field in OPTIONAL_FIELDS if field not in fields]
-            return (await self.ask(session, probe, without=others)).status in REFUSALS
+            return (await self.send(session, probe, without=others)).status in REFUSAL_STATUSES
 
         if await refuses(*OPTIONAL_FIELDS) and not await refuses():
             self.refused_fields = [field for field in OPTIONAL_FIELDS if await refuses(field)]
@@ -98,16 +104,17 @@ class Server(BaseModel):
             return response.status, await response.read()
 
     async def _read_status(self, session: aiohttp.ClientSession) -> Status | None:
+        """A leadout server's /status, or None if the answer does not look like one."""
         _, payload = await self._get(session, "/status")
         try:
             return Status.model_validate_json(payload)
         except ValidationError as error:
-            faults = [fault["loc"] for fault in error.errors()]
-            if {(), ("policy",), ("targets",)} & set(faults):
+            bad_paths = [problem["loc"] for problem in error.errors()]
+            if {(), ("policy",), ("targets",)} & set(bad_paths):
                 return None
-            place = ".".join(map(str, faults[0]))
+            field = ".".join(map(str, bad_paths[0]))
             raise LeadoutError(
-                f"{self.url} is a leadout server, but its /status is unreadable at {place}"
+                f"{self.url} is a leadout server, but its /status is unreadable at {field}"
             ) from error
 
     async def _read_first_model(self, session: aiohttp.ClientSession) -> str:
@@ -129,20 +136,20 @@ class Arm:
     server: Server
     block_size: int | None = None
 
-    async def ask(self, session: aiohttp.ClientSession, body: Body) -> Reply:
+    async def send(self, session: aiohttp.ClientSession, body: Body) -> RequestResult:
         if self.block_size is not None:
             body = body | {"speculation": {"block_size": self.block_size}}
-        return await self.server.ask(session, body)
+        return await self.server.send(session, body)
 
 
-def greeting(like: Body) -> Body:
-    """A prompt that is in no workload, for the same endpoint as `like`."""
+def warm_up_body(like: Body) -> Body:
+    """A request whose prompt is in no workload, for the same endpoint as `like`."""
     text = "Count from one to twenty."
     return chat_body(text) if "messages" in like else {"prompt": text}
 
 
-def arms_of(main: Server, peers: list[Server], block_sizes: list[int] | None) -> list[Arm]:
-    """The first arm is the baseline. A peer is one arm, as its operator set it up."""
+def list_arms(main: Server, peers: list[Server], block_sizes: list[int] | None) -> list[Arm]:
+    """The arms to compare, with the baseline first. A peer is one arm, as its operator set it up."""
     if main.leadout and main.leadout.speculation:
         largest = main.leadout.speculation.num_speculative_tokens
         sizes = sorted(set(block_sizes or [min(DEFAULT_SMALL_BLOCK, largest), largest]) - {0})

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from leadout.tools.bench.advice import WORTHWHILE_SPEEDUP, Verdict
-from leadout.tools.bench.figures import Figure, Row
-from leadout.tools.bench.report import Report
+from leadout.tools.bench.figures import Figure, ResultRow
+from leadout.tools.bench.report import BenchReport
 
-Columns = dict[str, Callable[[Row], str]]
+Columns = dict[str, Callable[[ResultRow], str]]
 
 MISSING = "-"
-MISMATCHES_SHOWN = 5
+MAX_MISMATCHES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Table:
     label_columns: int = 2
 
 
-def show(figure: Figure | None, unit: str = "") -> str:
-    """The value, and half the range of the repeats as a share of it."""
+def format_figure(figure: Figure | None, unit: str = "") -> str:
+    """A figure as "2.80x ±36%": its value, and half the range of the repeats as a percentage of that."""
     if figure is None:
         return MISSING
     decimals = sum(figure.value < limit for limit in (0.1, 10, 100))
@@ -35,77 +35,90 @@ def show(figure: Figure | None, unit: str = "") -> str:
     return f"{value} ±{(figure.high - figure.low) / 2 / figure.value:.0%}"
 
 
-def tables(report: Report) -> list[Table]:
-    candidates = (
-        build(report) for build in (_speed, _latency, _speculation, _policy_against_rest, _capacity)
-    )
-    return [table for table in candidates if table.groups]
+def _format_prediction(row: ResultRow) -> str:
+    speedup = row.predicted_decode_speedup
+    return f"{speedup:.2f}x" if speedup else MISSING
 
 
-def _by_cell(title: str, caption: str, rows: list[Row], columns: Columns) -> Table:
-    groups = [
-        [
-            ["" if place else f"{workload}, {load}", row.arm, *(column(row) for column in columns.values())]
-            for place, row in enumerate(arms)
-        ]
-        for (workload, load), arms in groupby(rows, lambda row: (row.workload, row.load))
+def build_tables(report: BenchReport) -> list[Table]:
+    """The report's tables, less those that would be empty."""
+    tables = [
+        _speed_table(report),
+        _latency_table(report),
+        _speculation_table(report),
+        _policy_table(report),
+        _capacity_table(report),
     ]
+    return [table for table in tables if table.groups]
+
+
+def _table_by_cell(title: str, caption: str, rows: list[ResultRow], columns: Columns) -> Table:
+    """A table with a line for each row, in a group for each cell. A group's first line names its cell."""
+    groups = []
+    for (workload, load), cell_rows in groupby(rows, lambda row: (row.workload, row.load)):
+        lines = [
+            ["", row.arm, *(format_column(row) for format_column in columns.values())] for row in cell_rows
+        ]
+        lines[0][0] = f"{workload}, {load}"
+        groups.append(lines)
     return Table(title, caption, ["", "arm", *columns], groups)
 
 
-def _speed(report: Report) -> Table:
+def _speed_table(report: BenchReport) -> Table:
     caption = (
         f"Speed-up is over {report.arms[0]}: in tok/s for steady streams, otherwise in mean latency. "
         "Decode tok/s is per stream, after the first token. ± is half the range of the repeats."
     )
     columns: Columns = {
-        "tok/s": lambda row: show(row.tokens_per_second),
-        "decode tok/s": lambda row: show(row.decode_tokens_per_second),
-        "speed-up": lambda row: show(row.speedup, "x"),
+        "tok/s": lambda row: format_figure(row.tokens_per_second),
+        "decode tok/s": lambda row: format_figure(row.decode_tokens_per_second),
+        "speed-up": lambda row: format_figure(row.speedup, "x"),
         "failed": lambda row: f"{row.failed}/{row.failed + row.succeeded}",
     }
-    return _by_cell("Speed", caption, report.rows, columns)
+    return _table_by_cell("Speed", caption, report.rows, columns)
 
 
-def _latency(report: Report) -> Table:
+def _latency_table(report: BenchReport) -> Table:
     columns: Columns = {
-        "mean": lambda row: show(row.latency_mean),
-        "median": lambda row: show(row.latency_median),
-        "p95": lambda row: show(row.latency_p95),
-        "first token": lambda row: show(row.first_token_median),
+        "mean": lambda row: format_figure(row.latency_mean),
+        "median": lambda row: format_figure(row.latency_median),
+        "p95": lambda row: format_figure(row.latency_p95),
+        "first token": lambda row: format_figure(row.first_token_median),
     }
-    return _by_cell("Latency", "In seconds. Time to the first token is a median.", report.rows, columns)
+    return _table_by_cell("Latency", "In seconds. Time to the first token is a median.", report.rows, columns)
 
 
-def _speculation(report: Report) -> Table:
+def _speculation_table(report: BenchReport) -> Table:
     caption = (
         "Predicted is the decode speed-up that acceptance and the server's pass times give for a fixed size. "
-        "By position is the share of the guesses there that were kept."
+        "By position is the share of the draft tokens there that were accepted."
     )
     columns: Columns = {
-        "decode speed-up": lambda row: show(row.decode_speedup, "x"),
-        "predicted": lambda row: f"{gain:.2f}x" if (gain := row.predicted_decode_speedup) else MISSING,
-        "tokens per step": lambda row: show(row.tokens_per_step),
-        "acceptance": lambda row: show(row.acceptance),
+        "decode speed-up": lambda row: format_figure(row.decode_speedup, "x"),
+        "predicted": _format_prediction,
+        "tokens per step": lambda row: format_figure(row.tokens_per_step),
+        "acceptance": lambda row: format_figure(row.acceptance),
         "% by position": lambda row: " ".join(
-            f"{100 * share.value:.0f}" for share in row.acceptance_by_position if share
+            f"{100 * rate.value:.0f}" for rate in row.acceptance_by_position if rate
         ),
     }
-    return _by_cell("Speculation", caption, [row for row in report.rows if row.acceptance], columns)
+    return _table_by_cell("Speculation", caption, [row for row in report.rows if row.acceptance], columns)
 
 
-def _policy_against_rest(report: Report) -> Table:
+def _policy_table(report: BenchReport) -> Table:
+    """The speed-up of the main server's own policy over each other arm."""
     others = [arm for arm in report.arms if arm != report.policy_arm]
     lines = [
-        [f"{row.workload}, {row.load}", *(show(row.speedup_over.get(arm), "x") for arm in others)]
+        [f"{row.workload}, {row.load}", *(format_figure(row.speedup_over.get(arm), "x") for arm in others)]
         for row in report.rows
         if row.arm == report.policy_arm and row.speedup_over
     ]
-    title, caption = f"{report.policy_arm} against the rest", f"Above 1, {report.policy_arm} is faster."
+    title = f"{report.policy_arm} against the rest"
+    caption = f"Above 1, {report.policy_arm} is faster."
     return Table(title, caption, ["", *others], [lines] if lines else [], label_columns=1)
 
 
-def _capacity(report: Report) -> Table:
+def _capacity_table(report: BenchReport) -> Table:
     settings = report.settings
     caption = (
         f"The highest measured load with no failure and a p{settings.latency_percentile:g} latency "
@@ -118,26 +131,29 @@ def _capacity(report: Report) -> Table:
     return Table("Latency goal", caption, ["", "arm", "highest load"], groups)
 
 
-def problems(report: Report) -> list[str]:
+def list_problems(report: BenchReport) -> list[str]:
+    """A line for each warning, each cause of failure and each of the first texts that differ."""
     failures: Counter[tuple[str, str]] = Counter()
     for row in report.rows:
         failures.update({(row.arm, error): count for error, count in row.errors.items()})
     lines = [f"{count} failed in {arm}: {error}" for (arm, error), count in failures.most_common()]
     lines += [
-        f"{' and '.join(m.arms)} differ from character {m.character}: "
-        f"{m.workload}, {m.load}, repeat {m.repeat}, request {m.request}."
-        for m in report.texts.mismatches[:MISMATCHES_SHOWN]
+        f"{' and '.join(mismatch.arms)} differ from character {mismatch.character}: "
+        f"{mismatch.workload}, {mismatch.load}, repeat {mismatch.repeat}, request {mismatch.request}."
+        for mismatch in report.texts.mismatches[:MAX_MISMATCHES_SHOWN]
     ]
     return report.warnings + lines
 
 
-def conclusions(report: Report) -> list[str]:
-    lines = [_verdict(verdict) for verdict in report.verdicts]
+def list_conclusions(report: BenchReport) -> list[str]:
+    """A line for each workload's verdict, and one on whether the texts were equal."""
+    lines = [_format_verdict(verdict) for verdict in report.verdicts]
     if not lines:
         lines.append(
             "No verdict on drafting: that takes results with and without a leadout server's drafter."
         )
-    compared, different = report.texts.compared, len(report.texts.mismatches)
+    compared = report.texts.compared
+    different = len(report.texts.mismatches)
     if different:
         lines.append(f"Texts DIFFER in {different} of {compared} comparisons.")
     elif compared:
@@ -145,7 +161,7 @@ def conclusions(report: Report) -> list[str]:
     return lines
 
 
-def _verdict(verdict: Verdict) -> str:
+def _format_verdict(verdict: Verdict) -> str:
     best = f"{verdict.speedup:.2f}x with {verdict.arm} at {verdict.load}"
     if verdict.worth_running:
         loads = ", ".join(map(str, verdict.pays_at))
@@ -153,10 +169,13 @@ def _verdict(verdict: Verdict) -> str:
     return f"{verdict.workload}: a drafter is not worth running (best: {best}, under {WORTHWHILE_SPEEDUP}x)."
 
 
-def policy_yaml(report: Report) -> str | None:
+def format_policy_yaml(report: BenchReport) -> str | None:
+    """The suggested policy as the Router's `user_config`, or None if no fixed block size was measured."""
     if report.policy_table is None:
         return None
     if not report.policy_table:
         return 'user_config:\n  policy: "off"'  # unquoted, YAML reads it as false
-    rows = [f"    - {{max_depth: {r.max_depth}, block_size: {r.block_size}}}" for r in report.policy_table]
+    rows = [
+        f"    - {{max_depth: {row.max_depth}, block_size: {row.block_size}}}" for row in report.policy_table
+    ]
     return "\n".join(["user_config:", "  policy: table", "  table:", *rows])

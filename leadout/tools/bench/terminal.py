@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from leadout.tools.bench.report import Report
-from leadout.tools.bench.tables import conclusions, policy_yaml, problems, tables
+from leadout.tools.bench.report import BenchReport
+from leadout.tools.bench.tables import build_tables, format_policy_yaml, list_conclusions, list_problems
 
 WIDTH_IN_A_FILE = 160
 
@@ -25,16 +25,16 @@ def progress_bar() -> Progress:
     )
 
 
-def print_report(report: Report) -> None:
+def print_report(report: BenchReport) -> None:
     # Names and errors are other people's text, so nothing is read as markup.
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = WIDTH_IN_A_FILE
-    for table in tables(report):
+    for table in build_tables(report):
         grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for place, heading in enumerate(table.headings):
+        for index, heading in enumerate(table.headings):
             grid.add_column(
-                heading, justify="left" if place < table.label_columns else "right", overflow="fold"
+                heading, justify="left" if index < table.label_columns else "right", overflow="fold"
             )
         for group in table.groups:
             for line in group:
@@ -42,9 +42,10 @@ def print_report(report: Report) -> None:
         console.print(table.title, style="bold")
         console.print(grid)
         console.print(table.caption, style="dim", end="\n\n")
-    for problem in problems(report):
+    for problem in list_problems(report):
         console.print(problem, style="yellow", soft_wrap=True)
     console.print("Verdict", style="bold")
-    console.print("\n".join(conclusions(report)), soft_wrap=True)
-    if policy := policy_yaml(report):
+    console.print("\n".join(list_conclusions(report)), soft_wrap=True)
+    policy = format_policy_yaml(report)
+    if policy:
         console.print(f"\nThe best fixed sizes, to paste under the Router deployment:\n\n{policy}")

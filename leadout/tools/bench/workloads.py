@@ -1,4 +1,4 @@
-"""What is asked: named sets of requests, built in or from the user's file."""
+"""Workloads: named sets of requests, built in or from the user's file."""
 
 import random
 import tomllib
@@ -15,14 +15,15 @@ from leadout.prompt_file import Body, chat_body, read_prompts
 class Workload:
     name: str
     bodies: list[Body]
-    least_requests: int = 1
+    min_requests: int = 1  # in a measurement, unless --requests says otherwise
 
     def take(self, count: int, repeat: int) -> list[Body]:
-        """Each repeat goes on where the last one stopped, so that a run sees more of the prompts."""
+        """The `count` bodies for a repeat. Each goes on from the last, so that a run sees more prompts."""
         return [self.bodies[(repeat * count + i) % len(self.bodies)] for i in range(count)]
 
 
 def built_in(name: str) -> Workload:
+    """One kind of prompt from prompts.toml, or "mix", which takes the kinds in turn."""
     kinds = tomllib.loads(files("leadout.tools.bench").joinpath("prompts.toml").read_text(encoding="utf-8"))
     kinds["mix"] = [prompt for one_of_each in zip(*kinds.values(), strict=True) for prompt in one_of_each]
     if name not in kinds:
@@ -39,5 +40,5 @@ def from_file(path: Path, sample: int | None, seed: int) -> list[Workload]:
     for name, bodies in categories.items():
         if sample is not None and sample < len(bodies):
             bodies = random.Random(seed).sample(bodies, sample)
-        workloads.append(Workload(name, bodies, least_requests=len(bodies)))
+        workloads.append(Workload(name, bodies, min_requests=len(bodies)))
     return workloads

@@ -1,10 +1,11 @@
-"""The real planner's answers, asked once for each rough kind of step and then remembered."""
+"""The real planner's decisions for a simulated target, computed once for each kind of step and cached."""
 
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from operator import mul
 from statistics import fmean
+from typing import NamedTuple
 
 from leadout.policy.acceptance import CONFIDENCE_BINS, Acceptance, RequestBias, confidence_bin
 from leadout.policy.allocation import Pass
@@ -12,92 +13,155 @@ from leadout.policy.costs import CostCurve
 from leadout.policy.planner import Order, Planner, Stream
 from leadout.tools.simulate.system import System
 
-_DRAFTING_SHARE = 1 / 3  # of a speculating target's time, for which it occupies its drafter
+_DRAFTER_DUTY = 1 / 3  # the fraction of its time for which a speculating target occupies its drafter
+_MIN_ACCEPTANCE = 0.001
 
 
-class Tactics:
-    """For a target that is one of `sharers` on its drafter."""
+class DraftPlan(NamedTuple):
+    """What drafting amounts to in one step."""
 
-    def __init__(self, system: System, typical_reply: int, sharers: int) -> None:
-        self._profile, self._policy, self._typical_reply = system.profile, system.policy, typical_reply
-        self.verify = _curve(self._profile.verify, self._profile.verify_per_attended)
-        self.draft = _shared(_curve(self._profile.draft, self._profile.draft_per_attended), sharers)
-        self.draft.block_rows = self._profile.draft_block_rows
-        known, largest = self._profile.acceptance, self._policy.largest_block
-        self._odds = [max(odds, 0.001) for odds in (known + known[-1:] * largest)[:largest]]
-        self.gains = [*accumulate(accumulate(self._odds, mul), initial=1.0)]  # tokens a step, by block size
-        self.pass_seconds, self.drafting_seconds = cache(self.verify.seconds), cache(self._drafting_seconds)
-        self.drafts, self.block = cache(self._drafts), cache(self._block)
+    draft_tokens: float  # verified, as a mean over the drafting requests
+    tokens_per_step: float  # generated, likewise
+    draft_seconds: float
 
-    def _drafting_seconds(self, sizes: tuple[int, ...], context: int) -> float:
-        rows = [sum(size > position for size in sizes) for position in range(max(sizes))]
-        passes = sum(self.draft.guessing(at, each, each * context) for at, each in enumerate(rows))
-        return self._profile.draft_delay + passes if rows else 0.0
 
-    def _drafts(self, crowd: int, context: int, lag: int, left: int) -> bool:
-        """Whether to draft for a request with `left` tokens to go, of which the drafter is `lag` behind."""
-        stream, steady = self._stream(max(context, lag), lag, left), self._pass(crowd, context)
-        orders, _ = self._planner().plan([stream] * crowd, steady, steady)
-        return any(order.size and not order.probe for order in orders)
+class CachedPlanner:
+    """Plans and prices the steps of a target that is one of `targets_per_drafter` on its drafter.
 
-    def _block(self, crowd: int, context: int, drafting: int, others: int) -> tuple[float, float, float]:
-        """Guesses verified and tokens gained for each drafting request, and the seconds spent drafting."""
-        lefts = (self._typical_reply * (place + 1) // drafting for place in range(drafting))
-        streams = [self._stream(context, 1, max(left, 1)) for left in lefts]  # at every stage of a reply
-        planner, this = self._planner(), self._pass(drafting + others, context)
-        orders, price = planner.plan(streams, this, self._pass(crowd, context))
-        made = _guesses_made(orders, self._odds)
-        kept = planner.trim(streams, [self._odds[:size] for size in made], this, price)
-        return fmean(kept), fmean(self.gains[size] for size in kept), self._drafting_seconds(made, context)
+    Callers round the arguments of the cached methods, so that similar steps share an entry.
+    """
 
-    def _planner(self) -> Planner:
-        planner = Planner(self._policy.largest_block, self._policy.smallest_block, clock=float)
-        planner.drafted = _Learnt(self._odds)
-        planner.note_reply(self._typical_reply)
+    def __init__(self, system: System, mean_reply_tokens: int, targets_per_drafter: int) -> None:
+        profile = system.profile
+        self._policy = system.policy
+        self._draft_delay = profile.draft_delay
+        self._mean_reply_tokens = mean_reply_tokens
+        self.verify_cost = _cost_curve(profile.verify, profile.verify_per_attended)
+        unshared_draft_cost = _cost_curve(profile.draft, profile.draft_per_attended)
+        self.draft_cost = _shared_drafter_cost(unshared_draft_cost, targets_per_drafter)
+        self.draft_cost.block_rows = profile.draft_block_rows
+
+        # For each position, given that those before it were accepted. The profile's last goes for the rest.
+        max_block_size = system.policy.largest_block
+        padded = profile.acceptance + profile.acceptance[-1:] * max_block_size
+        self._acceptance = [max(probability, _MIN_ACCEPTANCE) for probability in padded[:max_block_size]]
+        # The expected tokens that a step generates, for each block size from 0.
+        self.tokens_per_step = list(accumulate(accumulate(self._acceptance, mul), initial=1.0))
+
+        self.verify_seconds = cache(self.verify_cost.seconds)
+        self.draft_seconds = cache(self._draft_seconds)
+        self.should_draft = cache(self._should_draft)
+        self.plan_drafts = cache(self._plan_drafts)
+
+    def _draft_seconds(self, block_sizes: tuple[int, ...], context_length: int) -> float:
+        """The time to draft one block of each of these sizes, in a batch."""
+        if not any(block_sizes):
+            return 0.0
+        seconds = 0.0
+        for position in range(max(block_sizes)):
+            num_rows = sum(size > position for size in block_sizes)
+            seconds += self.draft_cost.guessing(position, num_rows, num_rows * context_length)
+        return self._draft_delay + seconds
+
+    def _should_draft(self, num_running: int, context_length: int, lag: int, tokens_left: int) -> bool:
+        """Whether the planner would draft for a request whose drafter is `lag` tokens behind."""
+        stream = self._stream(max(context_length, lag), lag, tokens_left)
+        decode_pass = self._target_pass(num_running, context_length)
+        proposals, _ = self._new_planner().plan([stream] * num_running, decode_pass, decode_pass)
+        return any(proposal.size and not proposal.probe for proposal in proposals)
+
+    def _plan_drafts(
+        self, num_running: int, context_length: int, num_drafting: int, num_other_tokens: int
+    ) -> DraftPlan:
+        """Plan a step in which `num_drafting` requests draft, beside `num_other_tokens` in the same pass."""
+        # The requests are spread evenly over the stages of a reply.
+        streams = []
+        for stage in range(1, num_drafting + 1):
+            tokens_left = max(self._mean_reply_tokens * stage // num_drafting, 1)
+            streams.append(self._stream(context_length, 1, tokens_left))
+        this_pass = self._target_pass(num_drafting + num_other_tokens, context_length)
+        decode_pass = self._target_pass(num_running, context_length)
+
+        planner = self._new_planner()
+        proposals, price = planner.plan(streams, this_pass, decode_pass)
+        drafted = _draft_lengths(proposals, self._acceptance)
+        confidences = [self._acceptance[:length] for length in drafted]
+        verified = planner.trim(streams, confidences, this_pass, price)
+        return DraftPlan(
+            draft_tokens=fmean(verified),
+            tokens_per_step=fmean(self.tokens_per_step[length] for length in verified),
+            draft_seconds=self._draft_seconds(drafted, context_length),
+        )
+
+    def _new_planner(self) -> Planner:
+        """A planner that has already learnt the acceptance and the length of a reply."""
+        planner = Planner(self._policy.largest_block, self._policy.smallest_block, clock=lambda: 0.0)
+        planner.drafted = _KnownAcceptance(self._acceptance)
+        planner.note_reply(self._mean_reply_tokens)
         return planner
 
-    def _stream(self, context: int, lag: int, left: int) -> Stream:
-        return Stream(self._policy.largest_block, context, lag, 0, left, (), RequestBias(), RequestBias())
+    def _stream(self, context_length: int, lag: int, tokens_left: int) -> Stream:
+        """A request as the planner sees it, with average acceptance and nothing to copy from its context."""
+        max_block_size = self._policy.largest_block
+        return Stream(max_block_size, context_length, lag, 0, tokens_left, (), RequestBias(), RequestBias())
 
-    def _pass(self, tokens: int, context: int) -> Pass:
-        return Pass(self.verify, self.draft, self._profile.draft_delay, tokens, tokens * context)
+    def _target_pass(self, num_tokens: int, context_length: int) -> Pass:
+        """A forward pass of the target, before any draft token is added."""
+        attended = num_tokens * context_length
+        return Pass(self.verify_cost, self.draft_cost, self._draft_delay, num_tokens, attended)
 
 
-class _Learnt(Acceptance):
-    """Odds that are known for certain, of a drafter whose confidence in each guess is those odds."""
+class _KnownAcceptance(Acceptance):
+    """Acceptance that is known exactly, of a drafter whose confidence in a draft token is that acceptance."""
 
     trust = 1.0
 
-    def __init__(self, odds: list[float]) -> None:
-        bins = ([each for each in odds if confidence_bin(each) == i] for i in range(CONFIDENCE_BINS))
-        self._odds, self._binned = odds, [fmean(members or [0]) for members in bins]
+    def __init__(self, by_position: list[float]) -> None:
+        self._by_position = by_position
+        self._by_confidence = []
+        for index in range(CONFIDENCE_BINS):
+            in_bin = [probability for probability in by_position if confidence_bin(probability) == index]
+            self._by_confidence.append(fmean(in_bin) if in_bin else 0.0)
 
-    def by_position(self, lean: RequestBias) -> list[float]:
-        return self._odds
+    def by_position(self, bias: RequestBias) -> list[float]:
+        return self._by_position
 
-    def by_confidence(self, lean: RequestBias) -> list[float]:
-        return self._binned
+    def by_confidence(self, bias: RequestBias) -> list[float]:
+        return self._by_confidence
 
 
-def _guesses_made(orders: list[Order], odds: list[float]) -> tuple[int, ...]:
-    made = [0] * len(orders)
+def _draft_lengths(proposals: list[Order], confidences: list[float]) -> tuple[int, ...]:
+    """How many tokens a drafter with these confidences would draft for each request before it stops early."""
+    lengths = [0] * len(proposals)
     while True:
-        stakes = [
-            order.patience.stake(odds[:count]) if order.patience and count < order.size else 0.0
-            for order, count in zip(orders, made, strict=True)
-        ]
-        if sum(stakes) < 1:
-            return tuple(made)
-        made = [count + bool(stake) for count, stake in zip(made, stakes, strict=True)]
+        marginal_gains = [0.0] * len(proposals)
+        for index, proposal in enumerate(proposals):
+            if proposal.patience and lengths[index] < proposal.size:
+                marginal_gains[index] = proposal.patience.stake(confidences[: lengths[index]])
+        if sum(marginal_gains) < 1:  # together they do not pay for another draft pass
+            return tuple(lengths)
+        for index, gain in enumerate(marginal_gains):
+            if gain:
+                lengths[index] += 1
 
 
-def _curve(points: list[tuple[int, float]], per_attended: float) -> CostCurve:
-    sizes, times = zip(*points or [(1, 0.0)], strict=True)
-    return CostCurve([*sizes], [*times], per_attended)
+def _cost_curve(points: list[tuple[int, float]], per_attended: float) -> CostCurve:
+    """The curve through a profile's points. With no points, a pass takes no time."""
+    points = points or [(1, 0.0)]
+    return CostCurve([tokens for tokens, _ in points], [seconds for _, seconds in points], per_attended)
 
 
-def _shared(draft: CostCurve, sharers: int) -> CostCurve:
-    """A call waits out the rest of any batch in progress, and joins the calls that came meanwhile."""
-    busy, batch = 1 - (1 - _DRAFTING_SHARE) ** (sharers - 1), 1 + _DRAFTING_SHARE * (sharers - 1)
-    times = [draft.seconds(round(size * batch)) for size in draft.sizes]
-    return replace(draft, times=times, per_attended=draft.per_attended * batch, level=1 + busy / 2)
+def _shared_drafter_cost(cost: CostCurve, num_targets: int) -> CostCurve:
+    """A drafter's cost as one of its targets sees it.
+
+    A call waits out any batch in progress, and is then batched with the calls that came meanwhile.
+    """
+    num_others = num_targets - 1
+    busy_probability = 1 - (1 - _DRAFTER_DUTY) ** num_others
+    calls_per_batch = 1 + _DRAFTER_DUTY * num_others
+    return replace(
+        cost,
+        times=[cost.seconds(round(size * calls_per_batch)) for size in cost.sizes],
+        per_attended=cost.per_attended * calls_per_batch,
+        level=1 + busy_probability / 2,
+    )

@@ -1,6 +1,5 @@
 """The `leadout simulate` command. Its heavy imports wait until it runs, so that `--help` is quick."""
 
-from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from typer import Argument, Option
 from leadout.errors import LeadoutError
 from leadout.tools.status import fetch_status
 
-_PEAK_SHARE = 0.9  # of what the largest pool is set to serve
+_DEFAULT_PEAK_LOAD = 0.9  # as a fraction of what the largest pool is set to serve
 
 
 def simulate(
@@ -31,13 +30,15 @@ def simulate(
     plot: Annotated[Path, Option(help="A .png, .svg or .pdf file.")] = Path("leadout-simulate.png"),
 ) -> None:
     """Run the real routing, planning and scaling policies over a traffic trace and a cost profile."""
-    from leadout.tools.bench.options import check_outputs, numbers
-    from leadout.tools.simulate import report, views
+    from leadout.tools.arguments import check_output_paths, parse_numbers
     from leadout.tools.simulate.profile import profile_from_status, read_profile
+    from leadout.tools.simulate.report import SimulationReport, max_request_rate, simulate_arms
     from leadout.tools.simulate.system import System
-    from leadout.tools.simulate.trace import SHAPES, Request, read_trace, shaped
+    from leadout.tools.simulate.trace import SHAPES, TraceRequest, generate_trace, read_trace
+    from leadout.tools.simulate.views import render_plot, render_table
 
-    check_outputs([save_profile] if save_profile else [json, plot], config, profile, Path(trace))
+    outputs = [save_profile] if save_profile else [json, plot]
+    check_output_paths(outputs, config, profile, Path(trace))
     if profile and url:
         raise LeadoutError("give --profile or --url, not both")
     costs = profile_from_status(fetch_status(url)) if url else read_profile(profile)
@@ -46,25 +47,31 @@ def simulate(
         return
     if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise LeadoutError(f"--plot must end in .png, .svg or .pdf, and {plot} does not")
-    system, sizes = System.load(config, costs, start_up), numbers("--block-sizes", block_sizes, int, True)
-    if max(sizes, default=0) > (largest := system.policy.largest_block):
-        raise LeadoutError(f"--block-sizes: this config and profile draft at most {largest} tokens")
+
+    system = System.load(config, costs, start_up)
+    fixed_block_sizes = parse_numbers("--block-sizes", block_sizes, int, allow_zero=True)
+    max_block_size = system.policy.largest_block
+    if max(fixed_block_sizes, default=0) > max_block_size:
+        raise LeadoutError(f"--block-sizes: this config and profile draft at most {max_block_size} tokens")
+
     if trace in SHAPES:
-        typical = Request(0, prompt_tokens, reply_tokens)
-        rate = rate or _PEAK_SHARE * report.full_rate(system, typical)
-        requests = shaped(trace, rate, 60 * minutes, typical, costs.kv_tokens, seed)
-        traffic = f"{trace}, up to {rate:.3g} a second, of about {prompt_tokens} + {reply_tokens} tokens"
+        typical = TraceRequest(0, prompt_tokens, reply_tokens)
+        rate = rate or _DEFAULT_PEAK_LOAD * max_request_rate(system, typical)
+        requests = generate_trace(trace, rate, 60 * minutes, typical, costs.kv_tokens, seed)
+        origin = f"{trace}, up to {rate:.3g} a second, of about {prompt_tokens} + {reply_tokens} tokens"
     elif rate:
         raise LeadoutError("--rate is for a built-in shape; a file has its own times")
     else:
-        requests, traffic = read_trace(Path(trace)), repr(Path(trace).name)
-    traffic = f"{len(requests):,} requests in {requests[-1].time / 60:.0f} minutes ({traffic})"
+        requests = read_trace(Path(trace))
+        origin = repr(Path(trace).name)
+    traffic = f"{len(requests):,} requests in {requests[-1].time / 60:.0f} minutes ({origin})"
 
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(f"Simulated: {traffic}\nCosts: {costs.source}\n", soft_wrap=True)
-    rows = [*islice(report.compare(system, requests, sizes), None if compare else 1)]
-    result = report.Report(costs=costs.source, traffic=traffic, rows=rows)
-    console.print(views.table(result))
-    json.write_text(result.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    views.picture(result, requests).savefig(plot)
+    results = simulate_arms(system, requests, fixed_block_sizes)
+    rows = list(results) if compare else [next(results)]
+    report = SimulationReport(costs=costs.source, traffic=traffic, rows=rows)
+    console.print(render_table(report))
+    json.write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    render_plot(report, requests).savefig(plot)
     console.print(f"\nWrote {json} and {plot}", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""Serve's controller in simulated time: the real autoscaler, in Serve's own factors, delays and bounds."""
+"""Serve's controller in simulated time: the real autoscaler, under Serve's own factors, delays and bounds."""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -14,42 +14,58 @@ from leadout.tools.simulate.system import System
 
 class Controller:
     def __init__(self, system: System) -> None:
-        self._scaling, self._advisor, self._journal = system.scaling, Advisor(system.max_gpus), Journal()
-        self._timers: dict[str, dict[str, Any]] = defaultdict(dict)
-        self._samples: dict[str, deque[Mapping[str, Any]]] = {}
-        self.period = system.scaling["Target"].metrics_interval_s
+        self.interval = system.scaling["Target"].metrics_interval_s
         self.changes: list[Change] = []
-        self.wanted = {
-            name: pool.initial_replicas or pool.min_replicas for name, pool in self._scaling.items()
+        self.desired_replicas = {
+            name: config.initial_replicas or config.min_replicas for name, config in system.scaling.items()
         }
+        self._scaling = system.scaling
+        self._advisor = Advisor(system.max_gpus)
+        self._journal = Journal()
+        self._delay_states: dict[str, dict[str, Any]] = defaultdict(dict)  # Serve's, for each deployment
+        self._recent_loads: dict[str, deque[Mapping[str, Any]]] = {}  # for each target
 
-    def tick(self, now: float, loads: Mapping[str, Mapping[str, Any]], drafters: int, queued: int) -> None:
-        """`loads` are those of the running targets, and `queued` requests wait for one."""
-        contexts = {"Target": self._context("Target", now, [*loads], queued, self._averaged(loads))}
+    def tick(
+        self, now: float, loads: Mapping[str, Mapping[str, Any]], num_drafters: int, num_queued: int
+    ) -> None:
+        """Update `desired_replicas` from the running targets' loads and the requests that wait for one."""
+        metrics = self._average_loads(loads)
+        contexts = {"Target": self._context("Target", now, list(loads), num_queued, metrics)}
         if "Drafter" in self._scaling:
-            contexts["Drafter"] = self._context("Drafter", now, [*range(drafters)], 0, {})
-        asks = self._advisor.advise(contexts)
-        self.changes += self._journal.changes(contexts, asks)
+            contexts["Drafter"] = self._context("Drafter", now, list(range(num_drafters)), 0, {})
+        advice = self._advisor.advise(contexts)
+        self.changes += self._journal.changes(contexts, advice)
         for name, context in contexts.items():
-            proposal, running = self._advisor.proposal(context, asks[name]), context.current_num_replicas
-            config, timers = context.config or self._scaling[name], self._timers[name]
-            cold_start = serve._get_cold_start_scale_up_replicas(context)
-            count = cold_start or serve._apply_scaling_factors(proposal, running, config)
-            if running or not count:  # from none running, Serve does not wait
-                count, _ = serve._apply_delay_logic(max(count, 0), self.wanted[name], config, timers, now)
-            self.wanted[name] = min(max(count, config.min_replicas), config.max_replicas)
+            proposed = self._advisor.proposal(context, advice[name])
+            self.desired_replicas[name] = self._apply_serve_rules(name, context, proposed, now)
 
-    def _averaged(self, loads: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, float]]:
-        kept = max(round(self._scaling["Target"].look_back_period_s / self.period), 1)
-        self._samples = {name: self._samples.get(name) or deque(maxlen=kept) for name in loads}
-        metrics: dict[str, dict[str, float]] = defaultdict(dict)
-        for name, samples in self._samples.items():
+    def _apply_serve_rules(self, name: str, context: Any, proposed: float, now: float) -> int:
+        """Turn the autoscaler's proposal into a replica count, as Serve does after it calls a policy."""
+        config = context.config or self._scaling[name]
+        num_running = context.current_num_replicas
+        count = serve._get_cold_start_scale_up_replicas(context)
+        if not count:
+            count = serve._apply_scaling_factors(proposed, num_running, config)
+        if num_running or not count:  # Serve does not delay scaling up from zero
+            current = self.desired_replicas[name]
+            count, _ = serve._apply_delay_logic(max(count, 0), current, config, self._delay_states[name], now)
+        return min(max(count, config.min_replicas), config.max_replicas)
+
+    def _average_loads(self, loads: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, float]]:
+        """Record the targets' loads, and return each metric's mean over the look-back period, by target."""
+        num_samples = max(round(self._scaling["Target"].look_back_period_s / self.interval), 1)
+        self._recent_loads = {
+            name: self._recent_loads.get(name) or deque(maxlen=num_samples) for name in loads
+        }
+        means: dict[str, dict[str, float]] = defaultdict(dict)
+        for name, samples in self._recent_loads.items():
             samples.append(loads[name])
             for metric in loads[name]:
-                metrics[metric][name] = sum([sample[metric] for sample in samples]) / len(samples)
-        return metrics
+                means[metric][name] = sum([sample[metric] for sample in samples]) / len(samples)
+        return means
 
     def _context(self, name: str, now: float, running: list[Any], queued: int, metrics: Any) -> Any:
+        """What Serve would pass to the autoscaling policy about one deployment."""
         config = self._scaling[name]
         unused: Any = dict.fromkeys(["raw_metrics", "last_scale_up_time", "last_scale_down_time"])
         return AutoscalingContext(
@@ -57,7 +73,7 @@ class Controller:
             deployment_name=name,
             app_name=None,
             current_num_replicas=len(running),
-            target_num_replicas=self.wanted[name],
+            target_num_replicas=self.desired_replicas[name],
             running_replicas=running,
             total_num_requests=queued,
             total_queued_requests=queued,

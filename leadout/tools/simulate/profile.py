@@ -2,7 +2,6 @@
 
 import json
 from datetime import date
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,32 +14,37 @@ from leadout.tools.bench.client import printable
 FORMAT_VERSION = 1
 
 
-def _rising(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    if points and (points[0][0] != 1 or any(less[0] >= more[0] for less, more in pairwise(points))):
+def _check_token_counts(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    counts = [tokens for tokens, _ in points]
+    if counts and (counts[0] != 1 or counts != sorted(set(counts))):
         raise ValueError("the token counts must start at 1 and rise")
     return points
 
 
 Seconds = Annotated[float, Field(ge=0, le=600)]
-Points = Annotated[list[tuple[int, Annotated[float, Field(ge=1e-6, le=600)]]], AfterValidator(_rising)]
+CostPoints = Annotated[
+    list[tuple[int, Annotated[float, Field(ge=1e-6, le=600)]]], AfterValidator(_check_token_counts)
+]
 
 
-class Profile(BaseModel, extra="forbid"):
+class CostProfile(BaseModel, extra="forbid"):
+    """The stored cost profile. docs/simulate.md describes each field."""
+
     format_version: int = FORMAT_VERSION
     source: Annotated[str, AfterValidator(printable)] = "written by hand"
-    verify: Annotated[Points, Field(min_length=1)]  # [tokens in a pass, seconds]
-    draft: Points = []
+    verify: Annotated[CostPoints, Field(min_length=1)]  # [tokens in a pass, seconds]
+    draft: CostPoints = []
     verify_per_attended: Seconds = 0.0
     draft_per_attended: Seconds = 0.0
     draft_block_rows: Annotated[int, Field(ge=0, le=1024)] = 0
     draft_delay: Seconds = 0.0
-    acceptance: list[Annotated[float, Field(ge=0, le=1)]] = []  # of each guess, given those before it
+    acceptance: list[Annotated[float, Field(ge=0, le=1)]] = []  # at each position, given those before it
     kv_tokens: PositiveInt
 
 
 # At 80% of 3.35 TB/s, 32 GB of weights take 12 ms to read. At 800 TFLOP/s, a token takes 0.08 ms.
-H100_ESTIMATE = Profile(
-    source="an ESTIMATE for a 32B FP8 target and a 1.5B drafter on H100 cards, not a measurement",
+H100_ESTIMATE = CostProfile(
+    source="an ESTIMATE for a 32B FP8 target and a 1.5B drafter on H100 GPUs, not a measurement",
     verify=[(1, 0.012), (64, 0.013), (128, 0.015), (256, 0.023), (512, 0.042)],
     draft=[(1, 0.0015), (128, 0.0017), (512, 0.004), (1024, 0.0075)],
     verify_per_attended=1e-8,
@@ -51,7 +55,8 @@ H100_ESTIMATE = Profile(
 )
 
 
-def read_profile(path: Path | None) -> Profile:
+def read_profile(path: Path | None) -> CostProfile:
+    """Read a saved profile, or without a path return the built-in estimate."""
     if path is None:
         return H100_ESTIMATE
     try:
@@ -62,22 +67,28 @@ def read_profile(path: Path | None) -> Profile:
         raise LeadoutError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(fields, dict) or fields.get("format_version") != FORMAT_VERSION:
         raise LeadoutError(f"{path} is not a profile of format_version {FORMAT_VERSION}; see --save-profile")
-    return _validated(fields, str(path))
+    return _validate_profile(fields, str(path))
 
 
-def profile_from_status(status: dict[str, Any]) -> Profile:
+def profile_from_status(status: dict[str, Any]) -> CostProfile:
+    """The profile of the first target in a server's /status."""
     if not status["targets"]:
         raise LeadoutError("the server has no running target to take the costs from")
-    target, source = status["targets"][0], f"measured on {status['model']}, {date.today()}"
+    target = status["targets"][0]
+    source = f"measured on {status['model']}, {date.today()}"
     if target["costs"]["draft"] and target["acceptance"] is None:
-        source += ", but it has drafted little lately, so its acceptance may be a guess"
-    costs = {key: value for key, value in target["costs"].items() if key in Profile.model_fields}
-    return _validated(costs | {"source": source, "kv_tokens": target["kv_pages"] * PAGE_SIZE}, "/status")
+        source += ", but it has drafted little lately, so its acceptance may be only an estimate"
+    costs = {key: value for key, value in target["costs"].items() if key in CostProfile.model_fields}
+    kv_tokens = target["kv_pages"] * PAGE_SIZE
+    return _validate_profile(costs | {"source": source, "kv_tokens": kv_tokens}, "/status")
 
 
-def _validated(fields: dict[str, Any], origin: str) -> Profile:
+def _validate_profile(fields: dict[str, Any], origin: str) -> CostProfile:
     try:
-        return Profile.model_validate(fields)
+        return CostProfile.model_validate(fields)
     except ValidationError as error:
-        faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:3])
-        raise LeadoutError(f"{origin}, {'; '.join(faults)}") from error
+        problems = []
+        for problem in error.errors()[:3]:
+            field = ".".join(map(str, problem["loc"]))
+            problems.append(f"{field}: {problem['msg']}")
+        raise LeadoutError(f"{origin}, {'; '.join(problems)}") from error

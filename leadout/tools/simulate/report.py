@@ -1,4 +1,4 @@
-"""Runs the operator's system beside its alternatives. `Report` is the JSON report."""
+"""Simulates the operator's system beside its alternatives. These models are the JSON report's format."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -8,72 +8,86 @@ from pydantic import BaseModel
 
 from leadout.autoscale.journal import Change
 from leadout.tools.bench.servers import BYPASS, DEFAULT_SMALL_BLOCK
-from leadout.tools.simulate.simulation import Moment, Simulation
+from leadout.tools.simulate.simulation import ReplicaCounts, Simulation
 from leadout.tools.simulate.system import System
-from leadout.tools.simulate.trace import Request
+from leadout.tools.simulate.trace import TraceRequest
 
 FORMAT_VERSION = 1
-WINDOWS = 60
+NUM_WINDOWS = 60  # equal parts of the trace's duration
 
 
-class Row(BaseModel):
+class ArmResult(BaseModel):
+    """What one system did with the trace. Times are in seconds."""
+
     arm: str
     latency_median: float
     latency_p95: float
     first_token_p95: float
     refused: int
     gpu_hours: float
-    latency_p95_by_window: list[float | None]  # of the requests that arrived in each part of the trace
-    replicas: list[Moment]
+    latency_p95_by_window: list[float | None]  # of the requests that arrived in each window
+    replicas: list[ReplicaCounts]
     changes: list[Change]
 
 
-class Report(BaseModel):
+class SimulationReport(BaseModel):
     format_version: int = FORMAT_VERSION
-    costs: str
+    costs: str  # the profile's source
     traffic: str
-    rows: list[Row]
+    rows: list[ArmResult]
 
 
-def compare(system: System, requests: Sequence[Request], block_sizes: Sequence[int]) -> Iterator[Row]:
-    """The system, its policy on two constant pools, and other block sizes under its autoscaler."""
-    largest = system.policy.largest_block
-    yield (own := _row(system.policy.name if largest else "no drafter", system, requests))
-    if any(pool.min_replicas < pool.max_replicas for pool in system.scaling.values()):
-        least = {name: pool.min_replicas for name, pool in system.scaling.items()}
-        peak = max((moment.targets, moment.drafters) for moment in own.replicas)
-        for name, counts in ("peak", peak), ("minimum", (least["Target"] or 1, least.get("Drafter", 0))):
-            yield _row(f"{own.arm}, fixed at {name}", system.with_replicas(*counts), requests)
-    sizes = {0, *(block_sizes or [min(DEFAULT_SMALL_BLOCK, largest), largest])}
-    for size in sorted(sizes) if largest else []:
-        yield _row(f"block {size}" if size else BYPASS, system.with_block(size), requests)
+def simulate_arms(
+    system: System, requests: Sequence[TraceRequest], block_sizes: Sequence[int]
+) -> Iterator[ArmResult]:
+    """Simulate the system as configured, then on two constant pools, then with fixed block sizes."""
+    max_block_size = system.policy.largest_block
+    name = system.policy.name if max_block_size else "no drafter"
+    configured = _simulate_arm(name, system, requests)
+    yield configured
+
+    if any(config.min_replicas < config.max_replicas for config in system.scaling.values()):
+        peak = max((counts.targets, counts.drafters) for counts in configured.replicas)
+        yield _simulate_arm(f"{name}, fixed at peak", system.with_replicas(*peak), requests)
+        minimum = {deployment: config.min_replicas for deployment, config in system.scaling.items()}
+        smallest = system.with_replicas(max(minimum["Target"], 1), minimum.get("Drafter", 0))
+        yield _simulate_arm(f"{name}, fixed at minimum", smallest, requests)
+
+    if max_block_size:
+        yield _simulate_arm(BYPASS, system.with_block_size(0), requests)
+        block_sizes = block_sizes or [min(DEFAULT_SMALL_BLOCK, max_block_size), max_block_size]
+        for block_size in sorted(set(block_sizes) - {0}):
+            yield _simulate_arm(f"block {block_size}", system.with_block_size(block_size), requests)
 
 
-def full_rate(system: System, typical: Request) -> float:
-    """The requests a second that the most targets serve at their `target_ongoing_requests`."""
-    pool = system.scaling["Target"]
-    streams = min(max(round(pool.get_target_ongoing_requests()), 1), system.settings.max_num_seqs)
-    run = Simulation(system.with_replicas(1, 1), [typical] * 4 * streams).run(streams)
-    targets = min(pool.max_replicas, system.max_gpus / system.settings.tensor_parallel_size)
-    return targets * len(run.latencies) / run.now
+def max_request_rate(system: System, typical: TraceRequest) -> float:
+    """The requests a second that the largest pool of targets serves at its `target_ongoing_requests`."""
+    config = system.scaling["Target"]
+    streams = min(max(round(config.get_target_ongoing_requests()), 1), system.settings.max_num_seqs)
+    one_target = Simulation(system.with_replicas(1, 1), [typical] * 4 * streams).run(streams)
+    max_targets = min(config.max_replicas, system.max_gpus / system.settings.tensor_parallel_size)
+    return max_targets * len(one_target.latencies) / one_target.now
 
 
-def window_seconds(requests: Sequence[Request]) -> float:
-    return (requests[-1].time + 1) / WINDOWS
+def window_seconds(requests: Sequence[TraceRequest]) -> float:
+    return (requests[-1].time + 1) / NUM_WINDOWS
 
 
-def _row(arm: str, system: System, requests: Sequence[Request]) -> Row:
-    run = Simulation(system, requests).run()
-    latencies, places = np.array(run.latencies), np.array(run.arrivals) // window_seconds(requests)
-    windows = (latencies[places == place] for place in range(WINDOWS))
-    return Row(
+def _simulate_arm(arm: str, system: System, requests: Sequence[TraceRequest]) -> ArmResult:
+    simulation = Simulation(system, requests).run()
+    latencies = np.array(simulation.latencies)
+    window_of_request = np.array(simulation.arrival_times) // window_seconds(requests)
+    windows = [latencies[window_of_request == index] for index in range(NUM_WINDOWS)]
+    history = simulation.replica_history
+    gpu_seconds = sum(counts.gpus * (later.time - counts.time) for counts, later in pairwise(history))
+    return ArmResult(
         arm=arm,
         latency_median=np.median(latencies),
         latency_p95=np.percentile(latencies, 95),
-        first_token_p95=np.percentile(run.first_tokens, 95),
-        refused=run.refused,
-        gpu_hours=sum(now.gpus * (then.time - now.time) for now, then in pairwise(run.moments)) / 3600,
-        latency_p95_by_window=[np.percentile(each, 95) if each.size else None for each in windows],
-        replicas=run.moments,
-        changes=run.controller.changes,
+        first_token_p95=np.percentile(simulation.first_token_latencies, 95),
+        refused=simulation.num_refused,
+        gpu_hours=gpu_seconds / 3600,
+        latency_p95_by_window=[np.percentile(window, 95) if window.size else None for window in windows],
+        replicas=history,
+        changes=simulation.controller.changes,
     )

@@ -1,4 +1,4 @@
-"""What is simulated: an operator's settings, on hardware that costs what a profile says."""
+"""What is simulated: an operator's config, on hardware that costs what a profile says."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ from leadout.cluster.resources import dedicated_drafter_gpus
 from leadout.config import Config, router_settings
 from leadout.engine.config import EngineSettings
 from leadout.policy.admission import Policy
-from leadout.tools.simulate.profile import Profile
+from leadout.tools.simulate.profile import CostProfile
 
-_EXAMPLE_POOL = [
+_DEFAULT_DEPLOYMENTS = [
     {"name": "Target", "autoscaling_config": {"min_replicas": 1, "max_replicas": 4}},
     {"name": "Drafter", "autoscaling_config": {"max_replicas": 1, "target_ongoing_requests": 32}},
 ]
@@ -21,45 +21,59 @@ _EXAMPLE_POOL = [
 
 @dataclass(frozen=True)
 class System:
-    profile: Profile
+    profile: CostProfile
     settings: EngineSettings
     policy: Policy
-    places: int  # for requests on one target, running and waiting
+    max_requests_per_target: int  # running and waiting
     scaling: dict[str, AutoscalingConfig]  # of Target, and of Drafter unless drafting is inline or off
-    drafter_gpus: int
+    drafter_gpus: int  # that one Drafter replica has to itself
     max_gpus: float
-    start_up: float
+    start_up_seconds: float
 
     @classmethod
-    def load(cls, path: Path | None, profile: Profile, start_up: float) -> "System":
+    def load(cls, path: Path | None, profile: CostProfile, start_up_seconds: float) -> "System":
+        """The system in the config file at `path`, or without one a pool of 1 to 4 targets and a drafter."""
         config = Config.load(path)
         if path is None:
-            config = Config.parse({"applications": [config.application | {"deployments": _EXAMPLE_POOL}]})
-        config.application["args"]["device"] = "gpu"  # on a CPU too, a replica counts as its cards
+            application = config.application | {"deployments": _DEFAULT_DEPLOYMENTS}
+            config = Config.parse({"applications": [application]})
+        config.application["args"]["device"] = "gpu"  # so that a CPU config's replicas count as GPUs too
         config = place(config, math.inf)
-        settings, deployments = config.settings, config.deployments
+        settings = config.settings
+        deployments = config.deployments
         router = router_settings(deployments.pop("Router")["user_config"])
+
         speculative = settings.speculative_config
-        if not (profile.draft and profile.acceptance and speculative and speculative.method != "ngram"):
+        has_drafter_model = speculative is not None and speculative.method != "ngram"
+        if not (has_drafter_model and profile.draft and profile.acceptance):
             settings = replace(settings, speculative_config=None)
             deployments.pop("Drafter", None)
         scaling = {
-            name: AutoscalingConfig(**each["autoscaling_config"]) for name, each in deployments.items()
+            name: AutoscalingConfig(**deployment["autoscaling_config"])
+            for name, deployment in deployments.items()
         }
-        budget = config.application["autoscaling_policy"].get("policy_kwargs", {}).get("max_gpus") or math.inf
-        policy = settings.policy(router.policy, router.table)
-        places = settings.max_num_seqs + router.max_waiting_requests
+        autoscaler_options = config.application["autoscaling_policy"].get("policy_kwargs", {})
         return cls(
-            profile, settings, policy, places, scaling, dedicated_drafter_gpus(config), budget, start_up
+            profile=profile,
+            settings=settings,
+            policy=settings.policy(router.policy, router.table),
+            max_requests_per_target=settings.max_num_seqs + router.max_waiting_requests,
+            scaling=scaling,
+            drafter_gpus=dedicated_drafter_gpus(config),
+            max_gpus=autoscaler_options.get("max_gpus") or math.inf,
+            start_up_seconds=start_up_seconds,
         )
 
-    def with_block(self, size: int) -> "System":
-        """With no guesses at all, it needs no drafters."""
-        scaling = self.scaling if size else {"Target": self.scaling["Target"]}
-        return replace(self, policy=Policy("fixed", size), scaling=scaling)
+    def with_block_size(self, block_size: int) -> "System":
+        """This system under the `fixed` policy. At block size 0 it has no Drafter deployment."""
+        scaling = self.scaling if block_size else {"Target": self.scaling["Target"]}
+        return replace(self, policy=Policy("fixed", block_size), scaling=scaling)
 
     def with_replicas(self, targets: int, drafters: int) -> "System":
-        keys = "min_replicas", "max_replicas", "initial_replicas"
-        fixed = {"Target": dict.fromkeys(keys, targets), "Drafter": dict.fromkeys(keys, drafters)}
-        scaling = {name: each.model_copy(update=fixed[name]) for name, each in self.scaling.items()}
+        """This system with constant replica counts."""
+        counts = {"Target": targets, "Drafter": drafters}
+        scaling = {}
+        for name, config in self.scaling.items():
+            bounds = dict.fromkeys(("min_replicas", "max_replicas", "initial_replicas"), counts[name])
+            scaling[name] = config.model_copy(update=bounds)
         return replace(self, scaling=scaling)

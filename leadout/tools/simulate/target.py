@@ -1,4 +1,8 @@
-"""A simulated target. It advances by stretches of like steps, in which requests gain their mean tokens."""
+"""A simulated target.
+
+It does not run step by step. It advances by stretches of steps that all have the same batch, and in each of
+those steps a request generates its expected number of tokens, which may be fractional.
+"""
 
 import math
 from collections import deque
@@ -8,157 +12,232 @@ from functools import cache
 
 from leadout.autoscale.advisor import TargetLoad
 from leadout.policy.admission import Arrival, Decision
+from leadout.tools.simulate.cached_planner import CachedPlanner
 from leadout.tools.simulate.system import System
-from leadout.tools.simulate.tactics import Tactics
-from leadout.tools.simulate.trace import Request
+from leadout.tools.simulate.trace import TraceRequest
 
-_IN_STEP, _ENDLESS, _ROUNDING = math.inf, 1 << 20, 1e-6
-_MOST_STEPS = 64  # in a stretch, since attention costs more as contexts grow
+_CAUGHT_UP = math.inf  # as `drafter_tokens`, while the drafter drafts every step
+_ENDLESS_REPLY = 1 << 20  # tokens
+_EPSILON = 1e-6  # tokens; a remainder below this is rounding error
+_MAX_STRETCH_STEPS = 64  # since attention costs more as contexts grow
 
 
 @dataclass(eq=False, slots=True)
-class Job:
-    request: Request
+class SimulatedSequence:
+    request: TraceRequest
     decision: Decision
-    entry: AbstractContextManager[None]  # in the Router's ledger
-    length: int  # of its prompt and its whole reply
-    unread: int  # prompt tokens
-    left: float  # reply tokens
-    drafter_read: float = 0.0
-    gain: float = 1.0  # tokens a step
-    first_token: float = 0.0
+    load_entry: AbstractContextManager[None]  # in the Router's load table, to be exited when it finishes
+    final_length: int  # of its prompt and its whole reply
+    prefill_left: int  # prompt tokens
+    reply_left: float  # tokens
+    drafter_tokens: float = 0.0  # that the drafter has in its KV cache
+    tokens_per_step: float = 1.0
+    first_token_time: float = 0.0
 
     @property
-    def lag(self) -> int:
-        return max(round(self.length - self.left - self.drafter_read), 1)
+    def length(self) -> float:
+        """The tokens of its prompt and of its reply so far."""
+        return self.final_length - self.reply_left
+
+    @property
+    def drafter_lag(self) -> int:
+        """The tokens that the drafter must prefill before it can draft."""
+        return max(round(self.length - self.drafter_tokens), 1)
 
 
-class Target:
-    def __init__(self, system: System, tactics: Tactics) -> None:
-        self._system, self.tactics, self.has_drafter = system, tactics, False
-        self._room, self._budget = system.profile.kv_tokens, system.settings.token_budget
-        self._most_running = min(system.settings.max_num_seqs, self._budget)
-        self._waiting: deque[Job] = deque()
-        self._reading: deque[Job] = deque()
-        self._decoding: list[Job] = []
-        self._began = self._step_s = 0.0
-        self._steps = self._chunk = self._demand = self.depth = 0
-        self.due = math.inf  # when this stretch ends
+class SimulatedTarget:
+    def __init__(self, system: System, planner: CachedPlanner) -> None:
+        self.planner = planner
+        self.has_drafter = False
+        self.queue_depth = 0  # running and waiting
+        self.stretch_end = math.inf  # the time at which to call `advance`; infinite while it is idle
+        self._system = system
+        self._free_kv_tokens = system.profile.kv_tokens
+        self._token_budget = system.settings.token_budget
+        self._max_running = min(system.settings.max_num_seqs, self._token_budget)
+        self._waiting: deque[SimulatedSequence] = deque()
+        self._prefilling: deque[SimulatedSequence] = deque()
+        self._decoding: list[SimulatedSequence] = []
+        # The stretch in progress.
+        self._stretch_start = 0.0
+        self._num_steps = 0
+        self._step_seconds = 0.0
+        self._prefill_chunk = 0  # tokens in each step
+        self._num_wanting_drafts = 0
 
-    def add(self, request: Request, entry: AbstractContextManager[None], now: float) -> None:
-        _, prompt, reply = request
-        self.depth += 1
-        decision = self._system.policy.decide(Arrival(self.depth, prompt, reply))
-        self._waiting.append(Job(request, decision, entry, prompt + reply, prompt, reply))
-        if self.due == math.inf:
-            self._steps, self.due = 0, now
-        elif self._steps:  # it is seen once the step in progress ends
-            self._steps = min(max(math.ceil((now - self._began) / self._step_s), 1), self._steps)
-            self.due = max(self._began + self._steps * self._step_s, now)
+    def add(self, request: TraceRequest, load_entry: AbstractContextManager[None], now: float) -> None:
+        """Queue a request, and cut the stretch short so that it is scheduled after the step in progress."""
+        self.queue_depth += 1
+        arrival = Arrival(self.queue_depth, request.prompt_tokens, request.reply_tokens)
+        sequence = SimulatedSequence(
+            request=request,
+            decision=self._system.policy.decide(arrival),
+            load_entry=load_entry,
+            final_length=request.prompt_tokens + request.reply_tokens,
+            prefill_left=request.prompt_tokens,
+            reply_left=request.reply_tokens,
+        )
+        self._waiting.append(sequence)
+        if self.stretch_end == math.inf:
+            self._num_steps = 0
+            self.stretch_end = now
+        elif self._num_steps:
+            steps_begun = max(math.ceil((now - self._stretch_start) / self._step_seconds), 1)
+            self._num_steps = min(steps_begun, self._num_steps)
+            self.stretch_end = max(self._stretch_start + self._num_steps * self._step_seconds, now)
 
-    def advance(self) -> list[Job]:
-        """Ends this stretch and begins the next. Returns the jobs that are done."""
-        steps, read = self._steps, self._steps * self._chunk
-        for job in self._decoding:
-            job.left -= job.gain * steps
-        while self._reading and read >= self._reading[0].unread:
-            job = self._reading.popleft()
-            read, job.left, job.first_token = read - job.unread, job.left - 1, self.due
-            self._decoding.append(job)
-        if self._reading:
-            self._reading[0].unread -= read
-        done = [job for job in self._decoding if job.left < _ROUNDING]
-        for job in done:
-            self._decoding.remove(job)
-            self._room += job.length
-        self.depth -= len(done)
-        self._plan()
-        return done
+    def advance(self) -> list[SimulatedSequence]:
+        """Apply the stretch that has ended, and schedule the next. Return the sequences that finished."""
+        for sequence in self._decoding:
+            sequence.reply_left -= sequence.tokens_per_step * self._num_steps
+
+        prefilled = self._num_steps * self._prefill_chunk
+        while self._prefilling and prefilled >= self._prefilling[0].prefill_left:
+            sequence = self._prefilling.popleft()
+            prefilled -= sequence.prefill_left
+            sequence.reply_left -= 1
+            sequence.first_token_time = self.stretch_end
+            self._decoding.append(sequence)
+        if self._prefilling:
+            self._prefilling[0].prefill_left -= prefilled
+
+        finished = [sequence for sequence in self._decoding if sequence.reply_left < _EPSILON]
+        for sequence in finished:
+            self._decoding.remove(sequence)
+            self._free_kv_tokens += sequence.final_length
+        self.queue_depth -= len(finished)
+        self._admit_waiting()
+        self._schedule_stretch()
+        return finished
 
     def load(self) -> TargetLoad:
-        tokens = sum([job.length - job.left for job in (*self._waiting, *self._reading, *self._decoding)])
+        """The metrics that a real target reports to the autoscaler."""
+        num_tokens = sum(sequence.length for sequence in (*self._waiting, *self._prefilling, *self._decoding))
         return TargetLoad(
-            queue_depth=self.depth,
-            drafting=self._demand,
-            kv_pressure=tokens / self._system.profile.kv_tokens,
+            queue_depth=self.queue_depth,
+            drafting=self._num_wanting_drafts,
+            kv_pressure=num_tokens / self._system.profile.kv_tokens,
             gpus=self._system.settings.tensor_parallel_size,
             drafter_gpus=self._system.drafter_gpus,
         )
 
-    def _plan(self) -> None:
-        waiting, reading, decoding = self._waiting, self._reading, self._decoding
-        while waiting and self.depth - len(waiting) < self._most_running and waiting[0].length <= self._room:
-            self._room -= waiting[0].length
-            reading.append(waiting.popleft())
-        self._began, self.due, self._demand = self.due, math.inf, 0
-        if not self.depth:
+    def _admit_waiting(self) -> None:
+        """Start waiting sequences in order. Each reserves room for its whole reply, so none is preempted."""
+        while self._waiting:
+            num_running = self.queue_depth - len(self._waiting)
+            if num_running >= self._max_running or self._waiting[0].final_length > self._free_kv_tokens:
+                return
+            sequence = self._waiting.popleft()
+            self._free_kv_tokens -= sequence.final_length
+            self._prefilling.append(sequence)
+
+    def _schedule_stretch(self) -> None:
+        """Choose the next stretch's batch, and run it until a prefill or a reply would end."""
+        self._stretch_start = self.stretch_end
+        self.stretch_end = math.inf
+        self._num_wanting_drafts = 0
+        if not self.queue_depth:
             return
-        steps, self._chunk, attended = self._plan_prompts() if reading else (_MOST_STEPS, 0, 0.0)
-        tokens = drafting_s = 0.0
-        if decoding:
-            context = sum([job.length - job.left for job in decoding]) / len(decoding)
-            guesses, drafting_s = self._plan_guesses(_roughly(int(context)))
-            tokens = len(decoding) + guesses
-            attended += tokens * context
-            steps = min(steps, math.ceil(min([job.left / job.gain for job in decoding]) - _ROUNDING / 100))
-        verifying_s = self.tactics.pass_seconds(round(tokens) + self._chunk)
-        self._step_s = drafting_s + verifying_s + self.tactics.verify.per_attended * attended
-        self._steps, self.due = steps, self._began + steps * self._step_s
 
-    def _plan_prompts(self) -> tuple[int, int, float]:
-        """Steps until a prompt has been read, the prompt tokens in each, and the pairs that those attend."""
-        first, spare = self._reading[0], self._budget - len(self._decoding)
-        if len(self._reading) == 1:
-            steps = math.ceil(first.unread / spare)
-            chunk = math.ceil(first.unread / steps)
+        num_steps = _MAX_STRETCH_STEPS
+        attended = 0.0  # pairs of a token and an earlier one, in a step
+        self._prefill_chunk = 0
+        if self._prefilling:
+            num_steps, self._prefill_chunk, attended = self._schedule_prefill()
+
+        decode_tokens = 0.0
+        draft_seconds = 0.0
+        if self._decoding:
+            context_length = sum([sequence.length for sequence in self._decoding]) / len(self._decoding)
+            draft_tokens, draft_seconds = self._schedule_drafts(_round_to_bits(int(context_length)))
+            decode_tokens = len(self._decoding) + draft_tokens
+            attended += decode_tokens * context_length
+            steps_left = min([sequence.reply_left / sequence.tokens_per_step for sequence in self._decoding])
+            num_steps = min(num_steps, math.ceil(steps_left - _EPSILON / 100))
+
+        verify_seconds = self.planner.verify_seconds(round(decode_tokens) + self._prefill_chunk)
+        self._step_seconds = draft_seconds + verify_seconds + self.planner.verify_cost.per_attended * attended
+        self._num_steps = num_steps
+        self.stretch_end = self._stretch_start + num_steps * self._step_seconds
+
+    def _schedule_prefill(self) -> tuple[int, int, float]:
+        """Return the steps until the first prefill ends, their chunk size, and a chunk's attended pairs."""
+        first = self._prefilling[0]
+        budget = self._token_budget - len(self._decoding)
+        if len(self._prefilling) == 1:
+            num_steps = math.ceil(first.prefill_left / budget)
+            chunk = math.ceil(first.prefill_left / num_steps)
         else:
-            steps, chunk = max(first.unread // spare, 1), min(spare, sum(job.unread for job in self._reading))
-        return steps, chunk, chunk * (first.request.prompt_tokens - first.unread + (steps - 1) * chunk / 2)
+            num_steps = max(first.prefill_left // budget, 1)
+            chunk = min(budget, sum(sequence.prefill_left for sequence in self._prefilling))
+        mean_context_length = first.request.prompt_tokens - first.prefill_left + (num_steps - 1) * chunk / 2
+        return num_steps, chunk, chunk * mean_context_length
 
-    def _plan_guesses(self, context: int) -> tuple[float, float]:
-        """Sets each job's gain. Returns the guesses verified in a step, and the seconds to draft them."""
-        decoding, tactics = self._decoding, self.tactics
-        crowd = _roughly(len(decoding) + len(self._reading), 3)
-        wanting = self._wanting(crowd, context)
-        self._demand = len(wanting)
-        if not (wanting and self.has_drafter):
-            for job in decoding:
-                job.gain, job.drafter_read = 1.0, min(job.drafter_read, job.length - job.left - 1)
+    def _schedule_drafts(self, context_length: int) -> tuple[float, float]:
+        """Set each sequence's `tokens_per_step`. Return a step's draft tokens, and the time to draft them."""
+        num_running = _round_to_bits(len(self._decoding) + len(self._prefilling), 3)
+        drafting = self._wanting_drafts(num_running, context_length)
+        self._num_wanting_drafts = len(drafting)
+        if not drafting or not self.has_drafter:
+            for sequence in self._decoding:
+                sequence.tokens_per_step = 1.0
+                sequence.drafter_tokens = min(sequence.drafter_tokens, sequence.length - 1)
             return 0.0, 0.0
-        for job in wanting:
-            if job.drafter_read != _IN_STEP:
-                self._catch_up(job)
-        if decoding[0].decision.revisable:
-            others = _roughly(len(decoding) - len(wanting) + self._chunk, 2)
-            size, gain, seconds = tactics.block(crowd, context, _roughly(len(wanting), 3), others)
-            for job in wanting:
-                job.gain = gain
-            return size * len(wanting), seconds
-        sizes = [min(job.decision.block_size, math.ceil(job.left) - 1) for job in wanting]
-        for job, size in zip(wanting, sizes, strict=True):
-            job.gain = tactics.gains[size]
-        return sum(sizes), tactics.drafting_seconds(tuple(sorted(sizes)), context)
 
-    def _wanting(self, crowd: int, context: int) -> list[Job]:
-        decoding, drafts = self._decoding, self.tactics.drafts
-        if not decoding[0].decision.revisable:
-            return [job for job in decoding if job.decision.block_size]
+        for sequence in drafting:
+            if sequence.drafter_tokens != _CAUGHT_UP:
+                self._prefill_drafter(sequence)
+
+        if self._is_policy_auto():
+            num_other_tokens = _round_to_bits(len(self._decoding) - len(drafting) + self._prefill_chunk, 2)
+            num_drafting = _round_to_bits(len(drafting), 3)
+            plan = self.planner.plan_drafts(num_running, context_length, num_drafting, num_other_tokens)
+            for sequence in drafting:
+                sequence.tokens_per_step = plan.tokens_per_step
+            return plan.draft_tokens * len(drafting), plan.draft_seconds
+
+        block_sizes = []
+        for sequence in drafting:
+            block_size = min(sequence.decision.block_size, math.ceil(sequence.reply_left) - 1)
+            sequence.tokens_per_step = self.planner.tokens_per_step[block_size]
+            block_sizes.append(block_size)
+        return sum(block_sizes), self.planner.draft_seconds(tuple(sorted(block_sizes)), context_length)
+
+    def _is_policy_auto(self) -> bool:
+        """Whether the planner sets block sizes each step. One policy admitted all the sequences."""
+        return self._decoding[0].decision.revisable
+
+    def _wanting_drafts(self, num_running: int, context_length: int) -> list[SimulatedSequence]:
+        """The decoding sequences that would draft if there were a drafter."""
+        if not self._is_policy_auto():
+            return [sequence for sequence in self._decoding if sequence.decision.block_size]
+        should_draft = self.planner.should_draft
+        if not should_draft(num_running, context_length, 1, _ENDLESS_REPLY):  # not even in the best case
+            return []
+
+        def repays_drafter_prefill(sequence: SimulatedSequence) -> bool:
+            lag = _round_to_bits(sequence.drafter_lag)
+            return should_draft(
+                num_running, context_length, lag, _round_to_bits(math.ceil(sequence.reply_left))
+            )
+
         return [
-            job
-            for job in (decoding if drafts(crowd, context, 1, _ENDLESS) else ())
-            if job.drafter_read == _IN_STEP
-            or drafts(crowd, context, _roughly(job.lag), _roughly(math.ceil(job.left)))
+            sequence
+            for sequence in self._decoding
+            if sequence.drafter_tokens == _CAUGHT_UP or repays_drafter_prefill(sequence)
         ]
 
-    def _catch_up(self, job: Job) -> None:
-        """The whole batch waits while the drafter reads what it has missed."""
-        context, lag, draft = job.length - job.left, job.lag, self.tactics.draft
-        self._began += draft.seconds(lag, round(lag * (context - lag / 2))) - draft.seconds(1)
-        job.drafter_read = _IN_STEP
+    def _prefill_drafter(self, sequence: SimulatedSequence) -> None:
+        """Delay the whole stretch while the drafter prefills the tokens that it has missed."""
+        lag = sequence.drafter_lag
+        attended = round(lag * (sequence.length - lag / 2))
+        draft_cost = self.planner.draft_cost
+        self._stretch_start += draft_cost.seconds(lag, attended) - draft_cost.seconds(1)
+        sequence.drafter_tokens = _CAUGHT_UP
 
 
 @cache
-def _roughly(number: int, bits: int = 1) -> int:
-    """To that many significant bits."""
+def _round_to_bits(number: int, bits: int = 1) -> int:
+    """Round to so many significant bits, so that similar steps share an entry in the planner's cache."""
     unit = 1 << max(number.bit_length() - bits, 0)
     return round(number / unit) * unit

@@ -6,8 +6,7 @@ import json
 import math
 import random
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,85 +14,116 @@ from typing import NamedTuple
 
 from leadout.errors import LeadoutError
 
-# The share of the peak rate, as the trace goes from 0 to 1.
+# The request rate as a fraction of its peak, as `progress` through the trace goes from 0 to 1.
 SHAPES: dict[str, Callable[[float], float]] = {
-    "burst": lambda along: 1.0 if 0.15 <= along < 0.18 or 0.45 <= along < 0.7 else 0.15,
-    "daily": lambda along: 0.55 - 0.45 * math.cos(2 * math.pi * along),
-    "steady": lambda along: 1.0,
+    "burst": lambda progress: 1.0 if 0.15 <= progress < 0.18 or 0.45 <= progress < 0.7 else 0.15,
+    "daily": lambda progress: 0.55 - 0.45 * math.cos(2 * math.pi * progress),
+    "steady": lambda progress: 1.0,
 }
-_MOST_REQUESTS, _MOST_DAYS = 20_000_000, 31
-_LENGTH_SPREAD = 0.5  # of the logarithm: nine lengths in ten are from 0.4 to 2 times the mean
+_MAX_REQUESTS = 20_000_000
+_MAX_DAYS = 31
+_MAX_SECONDS = 1e10  # a larger time is a Unix time in milliseconds
+_LENGTH_SIGMA = 0.5  # of the logarithm: nine lengths in ten are from 0.4 to 2 times the mean
 
 
-class Request(NamedTuple):
-    time: float
+class TraceRequest(NamedTuple):
+    """One request of a trace. The field names are the CSV file's column names."""
+
+    time: float  # of its arrival, in seconds
     prompt_tokens: int
     reply_tokens: int
 
 
-def shaped(name: str, peak: float, seconds: int, typical: Request, room: int, seed: int) -> list[Request]:
-    """Poisson arrivals, with log-normal lengths whose means are `typical`, cut to fit in `room`."""
-    if peak * seconds >= _MOST_REQUESTS:
-        raise LeadoutError(f"--rate and --minutes must make fewer than {_MOST_REQUESTS:,} requests")
-    chance, shape, time = random.Random(seed), SHAPES[name], 0.0
-    requests: list[Request] = []
+def generate_trace(
+    shape: str, peak_rate: float, seconds: int, typical: TraceRequest, max_length: int, seed: int
+) -> list[TraceRequest]:
+    """Poisson arrivals, with log-normal lengths whose means are `typical`'s, cut to `max_length` in all."""
+    if peak_rate * seconds >= _MAX_REQUESTS:
+        raise LeadoutError(f"--rate and --minutes must make fewer than {_MAX_REQUESTS:,} requests")
+    rng = random.Random(seed)
 
-    def around(mean: int) -> int:
-        return max(round(mean * chance.lognormvariate(-(_LENGTH_SPREAD**2) / 2, _LENGTH_SPREAD)), 1)
+    def sample_length(mean: int) -> int:
+        return max(round(mean * rng.lognormvariate(-(_LENGTH_SIGMA**2) / 2, _LENGTH_SIGMA)), 1)
 
+    requests: list[TraceRequest] = []
+    time = 0.0
     while time < seconds:
-        if not requests or chance.random() < shape(time / seconds):
-            prompt = min(around(typical.prompt_tokens), room - 1)
-            requests.append(Request(time, prompt, min(around(typical.reply_tokens), room - prompt)))
-        time += chance.expovariate(peak)
+        # Arrivals at the peak rate are thinned to the shape. The first is kept, so that no trace is empty.
+        if not requests or rng.random() < SHAPES[shape](time / seconds):
+            prompt_tokens = min(sample_length(typical.prompt_tokens), max_length - 1)
+            reply_tokens = min(sample_length(typical.reply_tokens), max_length - prompt_tokens)
+            requests.append(TraceRequest(time, prompt_tokens, reply_tokens))
+        time += rng.expovariate(peak_rate)
     return requests
 
 
-def read_trace(path: Path) -> list[Request]:
-    """In order of arrival, with the first at time 0."""
+def read_trace(path: Path) -> list[TraceRequest]:
+    """Read a CSV file's requests in order of arrival, with the first at time 0."""
     try:
         data = path.read_bytes()
-        requests = [*_parse(data.decode(json.detect_encoding(data), errors="replace"))]
     except OSError as error:
         raise LeadoutError(f"cannot read {path}: {error.strerror}; built in: {', '.join(SHAPES)}") from error
-    except ValueError as error:
-        raise LeadoutError(f"{path}, {error}") from error
+    # The columns that are read hold only ASCII, so it does not matter what becomes of other characters.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    first_line = text.lstrip().partition("\n")[0]
+    delimiter = max(",;\t", key=first_line.count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+
+    columns: list[str] = []
+    requests = []
+    try:
+        for row in reader:
+            cells = [cell.strip(" \t\xa0\ufeff") for cell in row]
+            if not any(cells):
+                continue
+            if columns:
+                requests.append(_parse_request(columns, cells))
+            else:
+                columns = _parse_header(cells)
+    except (ValueError, csv.Error) as error:
+        raise LeadoutError(f"{path}, line {reader.line_num}: {error}") from error
     if not requests:
         raise LeadoutError(f"{path} holds no requests")
+
     requests.sort(key=lambda request: request.time)
-    if (days := (requests[-1].time - requests[0].time) / 86400) > _MOST_DAYS:
-        raise LeadoutError(f"{path} spans {days:.0f} days, over {_MOST_DAYS}; is its time in seconds?")
-    return [request._replace(time=request.time - requests[0].time) for request in requests]
+    start = requests[0].time
+    days = (requests[-1].time - start) / 86400
+    if days > _MAX_DAYS:
+        raise LeadoutError(f"{path} spans {days:.0f} days, over {_MAX_DAYS}; is its time in seconds?")
+    return [request._replace(time=request.time - start) for request in requests]
 
 
-def _parse(text: str) -> Iterator[Request]:
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = (cells for line in lines if any(cells := [cell.strip(" \t\xa0\ufeff") for cell in line]))
-    try:
-        headings = [re.sub(r"[ -]", "_", cell.lower()) for cell in next(rows, Request._fields)]
-        if any(headings.count(name) != 1 for name in Request._fields):
-            raise ValueError("the first line must name the columns time, prompt_tokens and reply_tokens")
-        for row in rows:
-            if any(row[len(headings) :]):
-                raise ValueError(f"{len(row)} values for {len(headings)} columns")
-            cell = defaultdict(str, zip(headings, row, strict=False))
-            yield Request(_seconds(cell["time"]), _count(cell["prompt_tokens"]), _count(cell["reply_tokens"]))
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"line {lines.line_num}: {error}") from error
+def _parse_header(cells: list[str]) -> list[str]:
+    """Return the column names, with "Reply Tokens" or "reply-tokens" spelt as "reply_tokens"."""
+    columns = [re.sub(r"[ -]", "_", cell.lower()) for cell in cells]
+    if any(columns.count(name) != 1 for name in TraceRequest._fields):
+        raise ValueError("the first line must name the columns time, prompt_tokens and reply_tokens")
+    return columns
 
 
-def _seconds(text: str) -> float:
+def _parse_request(columns: list[str], cells: list[str]) -> TraceRequest:
+    if any(cells[len(columns) :]):
+        raise ValueError(f"{len(cells)} values for {len(columns)} columns")
+    values = dict(zip(columns, cells, strict=False))
+    return TraceRequest(
+        time=_parse_time(values.get("time", "")),
+        prompt_tokens=_parse_token_count(values.get("prompt_tokens", "")),
+        reply_tokens=_parse_token_count(values.get("reply_tokens", "")),
+    )
+
+
+def _parse_time(text: str) -> float:
+    """Seconds, from a number of them or from an ISO 8601 date, which is in UTC unless it says otherwise."""
     with suppress(ValueError):
-        if 0 <= float(text) < 1e10:  # beyond that, it is a Unix time in milliseconds
+        if 0 <= float(text) < _MAX_SECONDS:
             return float(text)
     with suppress(ValueError):
-        moment = datetime.fromisoformat(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        date = datetime.fromisoformat(text)
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
     raise ValueError(f"time must be seconds, as 12.5, or a date, as 2025-03-01T09:30:00, not {text!r:.40}")
 
 
-def _count(text: str) -> int:
+def _parse_token_count(text: str) -> int:
     if not re.fullmatch(r"0*[1-9]\d*(\.0)?", text):  # 1.000 may be a thousand
         raise ValueError(f"a count of tokens must be a whole number from 1, not {text!r:.40}")
     return int(text.removesuffix(".0"))

@@ -1,4 +1,4 @@
-"""The report for people: a table, and a picture of the trace over time."""
+"""The report for people: a table, and a plot over time."""
 
 import math
 from collections.abc import Sequence
@@ -11,39 +11,49 @@ from rich import box
 from rich.table import Column, Table
 
 from leadout.tools.bench.page import COLOURS
-from leadout.tools.simulate.report import WINDOWS, Report, window_seconds
-from leadout.tools.simulate.trace import Request
+from leadout.tools.simulate.report import NUM_WINDOWS, SimulationReport, window_seconds
+from leadout.tools.simulate.trace import TraceRequest
 
-_HEADINGS = "median s", "p95 s", "first token p95 s", "refused", "GPU-hours"
+_HEADINGS = ("median s", "p95 s", "first token p95 s", "refused", "GPU-hours")
 
 
-def table(report: Report) -> Table:
-    columns = (Column(heading, justify="right") for heading in _HEADINGS)
-    grid = Table("arm", *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+def render_table(report: SimulationReport) -> Table:
+    columns = [Column(heading, justify="right") for heading in _HEADINGS]
+    table = Table(
+        "arm", *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
     for row in report.rows:
-        times = (f"{each:.2f}" for each in (row.latency_median, row.latency_p95, row.first_token_p95))
-        grid.add_row(row.arm, *times, str(row.refused), f"{row.gpu_hours:.2f}")
-    return grid
+        times = [f"{seconds:.2f}" for seconds in (row.latency_median, row.latency_p95, row.first_token_p95)]
+        table.add_row(row.arm, *times, str(row.refused), f"{row.gpu_hours:.2f}")
+    return table
 
 
-def picture(report: Report, requests: Sequence[Request]) -> Figure:
-    figure, width = Figure(figsize=(10, 8), layout="constrained"), window_seconds(requests)
-    traffic, gpus, latency = figure.subplots(3, sharex=True, height_ratios=[1, 2, 2])
-    arrivals, edges = np.histogram([each.time for each in requests], WINDOWS, (0, width * WINDOWS))
-    traffic.stairs(arrivals / width, edges / 60, fill=True, color="#cccccc")
-    for place, (row, colour) in enumerate(zip(report.rows, cycle(["black", *COLOURS[:-2]]))):
-        style = {"color": colour, "linewidth": 1.2 if place else 3}
-        moments = np.array(row.replicas)
-        gpus.step(moments[:, 0] / 60, moments[:, -1], where="post", **style)
-        times = [each or math.nan for each in row.latency_p95_by_window]
+def render_plot(report: SimulationReport, requests: Sequence[TraceRequest]) -> Figure:
+    """Three panels over time: the request rate, and each arm's GPUs and p95 latency."""
+    figure = Figure(figsize=(10, 8), layout="constrained")
+    traffic_axes, gpu_axes, latency_axes = figure.subplots(3, sharex=True, height_ratios=[1, 2, 2])
+    window = window_seconds(requests)
+    arrival_times = [request.time for request in requests]
+    arrivals, edges = np.histogram(arrival_times, NUM_WINDOWS, (0, window * NUM_WINDOWS))
+    traffic_axes.stairs(arrivals / window, edges / 60, fill=True, color="#cccccc")
+
+    window_centres = (edges[1:] - window / 2) / 60
+    colours = cycle(["black", *COLOURS[:-2]])
+    for row in report.rows:
+        is_configured_system = row is report.rows[0]
+        style = {"color": next(colours), "linewidth": 3 if is_configured_system else 1.2}
+        minutes = [counts.time / 60 for counts in row.replicas]
+        gpu_axes.step(minutes, [counts.gpus for counts in row.replicas], where="post", **style)
+        latencies = [p95 or math.nan for p95 in row.latency_p95_by_window]
         label = f"{row.arm}: {row.gpu_hours:.2f} GPU-hours"
-        latency.plot((edges[1:] - width / 2) / 60, times, marker=".", markersize=3, label=label, **style)
-    traffic.set(ylabel="requests a second")
-    gpus.set(ylabel="GPUs", ylim=0)
-    gpus.yaxis.set_major_locator(MaxNLocator(integer=True))
-    latency.set(ylabel="p95 latency, s", yscale="log", xlabel="minutes", xlim=(0, edges[-1] / 60))
-    latency.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
-    latency.yaxis.set_major_formatter("{x:g}")
+        latency_axes.plot(window_centres, latencies, marker=".", markersize=3, label=label, **style)
+
+    traffic_axes.set(ylabel="requests a second")
+    gpu_axes.set(ylabel="GPUs", ylim=0)
+    gpu_axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    latency_axes.set(ylabel="p95 latency, s", yscale="log", xlabel="minutes", xlim=(0, edges[-1] / 60))
+    latency_axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
+    latency_axes.yaxis.set_major_formatter("{x:g}")
     figure.suptitle(f"Simulated: {report.traffic}\nCosts: {report.costs}", fontsize=10, parse_math=False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
