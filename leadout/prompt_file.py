@@ -25,7 +25,7 @@ _DROPPED_FIELDS = {
     "cache_prompt",
 }
 
-_HEAD_CHARACTERS = 1 << 16
+_HEAD_BYTES = 1 << 18
 _STARTS_LIKE_JSON = re.compile(r'\[?\s*\{\s*"')
 _STARTS_LIKE_MULTILINE_JSON = re.compile(r"\[|\{[ \t]*\n")
 _BEFORE_FIRST_ENTRY = re.compile(r"\s*\[?")
@@ -66,10 +66,13 @@ def stream_prompts(path: Path, on_error: ErrorHandler) -> Iterator[Prompt]:
     A file with one record a line is read a line at a time. A JSON array is read into memory whole.
     """
     try:
-        with _open_text(path) as file:
-            head = file.read(_HEAD_CHARACTERS).lstrip()
-            file.seek(0)
-            is_json = path.suffix.lower() in _JSON_SUFFIXES or bool(_STARTS_LIKE_JSON.match(head))
+        with path.open("rb") as binary_file:
+            head_bytes = binary_file.read(_HEAD_BYTES)
+        encoding = json.detect_encoding(head_bytes)
+        head = head_bytes.decode(encoding, errors="replace").lstrip()
+        is_json = path.suffix.lower() in _JSON_SUFFIXES or bool(_STARTS_LIKE_JSON.match(head))
+        # Bad bytes are escaped, so that they spoil only their own record.
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
             if is_json and _STARTS_LIKE_MULTILINE_JSON.match(head):
                 records = _split_json_entries(file.read(), on_error)
             else:
@@ -86,13 +89,6 @@ def stream_prompts(path: Path, on_error: ErrorHandler) -> Iterator[Prompt]:
         on_error(f"the rest of the file is {_NOT_TEXT_MESSAGE}")
     except OSError as error:
         raise LeadoutError(f"cannot read {path}: {error.strerror or error}") from error
-
-
-def _open_text(path: Path) -> TextIO:
-    """Open a UTF-8, UTF-16 or UTF-32 file, in such a way that a bad byte spoils only its own record."""
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    return path.open(encoding=encoding, errors="surrogateescape")
 
 
 def _split_lines(file: TextIO) -> Iterator[tuple[str, str]]:
