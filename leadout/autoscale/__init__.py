@@ -1,4 +1,7 @@
-"""Replica counts as functions of load. This runs inside Serve's controller: no torch, and no waiting."""
+"""Replica counts as functions of load.
+
+Serve pickles this package by value and runs it in its controller, so it must not import torch or block.
+"""
 
 from leadout.autoscale.autoscaler import Autoscaler
 

@@ -1,15 +1,17 @@
-"""Turns what Serve reports of each deployment into the count to ask for. Time comes with the reports."""
+"""Turns what Serve reports of each deployment into a replica count. The time comes with the reports."""
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 from leadout.autoscale import counts
-from leadout.autoscale.counts import NO_DRAFTERS, Demand, ReplicaAsk, ReplicaPool
+from leadout.autoscale.counts import NO_DRAFTERS, Demand, Recommendation, ReplicaPool
 
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingConfig, AutoscalingContext
+
+_DELAYS = ("upscale_delay_s", "downscale_delay_s", "downscale_to_zero_delay_s")
 
 
 class TargetLoad(TypedDict):
@@ -18,104 +20,140 @@ class TargetLoad(TypedDict):
     queue_depth: float
     drafting: float  # requests that want a drafter, whether or not there is one
     kv_pressure: NotRequired[float]  # the pages that running and waiting requests need, over those it has
-    gpus: float  # whole cards that one more Target takes
-    drafter_gpus: float  # and one more Drafter
+    gpus: float  # the whole GPUs that one more Target takes
+    drafter_gpus: float  # the whole GPUs that one more Drafter takes
 
 
 class Advisor:
-    """It remembers only the last minutes of demand, so a new one may take over at any time."""
+    """Recommends replica counts. It remembers only minutes of demand, so a new one may always take over."""
 
     def __init__(self, max_gpus: float) -> None:
         self._max_gpus = max_gpus
-        self._peaks: dict[str, _Peak] = defaultdict(_Peak)
-        self._short_since: float | None = None
+        self._peaks: dict[str, _SlidingMaximum] = defaultdict(_SlidingMaximum)
+        self._targets_due_since: float | None = None
 
-    def advise(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, ReplicaAsk]:
-        asks = {
-            name: self._by_own_load(context, "requests", context.total_num_requests)
-            for name, context in contexts.items()
-            if name not in ("Target", "Drafter")
-        }
-        target, drafter = contexts.get("Target"), contexts.get("Drafter")
-        if target:
-            asks["Target"], drafter_ask = self._together(target, drafter)
-            if drafter:
-                asks["Drafter"] = drafter_ask
-        elif drafter:
-            # Serve hides the load of a Target with `num_replicas`, and none could call back a last drafter.
-            ask = self._by_own_load(drafter, "drafting", _total(drafter, "drafting"))
-            asks["Drafter"] = ask._replace(replicas=max(ask.replicas, 1))
-        return asks
+    def advise(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, Recommendation]:
+        """Recommend a count for each deployment that autoscales, by its name."""
+        recommendations = {}
+        for name, context in contexts.items():
+            if name not in ("Target", "Drafter"):
+                recommendations[name] = self._by_own_load(context, "requests", context.total_num_requests)
 
-    def proposal(self, context: "AutoscalingContext", ask: ReplicaAsk) -> float:
-        """What to hand Serve, which goes on to apply the context's scaling factors and delays."""
-        config, running = _config(context), context.current_num_replicas
-        if ask.overdue:  # the context lasts one tick, so the deployment's own delays stay as they are
-            delays = ["upscale_delay_s", "downscale_delay_s", "downscale_to_zero_delay_s"]
-            context.config = config.model_copy(update=dict.fromkeys(delays, 0.0))
+        target = contexts.get("Target")
+        drafter = contexts.get("Drafter")
+        if target is not None:
+            for_targets, for_drafters = self._by_target_load(target, drafter)
+            recommendations["Target"] = for_targets
+            if drafter is not None:
+                recommendations["Drafter"] = for_drafters
+        elif drafter is not None:
+            # Serve hides the load of a Target with `num_replicas`, so nothing could restart a last drafter.
+            for_drafters = self._by_own_load(drafter, "drafting", _metric_sum(drafter, "drafting"))
+            recommendations["Drafter"] = for_drafters._replace(replicas=max(for_drafters.replicas, 1))
+        return recommendations
+
+    def proposal(self, context: "AutoscalingContext", recommendation: Recommendation) -> float:
+        """Return the number to hand Serve, which goes on to apply its scaling factors and delays.
+
+        For an overdue recommendation, this also takes the delays out of `context`.
+        """
+        config = _config(context)
+        if recommendation.overdue:
+            # The context lasts one tick, so the deployment's own delays stay as they are.
+            context.config = config.model_copy(update=dict.fromkeys(_DELAYS, 0.0))
+
+        running = context.current_num_replicas
+        replicas = recommendation.replicas
         factor = config.get_upscaling_factor()
-        holding, may_overshoot = ask.replicas == context.target_num_replicas, factor > 1
-        if 0 < running < ask.replicas and (holding or (may_overshoot and self._max_gpus < math.inf)):
-            # Serve multiplies the distance from the running count and rounds up. This lands on the ask.
-            return running + (ask.replicas - running - 0.5) / factor
-        return ask.replicas
+        is_holding = replicas == context.target_num_replicas
+        could_exceed_max_gpus = factor > 1 and self._max_gpus < math.inf
+        if 0 < running < replicas and (is_holding or could_exceed_max_gpus):
+            # Serve multiplies the distance from the running count by the factor, and rounds up. Undo that.
+            return running + (replicas - running - 0.5) / factor
+        return replicas
 
-    def _together(
+    def _by_target_load(
         self, target: "AutoscalingContext", drafter: "AutoscalingContext | None"
-    ) -> tuple[ReplicaAsk, ReplicaAsk]:
-        targets = self._pool(target, _target_demand(target), _each(target, "gpus"))
+    ) -> tuple[Recommendation, Recommendation]:
+        """Recommend counts of targets and of drafters, both from what the Targets report."""
+        targets = self._pool(target, _target_demand(target), _metric_max(target, "gpus"))
         drafters = NO_DRAFTERS
-        if drafter:
-            drafters = self._pool(drafter, _drafter_demand(target, drafter), _each(target, "drafter_gpus"))
+        if drafter is not None:
+            demand = _drafter_demand(target, drafter)
+            drafters = self._pool(drafter, demand, _metric_max(target, "drafter_gpus"))
+
         now = target.current_time or 0.0
-        if counts.targets_due(targets, drafters, self._max_gpus).replicas <= targets.wanted:
-            self._short_since = None
-        elif self._short_since is None:
-            self._short_since = now
-        overdue = self._short_since is not None and now - self._short_since > _config(target).upscale_delay_s
+        overdue = False
+        if counts.targets_due(targets, drafters, self._max_gpus).replicas <= targets.desired:
+            self._targets_due_since = None
+        elif self._targets_due_since is None:
+            self._targets_due_since = now
+        else:
+            overdue = now - self._targets_due_since > _config(target).upscale_delay_s
         return counts.replica_counts(targets, drafters, self._max_gpus, overdue)
 
-    def _by_own_load(self, context: "AutoscalingContext", name: str, requests: float | None) -> ReplicaAsk:
-        if requests is None or not context.running_replicas:
-            return self._pool(context, None).ask()
-        return self._pool(context, counts.request_demand(name, requests, _capacity(context))).ask()
+    def _by_own_load(
+        self, context: "AutoscalingContext", label: str, requests: float | None
+    ) -> Recommendation:
+        """Recommend a count from a deployment's own requests. It holds while those are not known."""
+        demand = None
+        if requests is not None and context.running_replicas:
+            demand = counts.request_demand(label, requests, _capacity(context))
+        return self._pool(context, demand).recommend()
 
-    def _pool(self, context: "AutoscalingContext", demand: Demand | None, gpus: float = 0.0) -> ReplicaPool:
-        wanted = context.target_num_replicas
-        peak = self._peaks[context.deployment_name].over(
-            _config(context).downscale_delay_s / 2,
-            context.current_time or 0.0,
-            demand.replicas if demand else 0,
+    def _pool(
+        self, context: "AutoscalingContext", demand: Demand | None, gpus_per_replica: float = 0.0
+    ) -> ReplicaPool:
+        """Describe a deployment as a pool, and add its demand to its history."""
+        recent_peak = self._peaks[context.deployment_name].add(
+            value=demand.replicas if demand else 0,
+            now=context.current_time or 0.0,
+            window_s=_config(context).downscale_delay_s / 2,
         )
-        least, most = context.capacity_adjusted_min_replicas, context.capacity_adjusted_max_replicas
-        return ReplicaPool(wanted, least, most, demand, peak, gpus)
+        return ReplicaPool(
+            desired=context.target_num_replicas,
+            min_replicas=context.capacity_adjusted_min_replicas,
+            max_replicas=context.capacity_adjusted_max_replicas,
+            demand=demand,
+            recent_peak=recent_peak,
+            gpus_per_replica=gpus_per_replica,
+        )
 
 
-class _Peak:
+class _Sample(NamedTuple):
+    time: float
+    value: float
+
+
+class _SlidingMaximum:
+    """The highest value in a sliding window of time."""
+
     def __init__(self) -> None:
-        self._falling: deque[tuple[float, float]] = deque()  # (time, value), each above all that follow
+        self._samples: deque[_Sample] = deque()  # each is higher than all that follow it
 
-    def over(self, seconds: float, now: float, value: float) -> float:
-        """Adds a value, and returns the highest of the last `seconds`."""
-        while self._falling and self._falling[-1][1] <= value:
-            self._falling.pop()
-        self._falling.append((now, value))
-        while self._falling[0][0] < now - seconds:
-            self._falling.popleft()
-        return self._falling[0][1]
+    def add(self, value: float, now: float, window_s: float) -> float:
+        """Add a value, and return the highest of the last `window_s` seconds."""
+        while self._samples and self._samples[-1].value <= value:
+            self._samples.pop()
+        self._samples.append(_Sample(now, value))
+        while self._samples[0].time < now - window_s:
+            self._samples.popleft()
+        return self._samples[0].value
 
 
 def _target_demand(target: "AutoscalingContext") -> Demand | None:
-    queued = target.total_queued_requests or 0  # in a Router, for want of a target
-    if queued and not target.running_replicas:
+    unassigned = target.total_queued_requests or 0  # waiting in a Router for a target
+    if unassigned and not target.running_replicas:
         return Demand(max(target.target_num_replicas, 1), "requests are waiting, and no target is running")
-    if (depth := _total(target, "queue_depth")) is None:
+    depth = _metric_sum(target, "queue_depth")
+    if depth is None:
         return None
-    return counts.target_demand(depth + queued, _capacity(target), _total(target, "kv_pressure"))
+    return counts.target_demand(depth + unassigned, _capacity(target), _metric_sum(target, "kv_pressure"))
 
 
 def _drafter_demand(target: "AutoscalingContext", drafter: "AutoscalingContext") -> Demand | None:
-    drafting, depth = _total(target, "drafting"), _total(target, "queue_depth")
+    drafting = _metric_sum(target, "drafting")
+    depth = _metric_sum(target, "queue_depth")
     if drafting is None or depth is None:
         return None
     return counts.drafter_demand(drafting, _capacity(drafter), depth)
@@ -127,21 +165,23 @@ def _config(context: "AutoscalingContext") -> "AutoscalingConfig":
 
 
 def _capacity(context: "AutoscalingContext") -> float:
+    """The number of requests that one replica is meant to have."""
     return _config(context).get_target_ongoing_requests()
 
 
-def _reports(context: "AutoscalingContext", metric: str) -> dict[Any, float]:
+def _metric_by_replica(context: "AutoscalingContext", metric: str) -> dict[Any, float]:
     reports = (context.aggregated_metrics or {}).get(metric, {})
     return {replica: value for replica, value in reports.items() if math.isfinite(value)}
 
 
-def _total(context: "AutoscalingContext", metric: str) -> float | None:
-    """Unknown until every running replica has reported: silence is not calm."""
-    reports = _reports(context, metric)
+def _metric_sum(context: "AutoscalingContext", metric: str) -> float | None:
+    """Sum a metric over the running replicas. It is None until all report: a silent one may be busy."""
+    reports = _metric_by_replica(context, metric)
     if not reports or any(replica not in reports for replica in context.running_replicas):
         return None
     return sum(reports[replica] for replica in context.running_replicas)
 
 
-def _each(context: "AutoscalingContext", metric: str) -> float:
-    return round(max(_reports(context, metric).values(), default=0.0), 3)
+def _metric_max(context: "AutoscalingContext", metric: str) -> float:
+    """The highest report of a constant metric, without the rounding error of Serve's averaging."""
+    return round(max(_metric_by_replica(context, metric).values(), default=0.0), 3)

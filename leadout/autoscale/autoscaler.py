@@ -1,43 +1,52 @@
-"""The application-level policy that Ray Serve calls. Serve adds its delays, and does the reconciling."""
+"""The application-level autoscaling policy. Serve calls it, adds its delays, and applies the counts."""
 
 import logging
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from leadout.autoscale.advisor import Advisor, TargetLoad
-from leadout.autoscale.journal import Announcer, Journal
+from leadout.autoscale.advisor import Advisor
+from leadout.autoscale.journal import ChangePublisher, Journal
 
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
-
-__all__ = ["Autoscaler", "TargetLoad"]
 
 logger = logging.getLogger("ray.serve")
 
 
 class Autoscaler:
-    """Targets follow queue depth and KV pressure, and drafters follow the drafting demanded."""
+    """Scales targets by queue depth and KV pressure, and drafters by the requests that want drafting."""
 
     def __init__(self, max_gpus: float | None = None) -> None:
-        if max_gpus is not None and not (type(max_gpus) in (int, float) and max_gpus > 0):
+        if max_gpus is None:
+            max_gpus = math.inf
+        if not (type(max_gpus) in (int, float) and max_gpus > 0):
             raise ValueError(f"max_gpus must be a number above 0, not {max_gpus!r}")
-        self._advisor, self._journal, self._announcer = Advisor(max_gpus or math.inf), Journal(), Announcer()
+        self._advisor = Advisor(max_gpus)
+        self._journal = Journal()
+        self._publisher = ChangePublisher()
         self._failing = False
 
     def __call__(self, contexts: Mapping[Any, "AutoscalingContext"]) -> tuple[dict[Any, float], None]:
+        """Return a replica count for each deployment id, and no state for Serve to keep."""
         try:
-            proposals = self._proposals({each.deployment_name: each for each in contexts.values()})
-        except Exception:  # raising would stall the whole application's updates
-            if not self._failing:  # it is called ten times a second
+            proposals = self._proposals({context.deployment_name: context for context in contexts.values()})
+        except Exception:
+            # Raising would stall the whole application's updates. Serve calls this up to ten times a second,
+            # so only the first failure in a row is logged.
+            if not self._failing:
                 logger.exception("The autoscaler failed, and holds the replica counts until it recovers.")
             self._failing = True
-            return {each: context.target_num_replicas for each, context in contexts.items()}, None
+            return {key: context.target_num_replicas for key, context in contexts.items()}, None
         self._failing = False
-        return {each: proposals[context.deployment_name] for each, context in contexts.items()}, None
+        return {key: proposals[context.deployment_name] for key, context in contexts.items()}, None
 
     def _proposals(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, float]:
-        asks = self._advisor.advise(contexts)
-        for change in self._journal.changes(contexts, asks):
-            self._announcer.announce(contexts[change["deployment"]].app_name or "", change)
-        return {name: self._advisor.proposal(contexts[name], ask) for name, ask in asks.items()}
+        recommendations = self._advisor.advise(contexts)
+        for change in self._journal.changes(contexts, recommendations):
+            application = contexts[change["deployment"]].app_name or ""
+            self._publisher.publish(application, change)
+        return {
+            name: self._advisor.proposal(contexts[name], recommendation)
+            for name, recommendation in recommendations.items()
+        }

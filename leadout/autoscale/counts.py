@@ -3,96 +3,123 @@
 import math
 from typing import NamedTuple
 
-_FULL_CACHE = 0.8  # replies grow while a new target starts, so one is called before the pages run out
-_FULL_AFTER_SHRINKING = 0.9  # a pool that shrank to a perfect fit would grow again with the next request
-_STRAY_DRAFTING = 0.1  # of one request, or of all where there is less than one
+# Replies grow while a new target starts, so one is called for before the pages run out.
+_MAX_KV_PRESSURE = 0.8
+# A pool that shrank to a perfect fit would grow again with the next request.
+_MAX_LOAD_AFTER_SHRINKING = 0.9
+# Less drafting than this fraction of one request, or of the whole load if that is smaller, needs no drafter.
+_MIN_DRAFTING = 0.1
 
 
 class Demand(NamedTuple):
+    """The fractional number of replicas that a load would fill."""
+
     replicas: float
     reason: str
 
 
-class ReplicaAsk(NamedTuple):
+class Recommendation(NamedTuple):
+    """The replica count to request from Serve."""
+
     replicas: int
     reason: str
-    overdue: bool = False  # it has waited out a delay already, and Serve is to add none
+    overdue: bool = False  # it has waited out a delay already, so Serve must add none
 
 
 class ReplicaPool(NamedTuple):
-    wanted: int  # the count that Serve is working toward, replicas still starting included
-    least: int
-    most: int
+    """One deployment's present count, bounds and demand."""
+
+    desired: int  # the count that Serve is working toward, replicas still starting included
+    min_replicas: int
+    max_replicas: int
     demand: Demand | None  # None if it is not known
-    peak: float = 0.0  # the most replicas demanded lately
-    gpus: float = 0.0  # for each replica
+    recent_peak: float = 0.0  # the highest demand lately, in replicas
+    gpus_per_replica: float = 0.0
 
-    def ask(self, *ceilings: ReplicaAsk) -> ReplicaAsk:
-        """The operator's bounds outrank the `ceilings`."""
+    def recommend(self, *ceilings: Recommendation) -> Recommendation:
+        """Return the count that demand calls for, cut to the `ceilings`. The pool's bounds outrank both."""
         needed = self._needed()
-        most = ReplicaAsk(self.most, f"{needed.reason}; max_replicas is {self.most}")
-        least = ReplicaAsk(self.least, f"{needed.reason}; min_replicas is {self.least}")
-        lowest = min(needed, most, *ceilings, key=lambda ask: ask.replicas)
-        return max(lowest, least, key=lambda ask: ask.replicas)
+        upper = Recommendation(self.max_replicas, f"{needed.reason}; max_replicas is {self.max_replicas}")
+        lowest = min(needed, upper, *ceilings, key=lambda candidate: candidate.replicas)
+        if lowest.replicas < self.min_replicas:
+            return Recommendation(self.min_replicas, f"{needed.reason}; min_replicas is {self.min_replicas}")
+        return lowest
 
-    def fitting(self, gpus: float) -> int:
-        return int(min(gpus / self.gpus, self.most)) if self.gpus else self.most
+    def replicas_that_fit(self, gpus: float) -> int:
+        """How many replicas fit on that many GPUs, up to `max_replicas`."""
+        if not self.gpus_per_replica:
+            return self.max_replicas
+        return int(min(gpus / self.gpus_per_replica, self.max_replicas))
 
-    def _needed(self) -> ReplicaAsk:
+    def _needed(self) -> Recommendation:
+        """The count that demand calls for, with hysteresis and before any bound."""
         if self.demand is None:
-            return ReplicaAsk(self.wanted, "its load is not known")
+            return Recommendation(self.desired, "its load is not known")
         replicas, reason = self.demand
-        if math.ceil(replicas / _FULL_AFTER_SHRINKING) >= self.wanted:
-            return ReplicaAsk(max(math.ceil(replicas), self.wanted), reason)
-        # Serve applies whatever is asked as its delay ends, which may be during a lull.
-        lately = math.ceil(max(replicas, self.peak) / _FULL_AFTER_SHRINKING)
-        return ReplicaAsk(min(lately, self.wanted - 1), reason)
+        can_shrink = math.ceil(replicas / _MAX_LOAD_AFTER_SHRINKING) < self.desired
+        if not can_shrink:
+            return Recommendation(max(math.ceil(replicas), self.desired), reason)
+        # Serve applies whatever is requested as its delay ends, which may be during a lull.
+        for_peak = math.ceil(max(replicas, self.recent_peak) / _MAX_LOAD_AFTER_SHRINKING)
+        return Recommendation(min(for_peak, self.desired - 1), reason)
 
 
-NO_DRAFTERS = ReplicaPool(wanted=0, least=0, most=0, demand=None)
+NO_DRAFTERS = ReplicaPool(desired=0, min_replicas=0, max_replicas=0, demand=None)
 
 
-def request_demand(name: str, requests: float, capacity: float) -> Demand:
-    return Demand(requests / capacity, f"{name} {requests:.1f}, at {capacity:g} a replica")
+def request_demand(label: str, requests: float, capacity: float) -> Demand:
+    """The demand of a number of requests, at `capacity` for each replica."""
+    return Demand(requests / capacity, f"{label} {requests:.1f}, at {capacity:g} a replica")
 
 
 def target_demand(depth: float, capacity: float, kv_pressure: float | None) -> Demand:
-    """`depth` and `kv_pressure` are sums over the targets."""
+    """The demand for targets, by queue depth or by KV pressure. Both are sums over the targets."""
     by_depth = request_demand("queue depth", depth, capacity)
-    if kv_pressure is None or kv_pressure / _FULL_CACHE <= by_depth.replicas:
+    if kv_pressure is None:
         return by_depth
-    return Demand(kv_pressure / _FULL_CACHE, f"KV pressure {kv_pressure:.2f}, at {_FULL_CACHE:g} a replica")
+    by_pressure = kv_pressure / _MAX_KV_PRESSURE
+    if by_pressure <= by_depth.replicas:
+        return by_depth
+    return Demand(by_pressure, f"KV pressure {kv_pressure:.2f}, at {_MAX_KV_PRESSURE:g} a replica")
 
 
 def drafter_demand(drafting: float, capacity: float, depth: float) -> Demand:
-    if drafting > _STRAY_DRAFTING * min(depth, 1):
+    """The demand for drafters, when `drafting` of `depth` requests want one."""
+    if drafting > _MIN_DRAFTING * min(depth, 1):
         return request_demand("drafting", drafting, capacity)
-    return Demand(0, f"queue depth {depth:.1f} is bypassed" if depth else "no requests")
+    if depth:
+        return Demand(0, f"queue depth {depth:.1f} is bypassed")
+    return Demand(0, "no requests")
 
 
-def targets_due(targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float) -> ReplicaAsk:
-    """Targets come first: they may have every card but those of the drafters' minimum."""
-    room = targets.fitting(max_gpus - drafters.least * drafters.gpus)
-    return targets.ask(ReplicaAsk(room, f"{targets.ask().reason}; max_gpus is {max_gpus:g}"))
+def targets_due(targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float) -> Recommendation:
+    """The count of targets if they could have every GPU but those of the drafters' minimum."""
+    available_gpus = max_gpus - drafters.min_replicas * drafters.gpus_per_replica
+    reason = f"{targets.recommend().reason}; max_gpus is {max_gpus:g}"
+    return targets.recommend(Recommendation(targets.replicas_that_fit(available_gpus), reason))
 
 
 def replica_counts(
     targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float, overdue: bool = False
-) -> tuple[ReplicaAsk, ReplicaAsk]:
-    """Each pool grows only into cards that the other has let go, so any order of changes fits `max_gpus`.
+) -> tuple[Recommendation, Recommendation]:
+    """Recommend counts of targets and of drafters, within `max_gpus`. Targets come first.
 
+    Each pool grows only into GPUs that the other has given up, so Serve may apply the two in either order.
     `overdue` says that more targets have been due for a whole upscale delay.
     """
     due = targets_due(targets, drafters, max_gpus)
-    free = max(targets.fitting(max_gpus - drafters.wanted * drafters.gpus), targets.wanted, targets.least)
-    target_ask = ReplicaAsk(min(due.replicas, free), due.reason, overdue)
+    gpus_for_targets = max_gpus - drafters.desired * drafters.gpus_per_replica
+    most_targets = max(targets.replicas_that_fit(gpus_for_targets), targets.desired, targets.min_replicas)
+    for_targets = Recommendation(min(due.replicas, most_targets), due.reason, overdue)
 
-    room = drafters.fitting(max_gpus - max(due.replicas, targets.wanted) * targets.gpus)
-    left_over = ReplicaAsk(
-        max(room, drafters.least), f"targets come first within max_gpus {max_gpus:g}", overdue
+    gpus_for_drafters = max_gpus - max(due.replicas, targets.desired) * targets.gpus_per_replica
+    most_drafters = max(drafters.replicas_that_fit(gpus_for_drafters), drafters.min_replicas)
+    gpu_ceiling = Recommendation(most_drafters, f"targets come first within max_gpus {max_gpus:g}")
+    if overdue and most_drafters < drafters.desired:
+        return for_targets, gpu_ceiling._replace(overdue=True)
+
+    # A target uses one drafter at a time, so any more would idle.
+    target_ceiling = Recommendation(
+        due.replicas, f"{drafters.recommend().reason}; at most one for each target"
     )
-    if overdue and left_over.replicas < drafters.wanted:
-        return target_ask, left_over
-    # A target talks to one drafter at a time, so any more would idle.
-    one_each = ReplicaAsk(due.replicas, f"{drafters.ask().reason}; at most one for each target")
-    return target_ask, drafters.ask(one_each, left_over._replace(overdue=False))
+    return for_targets, drafters.recommend(target_ceiling, gpu_ceiling)

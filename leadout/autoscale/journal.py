@@ -1,4 +1,4 @@
-"""Each change of a replica count as Serve really applies it, with its reason."""
+"""Records each change of a replica count as Serve really applies it, with its reason."""
 
 import logging
 from collections import deque
@@ -6,70 +6,87 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from leadout.autoscale.counts import ReplicaAsk
+from leadout.autoscale.counts import Recommendation
 
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
 logger = logging.getLogger("ray.serve")
 
-_CHANGES_KEPT = 20
+_MAX_CHANGES = 20
 
-Change = dict[str, Any]  # not a TypedDict, which cannot be pickled by value as Serve does with all of this
+# With "time", "deployment", "from", "to" and "reason". A TypedDict cannot be pickled by value.
+Change = dict[str, Any]
 
 
 class Journal:
-    """A change shows one tick after the ask that caused it."""
+    """Finds the changes that Serve has applied. Each shows one tick after the recommendation behind it."""
 
     def __init__(self) -> None:
-        self._last: dict[str, tuple[int, ReplicaAsk | None]] = {}
+        self._previous_counts: dict[str, int] = {}
+        self._previous_recommendations: dict[str, Recommendation] = {}
 
     def changes(
-        self, contexts: Mapping[str, "AutoscalingContext"], asks: Mapping[str, ReplicaAsk]
+        self, contexts: Mapping[str, "AutoscalingContext"], recommendations: Mapping[str, Recommendation]
     ) -> list[Change]:
+        """Return the changes since the last tick, and remember this tick's recommendations."""
         changes: list[Change] = []
         for name, context in contexts.items():
-            new = context.target_num_replicas
-            old, ask = self._last.get(name, (new, None))
-            if new != old:
-                time, reason = context.current_time or 0.0, _reason(context, old, ask)
-                changes.append({"time": time, "deployment": name, "from": old, "to": new, "reason": reason})
-            self._last[name] = new, asks.get(name)
+            count = context.target_num_replicas
+            previous = self._previous_counts.get(name, count)
+            self._previous_counts[name] = count
+            if count == previous:
+                continue
+            changes.append(
+                {
+                    "time": context.current_time or 0.0,
+                    "deployment": name,
+                    "from": previous,
+                    "to": count,
+                    "reason": _reason(context, previous, self._previous_recommendations.get(name)),
+                }
+            )
+        self._previous_recommendations = dict(recommendations)
         return changes
 
 
-def _reason(context: "AutoscalingContext", old: int, ask: ReplicaAsk | None) -> str:
-    least, most = context.capacity_adjusted_min_replicas, context.capacity_adjusted_max_replicas
-    if not least <= old <= most:
-        return f"its bounds are now {least} to {most}"
-    if ask and (ask.replicas - old) * (context.target_num_replicas - old) > 0:
-        return ask.reason
-    return "a request called for it" if old == 0 else "set by Serve"
+def _reason(context: "AutoscalingContext", previous: int, recommendation: Recommendation | None) -> str:
+    """Explain why a deployment's count is no longer `previous`."""
+    min_replicas = context.capacity_adjusted_min_replicas
+    max_replicas = context.capacity_adjusted_max_replicas
+    if not min_replicas <= previous <= max_replicas:
+        return f"its bounds are now {min_replicas} to {max_replicas}"
+    if recommendation is not None:
+        same_direction = (recommendation.replicas - previous) * (context.target_num_replicas - previous) > 0
+        if same_direction:
+            return recommendation.reason
+    if previous == 0:
+        return "a request called for it"
+    return "set by Serve"
 
 
-class Announcer:
-    """Logs changes, and posts the latest for `/status` from a thread, so that the controller never waits."""
+class ChangePublisher:
+    """Logs changes, and stores the latest for /status from a thread, so that the controller never waits."""
 
     def __init__(self) -> None:
-        self._unposted: deque[Change] = deque(maxlen=_CHANGES_KEPT)  # the thread's alone
+        self._unstored: deque[Change] = deque(maxlen=_MAX_CHANGES)  # only the thread touches it
         self._thread = ThreadPoolExecutor(1, "leadout-scaling")
 
-    def announce(self, application: str, change: Change) -> None:
+    def publish(self, application: str, change: Change) -> None:
         logger.info("%(deployment)s goes from %(from)d to %(to)d replicas: %(reason)s.", change)
-        self._thread.submit(self._post, application, change)
+        self._thread.submit(self._store, application, change)
 
-    def _post(self, application: str, change: Change) -> None:
-        """Adds to the board's own list, which outlives a redeploy or a restart of the controller."""
-        self._unposted.append(change)
+    def _store(self, application: str, change: Change) -> None:
+        """Append to the list in the cluster store, which outlives a redeploy or a controller's restart."""
+        self._unstored.append(change)
         try:
-            from leadout.cluster_store import (
-                ClusterStore,  # it loads Ray, which checking a policy's settings need not
-            )
+            # Imported late because it loads Ray, which checking the policy's settings must not.
+            from leadout.cluster_store import ClusterStore
 
-            board = ClusterStore(application, "scaling")
-            changes = [*board.read().get("autoscaler", []), *self._unposted]
-            board.post("autoscaler", changes[-_CHANGES_KEPT:])
+            store = ClusterStore(application, "scaling")
+            changes = [*store.read().get("autoscaler", []), *self._unstored]
+            store.post("autoscaler", changes[-_MAX_CHANGES:])
         except Exception:
-            logger.exception("A change of replicas could not be posted. It will go with the next.")
+            logger.exception("A change of replicas could not be stored. It will go with the next.")
         else:
-            self._unposted.clear()
+            self._unstored.clear()

@@ -8,34 +8,37 @@ from leadout.autoscale.counts import Demand, ReplicaPool, drafter_demand, replic
 
 pools = st.builds(
     ReplicaPool,
-    wanted=st.integers(0, 9),
-    least=st.integers(0, 2),
-    most=st.integers(2, 9),
+    desired=st.integers(0, 9),
+    min_replicas=st.integers(0, 2),
+    max_replicas=st.integers(2, 9),
     demand=st.none() | st.builds(Demand, st.floats(0, 20), st.just("load")),
-    peak=st.floats(0, 20),
-    gpus=st.sampled_from([0, 1, 2]),
+    recent_peak=st.floats(0, 20),
+    gpus_per_replica=st.sampled_from([0, 1, 2]),
 )
 
 
 @given(pools, pools, st.integers(8, 16) | st.just(math.inf), st.booleans())
 def test_counts_stay_within_the_bounds_and_the_gpus(targets, drafters, max_gpus, overdue):
-    target_ask, drafter_ask = replica_counts(targets, drafters, max_gpus, overdue)
-    assert targets.least <= target_ask.replicas <= targets.most
-    assert drafters.least <= drafter_ask.replicas <= drafters.most
-    assert target_ask.replicas * targets.gpus + drafter_ask.replicas * drafters.gpus <= max_gpus
+    for_targets, for_drafters = replica_counts(targets, drafters, max_gpus, overdue)
+    assert targets.min_replicas <= for_targets.replicas <= targets.max_replicas
+    assert drafters.min_replicas <= for_drafters.replicas <= drafters.max_replicas
+    assert (
+        for_targets.replicas * targets.gpus_per_replica + for_drafters.replicas * drafters.gpus_per_replica
+        <= max_gpus
+    )
 
 
 @given(pools, pools, st.integers(8, 16))
 def test_drafters_above_their_minimum_never_keep_a_target_out(targets, drafters, max_gpus):
     _, yielded = replica_counts(targets, drafters, max_gpus, overdue=True)
-    target_ask, _ = replica_counts(targets, drafters._replace(wanted=yielded.replicas), max_gpus)
-    assert target_ask.replicas == targets_due(targets, drafters, max_gpus).replicas
+    for_targets, _ = replica_counts(targets, drafters._replace(desired=yielded.replicas), max_gpus)
+    assert for_targets.replicas == targets_due(targets, drafters, max_gpus).replicas
 
 
 @given(pools)
 def test_a_count_that_was_granted_is_not_raised_again_by_the_same_demand(pool):
-    granted = pool.ask().replicas
-    assert pool._replace(wanted=granted).ask().replicas <= granted
+    granted = pool.recommend().replicas
+    assert pool._replace(desired=granted).recommend().replicas <= granted
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from leadout.autoscale.autoscaler import TargetLoad
+from leadout.autoscale.advisor import TargetLoad
 from leadout.deployments.broadcast import broadcast
 from leadout.deployments.drafter_choice import choose_drafter
 from leadout.deployments.messages import GenerateRequest, TargetMessage
