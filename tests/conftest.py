@@ -18,18 +18,27 @@ settings.register_profile(
     deadline=None,
     database=None,
     max_examples=50,
-    suppress_health_check=[*HealthCheck],
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests run in two processes. A file stays in one, and so do all that may start Ray."""
+    """Keep each file's tests in one process, and all that may start Ray together in one.
+
+    Whole folders go with Ray, quick tests included, because xdist starts the group with the most tests first.
+    """
     for item in items:
-        folder, slow = item.path.parent.name, item.get_closest_marker("slow")
-        with_ray = folder in ("api", "cluster", "deployments") or (folder == "train" and slow)
-        item.add_marker(pytest.mark.xdist_group("ray" if with_ray else item.path.stem))
+        group = "ray" if _may_start_ray(item) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _may_start_ray(item):
+    folder = item.path.parent.name
+    if folder == "train":
+        return item.get_closest_marker("slow") is not None
+    return folder in ("api", "cluster", "deployments")
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 BIN = Path(sys.executable).parent
+# Deployment options with which Serve replaces a frozen replica in about 12 s, and not 30.
+QUICK_HEALTH_CHECKS = {"health_check_period_s": 1, "health_check_timeout_s": 4}
 _SITE_FOLDER = str(Path(__file__).parent / "faults")
 
 
@@ -100,6 +102,11 @@ class Server:
         except OSError:
             return False
 
+    def has_printed(self, text):
+        output = self.log.read_text()
+        assert self.process.poll() is None, output
+        return text in output
+
     def status(self):
         return json.loads(self.call("/status")[1])
 
@@ -142,17 +149,20 @@ class Server:
     @contextmanager
     def holding(self, pids, after_steps=0):
         """Stop these Targets' engines for the block, each after that many steps. This needs `with_faults`."""
-        files = [self.log.with_name(f"hold-{pid}") for pid in pids]
-        for file in files:
+        for pid in pids:
             # Renamed into place, so that an engine never reads it half written.
-            partial = file.with_suffix(".partial")
+            partial = self.log.with_name("hold.partial")
             partial.write_text(str(after_steps))
-            partial.rename(file)
+            partial.rename(self.log.with_name(f"hold-{pid}"))
         try:
             yield
         finally:
-            for file in files:
-                file.unlink()
+            self.release(pids)
+
+    def release(self, pids):
+        """Let these Targets' engines run on."""
+        for pid in pids:
+            self.log.with_name(f"hold-{pid}").unlink(missing_ok=True)
 
 
 def with_faults(folder, **timeouts):
@@ -206,7 +216,11 @@ def _stop(server):
             process.kill()
 
 
+@contextmanager
 def serving(folder, args, *flags, env=None, **deployments):
-    """Run `leadout serve` with these `args`, flags and deployment options."""
+    """Run `leadout serve` with these `args`, flags and deployment options, and yield once it is ready."""
     config, port = write_config(folder, args, **deployments)
-    return running([BIN / "leadout", "serve", config, *flags], port, folder, env=env)
+    with running([BIN / "leadout", "serve", config, *flags], port, folder, env=env) as server:
+        # One Target is enough for /health, but the command waits for every replica.
+        eventually(lambda: server.has_printed("Ready in"), 300)
+        yield server

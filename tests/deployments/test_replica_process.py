@@ -1,3 +1,5 @@
+"""What `prepare_process` does to a replica's process."""
+
 import subprocess
 import sys
 
@@ -7,7 +9,8 @@ import signal, sys
 import ray
 from leadout.deployments.replicas import prepare_process
 
-ray.get_gpu_ids, ray.util.get_node_ip_address = list, lambda: "127.0.0.1"
+ray.get_gpu_ids = lambda: []
+ray.util.get_node_ip_address = lambda: "127.0.0.1"
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 prepare_process()
 
@@ -19,7 +22,8 @@ class Faulty:
     def __del__(self):
         raise ValueError("a real fault")
 
-Interrupted(), Faulty()
+Interrupted()
+Faulty()
 """
 
 

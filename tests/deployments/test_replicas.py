@@ -17,7 +17,6 @@ def server(tmp_path_factory, target, drafter):
     args = {"model": target, "speculative_config": {"model": drafter}}
     env = with_faults(folder) | {"CUDA_VISIBLE_DEVICES": "10,11,12"}  # GPUs that no machine here has
     with serving(folder, args, "--num-gpus", "3", env=env, Target={"num_replicas": 2}) as server:
-        eventually(lambda: "Ready in" in server.log.read_text())  # one Target is enough for /health
         wait_for_drafter(server)
         yield server
 
@@ -37,10 +36,6 @@ def target_pids(server):
 
 def depths(server):
     return [target["running"] + target["waiting"] for target in server.status()["targets"]]
-
-
-def read_chunks(stream, count):
-    return "".join(next(stream).choices[0].text for _ in range(count))
 
 
 def test_each_actor_is_pinned_to_its_own_gpu(server):
@@ -86,14 +81,12 @@ def test_a_stalled_drafter_costs_only_speculation_and_a_dead_one_is_replaced(ser
     assert text == expected
     assert report["drafted"] < report["steps"]
     assert server.complete(3, max_tokens=TOKENS).choices[0].text == expected
-    eventually(lambda: "Lost the drafter" in server.log.read_text())
+    eventually(lambda: server.has_printed("Lost the drafter"))
     eventually(lambda: [drafter["targets"] for drafter in server.status()["drafters"]] == [2])
     eventually(lambda: server.complete(3).speculation["accepted"])
 
 
-def test_a_speculating_target_is_killed_and_every_reply_and_choice_goes_on_with_the_same_text(
-    server, expected
-):
+def test_a_speculating_target_is_killed_and_no_reply_or_choice_changes(server, expected):
     wait_for_drafter(server)
     expected_choices = server.complete(0, max_tokens=TOKENS, n=5).choices
     counted = server.metric("generation_tokens_total")
@@ -102,7 +95,6 @@ def test_a_speculating_target_is_killed_and_every_reply_and_choice_goes_on_with_
 
     with server.holding(target_pids(server), after_steps=6):
         stream = server.complete(3, max_tokens=TOKENS, stream=True)
-        opening = read_chunks(stream, 1)
         eventually(lambda: server.metric("spec_decode_num_drafts_total") > drafts)
         (busy,) = [target for target in server.status()["targets"] if target["running"]]
         choices_stream = server.complete(3, max_tokens=TOKENS, n=5, stream=True)
@@ -110,7 +102,7 @@ def test_a_speculating_target_is_killed_and_every_reply_and_choice_goes_on_with_
         os.kill(busy["pid"], signal.SIGKILL)
 
     text, report = finish(stream)
-    assert opening + text == expected
+    assert text == expected
     assert report["accepted"] > 0
     assert 1 + report["steps"] + report["accepted"] == TOKENS
     parts = [chunk.choices[0] for chunk in choices_stream]
@@ -122,20 +114,22 @@ def test_a_speculating_target_is_killed_and_every_reply_and_choice_goes_on_with_
 
 def test_a_drafter_that_dies_mid_reply_changes_no_text(server, expected):
     wait_for_drafter(server)
-    with server.holding(target_pids(server), after_steps=4):
+    drafts = server.metric("spec_decode_num_drafts_total")
+    with server.holding(target_pids(server), after_steps=6):
         stream = server.complete(3, max_tokens=TOKENS, stream=True)
-        opening = read_chunks(stream, 1)
-        eventually(lambda: server.status()["drafters"][0]["running"])
+        eventually(lambda: server.metric("spec_decode_num_drafts_total") > drafts)
         os.kill(server.status()["drafters"][0]["pid"], signal.SIGKILL)
     text, report = finish(stream)
-    assert opening + text == expected
-    assert report["drafted_per_position"][0] < report["steps"] - 1
+    assert text == expected
+    assert 0 < report["drafted_per_position"][0] < report["steps"] - 1
 
 
 @pytest.mark.slow
-def test_a_dead_target_is_replaced(server):
+def test_the_killed_target_is_replaced_on_a_gpu_of_its_own(server):
     eventually(lambda: len(target_pids(server)) == 2)
-    assert not any(map(is_gone, target_pids(server)))
+    first, second = server.status()["targets"]
+    assert len(first["gpus"] + second["gpus"]) == 2
+    assert first["gpus"] != second["gpus"]
 
 
 @pytest.mark.slow

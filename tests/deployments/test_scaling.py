@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -39,8 +40,9 @@ def server(tmp_path_factory, target, drafter):
 
 @contextmanager
 def load(server, streams, block_size=None):
-    """Any request that fails, or gives another text, fails the test."""
-    expected, done = server.complete(0, max_tokens=100).choices[0].text, threading.Event()
+    """Keep `streams` requests running during the block. One that fails or differs fails the test."""
+    expected = server.complete(0, max_tokens=100).choices[0].text
+    done = threading.Event()
 
     def stream():
         while not done.is_set():
@@ -52,8 +54,8 @@ def load(server, streams, block_size=None):
             yield
         finally:
             done.set()
-    for each in running:
-        each.result()
+    for future in running:
+        future.result()
 
 
 def counts(server):
@@ -61,7 +63,7 @@ def counts(server):
     return len(status["targets"]), len(status["drafters"])
 
 
-def test_load_adds_a_target_and_releases_the_drafter_and_calm_undoes_both(server):
+def test_load_adds_a_target_and_releases_the_drafter_and_a_lighter_load_undoes_both(server):
     with load(server, 7, block_size=0):
         eventually(lambda: counts(server) == (2, 0))
     with load(server, 1):
@@ -111,16 +113,18 @@ def test_every_query_of_the_dashboard_returns_data(server, tmp_path):
 
     def answered(query):
         query = query.replace("$model", "tiny").replace("$__rate_interval", "1m")
-        with suppress(OSError, ValueError):
-            series = json.loads(prometheus.call(f"/api/v1/query?{urlencode({'query': query})}")[1])["data"][
-                "result"
-            ]
-            return series and all(math.isfinite(float(each["value"][1])) for each in series)
+        try:
+            _, body = prometheus.call("/api/v1/query?" + urlencode({"query": query}))
+            results = json.loads(body)["data"]["result"]
+        except (OSError, ValueError):  # it is still starting
+            return False
+        values = [float(series["value"][1]) for series in results]
+        return len(values) > 0 and all(map(math.isfinite, values))
 
     try:
         with load(server, 1):
             for query in queries:
-                eventually(lambda: answered(query))  # noqa: B023
+                eventually(partial(answered, query))
     finally:
         prometheus.process.kill()
         prometheus.process.wait()

@@ -1,10 +1,13 @@
 """Keeps every Router's metric counts in the cluster store, where they outlive it."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 
 from leadout.api.metrics import Counts
 from leadout.cluster_store import ClusterStore
+
+logger = logging.getLogger(__name__)
 
 _OWNER = "owner"  # in an entry, beside the metric families
 
@@ -46,6 +49,7 @@ class SharedCounts:
             if owner != self._router and self._is_alive(owner):
                 continue
             if self._take_over(key, owner):
+                logger.info("This Router continues the metric counts of one that has stopped.")
                 return key
         self._inherited = {}
         return self._router

@@ -1,0 +1,73 @@
+"""The engine's real thread, and its watchdog."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from leadout.deployments.target import engine_thread
+from leadout.deployments.target.engine_thread import EngineThread
+from leadout.deployments.watchdog import Watchdog
+from leadout.engine.engine import Engine
+
+
+@pytest.fixture
+def engine(models):
+    """An engine of the test's own, because its thread never ends."""
+    return Engine.load(models.replicas[1][0])
+
+
+def test_outputs_reach_their_requests_on_the_event_loop(models, engine):
+    async def generate(thread, request):
+        tokens = []
+        with thread.running(request) as queue:
+            while len(tokens) < request.max_tokens:
+                for output in await queue.take_all(60):
+                    tokens.extend(output.tokens)
+        return tokens
+
+    async def generate_all(requests):
+        thread = EngineThread(engine, Watchdog())
+        thread.start()
+        return await asyncio.gather(*(generate(thread, request) for request in requests))
+
+    requests = [models.request(seed) for seed in range(3)]
+    expected = [models.expected(request) for request in requests]
+    assert asyncio.run(generate_all(requests)) == expected
+
+
+def test_an_error_in_a_step_is_logged_and_ends_the_process(models, engine, monkeypatch, caplog):
+    def failing_step():
+        raise RuntimeError("a broken kernel")
+
+    exit_codes = []
+    exited = threading.Event()
+
+    def record_exit(code):
+        exit_codes.append(code)
+        exited.set()
+
+    async def submit():
+        thread = EngineThread(engine, Watchdog())
+        thread.start()
+        with thread.running(models.request()):
+            assert await asyncio.to_thread(exited.wait, 60)
+
+    engine.step = failing_step
+    monkeypatch.setattr(engine_thread, "os", SimpleNamespace(_exit=record_exit))
+    asyncio.run(submit())
+    assert exit_codes == [1]
+    assert "a broken kernel" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("expected_s", "elapsed_s", "hung"), [(0, 20, False), (0, 21, True), (5, 70, False), (5, 71, True)]
+)
+def test_a_task_has_hung_after_the_grace_period_and_ten_times_its_expected_time(expected_s, elapsed_s, hung):
+    clock = SimpleNamespace(now=100.0)
+    watchdog = Watchdog(grace_s=20, clock=lambda: clock.now)
+    with watchdog.watching(lambda: expected_s):
+        clock.now += elapsed_s
+        assert watchdog.hung == hung
+    assert not watchdog.hung
