@@ -21,6 +21,10 @@ class UnknownModelError(InvalidRequestError):
     """A request names a model other than the one being served."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """A prompt leaves no room for a reply in the model's context. Agents react by compacting theirs."""
+
+
 class BodyTooLargeError(InvalidRequestError):
     """A request's body is over the size limit."""
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from leadout.api.bodies import Json
 from leadout.engine.reply import Reply, ReplyDelta
 from leadout.engine.request import TokenLogprobs
+from leadout.text.parser import ToolCall, merge_tool_calls
 from leadout.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
@@ -14,6 +15,7 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
 class ChatChoice:
     def __init__(self, reply: Reply, tokenizer: Tokenizer, streamed: bool) -> None:
         self.reply, self._tokenizer, self._streamed = reply, tokenizer, streamed
+        self._calls_started = 0
 
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
@@ -28,19 +30,23 @@ class ChatChoice:
         if piece.reasoning:  # vLLM's name, and that of SGLang and llama.cpp
             message |= {"reasoning": piece.reasoning, "reasoning_content": piece.reasoning}
         if piece.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                | ({"index": call.index} if self._streamed else {})
-                for call in piece.tool_calls
-            ]
+            message["tool_calls"] = [self._call(call) for call in merge_tool_calls(piece.tool_calls)]
         scored = self.reply.request.logprobs is not None
         logprobs = {"content": [*map(self._entry, piece.logprobs)]} if scored else None
         content = {"delta": message} if self._streamed else {"message": {"role": "assistant"} | message}
         return content | {"logprobs": logprobs}
+
+    def _call(self, call: ToolCall) -> Json:
+        """Clients join every string in a call's chunks, so only the first has its id and name."""
+        if call.index < self._calls_started:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        self._calls_started += 1
+        first = {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        return first | ({"index": call.index} if self._streamed else {})
 
     def _entry(self, score: TokenLogprobs) -> Json:
         def described(token: int, logprob: float) -> Json:

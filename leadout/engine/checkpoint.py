@@ -136,6 +136,7 @@ class Checkpoint:
             tool_call_parser=self.settings.tool_call_parser,
             reasoning_parser=self.settings.reasoning_parser,
             trust_remote_code=self.settings.trust_remote_code,
+            allow_control_tokens=self.settings.allow_control_tokens,
         )
 
     def generation_config(self) -> dict[str, Any]:

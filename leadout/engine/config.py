@@ -158,6 +158,7 @@ class EngineSettings:
     tool_call_parser: ToolCallParser | None = None
     reasoning_parser: ReasoningParser | None = None
     trust_remote_code: bool = False
+    allow_control_tokens: bool = False
     speculative_config: SpeculativeSettings | None = None
     quantization: Quantization | None = None
 

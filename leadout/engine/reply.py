@@ -11,7 +11,7 @@ from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import InvalidRequestError
 from leadout.policy.admission import Decision
 from leadout.text.detokenizer import Detokenizer
-from leadout.text.parser import Delta, ReplyFormat, ReplyParser, ToolCall
+from leadout.text.parser import Delta, DeltaToolCall, ReplyFormat, ReplyParser, ToolCall, merge_tool_calls
 from leadout.text.stops import StopChecker
 from leadout.text.tokenizer import Tokenizer
 
@@ -71,7 +71,7 @@ class Reply:
     ) -> None:
         self.request = request
         self.tokens: list[int] = []
-        self.tool_calls: list[ToolCall] = []
+        self.call_pieces: list[DeltaToolCall] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: Sequence[TokenLogprobs] = ()  # of each prompt token but the first
         self.finish_reason: FinishReason | None = None
@@ -90,6 +90,10 @@ class Reply:
     @property
     def reasoning(self) -> str:
         return self._reasoning.getvalue()
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return merge_tool_calls(self.call_pieces)
 
     def note(self, decision: Decision) -> None:
         """For a request that was not yet admitted when its reply was set up."""
@@ -112,7 +116,7 @@ class Reply:
             piece = ReplyDelta.joined([piece, ReplyDelta(**vars(self._parser.finish()))])
         self._content.write(piece.content)
         self._reasoning.write(piece.reasoning)
-        self.tool_calls += piece.tool_calls
+        self.call_pieces += piece.tool_calls
         self.logprobs += piece.logprobs
         return piece
 

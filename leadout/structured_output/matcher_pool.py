@@ -10,61 +10,119 @@ import tempfile
 import threading
 import weakref
 from collections import deque
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from leadout.structured_output.grammar import _TOO_LONG, LONGEST_GRAMMAR, _refusal
-from leadout.structured_output.protocol import MaskRequest, receive_masks
+from leadout.errors import UnavailableError
+from leadout.structured_output.grammar import MAX_GRAMMAR_LENGTH, TOO_LONG, grammar_error
+from leadout.structured_output.protocol import START_FAILURE, MaskRequest, receive_masks
 
-_VETTING_S = 0.7  # of CPU time, so that load does not change who is refused
+_VALIDATION_LIMIT_S = 0.7  # of CPU time, so that load does not change which grammars are refused
 _SCRIPT = Path(__file__).with_name("matcher_process.py")
 
 
 class MatcherPool:
-    """Starts the process in which a grammar runs. Any thread may use it."""
+    """Owns the fork server, which holds one model's tokenizer and forks a matcher process for each grammar.
+
+    Any thread may use it.
+    """
 
     def __init__(self, folder: Path, vocab_size: int, end_tokens: frozenset[int]) -> None:
-        self._model = str(folder / "tokenizer.json"), vocab_size, sorted(end_tokens)
+        self._tokenizer_path = folder / "tokenizer.json"
+        self._vocab_size = vocab_size
+        self._end_tokens = sorted(end_tokens)
         self._lock = threading.Lock()
-        self._parent: subprocess.Popen[bytes] | None = None
-        self._vetted: deque[bytes] = deque(maxlen=256)  # digests
+        self._server: subprocess.Popen[bytes] | None = None
+        self._valid_digests: deque[bytes] = deque(maxlen=256)
 
     def warm_up(self) -> None:
-        """Otherwise the first grammar waits while the tokenizer is read."""
-        with self._lock:
-            if self._parent is None or self._parent.poll() is not None:
-                self._callers, theirs = socket.socketpair()
-                with theirs:  # In a session of its own, Ctrl-C does not reach it. It ends when we do.
-                    command = [sys.executable, "-P", str(_SCRIPT), json.dumps(self._model)]
-                    self._parent = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
-                weakref.finalize(self, _dismiss, self._parent, self._callers)
+        """Start the fork server, so that the first grammar need not wait while the tokenizer is read."""
+        with suppress(OSError):  # the first grammar tries again, and reports it
+            self._ensure_server()
 
     def validate(self, grammar: str, param: str) -> None:
-        """Blocks until the grammar has been compiled, and has allowed a first token."""
-        if not self._model[-1]:
-            raise _refusal(param, "this model has no end token")
-        if len(grammar) > 2 * LONGEST_GRAMMAR:  # escapes and the model's own syntax have been added
-            raise _refusal(param, _TOO_LONG)
-        if (digest := hashlib.sha256(grammar.encode(errors="surrogatepass")).digest()) in [*self._vetted]:
-            return
-        with self.start_matcher(grammar, ([], [], 0), _VETTING_S) as line:
-            if isinstance(answer := receive_masks(line), str):
-                raise _refusal(param, answer)
-        self._vetted.append(digest)
+        """Raise an InvalidRequestError that names `param` unless `find_error` finds the grammar sound."""
+        cause = self.find_error(grammar)
+        if cause:
+            raise grammar_error(param, cause)
 
-    def start_matcher(self, grammar: str, question: MaskRequest, limit_s: float) -> Connection:
-        """The grammar goes by file, because a socket would make us wait until it was read."""
-        self.warm_up()
+    def find_error(self, grammar: str) -> str | None:
+        """Compile a grammar, and return why it fails, or None if it allows a first token.
+
+        It blocks, and raises UnavailableError if no process can be started.
+        """
+        if not self._end_tokens:
+            return "this model has no end token"
+        if len(grammar) > 2 * MAX_GRAMMAR_LENGTH:  # escapes and the model's own syntax have been added
+            return TOO_LONG
+        digest = hashlib.sha256(grammar.encode(errors="surrogatepass")).digest()
+        with self._lock:
+            if digest in self._valid_digests:
+                return None
+        try:
+            connection = self._fork(grammar, ([], [], 0), _VALIDATION_LIMIT_S, acknowledge=True)
+        except OSError as error:
+            raise _unavailable(f"{START_FAILURE}: {error.strerror}") from error
+        with connection:
+            _wait_for_acknowledgement(connection)
+            response = receive_masks(connection)
+        if isinstance(response, str):
+            return response
+        with self._lock:
+            self._valid_digests.append(digest)
+        return None
+
+    def start_matcher(self, grammar: str, request: MaskRequest, limit_s: float) -> Connection:
+        """Start a process that follows a grammar, and send it its first request, without waiting for it.
+
+        The process ends when the connection closes, or when a request takes `limit_s` of CPU time. It raises
+        OSError if the process cannot be asked for.
+        """
+        return self._fork(grammar, request, limit_s, acknowledge=False)
+
+    def _fork(self, grammar: str, request: MaskRequest, limit_s: float, acknowledge: bool) -> Connection:
+        self._ensure_server()
         ours, theirs = socket.socketpair()
-        with ours, theirs, tempfile.TemporaryFile() as opening:
-            pickle.dump((grammar, question, limit_s), opening)
-            opening.seek(0)
-            socket.send_fds(self._callers, [b"."], [theirs.fileno(), opening.fileno()])
+        # The grammar goes by file, because a socket would make us wait until it was read.
+        with ours, theirs, tempfile.TemporaryFile() as arguments:
+            pickle.dump((grammar, request, limit_s), arguments)
+            arguments.seek(0)
+            command = b"a" if acknowledge else b"."
+            socket.send_fds(self._server_socket, [command], [theirs.fileno(), arguments.fileno()])
             ours.setblocking(True)
             return Connection(ours.detach())
 
+    def _ensure_server(self) -> None:
+        """Start the fork server, unless it is running."""
+        with self._lock:
+            if self._server is not None and self._server.poll() is None:
+                return
+            arguments = json.dumps([str(self._tokenizer_path), self._vocab_size, self._end_tokens])
+            command = [sys.executable, "-P", str(_SCRIPT), arguments]
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                # In a session of its own, Ctrl-C does not reach it. It ends when its socket closes.
+                self._server = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+                self._server_socket = ours.dup()
+            weakref.finalize(self, _stop_server, self._server, self._server_socket)
 
-def _dismiss(parent: subprocess.Popen[bytes], callers: socket.socket) -> None:
-    callers.close()
-    parent.kill()
-    parent.wait()
+
+def _wait_for_acknowledgement(connection: Connection) -> None:
+    """Wait until a matcher process says that it runs. If it dies after that, its grammar is to blame."""
+    try:
+        message = connection.recv()
+    except (EOFError, OSError) as error:
+        raise _unavailable(START_FAILURE) from error
+    if isinstance(message, str):
+        raise _unavailable(message)
+
+
+def _unavailable(cause: str) -> UnavailableError:
+    return UnavailableError(f"The grammar cannot be compiled now, because {cause}.")
+
+
+def _stop_server(server: subprocess.Popen[bytes], server_socket: socket.socket) -> None:
+    server_socket.close()
+    server.kill()
+    server.wait()

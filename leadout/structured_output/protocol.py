@@ -3,6 +3,7 @@
 They are plain tuples, because the matcher process imports nothing of leadout's.
 """
 
+import re
 from multiprocessing.connection import Connection
 
 # The tokens emitted since the last request, the draft tokens to check, and the most tokens to return.
@@ -11,7 +12,12 @@ MaskRequest = tuple[list[int], list[int], int]
 # tokens: one before each of them, and one after the last.
 MaskResponse = tuple[list[int], list[bytes]]
 
+# How an error begins when the fault is the server's and not the grammar's. matcher_process.py has a copy.
+START_FAILURE = "its process could not be started"
+TOO_COMPLEX = "it is too complex or too deeply nested"
+
 _MAX_ERROR_LENGTH = 400  # characters
+_QUOTED_SOURCE_LINE = re.compile(r"(?m)^ *\d* \|.*$")
 
 
 def receive_masks(connection: Connection) -> MaskResponse | str:
@@ -20,7 +26,7 @@ def receive_masks(connection: Connection) -> MaskResponse | str:
         response = connection.recv()
     except (EOFError, OSError):
         # The process crashed, or ran out of CPU time or memory.
-        return "it is too complex or too deeply nested"
+        return TOO_COMPLEX
     if isinstance(response, str) and response.startswith("NoExtension"):
         return "no text can satisfy it"
     return response
@@ -28,5 +34,6 @@ def receive_masks(connection: Connection) -> MaskResponse | str:
 
 def summarize_error(cause: str) -> str:
     """Shorten one of llguidance's error messages to a single sentence on one line."""
-    one_line = " ".join(cause.replace("<non-verbose/>", "").split())
+    without_source = _QUOTED_SOURCE_LINE.sub("", cause).replace("<non-verbose/>", "")
+    one_line = " ".join(without_source.split())
     return one_line[:_MAX_ERROR_LENGTH].rstrip(".") + "."

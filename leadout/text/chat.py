@@ -1,44 +1,40 @@
-"""Turns an OpenAI chat request into a prompt, and says how to read and constrain the reply."""
+"""Turns a chat request into a prompt, with what is needed to parse and constrain its reply."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from leadout.errors import InvalidRequestError
-from leadout.text.formats import HARMONY, HERMES, LLAMA, Thinking
-from leadout.text.parser import Field, ReplyFormat, ReplyParser
+from leadout.text.delta import TextField
+from leadout.text.formats import HARMONY, HERMES, ReasoningFormat
+from leadout.text.history import describe_tools, fit_history
+from leadout.text.messages import MAX_MESSAGES, Message, normalize_messages
+from leadout.text.parser import ReplyFormat, ReplyParser
+from leadout.text.reasoning_effort import validate_effort
 from leadout.text.tokenizer import Tokenizer
+from leadout.text.tool_choice import Function, ToolSelection, select_tools
+
+__all__ = ["MAX_MESSAGES", "ChatPrompt", "chat_prompt"]
 
 Json = Mapping[str, Any]
-CallDemand = Literal["required", "strict", None]
 
-MAX_MESSAGES = 4096  # with their calls. Some templates take time in the square of that.
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-_TOOL_INSTRUCTIONS = """You can call these functions:
-<tools>
-{}
-</tools>
-To call one, write:
-<tool_call>
-{{"name": <its name>, "arguments": <a JSON object>}}
-</tool_call>"""
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """A rendered and encoded chat, and what its reply must look like."""
+
     tokens: list[int]
-    _shape: ReplyFormat
-    _demand: CallDemand
-    _added_tokens: Mapping[str, int]
+    reply_format: ReplyFormat
+    must_call: bool  # whether `tool_choice` demands a call
+    strict_tools: frozenset[str]  # the names of those whose calls must match their schemas exactly
+    added_tokens: Mapping[str, int]  # the tokenizer's, which a grammar has to name by id
 
     def parser(self) -> ReplyParser:
-        """A fresh one, for one reply."""
-        return ReplyParser(self._shape)
+        """Return a new parser, for one reply to this prompt."""
+        return ReplyParser(self.reply_format)
 
 
 def chat_prompt(
@@ -48,199 +44,168 @@ def chat_prompt(
     tools: Sequence[Json] | None = None,
     tool_choice: str | Json | None = None,
     parallel_tool_calls: bool | None = None,
+    reasoning_effort: str | None = None,
     chat_template_kwargs: Json | None = None,
     add_generation_prompt: bool | None = None,
     continue_final_message: bool | None = None,
     limit: int | None = None,
 ) -> ChatPrompt:
-    """None is each option's default. `limit` is as in `Tokenizer.encode`."""
-    if not isinstance(messages, list | tuple) or not 1 <= sum(map(_turns, messages)) <= MAX_MESSAGES:
-        raise InvalidRequestError(
-            f"messages must be a list of 1 to {MAX_MESSAGES} messages, counting each tool call as one.",
-            "messages",
-        )
+    """Build the prompt of a chat request.
+
+    The options are those of the chat completions route, and None is each one's default. A prompt that is far
+    over `limit` tokens is refused before all of it is encoded.
+    """
+    conversation = normalize_messages(messages)
     if add_generation_prompt and continue_final_message:
-        raise InvalidRequestError(
-            "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
-        )
-    conversation = [_message(message, f"messages.{index}") for index, message in enumerate(messages)]
-    offered, callable_, demand = _choose(_functions(tools), tool_choice)
-    thinking, calling = tokenizer.thinking, tokenizer.calling
-    if callable_ and not calling:
-        raise InvalidRequestError(
-            "This model's format for tool calls is unknown. Set tool_call_parser.", "tools"
-        )
-    defaults = {"description": ""} if calling is HARMONY else {}  # its template fails without one
-    shown = [{"type": "function", "function": defaults | function} for function in offered]
-    if calling is HERMES:
-        _spell_out_tools(conversation, shown, tokenizer)
-    elif calling in (LLAMA, HARMONY):
-        conversation = _one_call_at_a_time(conversation)
-    options = {
-        "add_generation_prompt": add_generation_prompt is not False and not continue_final_message,
-        "continue_final_message": bool(continue_final_message),
-    }
-    text = tokenizer.render(conversation, shown, chat_template_kwargs or {}, **options)
-    begun = conversation[-1].get("content") if continue_final_message else None
-    markers = [thinking.close] if thinking else []
-    markers += [calling.close] if calling and callable_ else []
-    shape = ReplyFormat(
-        thinking,
-        calling,
-        starts_in=_starting_field(text, begun, thinking),
-        tools={function["name"]: function.get("parameters") or _NO_PARAMETERS for function in callable_},
-        parallel=parallel_tool_calls is not False and not _named_function(tool_choice),
-        needs_special_tokens=any(marker in tokenizer.special_tokens for marker in markers),
+        message = "continue_final_message needs add_generation_prompt to be false."
+        raise InvalidRequestError(message, "continue_final_message")
+    selection = select_tools(tools, tool_choice)
+    if selection.allowed and not tokenizer.tool_call_format:
+        message = "This model's format for tool calls is unknown. Set tool_call_parser."
+        raise InvalidRequestError(message, "tools")
+    variables = _template_variables(tokenizer, reasoning_effort, chat_template_kwargs or {})
+
+    continues = bool(continue_final_message)
+    conversation = _escape_messages(tokenizer, conversation, continues)
+    text = _render(
+        tokenizer,
+        conversation,
+        _template_tools(tokenizer, selection.shown),
+        variables,
+        add_generation_prompt=add_generation_prompt is not False and not continues,
+        continue_final_message=continues,
     )
-    tokens = tokenizer.encode(text, add_special_tokens=False, limit=limit, param="messages")
-    return ChatPrompt(tokens, shape, demand, tokenizer.added_tokens)
-
-
-def _turns(message: Any) -> int:
-    match message:
-        case {"tool_calls": list(calls) | tuple(calls)} if calls:
-            return len(calls)
-    return 1
-
-
-def _message(given: Json, where: str) -> dict[str, Any]:
-    if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
-        raise InvalidRequestError(f"{where} needs a role, one of {', '.join(_ROLES)}.", "messages")
-    message = {key: value for key, value in given.items() if key == "content" or value not in (None, [])}
-    if message["role"] == "developer":
-        message["role"] = "system"
-    match message.get("content"):
-        case [*parts]:
-            message["content"] = "\n".join(_text(part, where) for part in parts)
-        case str():
-            pass
-        case None if message["role"] in ("assistant", "tool"):
-            pass
-        case _:
-            raise InvalidRequestError(f"{where}.content must be a string or a list of parts.", "messages")
-    if "tool_calls" in message:
-        calls = message["tool_calls"] if isinstance(message["tool_calls"], list | tuple) else [None]
-        message["tool_calls"] = [_past_call(call, where) for call in calls]
-    if isinstance(reasoning := message.get("reasoning") or message.get("reasoning_content"), str):
-        # Each template has its name for it.
-        message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if not (message.get("content") and "tool_calls" in message):  # gpt-oss's refuses all three at once
-            message.setdefault("thinking", reasoning)
-    return message
-
-
-def _text(part: Any, where: str) -> str:
-    match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return text
-    raise InvalidRequestError(
-        f"{where}.content has a part that is not text. Only text is supported.", "messages"
+    continued_text = conversation[-1]["content"] if continues else None
+    starts_in = _starting_field(text, continued_text, tokenizer.reasoning_format)
+    return ChatPrompt(
+        tokens=tokenizer.encode_escaped(text, limit=limit, param="messages"),
+        reply_format=_reply_format(tokenizer, selection, starts_in, parallel_tool_calls is not False),
+        must_call=selection.must_call,
+        strict_tools=frozenset(function["name"] for function in selection.allowed if function.get("strict")),
+        added_tokens=tokenizer.added_tokens,
     )
 
 
-def _past_call(call: Any, where: str) -> dict[str, Any]:
-    """OpenAI sends the arguments as a string of JSON, and templates expect an object."""
-    match call:
-        case {"function": {"name": str(name), **function}}:
-            with suppress(ValueError, RecursionError):
-                given = function.get("arguments") or {}
-                if isinstance(arguments := json.loads(given) if isinstance(given, str) else given, dict):
-                    return {**call, "function": {"name": name, "arguments": arguments}}
-    raise InvalidRequestError(
-        f"Each of {where}.tool_calls needs a function with a name, and arguments that are a JSON object.",
-        "messages",
-    )
+def _template_variables(tokenizer: Tokenizer, reasoning_effort: str | None, given: Json) -> dict[str, Any]:
+    """Return the variables for the template. The request's own win over those that its effort implies."""
+    tokenizer.chat_template.check_request(given)
+    variables = {}
+    effort = validate_effort(reasoning_effort)
+    if effort:
+        variables = tokenizer.chat_template.effort_controls.variables(effort)
+    return variables | _escape(tokenizer, given, "chat_template_kwargs")
 
 
-def _functions(tools: Sequence[Json] | None) -> dict[str, dict[str, Any]]:
-    functions: dict[str, dict[str, Any]] = {}
-    for index, tool in enumerate(tools or []):
-        name = _named_function(tool)
-        if not name or not _NAME.fullmatch(name) or name in functions:
-            raise InvalidRequestError(
-                f"tools.{index} must have the type function, and a name of its own: up to 128 letters, "
-                "digits and _-.:/",
-                "tools",
-            )
-        functions[name] = {key: value for key, value in tool["function"].items() if value is not None}
-        schema = functions[name].get("parameters", {})
-        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-            raise InvalidRequestError(f"The parameters of {name} must be the schema of an object.", "tools")
-    return functions
+def _template_tools(tokenizer: Tokenizer, functions: list[Function]) -> list[Json]:
+    if tokenizer.tool_call_format is HARMONY:
+        functions = [_fit_function_to_harmony(function) for function in functions]
+    return _escape(tokenizer, [{"type": "function", "function": function} for function in functions], "tools")
 
 
-def _named_function(value: Any) -> str | None:
-    match value:
-        case {"type": "function", "function": {"name": str(name)}}:
-            return name
+def _fit_function_to_harmony(function: Function) -> Function:
+    """Work round gpt-oss's template, which needs a description, and a string as the default of a choice."""
+    function = {"description": ""} | function
+    properties = function.get("parameters", {}).get("properties")
+    if not isinstance(properties, dict):
+        return function
+    fitted = dict(properties)
+    for name, schema in properties.items():
+        if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+            continue
+        if schema.get("enum") or schema.get("oneOf"):
+            fitted[name] = schema | {"default": json.dumps(schema["default"], default=str)}
+    return function | {"parameters": function["parameters"] | {"properties": fitted}}
+
+
+def _escape_messages(tokenizer: Tokenizer, messages: list[Message], continues: bool) -> list[Message]:
+    """Escape the control tokens in every message, except for the markup that its author may write."""
+    escaped = []
+    for message in messages:
+        keep = _allowed_markup(tokenizer, message, is_continued=continues and message is messages[-1])
+        content = tokenizer.control_tokens.escape(message["content"], keep)
+        escaped.append(_escape(tokenizer, message | {"content": ""}, "messages") | {"content": content})
+    return escaped
+
+
+def _allowed_markup(tokenizer: Tokenizer, message: Message, is_continued: bool) -> list[str]:
+    """Return the markers of reasoning and calls that a message's content may hold as control tokens.
+
+    A system message may explain them, and an assistant message may be the model's own unparsed reply.
+    """
+    reasoning = tokenizer.reasoning_format
+    calls = tokenizer.tool_call_format
+    # Harmony's markers are also those that begin and end a turn.
+    if message["role"] in ("user", "tool") or calls is HARMONY:
+        return []
+    markers = []
+    if calls:
+        markers += [calls.open, calls.close]
+    if reasoning:
+        # Templates drop all that precedes the closing marker, so an answer's mention of it is escaped.
+        opens_with_reasoning = message["content"].lstrip().startswith(reasoning.open)
+        if message["role"] == "system" or is_continued or opens_with_reasoning:
+            markers += [reasoning.open, reasoning.close, reasoning.switch]
+    return markers
+
+
+def _escape(tokenizer: Tokenizer, value: Any, param: str) -> Any:
+    try:
+        return tokenizer.control_tokens.escape(value)
+    except RecursionError as error:
+        raise InvalidRequestError(f"{param} is too deeply nested.", param) from error
+
+
+def _render(
+    tokenizer: Tokenizer, messages: list[Message], tools: list[Json], variables: Json, **options: bool
+) -> str:
+    """Render a conversation in the form closest to the request's that the template can show in full."""
+    template = tokenizer.chat_template
+    if tools and tokenizer.tool_call_format is HERMES and not template.shows_tools:
+        messages = describe_tools(messages, tools)
+    traits = template.traits(with_tools=bool(tools))
+    continues = options["continue_final_message"]
+    text = template.try_render(fit_history(messages, traits, continues), tools, **variables, **options)
+    if text is not None:
+        return text
+    # The template has a rule that no probe met, such as one about what may follow a tool's result.
+    return template.render(fit_history(messages, traits.minimal(), continues), tools, variables, **options)
+
+
+def _starting_field(
+    prompt: str, continued_text: str | None, reasoning: ReasoningFormat | None
+) -> TextField | None:
+    """Return the field that the reply starts in, or None if the model is free to open a reasoning block.
+
+    The template, or a message that the reply continues, may already have opened or closed the reasoning.
+    """
+    if not reasoning:
+        return "content"
+    if continued_text is not None:
+        is_open = continued_text.rfind(reasoning.open) > continued_text.rfind(reasoning.close)
+        return "reasoning" if is_open else "content"
+    ending = prompt[-100:].rstrip()
+    if ending.endswith(reasoning.open):
+        return "reasoning"
+    if ending.endswith(reasoning.close) or reasoning.switch not in prompt:
+        return "content"
     return None
 
 
-def _choose(
-    functions: dict[str, dict[str, Any]], choice: str | Json | None
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]], CallDemand]:
-    """The functions that the prompt shows, those that the reply may call, and what is demanded of it."""
-    shown = list(functions.values())
-    match choice:
-        case "none":
-            return shown, [], None
-        case None | "auto":
-            return shown, shown, "strict" if any(function.get("strict") for function in shown) else None
-        case "required" if shown:
-            return shown, shown, "required"
-        case {"type": "function", "function": {"name": str(name)}} if name in functions:
-            return shown, [functions[name]], "required"
-        case {
-            "type": "allowed_tools",
-            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*some]},
-        }:
-            if (names := set(map(_named_function, some))) <= functions.keys():
-                return _choose({name: each for name, each in functions.items() if name in names}, mode)
-    raise InvalidRequestError(
-        "tool_choice must be none or auto, or else ask for functions that are in tools.", "tool_choice"
+def _reply_format(
+    tokenizer: Tokenizer, selection: ToolSelection, starts_in: TextField | None, parallel_calls: bool
+) -> ReplyFormat:
+    markers = []
+    if tokenizer.reasoning_format:
+        markers.append(tokenizer.reasoning_format.close)
+    if tokenizer.tool_call_format and selection.allowed:
+        markers.append(tokenizer.tool_call_format.close)
+    return ReplyFormat(
+        reasoning=tokenizer.reasoning_format,
+        tool_calls=tokenizer.tool_call_format,
+        starts_in=starts_in,
+        tools={
+            function["name"]: function.get("parameters") or _NO_PARAMETERS for function in selection.allowed
+        },
+        parallel_calls=parallel_calls and not selection.single_call,
+        needs_special_tokens=any(marker in tokenizer.special_tokens for marker in markers),
     )
-
-
-def _spell_out_tools(conversation: list[dict[str, Any]], tools: Sequence[Json], tokenizer: Tokenizer) -> None:
-    """Writes into the messages whatever the template would leave out."""
-    if "tool_calls" not in tokenizer.template:
-        for message in conversation:
-            if calls := [
-                json.dumps(c["function"], ensure_ascii=False) for c in message.pop("tool_calls", [])
-            ]:
-                written = [f"{HERMES.open}\n{call}\n{HERMES.close}" for call in calls]
-                message["content"] = "\n".join(filter(None, [message.get("content"), *written]))
-    if tools and not tokenizer.shows_tools:
-        system = [conversation.pop(0)["content"]] if conversation[0]["role"] == "system" else []
-        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        conversation.insert(
-            0, {"role": "system", "content": "\n\n".join([*system, _TOOL_INSTRUCTIONS.format(listed)])}
-        )
-
-
-def _one_call_at_a_time(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For templates that take one call to a message: each call becomes a turn, followed by its result."""
-    turns: list[list[dict[str, Any]]] = [[]]
-    turn_of: dict[str, list[dict[str, Any]]] = {}
-    for message in conversation:
-        if message["role"] == "tool":
-            turn_of.get(str(message.get("tool_call_id")), turns[-1]).append(message)
-        elif calls := message.get("tool_calls"):
-            for index, call in enumerate(calls):
-                turns.append([({"role": "assistant"} if index else message) | {"tool_calls": [call]}])
-                turn_of[str(call.get("id"))] = turns[-1]
-        else:
-            turns.append([message])
-    return [message for turn in turns for message in turn]
-
-
-def _starting_field(prompt: str, begun: str | None, thinking: Thinking | None) -> Field | None:
-    """A template, or a message that the reply continues, may already have opened or closed the reasoning."""
-    if not thinking:
-        return "content"
-    if begun is not None:
-        return "reasoning" if begun.rfind(thinking.open) > begun.rfind(thinking.close) else "content"
-    ending = prompt[-100:].rstrip()
-    if ending.endswith(thinking.open):
-        return "reasoning"
-    return "content" if ending.endswith(thinking.close) or thinking.switch not in prompt else None

@@ -1,229 +1,146 @@
-"""Splits a reply into reasoning, content and tool calls as it arrives.
+"""Splits a reply into reasoning, content and tool calls as it arrives."""
 
-A parser is a generator that reads the reply from top to bottom, and yields whenever it needs more text. So
-the result cannot depend on how the text was cut, and nothing is read more than twice.
-"""
-
-import json
-import re
-import secrets
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Literal
 
-from leadout.text.calls import JSON, Call, read_calls
-from leadout.text.formats import GEMMA_THOUGHT, HARMONY, LLAMA, Calling, Thinking
+from leadout.text.delta import Delta, DeltaBuilder, DeltaToolCall, TextField, ToolCall, merge_tool_calls
+from leadout.text.formats import (
+    GEMMA,
+    GEMMA_THOUGHT,
+    HARMONY,
+    LLAMA,
+    QWEN_XML,
+    ReasoningFormat,
+    ToolCallFormat,
+)
+from leadout.text.harmony import parse_harmony
+from leadout.text.scanner import Parsing, Scanner
 from leadout.text.schemas import Schema
+from leadout.text.tool_arguments import INVALID_JSON_KEY, parse_arguments
+from leadout.text.tool_parsers.gemma import parse_gemma_call
+from leadout.text.tool_parsers.json_calls import JsonCallParser
+from leadout.text.tool_parsers.qwen_xml import parse_qwen_xml_call
 
-Field = Literal["reasoning", "content"]
-Reading = Generator[None, None, str]  # returns the marker at which it stopped, or "" at the end
-
-_NEWLINES = re.compile(r"\n*")
-_HARMONY_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
-_HARMONY_PLAIN_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*( ?<\|constrain\|> ?\w*| json)?)?")
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    index: int
-    id: str
-    name: str
-    arguments: str  # a JSON object
-
-
-@dataclass
-class Delta:
-    content: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.content or self.reasoning or self.tool_calls)
+__all__ = ["Delta", "DeltaToolCall", "ReplyFormat", "ReplyParser", "ToolCall", "merge_tool_calls"]
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What a prompt leads us to expect of its reply. By default, plain text."""
+    """How the reply to one prompt is to be parsed. The default is plain text."""
 
-    thinking: Thinking | None = None
-    calling: Calling | None = None
-    starts_in: Field | None = None  # None leaves it to the model whether it reasons
-    tools: Mapping[str, Schema] = field(default_factory=dict)
-    parallel: bool = True
-    needs_special_tokens: bool = False
+    reasoning: ReasoningFormat | None = None
+    tool_calls: ToolCallFormat | None = None
+    starts_in: TextField | None = None  # None if the model is free to open a reasoning block or not
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # the parameters of each tool it may call
+    parallel_calls: bool = True
+    needs_special_tokens: bool = False  # whether some markers are special tokens, which must be decoded
 
 
 class ReplyParser:
-    """A call is given whole, once it has closed. Until then it may yet turn out to be only text."""
+    """Parses one reply. The joined deltas are the same wherever its text is cut into pieces."""
 
-    def __init__(self, shape: ReplyFormat) -> None:
-        self.needs_special_tokens = shape.needs_special_tokens
-        self.calls = 0
-        self._shape = shape
-        self._text, self._at, self._ended = "", 0, False
-        self._written: dict[Field, list[str]] = {"reasoning": [], "content": []}
-        self._new_calls: list[ToolCall] = []
-        # Newlines next to a marker are padding, so they wait until more of their field follows.
-        self._newlines: dict[Field, int] = {"reasoning": 0, "content": 0}
-        self._begun: set[Field] = set()
-        self._reasoned = False
-        self._reading = self._harmony() if shape.calling is HARMONY else self._tagged()
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self.needs_special_tokens = reply_format.needs_special_tokens
+        self._format = reply_format
+        self._call_format = reply_format.tool_calls if reply_format.tools else None
+        self._scanner = Scanner()
+        self._output = DeltaBuilder(reply_format.parallel_calls)
+        if reply_format.tool_calls is HARMONY:
+            parse_calls = bool(reply_format.tools)
+            self._parsing = parse_harmony(self._scanner, self._output, reply_format.starts_in, parse_calls)
+        else:
+            self._parsing = self._parse_reply()
 
-    def add(self, piece: str) -> Delta:
-        if not (self._shape.thinking or self._shape.tools):
-            return Delta(piece)
-        self._text, self._at = self._text[self._at :] + piece, 0
-        next(self._reading, None)
-        delta = Delta("".join(self._written["content"]), "".join(self._written["reasoning"]), self._new_calls)
-        self._written, self._new_calls = {"reasoning": [], "content": []}, []
-        return delta
+    def add(self, text: str) -> Delta:
+        """Parse the next piece of the reply. Text that may be the start of a marker is held back."""
+        if not self._format.reasoning and not self._format.tools:
+            return Delta(content=text)
+        self._scanner.feed(text)
+        next(self._parsing, None)
+        return self._output.take()
 
     def finish(self) -> Delta:
-        """Whatever was held back. An unfinished call comes out as content."""
-        self._ended = True
-        delta = self.add("")
-        if not self.calls and ("content" in self._begun or not self._reasoned):
-            delta.content += "\n" * self._newlines["content"]
-        return delta
+        """End the reply, and return whatever was held back."""
+        self._scanner.end()
+        next(self._parsing, None)
+        self._output.release_trailing_newlines()
+        return self._output.take()
 
-    def _tagged(self) -> Generator[None, None, None]:
-        thinking, starts_in = self._shape.thinking, self._shape.starts_in
-        calling = self._shape.calling if self._shape.tools else None
-        if thinking and (
-            starts_in == "reasoning" or (not starts_in and (yield from self._next(thinking.open)))
-        ):
-            yield from self._reasoning(thinking, calling)
-        if calling is LLAMA:
-            if opening := (yield from self._next(LLAMA.open, "{")):
-                held = [opening]
-                yield from self._until(held.append)
-                text = "".join(held)
-                self._settle(
-                    text, lambda: read_calls(LLAMA, text.removeprefix(LLAMA.open), self._shape.tools)
-                )
-            calling = None
-        # <think> is ordinary text once the answer has begun. Gemma's marker never is.
-        markers = [calling.open] if calling else []
-        markers += [GEMMA_THOUGHT.open] if thinking is GEMMA_THOUGHT else []
-        while marker := (yield from self._until(partial(self._write, "content"), *markers)):
-            if calling and marker == calling.open:
-                yield from self._call(calling)
+    def _parse_reply(self) -> Parsing[None]:
+        """Parse a reply in any format but Harmony: reasoning if there is any, then content and calls."""
+        reasoning = self._format.reasoning
+        if reasoning and (yield from self._opens_with_reasoning(reasoning)):
+            yield from self._parse_reasoning(reasoning)
+        markers = []
+        if self._call_format is LLAMA:
+            yield from self._parse_llama_calls()
+        elif self._call_format:
+            markers.append(self._call_format.open)
+        # Once the answer has begun, <think> is ordinary text. Gemma's marker never is.
+        if reasoning is GEMMA_THOUGHT:
+            markers.append(GEMMA_THOUGHT.open)
+        while True:
+            marker = yield from self._scanner.stream_until(self._output.write_content, *markers)
+            if not marker:
+                return
+            if marker == GEMMA_THOUGHT.open:
+                yield from self._parse_reasoning(GEMMA_THOUGHT)
             else:
-                yield from self._reasoning(GEMMA_THOUGHT, calling)
+                yield from self._parse_call()
 
-    def _reasoning(self, thinking: Thinking, calling: Calling | None) -> Generator[None, None, None]:
-        self._reasoned = True
-        markers = [thinking.close, calling.open] if calling else [thinking.close]
-        if (marker := (yield from self._until(partial(self._write, "reasoning"), *markers))) in (
-            "",
-            markers[0],
-        ):
+    def _opens_with_reasoning(self, reasoning: ReasoningFormat) -> Parsing[bool]:
+        if self._format.starts_in:
+            return self._format.starts_in == "reasoning"
+        yield from self._pass_newlines()
+        marker = yield from self._scanner.accept(reasoning.open)
+        return bool(marker)
+
+    def _parse_reasoning(self, reasoning: ReasoningFormat) -> Parsing[None]:
+        self._output.start_reasoning()
+        markers = [reasoning.close]
+        if self._call_format:
+            markers.append(self._call_format.open)
+        marker = yield from self._scanner.stream_until(self._output.write_reasoning, *markers)
+        if marker in ("", reasoning.close):
             return
-        # A call in the reasoning is a draft, unless the model has forgotten to close the reasoning.
-        held = [marker]
-        closed = yield from self._until(held.append, thinking.close)
-        trial = ReplyParser(replace(self._shape, thinking=None))
-        deltas = [] if closed else [trial.add("".join(held)), trial.finish()]
-        for delta in deltas if trial.calls else [Delta(reasoning="".join(held))]:
-            self._write("reasoning", delta.reasoning)
-            self._write("content", delta.content)
-            self._give([(call.name, call.arguments) for call in delta.tool_calls])
+        # A call in the reasoning is only a thought, unless the model has forgotten to close the reasoning.
+        text, closed = yield from self._scanner.read_until(reasoning.close)
+        if closed or not self._emit_if_it_has_calls(marker + text):
+            self._output.write_reasoning(marker + text)
 
-    def _call(self, calling: Calling) -> Generator[None, None, None]:
-        held: list[str] = []
-        quote, unquote = calling.quotes
-        escapes = ('\\"', "\\\\") if quote == '"' else ()
-        while (marker := (yield from self._until(held.append, calling.close, quote))) == quote:
-            held.append(quote)
-            while (marker := (yield from self._until(held.append, unquote, *escapes))) in escapes:
-                held.append(marker)
-            held.append(marker)
-        body = "".join(held)
-        self._settle(calling.open + body + marker, lambda: read_calls(calling, body, self._shape.tools))
+    def _emit_if_it_has_calls(self, text: str) -> bool:
+        """Emit `text` as content and calls if it holds a complete call. Return whether it does."""
+        parser = ReplyParser(replace(self._format, reasoning=None))
+        first = parser.add(text)
+        last = parser.finish()
+        calls = merge_tool_calls(first.tool_calls + last.tool_calls)
+        if all(INVALID_JSON_KEY in parse_arguments(call.arguments) for call in calls):
+            return False
+        self._output.write_content(first.content + last.content)
+        for call in calls:
+            self._output.start_call(call.name)
+            self._output.write_arguments(call.arguments)
+        return True
 
-    def _harmony(self) -> Generator[None, None, None]:
-        """Messages, each with a header that names its channel and, for a call, its recipient."""
-        ends = ("<|end|>", "<|return|>", HARMONY.close)
-        if self._shape.starts_in:
-            yield from self._until(partial(self._write, self._shape.starts_in), *ends)
-        while (yield from self._harmony_message(ends)):
-            pass
-
-    def _harmony_message(self, ends: tuple[str, ...]) -> Reading:
-        held: list[str] = []
-        marker = yield from self._until(held.append, "<|message|>")
-        header, held = "".join(held).removeprefix("<|start|>assistant"), []
-        if not (recipient := _HARMONY_RECIPIENT.search(header)):
-            name: Field = "reasoning" if "<|channel|>analysis" in header else "content"
-            self._write(name, "\n" if marker and name in self._begun else "")
-            self._write(name, "" if _HARMONY_PLAIN_HEADER.fullmatch(header) else header + marker)
-            return (yield from self._until(partial(self._write, name), *ends))
-        end = yield from self._until(held.append, *ends)
-        body = "".join(held)
-        self._settle(header + marker + body, lambda: [(recipient[1], JSON.decode(body))])
-        return end
-
-    def _next(self, *markers: str) -> Reading:
-        """Reads the marker that comes next, newlines aside, if one does."""
-        while True:
-            padding = _NEWLINES.match(self._text, self._at)
-            assert padding
-            self._write("content", padding[0])
-            self._at = padding.end()
-            ahead = self._text[self._at : self._at + max(map(len, markers))]
-            if marker := next(filter(ahead.startswith, markers), ""):
-                self._at += len(marker)
-            if marker or self._ended or not any(each.startswith(ahead) for each in markers):
-                return marker
-            yield
-
-    def _until(self, keep: Callable[[str], None], *markers: str) -> Reading:
-        """Passes on the text up to the first of the markers, holding back what may be the start of one."""
-        whole, whole_or_cut = _patterns(markers)
-        while True:
-            found = (whole if self._ended else whole_or_cut).search(self._text, self._at)
-            assert found
-            keep(self._text[self._at : found.start()])
-            if found[0] in markers or self._ended:
-                self._at = found.end()
-                return found[0]
-            self._at = found.start()
-            yield
-
-    def _write(self, name: Field, text: str) -> None:
-        if body := text.rstrip("\n"):
-            padded = "\n" * self._newlines[name] + body
-            follows_marker = name not in self._begun and (self._reasoned or self.calls)
-            self._written[name].append(padded.lstrip("\n") if follows_marker else padded)
-            self._begun.add(name)
-            self._newlines[name] = 0
-        self._newlines[name] += len(text) - len(body)
-
-    def _settle(self, text: str, read: Callable[[], list[Call]]) -> None:
-        """Gives the calls that a text holds, or the text itself if it is malformed."""
-        try:
-            calls = [(name, json.dumps(value, ensure_ascii=False, allow_nan=False)) for name, value in read()]
-            "".join(map("".join, calls)).encode()  # an escape can spell a lone surrogate
-        except (ValueError, RecursionError):
-            calls = []
-        if self._shape.tools and calls and all(name and value[0] == "{" for name, value in calls):
-            self._give(calls)
+    def _parse_call(self) -> Parsing[None]:
+        """Parse what follows the marker that opens a call."""
+        assert self._call_format
+        if self._call_format is QWEN_XML:
+            yield from parse_qwen_xml_call(self._scanner, self._output, self._format.tools)
+        elif self._call_format is GEMMA:
+            yield from parse_gemma_call(self._scanner, self._output)
         else:
-            self._write("content", text)
+            parser = JsonCallParser(self._scanner, self._output, self._call_format.close)
+            yield from parser.parse(self._call_format.open)
 
-    def _give(self, calls: list[Call]) -> None:
-        for name, arguments in calls:
-            if self._shape.parallel or not self.calls:
-                self._new_calls.append(ToolCall(self.calls, f"call_{secrets.token_hex(12)}", name, arguments))
-                self.calls += 1
+    def _parse_llama_calls(self) -> Parsing[None]:
+        """Parse the rest of the reply as calls, if it opens as Llama's calls do."""
+        yield from self._pass_newlines()
+        if (yield from self._scanner.peek(LLAMA.open, "{")):
+            tag = yield from self._scanner.accept(LLAMA.open)
+            parser = JsonCallParser(self._scanner, self._output, LLAMA.close, self._format.tools)
+            yield from parser.parse(tag)
 
-
-@cache
-def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """Both match at the end of the text, if not before. The second also matches a marker cut short."""
-    whole = [*map(re.escape, markers), r"\Z"]
-    cut = sorted(
-        {re.escape(marker[:length]) + r"\Z" for marker in markers for length in range(1, len(marker))}
-    )
-    return re.compile("|".join(whole)), re.compile("|".join(whole + cut))
+    def _pass_newlines(self) -> Parsing[None]:
+        newlines = yield from self._scanner.read_run("\n")
+        self._output.write_content(newlines)

@@ -1,78 +1,105 @@
-"""Takes a JSON schema apart, for the formats whose arguments are not JSON."""
+"""Takes a JSON schema apart, for the tool call formats whose arguments are not JSON."""
 
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-Schema = Any
+Schema = Any  # whatever a client sent as one
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-_MOST_STEPS, _MOST_KEYS = 1000, 100_000  # references can loop, or fan out without end
+_ANNOTATIONS = frozenset({"title", "description", "default", "examples", "$defs"})
+# References can loop, or fan out without end, so the work on one schema is bounded.
+_MAX_STEPS = 1000
+_MAX_COPIED_KEYS = 100_000
+_TOO_LARGE = "Its references loop, or it has too many alternatives."
 
 
-def branches(schema: Schema, root: Schema) -> Iterator[Schema]:
-    """The alternatives of a schema, with references followed. Each has an `enum`, or else one `type`."""
-    pending, copied = [schema], 0
-    for _ in range(_MOST_STEPS):
+def alternatives(schema: Schema, root: Schema) -> Iterator[Schema]:
+    """Yield the alternatives that a schema allows, each with either an `enum` or a single `type`.
+
+    References into `root` are followed, and `allOf` is merged. It raises ValueError if that fails.
+    """
+    pending = [schema]
+    copied_keys = 0
+    for _ in range(_MAX_STEPS):
         if not pending:
             return
-        if (copied := copied + _size(pending[-1])) > _MOST_KEYS:
-            break
-        match pending.pop():
+        current = pending.pop()
+        copied_keys += _size(current)
+        if copied_keys > _MAX_COPIED_KEYS:
+            raise ValueError(_TOO_LARGE)
+        match current:
             case {"$ref": str(pointer), **rest}:
-                pending.append(_both(rest, _follow(pointer, root)))
-            case {"allOf": [*parts, last], **rest}:
-                pending.append(_both(rest | {"allOf": parts} if parts else rest, last))
+                pending.append(_intersect(rest, follow_reference(pointer, root)))
+            case {"allOf": [*others, last], **rest}:
+                if others:
+                    rest["allOf"] = others
+                pending.append(_intersect(rest, last))
             case {"anyOf": list(options), **rest} | {"oneOf": list(options), **rest}:
-                if (copied := copied + len(options) * len(rest) + sum(map(_size, options))) > _MOST_KEYS:
-                    break
-                pending += (_both(rest, option) for option in reversed(options))
+                copied_keys += len(options) * len(rest) + sum(map(_size, options))
+                if copied_keys > _MAX_COPIED_KEYS:
+                    raise ValueError(_TOO_LARGE)
+                pending.extend(_intersect(rest, option) for option in reversed(options))
             case {"const": value}:
                 yield {"enum": [value]}
             case {"enum": values}:
                 yield {"enum": values if isinstance(values, list) else []}
-            case {"type": str(kind), **rest}:
-                yield rest | {"type": kind}
-            case {"type": list(kinds), **rest}:
-                yield from (rest | {"type": kind} for kind in kinds if isinstance(kind, str))
-            case dict(rest):
-                yield from (rest | {"type": kind} for kind in _TYPES)
+            case {"type": str()}:
+                yield current
+            case {"type": list(names)}:
+                yield from (current | {"type": name} for name in names if isinstance(name, str))
+            case dict():
+                yield from (current | {"type": name} for name in _TYPES)
             case True:
                 pending.append({})
-    raise ValueError("Its references loop, or it has too many alternatives.")
+    raise ValueError(_TOO_LARGE)
 
 
-def properties(root: Schema) -> dict[str, Schema]:
+def declared_properties(root: Schema) -> dict[str, Schema]:
+    """Return the properties that any alternative of a schema declares, or none if it cannot be read."""
+    properties: dict[str, Schema] = {}
     try:
-        declared = [branch.get("properties") for branch in branches(root, root)]
-    except ValueError:  # a call is still a call
+        for option in alternatives(root, root):
+            if isinstance(option.get("properties"), dict):
+                properties.update(option["properties"])
+    except ValueError:
         return {}
-    return {key: value for each in declared if isinstance(each, dict) for key, value in each.items()}
+    return properties
+
+
+def follow_reference(pointer: str, root: Schema) -> Schema:
+    """Return the part of `root` that a `$ref` points to. Raise ValueError if there is none."""
+    target = root
+    try:
+        for step in unquote(pointer).split("/")[1:]:
+            if isinstance(target, list):
+                target = target[int(step)]
+            else:
+                target = target[step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"{pointer} is not in the schema.") from error
+    return target
 
 
 def _size(schema: Schema) -> int:
-    return 1 + len(schema) if isinstance(schema, dict) else 1
+    if isinstance(schema, dict):
+        return 1 + len(schema)
+    return 1
 
 
-def _follow(pointer: str, root: Schema) -> Schema:
-    try:
-        for step in unquote(pointer).split("/")[1:]:
-            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError) as error:
-        raise ValueError(f"{pointer} is not in the schema.") from error
-    return root
-
-
-def _both(first: Schema, second: Schema) -> Schema:
+def _intersect(first: Schema, second: Schema) -> Schema:
+    """Return a schema that allows only what both of two schemas allow."""
     if not isinstance(second, dict):
-        return second and first
-    both = first | second
-    for key in first.keys() & second.keys() - {"title", "description", "default", "examples", "$defs"}:
-        match key, first[key], second[key]:
-            case "required", list(some), list(more):
-                both[key] = some + more
-            case "properties", dict(some), dict(more):
-                both[key] = some | more | {k: {"allOf": [some[k], more[k]]} for k in some if k in more}
-            case _, some, more if some != more:
-                raise ValueError(f"It combines two values of {key}, which this model's syntax cannot do.")
-    return both
+        return first if second else False
+    merged = first | second
+    for keyword in (first.keys() & second.keys()) - _ANNOTATIONS:
+        left = first[keyword]
+        right = second[keyword]
+        if keyword == "required" and isinstance(left, list) and isinstance(right, list):
+            merged[keyword] = left + right
+        elif keyword == "properties" and isinstance(left, dict) and isinstance(right, dict):
+            shared = {name: {"allOf": [left[name], right[name]]} for name in left if name in right}
+            merged[keyword] = left | right | shared
+        elif left != right:
+            raise ValueError(f"It combines two values of {keyword}, which this model's syntax cannot do.")
+    return merged

@@ -5,27 +5,44 @@ from collections.abc import Sequence
 
 
 class StopChecker:
+    """Cuts a stream of text at the first stop string, and holds back text that may be the start of one."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = sorted(stops)
-        self._longest = max(map(len, stops), default=0)
-        self.held = ""  # text that may turn out to begin a stop string
-        self.stopped = False
+        self._max_length = max(map(len, stops), default=0)
+        self.held = ""
+        self.matched: str | None = None  # the stop string that ended the text
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def add(self, piece: str) -> str:
-        """The text that is now known to come before any stop string."""
+        """Take the next piece, and return the text that is now known to come before any stop string."""
         text = self.held + piece
-        # No stop string ends within what was held, so each search starts as late as it can.
-        possible = [stop for stop in self._stops if stop[-1:] in piece]
-        places = ((text.find(stop, max(len(self.held) - len(stop), 0)), stop) for stop in possible)
-        if found := [(at + len(stop), at) for at, stop in places if at >= 0]:
-            # The first to be completed wins, so the result does not depend on how the text was cut.
-            self.stopped, self.held = True, ""
-            return text[: min(found)[1]]
-        starts = range(max(len(text) - self._longest, 0), len(text))
-        safe = next((start for start in starts if self._begins_a_stop(text[start:])), len(text))
-        self.held = text[safe:]
-        return text[:safe]
+        matches = []
+        for stop in self._stops:
+            # No stop string ends within the held text, so a match must end within the new piece.
+            if stop[-1:] not in piece:
+                continue
+            start = text.find(stop, max(len(self.held) - len(stop), 0))
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if matches:
+            # The first to be completed wins, so that the result does not depend on how the text was cut.
+            end, start = min(matches)
+            self.matched = text[start:end]
+            self.held = ""
+            return text[:start]
+        safe_length = self._safe_length(text)
+        self.held = text[safe_length:]
+        return text[:safe_length]
 
-    def _begins_a_stop(self, text: str) -> bool:
-        at = bisect_left(self._stops, text)
-        return at < len(self._stops) and self._stops[at].startswith(text)
+    def _safe_length(self, text: str) -> int:
+        """Return the length of `text` without its longest ending that begins a stop string."""
+        for start in range(max(len(text) - self._max_length, 0), len(text)):
+            ending = text[start:]
+            index = bisect_left(self._stops, ending)
+            if index < len(self._stops) and self._stops[index].startswith(ending):
+                return start
+        return len(text)

@@ -1,26 +1,27 @@
-"""A model's tokenizer and chat template."""
+"""A model's tokenizer, with its chat template and the formats that the template implies."""
 
-import inspect
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
+from leadout.errors import ContextLengthError, InvalidRequestError, StartupError
+from leadout.text import formats, infill
+from leadout.text.chat_template import ChatTemplate
+from leadout.text.control_tokens import ControlTokens, unescape
 
-from leadout.errors import InvalidRequestError, StartupError
-from leadout.text import formats
-
-_SLICE = 1 << 15  # characters
+_SLICE_LENGTH = 1 << 15  # characters
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
-_PROBE = {"name": "leadout_probe", "description": "", "parameters": {"type": "object", "properties": {}}}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
 # A byte-level vocabulary spells the printable bytes as themselves, and the others from U+0100 up.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_UNPRINTABLE_BYTES = [*range(33), *range(127, 161), 173]
+_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE_BYTES)}
 
 
 class Tokenizer:
+    """Converts between text and tokens for one model. Any thread may use it."""
+
     def __init__(
         self,
         folder: Path,
@@ -29,34 +30,34 @@ class Tokenizer:
         tool_call_parser: formats.ToolCallParser | None = None,
         reasoning_parser: formats.ReasoningParser | None = None,
         trust_remote_code: bool = False,
+        allow_control_tokens: bool = False,
     ) -> None:
-        from transformers import AutoTokenizer
-
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise StartupError(f"{folder} has no tokenizer: tokenizer.json is missing.")
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except Exception as error:  # the Rust parser raises the base class
-            raise StartupError(f"The tokenizer in {folder} cannot be read: {error}") from error
-        self._tokenizer.model_max_length = 1 << 62  # the engine has its own limit, and a clearer message
-        self._tokenizer.encode("")  # clears any saved truncation now, since threads cannot do it side by side
+        self._tokenizer = _load(folder, trust_remote_code)
         added = self._tokenizer.added_tokens_decoder
         self.added_tokens: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special_tokens = frozenset(token.content for token in added.values() if token.special)
-        self._byte_level = self._tokenizer.convert_tokens_to_string(["a", "Ġ", "b"]) == "a b"
+        self._is_byte_level = self._tokenizer.convert_tokens_to_string(["a", "Ġ", "b"]) == "a b"
+        # Encoding also clears any saved truncation, which threads could not do side by side later.
+        start_token = self._tokenizer.bos_token_id
+        self._start_tokens = [start_token] if self._tokenizer.encode("")[:1] == [start_token] else []
 
-        if chat_template:
-            self._tokenizer.chat_template = _read_template(chat_template)
-        templates = self._tokenizer.chat_template
-        self.template: str = "".join(templates.values()) if isinstance(templates, dict) else templates or ""
-        self.shows_tools = self._probe_template()
-        self.thinking = formats.thinking_format(self.template, reasoning_parser)
-        self.calling = formats.calling_format(self.template, tool_call_parser)
-        # One format, with two names.
-        if self.thinking is formats.HARMONY_ANALYSIS or self.calling is formats.HARMONY:
-            self.thinking, self.calling = formats.HARMONY_ANALYSIS, formats.HARMONY
-        if not (self.calling or self.shows_tools):
-            self.calling = formats.HERMES  # which the prompt will then explain
+        self.chat_template = ChatTemplate(self._tokenizer, chat_template)
+        self.template = self.chat_template.source
+        self.reasoning_format = formats.find_reasoning_format(self.template, reasoning_parser)
+        self.tool_call_format = formats.find_tool_call_format(self.template, tool_call_parser)
+        # Harmony is one format for both, so either setting chooses it.
+        if self.reasoning_format is formats.HARMONY_ANALYSIS or self.tool_call_format is formats.HARMONY:
+            self.reasoning_format = formats.HARMONY_ANALYSIS
+            self.tool_call_format = formats.HARMONY
+        if not self.tool_call_format and not self.chat_template.shows_tools:
+            self.tool_call_format = formats.HERMES  # which the prompt will then explain
+
+        self._infill_format = infill.find_infill_format(self.added_tokens)
+        self.infill_end_tokens = frozenset(
+            self.added_tokens[marker] for marker in infill.END_MARKERS if marker in self.added_tokens
+        )
+        markers = set() if allow_control_tokens else self._control_markers()
+        self.control_tokens = ControlTokens(self._tokenizer, markers)
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -69,88 +70,88 @@ class Tokenizer:
     def encode(
         self, text: str, add_special_tokens: bool = True, *, limit: int | None = None, param: str = "prompt"
     ) -> list[int]:
-        """A long text that is well over `limit` tokens is refused before the rest of it is read."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"{param} holds a lone surrogate, which is not text.", param) from error
-        if limit is not None and len(text) > max(_SLICE, 6 * limit):  # so that few texts are read twice
-            least = 0
-            for start in range(0, len(text), _SLICE):
-                least += len(self._tokenizer.encode(text[start : start + _SLICE])) - _TOKENS_PER_CUT
-                if least > limit:
-                    raise InvalidRequestError(
-                        f"This model's maximum context length is {limit} tokens, and the prompt has more.",
-                        param,
-                    )
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        """Encode a raw prompt, in which control tokens are control tokens. It gets at most one start token.
+
+        A text that is far over `limit` tokens is refused before all of it is read. Errors name `param`.
+        """
+        self._check(text, limit, param)
+        tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if add_special_tokens and self._start_tokens and tokens[1:2] == self._start_tokens:
+            return tokens[1:]
+        return tokens
+
+    def encode_escaped(self, text: str, *, limit: int | None, param: str) -> list[int]:
+        """Encode a prompt whose users' text went through `control_tokens.escape`. No start token is added."""
+        self._check(unescape(text), limit, param)
+        return self.control_tokens.encode(text)
+
+    def encode_infill(self, prefix: str, suffix: str, *, limit: int | None = None) -> list[int]:
+        """Encode a prompt that asks for the text between `prefix` and `suffix`."""
+        if not self._infill_format:
+            raise InvalidRequestError("suffix needs a model with infill tokens, and this has none.", "suffix")
+        self._check(suffix, limit, "suffix")
+        escape = self.control_tokens.escape
+        prompt = self._infill_format.prompt(escape(prefix), escape(suffix))
+        return self._start_tokens + self.encode_escaped(prompt, limit=limit, param="prompt")
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         # Clean-up would rewrite text that has already been streamed.
         return self._tokenizer.decode(tokens, skip_special_tokens, clean_up_tokenization_spaces=False)
 
     def token_bytes(self, token: int) -> bytes:
-        """They may be part of a character. An id that only pads the model's vocabulary has none."""
-        spelling = self._tokenizer.convert_ids_to_tokens(token) or ""
-        if spelling in self.added_tokens:
-            return spelling.encode()
-        if self._byte_level:
-            return spelling.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
-            return bytes.fromhex(spelling[3:5])
-        return spelling.replace("▁", " ").encode()
+        """Return a token's bytes, which may be part of a character. A padding id has none."""
+        piece = self._tokenizer.convert_ids_to_tokens(token) or ""
+        if piece in self.added_tokens:
+            return piece.encode()
+        if self._is_byte_level:
+            return piece.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
+        byte = _BYTE_TOKEN.fullmatch(piece)
+        if byte:
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
 
-    def render(
-        self, messages: Sequence[Any], tools: Sequence[Any], variables: Mapping[str, Any], **options: bool
-    ) -> str:
-        """The chat template's text. `variables` are a request's `chat_template_kwargs`."""
-        if not self.template:
-            raise InvalidRequestError("This model has no chat template. Use /v1/completions.", "messages")
-        ours = {*inspect.signature(self._tokenizer.apply_chat_template).parameters} - {"documents"}
-        if taken := variables.keys() & {
-            *ours,
-            "messages",
-            "conversations",
-            *self._tokenizer.special_tokens_map,
-        }:
-            raise InvalidRequestError(
-                f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs"
-            )
+    def _check(self, text: str, limit: int | None, param: str) -> None:
+        """Refuse a text that is not valid Unicode, or that is certainly longer than `limit` tokens."""
         try:
-            return self._apply(messages, tools, **variables, **options)
-        except Exception as error:  # a template is a program, and can fail in any way
-            param = "messages"
-            with suppress(Exception):  # the fault is in the first thing that it cannot be rendered with
-                self._apply(messages, None, **options)
-                param = "tools"
-                self._apply(messages, tools, **options)
-                param = "chat_template_kwargs"
-            raise InvalidRequestError(
-                f"The chat template refused the {param}: {error!s:.300}", param
-            ) from error
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"{param} holds a lone surrogate, which is not text.", param) from error
+        # Few tokens have six characters, so few of the texts that fit are tokenized twice.
+        if limit is None or len(text) <= max(_SLICE_LENGTH, 6 * limit):
+            return
+        lower_bound = 0
+        for start in range(0, len(text), _SLICE_LENGTH):
+            lower_bound += len(self._tokenizer.encode(text[start : start + _SLICE_LENGTH])) - _TOKENS_PER_CUT
+            if lower_bound > limit:
+                message = f"This model's maximum context length is {limit} tokens, and the prompt has more."
+                raise ContextLengthError(message, param)
 
-    def _apply(self, messages: Sequence[Any], tools: Sequence[Any] | None, /, **options: Any) -> str:
-        text = self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
-        text.encode()  # fails on a lone surrogate
-        return text
+    def _control_markers(self) -> set[str]:
+        """Return the strings that give a prompt its structure.
 
-    def _probe_template(self) -> bool:
-        """Whether the template tells the model of its tools."""
-        try:
-            text = self._apply(
-                [{"role": "user", "content": "Hi"}], [{"type": "function", "function": _PROBE}]
-            )
-        except TemplateSyntaxError as error:
-            raise StartupError(f"The chat template is invalid at line {error.lineno}: {error}") from error
-        except Exception:  # each request will be told why
-            return True
-        return "leadout_probe" in text
+        Some, such as Qwen's `<tool_call>`, are added tokens that are not special. Other added tokens, such as
+        Gemma's `<table>`, are only vocabulary.
+        """
+        markers = set(self.special_tokens)
+        for token in filter(_BRACKETED.fullmatch, self.added_tokens):
+            if token in self.template or "|" in token or "\N{FULLWIDTH VERTICAL LINE}" in token:
+                markers.add(token)
+        for family in self.reasoning_format, self.tool_call_format:
+            if family:
+                markers.update((family.open, family.close))
+        if self._infill_format:
+            markers.update(self._infill_format.markers)
+        return markers
 
 
-def _read_template(setting: str) -> str:
-    if "{{" in setting or "{%" in setting:
-        return setting
+def _load(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise StartupError(f"{folder} has no tokenizer: tokenizer.json is missing.")
     try:
-        return Path(setting).expanduser().read_text("utf-8")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"chat_template is neither a template nor a readable file: {error}") from error
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the Rust parser raises the base class
+        raise StartupError(f"The tokenizer in {folder} cannot be read: {error}") from error
+    tokenizer.model_max_length = 1 << 62  # the engine has its own limit, and a clearer message
+    return tokenizer

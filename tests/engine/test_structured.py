@@ -119,7 +119,7 @@ def test_the_grammar_starts_after_the_reasoning(llm, seed, wrong, by_tool):
         ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "Unsatisfiable"),
         ({"json": {"$ref": "#"}}, "no text can satisfy"),
         ({"json": {"$ref": "elsewhere.json"}}, "elsewhere.json"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "uniqueItems": True}, "strict": True}, "uniqueItems"),
         ({"json": "{"}, "EOF"),
         ({"json": {"const": float("nan")}}, "float"),
         ({"json": {"const": {1}}}, "not JSON serializable"),
@@ -178,7 +178,7 @@ def test_a_stalled_grammar_holds_up_no_other_stream_and_a_killed_one_is_started_
 
     engine.add(slow.decided(Decision(4, "")))
     run_until(lambda: reply.tokens)
-    matchers = psutil.Process(llm._intake.matchers._parent.pid).children()
+    matchers = psutil.Process(llm._intake.matchers._server.pid).children()
     for sign in signal.SIGSTOP, signal.SIGKILL:
         for each in matchers:
             with suppress(ProcessLookupError):
@@ -194,12 +194,12 @@ def test_the_matchers_parent_is_replaced_if_it_dies_and_ends_with_its_owner(targ
     llm = LLM(target)
     for _ in range(2):
         assert llm.generate("Hi", held_to(choice=["yes"]))[0].text == "yes"
-        (parent := llm._intake.matchers._parent).kill()
+        (parent := llm._intake.matchers._server).kill()
         parent.wait()
     matchers = llm._resolved.matchers()
     matchers.warm_up()
-    parent = matchers._parent
-    matchers._callers.close()  # as the system would, had this process been killed
+    parent = matchers._server
+    matchers._server_socket.close()  # as the system would, had this process been killed
     assert parent.wait() == 0
 
 

@@ -195,5 +195,5 @@ def test_parsers_and_end_tokens(tmp_path, family, template, thinking, calling):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 50}')
     resolved = resolve(tmp_path)
     tokenizer = resolved.target.tokenizer()
-    assert (tokenizer.thinking, tokenizer.calling) == (thinking, calling)
+    assert (tokenizer.reasoning_format, tokenizer.tool_call_format) == (thinking, calling)
     assert resolved.limits.end_tokens == {END, 1, 50, 106}

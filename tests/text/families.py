@@ -11,10 +11,19 @@ from llguidance import LLMatcher, LLTokenizer
 
 from leadout.loader.hub import Source
 from leadout.text.chat import chat_prompt
+from leadout.text.parser import merge_tool_calls
 from leadout.text.tokenizer import Tokenizer
 from tests.real_models import SMALL, chat_templates
 
 USER = {"role": "user", "content": "Go on."}
+
+_FRAGMENTS = r"""
+    <think> </think> <tool_call> </tool_call> <function=f> </function> <parameter=a> <parameter=n>
+    <|tool_call> call:f <tool_call|> <|"|> <|channel>thought <channel|> <|python_tag|> <|channel|>
+    analysis final <|message|> <|end|> <|start|> <|call|> to=functions.f {"name":"f","arguments": {"name":"f"}
+    </parameter> { } [ ] " \ \ud800 : , ; a: 1 1e999 NaN None < <| é
+"""
+_FRAGMENTS = [*_FRAGMENTS.split(), " ", "\n", "\n\n"]
 
 
 @dataclass(frozen=True)
@@ -90,9 +99,10 @@ def matcher(name, grammar):
 
 
 def accepts(name, grammar, reply):
-    follower, tokens = matcher(name, grammar), tokenizer(name).encode(reply, add_special_tokens=False)
-    assert not follower.is_error(), follower.get_error()
-    return follower.try_consume_tokens(tokens) == len(tokens) and follower.is_accepting()
+    grammar_matcher = matcher(name, grammar)
+    tokens = tokenizer(name).encode(reply, add_special_tokens=False)
+    assert not grammar_matcher.is_error(), grammar_matcher.get_error()
+    return grammar_matcher.try_consume_tokens(tokens) == len(tokens) and grammar_matcher.is_accepting()
 
 
 def tool(name, parameters=None, **more):
@@ -105,7 +115,7 @@ def prompt(name, messages=(USER,), **options):
     )
 
 
-def calling(calls):
+def call_message(calls):
     listed = [
         {
             "id": f"id{index}",
@@ -119,7 +129,7 @@ def calling(calls):
 
 def written(name, tools, calls):
     """The calls as the family's template writes them, with no reasoning and no end token."""
-    whole = prompt(name, [USER, calling(calls)], tools=tools, add_generation_prompt=False).tokens
+    whole = prompt(name, [USER, call_message(calls)], tools=tools, add_generation_prompt=False).tokens
     text = tokenizer(name).decode(whole, skip_special_tokens=False).split(USER["content"])[-1].rstrip("\n")
     for opening in (
         "<|im_start|>assistant\n",
@@ -133,20 +143,80 @@ def written(name, tools, calls):
     return text.removeprefix("<think>\n\n</think>\n\n")
 
 
-def parse(chat, pieces):
-    """The reasoning, content and calls that the deltas add up to."""
+def parse_to_text(chat, pieces):
+    """The reasoning, content and calls that the deltas add up to, with each call's arguments as text."""
     parser = chat.parser()
-    deltas = [*map(parser.add, [pieces] if isinstance(pieces, str) else pieces), parser.finish()]
-    calls = [call for delta in deltas for call in delta.tool_calls]
-    assert [call.index for call in calls] == [*range(parser.calls)]
-    assert len({call.id for call in calls}) == len(calls)
+    deltas = [parser.add(piece) for piece in ([pieces] if isinstance(pieces, str) else pieces)]
+    deltas.append(parser.finish())
+    call_pieces = [piece for delta in deltas for piece in delta.tool_calls]
+    calls = merge_tool_calls(call_pieces)
+    assert [call.index for call in calls] == list(range(len(calls)))
+    assert [piece.index for piece in call_pieces] == sorted(piece.index for piece in call_pieces)
+    assert len({piece.id for piece in call_pieces}) == len(calls)
     return (
         "".join(delta.reasoning for delta in deltas),
         "".join(delta.content for delta in deltas),
-        [(call.name, json.loads(call.arguments)) for call in calls],
+        [(call.name, call.arguments) for call in calls],
     )
+
+
+def parse(chat, pieces):
+    """As `parse_to_text`, for a reply whose calls all have valid JSON as their arguments."""
+    reasoning, content, calls = parse_to_text(chat, pieces)
+    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def prompt_text(name, messages=(USER,), **options):
+    return tokenizer(name).decode(prompt(name, messages, **options).tokens, skip_special_tokens=False)
+
+
+def damaged_reply(name, call, random):
+    """Reasoning, an answer and `call` in a random order, with random fragments of every syntax let in."""
+    family = FAMILIES[name]
+    reply = "".join(random.choices([family.thought.format("Hm."), call, family.answer.format("So.")], k=3))
+    for _ in range(random.randrange(8)):
+        position = random.randrange(len(reply) + 1)
+        noise = "".join(random.choices(_FRAGMENTS, k=random.randrange(4)))
+        reply = reply[:position] + noise + reply[position + random.choice([0, 0, 1, 20]) :]
+    return reply
+
+
+def word_tokenizer(folder, config=(), **settings):
+    """A tokenizer of the SentencePiece kind with three words, which loads in no time."""
+    vocabulary = {"<unk>": 0, "▁é": 1, "<0xE4>": 2}
+    return save_tokenizer(
+        folder, tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>")), config, **settings
+    )
+
+
+def save_tokenizer(folder, backend, config=(), **settings):
+    backend.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(config)}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return Tokenizer(folder, **settings)
 
 
 def as_decoded(name, chat, tokens):
     """The text that the parser is given for these tokens."""
     return tokenizer(name).decode(tokens, skip_special_tokens=not chat.parser().needs_special_tokens)
+
+
+@cache
+def published_tokenizer(template):
+    """One of the published chat templates, on a tokenizer with a token for each byte."""
+    backend = tokenizers.Tokenizer.from_str(_byte_vocabulary())
+    with tempfile.TemporaryDirectory() as folder:
+        path = chat_templates() / f"{template}.jinja"
+        config = {"bos_token": "<s>", "eos_token": "</s>"}
+        return save_tokenizer(Path(folder), backend, config, chat_template=str(path))
+
+
+@cache
+def _byte_vocabulary():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend.to_str()

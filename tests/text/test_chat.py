@@ -1,9 +1,4 @@
-import json
-
 import pytest
-import tokenizers
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from leadout.engine.config import EngineSettings
@@ -14,26 +9,20 @@ from leadout.text import formats
 from leadout.text.chat import chat_prompt
 from leadout.text.tokenizer import Tokenizer
 from tests.real_models import SMALL, chat_templates
-from tests.text.families import FAMILIES, USER, calling, prompt, tokenizer, tool
+from tests.text.families import (
+    FAMILIES,
+    THINKERS,
+    USER,
+    call_message,
+    prompt,
+    prompt_text,
+    published_tokenizer,
+    tool,
+    word_tokenizer,
+)
 
 TOOLS = [tool("weather", {"type": "object", "properties": {"city": {"type": "string"}}})]
 RESULT = {"role": "tool", "tool_call_id": "id0", "content": "Sleet"}
-
-
-def text_of(name, messages, **options):
-    return tokenizer(name).decode(prompt(name, messages, **options).tokens, skip_special_tokens=False)
-
-
-def words(folder, config=(), **settings):
-    """A tokenizer of the SentencePiece kind."""
-    vocabulary = {"<unk>": 0, "▁é": 1, "<0xE4>": 2}
-    tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>")).save(
-        str(folder / "tokenizer.json")
-    )
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **dict(config)})
-    )
-    return Tokenizer(folder, **settings)
 
 
 def test_a_plain_chat_has_the_tokens_that_transformers_gives():
@@ -47,33 +36,29 @@ def test_a_plain_chat_has_the_tokens_that_transformers_gives():
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_tools_and_their_history_reach_the_model(name):
-    null = calling([("weather", {"city": "Oslo"})])
+    null = call_message([("weather", {"city": "Oslo"})])
     missing = {key: value for key, value in null.items() if key != "content"}
-    text = text_of(name, [USER, null, RESULT], tools=TOOLS)
-    assert text == text_of(name, [USER, missing, RESULT], tools=TOOLS)
+    text = prompt_text(name, [USER, null, RESULT], tools=TOOLS)
+    assert text == prompt_text(name, [USER, missing, RESULT], tools=TOOLS)
     assert text.count("city") == 2 and "Oslo" in text and "Sleet" in text
     assert "None" not in text and '\\"' not in text
     plain = {"role": "assistant", "content": "Hi."}
-    assert text_of(name, [USER, plain | {"tool_calls": []}, USER]) == text_of(name, [USER, plain, USER])
+    assert prompt_text(name, [USER, plain | {"tool_calls": []}, USER]) == prompt_text(
+        name, [USER, plain, USER]
+    )
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss"])
 def test_the_reasoning_behind_a_call_reaches_the_model(name, key):
-    call = calling([("weather", {"city": "Oslo"})]) | {key: "Ask the sky"}
-    assert text_of(name, [USER, call, RESULT], tools=TOOLS).count("Ask the sky") == 1
-
-
-def test_a_schema_that_fans_out_is_refused_before_it_fills_the_memory():
-    schema = {f"k{i}": 0 for i in range(1000)} | {"anyOf": [{"$ref": "#"}] * 1000}
-    with pytest.raises(InvalidRequestError, match="too many alternatives"):
-        prompt("gemma4", tools=[tool("f", schema)], tool_choice="required").grammar()
+    call = call_message([("weather", {"city": "Oslo"})]) | {key: "Ask the sky"}
+    assert prompt_text(name, [USER, call, RESULT], tools=TOOLS).count("Ask the sky") == 1
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_parallel_calls_and_their_results_reach_the_model(name):
     results = [RESULT | {"tool_call_id": "id1", "content": "Sun"}, RESULT]
-    text = text_of(name, [USER, calling([("f", {"a": "Oslo"}), ("g", {"a": "Rome"})]), *results])
+    text = prompt_text(name, [USER, call_message([("f", {"a": "Oslo"}), ("g", {"a": "Rome"})]), *results])
     assert all(text.count(word) == 1 for word in ("Oslo", "Sleet", "Rome", "Sun"))
     if not FAMILIES[name].parallel:
         assert text.index("Oslo") < text.index("Sleet") < text.index("Rome") < text.index("Sun")
@@ -93,8 +78,10 @@ def test_parallel_calls_and_their_results_reach_the_model(name):
     ],
 )
 def test_formats_are_detected(tmp_path, template, thinking, calls):
-    found = words(tmp_path, {"bos_token": "<s>"}, chat_template=str(chat_templates() / f"{template}.jinja"))
-    assert (found.thinking, found.calling) == (thinking, calls)
+    found = word_tokenizer(
+        tmp_path, {"bos_token": "<s>"}, chat_template=str(chat_templates() / f"{template}.jinja")
+    )
+    assert (found.reasoning_format, found.tool_call_format) == (thinking, calls)
     if not calls:
         with pytest.raises(InvalidRequestError, match="tool_call_parser"):
             chat_prompt(found, [USER], tools=TOOLS)
@@ -107,31 +94,16 @@ def test_settings_override_what_is_detected(target):
     )
     chosen = ResolvedConfig.resolve(settings).target.tokenizer()
     assert chosen.decode(chat_prompt(chosen, [USER]).tokens) == "<think><tool_call>Go on."
-    assert (chosen.thinking, chosen.calling) == (formats.GEMMA_THOUGHT, formats.QWEN_XML)
+    assert (chosen.reasoning_format, chosen.tool_call_format) == (formats.GEMMA_THOUGHT, formats.QWEN_XML)
 
 
 def test_bad_settings_are_refused_at_the_start(tmp_path):
     with pytest.raises(StartupError, match="tool_call_parser must be one of hermes"):
         EngineSettings("m", tool_call_parser="mistral")
     with pytest.raises(StartupError, match=r"readable file.*missing\.jinja"):
-        words(tmp_path, chat_template="missing.jinja")
+        word_tokenizer(tmp_path, chat_template="missing.jinja")
     with pytest.raises(StartupError, match="invalid at line 2"):
-        words(tmp_path, chat_template="{{ messages }}\n{% if %}")
-
-
-def test_a_tokenizers_code_runs_only_when_trusted(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    ran = tmp_path / "ran"
-    (tmp_path / "own.py").write_text(
-        f"from transformers import PreTrainedTokenizerFast\nopen({str(ran)!r}, 'w').close()\n"
-        "class Own(PreTrainedTokenizerFast): pass\n"
-    )
-    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
-    with pytest.raises(StartupError, match="trust_remote_code"):
-        words(tmp_path, config)
-    assert not ran.exists()
-    words(tmp_path, config, trust_remote_code=True)
-    assert ran.exists()
+        word_tokenizer(tmp_path, chat_template="{{ messages }}\n{% if %}")
 
 
 def with_arguments(arguments):
@@ -143,17 +115,14 @@ def with_arguments(arguments):
     [
         ("qwen3", "messages", []),
         ("qwen3", "messages", [USER] * 4097),
-        ("gptoss", "messages", [USER, calling([("f", {})] * 4096)]),
+        ("gptoss", "messages", [USER, call_message([("f", {})] * 4096)]),
         ("qwen3", "messages", ["Hi"]),
         ("qwen3", "messages", [{"role": "user"}]),
         ("qwen3", "messages", [{"role": "user", "content": "\ud800"}]),
         ("qwen3", "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
-        ("qwen3", "messages", with_arguments("{")),
-        ("qwen3", "messages", with_arguments("[1]")),
-        ("qwen3", "messages", with_arguments("[" * 5000)),
-        ("qwen3_5_think", "messages", [USER, {"role": "system", "content": "Late."}]),
-        ("smollm2", "messages", [USER, {"role": "assistant", "content": None}]),
-        ("gptoss", "messages", [RESULT]),
+        ("qwen3", "messages", with_arguments({"a": float("nan")})),
+        ("qwen3", "messages", [USER, {"role": "assistant", "tool_calls": [{"function": {}}]}]),
+        ("qwen3", "reasoning_effort", "frantic"),
         ("qwen3", "tools", [{"type": "custom", "custom": {"name": "f"}}]),
         ("qwen3", "tools", [tool('a"b')]),
         ("qwen3", "tools", [tool("f"), tool("f")]),
@@ -180,29 +149,73 @@ def test_bad_input_is_refused_by_name(name, param, value):
 
 def test_the_prompt_ends_as_asked():
     begun = [USER, {"role": "assistant", "content": "It is"}]
-    assert text_of("smollm2", begun).endswith("It is<|im_end|>\n<|im_start|>assistant\n")
-    assert text_of("smollm2", begun, add_generation_prompt=False).endswith("It is<|im_end|>\n")
-    assert text_of("smollm2", begun, continue_final_message=True).endswith("assistant\nIt is")
+    assert prompt_text("smollm2", begun).endswith("It is<|im_end|>\n<|im_start|>assistant\n")
+    assert prompt_text("smollm2", begun, add_generation_prompt=False).endswith("It is<|im_end|>\n")
+    assert prompt_text("smollm2", begun, continue_final_message=True).endswith("assistant\nIt is")
     with pytest.raises(InvalidRequestError, match="add_generation_prompt"):
         prompt("smollm2", begun, continue_final_message=True, add_generation_prompt=True)
 
 
-@given(st.text("ab \t\n\x7f\xa0\xadéĠ▁你🙂"))
-def test_a_tokens_bytes_add_up_to_the_text(text):
-    qwen, text = tokenizer("qwen3"), f"<think>\n{text}<|im_end|>"
-    assert b"".join(map(qwen.token_bytes, qwen.encode(text))) == text.encode()
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("arguments", ['{"text": "buy mi', "[1]", "[" * 5000, '{"a": "\\ud800"}'], ids=len)
+def test_a_past_call_with_broken_arguments_is_shown_as_such(name, arguments):
+    text = prompt_text(name, [*with_arguments(arguments), RESULT | {"tool_call_id": None}, USER])
+    assert "INVALID_JSON" in text and arguments.split('"')[-1] in text and "Sleet" in text
 
 
-def test_the_bytes_of_sentencepiece_and_padding_tokens(tmp_path):
-    assert [*map(words(tmp_path).token_bytes, [1, 2, 99])] == [" é".encode(), b"\xe4", b""]
+@pytest.mark.parametrize("name", FAMILIES)
+def test_several_system_messages_are_all_shown_and_a_late_one_keeps_its_place(name):
+    opening = [{"role": "system", "content": "AAA"}, {"role": "developer", "content": "BBB"}, USER]
+    text = prompt_text(name, [*opening, {"role": "system", "content": "CCC"}])
+    assert text.index("AAA") < text.index("BBB") < text.index(USER["content"]) < text.index("CCC")
+    assert text.startswith(prompt_text(name, opening).split(USER["content"])[0])
 
 
-def test_a_prompt_far_over_the_limit_is_refused_from_its_beginning(monkeypatch):
-    smol, read = tokenizer("smollm2"), []
-    fits = " important" * 5000
-    assert smol.encode(fits, limit=5000) == smol.encode(fits)
-    encode = smol._tokenizer.encode
-    monkeypatch.setattr(smol._tokenizer, "encode", lambda text: read.append(len(text)) or encode(text))
-    with pytest.raises(InvalidRequestError, match="maximum context length is 8192") as refusal:
-        chat_prompt(smol, [{"role": "user", "content": "word " * 2_000_000}], limit=8192)
-    assert refusal.value.param == "messages" and sum(read) < 100_000
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_turn_with_text_reasoning_and_a_call_can_be_sent_back(name):
+    turn = call_message([("weather", {"city": "Oslo"})]) | {
+        "content": "One moment",
+        "reasoning": "Ask the sky",
+    }
+    during = prompt_text(name, [USER, turn, RESULT], tools=TOOLS)
+    after = prompt_text(
+        name, [USER, turn, RESULT, {"role": "assistant", "content": "Cold."}, USER], tools=TOOLS
+    )
+    for text in during, after:
+        assert [text.count(word) for word in ("One moment", "Oslo", "Sleet")] == [1, 1, 1]
+    assert "Ask the sky" in during or name not in THINKERS
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6"])
+def test_an_answer_that_mentions_the_close_of_reasoning_is_not_cut_there(name):
+    text = prompt_text(name, [USER, {"role": "assistant", "content": "Write </think> last."}, USER])
+    assert "Write </think> last." in text
+    unparsed = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nYes."}
+    assert "Hm." not in prompt_text(name, [USER, unparsed, USER])
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gptoss"])
+def test_reasoning_effort_sets_the_templates_switch_if_it_has_one(name):
+    def text(effort, **variables):
+        return prompt_text(name, reasoning_effort=effort, chat_template_kwargs=variables)
+
+    assert text("none") == text(None, enable_thinking=False)
+    assert text("medium") == text(None, enable_thinking=True)
+    assert text("none", enable_thinking=True) == text("medium")
+    assert (text("none") != text("medium")) == (name in THINKERS)
+
+
+@pytest.mark.parametrize(
+    ("template", "effort", "shown"),
+    [
+        ("gptoss", "none", "Reasoning: low"),
+        ("gptoss", "high", "Reasoning: high"),
+        ("gptoss", "xhigh", "Reasoning: high"),
+        ("gptoss", "default", "Reasoning: medium"),
+        ("mistral_medium_3_5", "low", '"reasoning_effort": "high"'),
+        ("mistral_medium_3_5", "none", '"reasoning_effort": "none"'),
+    ],
+)
+def test_reasoning_effort_becomes_the_nearest_level_that_the_template_has(template, effort, shown):
+    published = published_tokenizer(template)
+    assert shown in published.decode(chat_prompt(published, [USER], reasoning_effort=effort).tokens)

@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import product
 
 import jsonschema
 import numpy as np
@@ -11,6 +12,7 @@ from llguidance import LLMatcher
 from leadout.errors import InvalidRequestError
 from leadout.structured_output.grammar import grammar_from_params
 from leadout.structured_output.params import StructuredOutputsParams
+from leadout.structured_output.tool_grammar import reply_grammar
 from tests.text.families import (
     FAMILIES,
     THINKERS,
@@ -85,7 +87,7 @@ def test_what_the_template_writes_is_allowed_and_parses_back(name, calls):
     chat, text = prompt(name, tools=TOOLS, tool_choice="required"), reply(name, calls)
     decoded = as_decoded(name, chat, tokenizer(name).encode(text, add_special_tokens=False))
     assert parse(chat, decoded) == ("Is 1 < 2?" if thought(name) else "", "", calls)
-    assert accepts(name, chat.grammar(), text)
+    assert accepts(name, reply_grammar(chat), text)
 
 
 @each_family
@@ -96,7 +98,7 @@ def test_a_string_may_hold_the_marker_that_closes_a_call(name):
 
 @each_family
 def test_arguments_that_break_the_schema_are_not_allowed(name):
-    grammar = prompt(name, tools=TOOLS, tool_choice="required").grammar()
+    grammar = reply_grammar(prompt(name, tools=TOOLS, tool_choice="required"))
     faults = [
         {"days": 31},
         {"days": "two"},
@@ -122,12 +124,14 @@ def test_whatever_the_grammar_allows_is_a_valid_call(name, seed):
     chat = prompt(
         name, tools=TOOLS[:1], tool_choice=tool("plan"), chat_template_kwargs={"enable_thinking": False}
     )
-    follower, choose, tokens = matcher(name, chat.grammar()), random.Random(seed).choice, []
-    while not follower.is_accepting():
-        allowed = np.flatnonzero(np.frombuffer(follower.compute_logit_bias(), np.uint8))
+    grammar_matcher = matcher(name, reply_grammar(chat))
+    choose = random.Random(seed).choice
+    tokens = []
+    while not grammar_matcher.is_accepting():
+        allowed = np.flatnonzero(np.frombuffer(grammar_matcher.compute_logit_bias(), np.uint8))
         # The first and last ids are single bytes and markers, which bring free text to an end.
         tokens.append(int(choose(choose([allowed, allowed[:30], allowed[-1:]]))))
-        assert follower.consume_token(tokens[-1]), follower.get_error()
+        assert grammar_matcher.consume_token(tokens[-1]), grammar_matcher.get_error()
     _, content, calls = parse(chat, as_decoded(name, chat, tokens))
     assert not content and {called for called, _ in calls} == {"plan"}
     for _, arguments in calls:
@@ -148,10 +152,10 @@ def test_each_tool_choice_allows_what_it_says(name):
         replies["prose, plan"] = replies["prose"] + written(name, TOOLS, [("plan", GOOD)])
 
     def allows(expected, constraint=None, tools=TOOLS, **options):
-        grammar = prompt(name, tools=tools, **options).grammar(constraint)
+        grammar = reply_grammar(prompt(name, tools=tools, **options), constraint)
         assert {key for key, text in replies.items() if accepts(name, grammar, text)} == expected & {*replies}
 
-    assert prompt(name, tools=TOOLS).grammar() is None
+    assert reply_grammar(prompt(name, tools=TOOLS)) is None
     allows({"plan", "other", "two"}, tool_choice="required")
     allows({"plan", "other", "two"}, ANSWER, tool_choice="required")
     allows({"plan", "other"}, tool_choice="required", parallel_tool_calls=False)
@@ -167,19 +171,22 @@ def test_each_tool_choice_allows_what_it_says(name):
 @pytest.mark.parametrize("name", THINKERS)
 @pytest.mark.parametrize("constraint", ['start: "yes" | "no"', LLMatcher.grammar_from_regex("yes|no")])
 def test_a_constraint_starts_after_the_reasoning(name, constraint):
-    grammar, answer = prompt(name).grammar(constraint), FAMILIES[name].answer
+    grammar, answer = reply_grammar(prompt(name), constraint), FAMILIES[name].answer
     assert accepts(name, grammar, thought(name) + answer.format("yes"))
     assert not accepts(name, grammar, thought(name) + answer.format("maybe"))
     assert not accepts(name, grammar, thought(name))
     if name != "gptoss":  # which always may reason
-        assert prompt(name, chat_template_kwargs={"enable_thinking": False}).grammar(constraint) == constraint
+        assert (
+            reply_grammar(prompt(name, chat_template_kwargs={"enable_thinking": False}), constraint)
+            == constraint
+        )
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4"])
 def test_a_schema_that_declares_nothing_takes_any_arguments(name):
     tools, calls = [tool("f", {"type": "object"})], [("f", {"a": [1, {"b": None}], "c": "d"})]
     chat, text = prompt(name, tools=tools, tool_choice="required"), reply(name, calls, tools)
-    assert accepts(name, chat.grammar(), text)
+    assert accepts(name, reply_grammar(chat), text)
     assert parse(chat, text)[2] == calls
 
 
@@ -191,7 +198,7 @@ def test_a_reference_may_point_anywhere_in_the_schema(name):
         "c": {"$ref": "#/properties/a"},
     }
     tools = [tool("f", {"$schema": "http://json-schema.org/draft-07/schema#", "properties": members})]
-    grammar = prompt(name, tools=tools, tool_choice="required").grammar()
+    grammar = reply_grammar(prompt(name, tools=tools, tool_choice="required"))
     assert accepts(name, grammar, reply(name, [("f", {"b": [{"c": 1}], "c": 2})], tools))
     assert not accepts(name, grammar, reply(name, [("f", {"b": [{"c": "x"}]})], tools))
 
@@ -209,11 +216,33 @@ def test_a_reference_may_point_anywhere_in_the_schema(name):
         ({"type": "string", "pattern": "a" * (1 << 20)}, "longer"),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(schema, cause):
-    chat = prompt("gemma4", tools=[tool("f", {"properties": {"a": schema}})], tool_choice="required")
-    with pytest.raises(InvalidRequestError, match=cause) as refusal:
-        chat.grammar()
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(schema, cause):
+    tools = [tool("f", {"properties": {"a": schema}}, strict=True)]
+    with pytest.raises(InvalidRequestError, match=f"tool f .*{cause}") as refusal:
+        reply_grammar(prompt("gemma4", tools=tools, tool_choice="required"))
     assert refusal.value.param == "tools"
+    if cause != "longer":  # which is a limit on the whole request
+        tools[0]["function"]["strict"] = False
+        grammar = reply_grammar(prompt("gemma4", tools=tools, tool_choice="required"))
+        assert accepts("gemma4", grammar, reply("gemma4", [("f", {"a": [2, 2]})], tools))
+
+
+def test_a_schema_that_fans_out_is_refused_before_it_fills_the_memory():
+    schema = {f"k{i}": 0 for i in range(1000)} | {"anyOf": [{"$ref": "#"}] * 1000}
+    with pytest.raises(InvalidRequestError, match="too many alternatives"):
+        reply_grammar(prompt("gemma4", tools=[tool("f", schema, strict=True)]))
+
+
+@each_family
+def test_strict_belongs_to_each_tool(name):
+    tags = {"properties": {"tags": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}}}
+    tools = [tool("plan", TRIP, strict=True), tool("tag", tags)]
+    for tool_choice in "auto", "required":
+        grammar = reply_grammar(prompt(name, tools=tools, tool_choice=tool_choice))
+        assert accepts(name, grammar, reply(name, [("plan", GOOD)], tools))
+        assert not accepts(name, grammar, reply(name, [("plan", {"days": 2})], tools))
+        assert accepts(name, grammar, reply(name, [("tag", {"tags": [1, 1]})], tools))
+        assert accepts(name, grammar, reply(name, [("tag", {"other": 1})], tools)) == (tool_choice == "auto")
 
 
 KEYWORDS = [
@@ -244,10 +273,10 @@ JUNK = st.recursive(
 @example(junk={"enum": None})
 def test_no_schema_crashes_the_writer_or_the_parser(name, junk):
     text = reply(name, [("f", {"a": 1})], [tool("f")])
-    for schema in (junk, {"properties": junk}, {"properties": {"a": junk}}):
+    for schema, strict in product((junk, {"properties": junk}, {"properties": {"a": junk}}), (False, True)):
         try:
-            chat = prompt(name, tools=[tool("f", schema)], tool_choice="required")
+            chat = prompt(name, tools=[tool("f", schema, strict=strict)], tool_choice="required")
             assert parse(chat, text)[2] in ([("f", {"a": 1})], [("f", {"a": "1"})])
-            assert json.loads(chat.grammar())["grammars"]
+            assert json.loads(reply_grammar(chat))["grammars"]
         except InvalidRequestError as refusal:
             assert refusal.param == "tools"

@@ -1,4 +1,5 @@
 import json
+import random
 import sys
 from functools import cache
 from itertools import pairwise
@@ -7,17 +8,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.text.families import FAMILIES, THINKERS, USER, parse, prompt, tool, written
+from leadout.text.parser import merge_tool_calls
+from leadout.text.tool_arguments import parse_arguments
+from tests.text.families import (
+    FAMILIES,
+    THINKERS,
+    USER,
+    damaged_reply,
+    parse,
+    parse_to_text,
+    prompt,
+    tool,
+    written,
+)
 
 TOOLS = [tool("f", {"type": "object", "properties": {"a": {"type": "string"}, "n": {"type": "integer"}}})]
 CALL = ("f", {"a": "x y", "n": 3})
-FRAGMENTS = r"""
-    <think> </think> <tool_call> </tool_call> <function=f> </function> <parameter=a> <parameter=n>
-    <|tool_call> call:f <tool_call|> <|"|> <|channel>thought <channel|> <|python_tag|> <|channel|>
-    analysis final <|message|> <|end|> <|start|> <|call|> to=functions.f {"name":"f","arguments": {"name":"f"}
-    </parameter> { } [ ] " \ \ud800 : , ; a: 1 1e999 NaN None < <| é
-"""
-FRAGMENTS = [*FRAGMENTS.split(), " ", "\n", "\n\n"]
 each_family = pytest.mark.parametrize("name", FAMILIES)
 
 
@@ -36,29 +42,62 @@ def thought(name, text="Hm."):
 
 
 @each_family
-@settings(max_examples=25)
-@given(random=st.randoms(use_true_random=True))
-def test_a_damaged_reply_parses_the_same_however_it_is_cut(name, random):
-    for _ in range(10):
-        reply = "".join(random.choices([thought(name), call(name), FAMILIES[name].answer.format("So.")], k=3))
-        for _ in range(random.randrange(8)):
-            at = random.randrange(len(reply) + 1)
-            noise = "".join(random.choices(FRAGMENTS, k=random.randrange(4)))
-            reply = reply[:at] + noise + reply[at + random.choice([0, 0, 1, 20]) :]
-        cuts = [0, *sorted(random.choices(range(len(reply) + 1), k=8)), len(reply)]
-        whole = parse(chat(name), reply)
-        assert parse(chat(name), [reply[start:end] for start, end in pairwise(cuts)]) == whole
-        assert parse(chat(name), list(reply)) == whole
-        json.dumps(whole, ensure_ascii=False, allow_nan=False).encode()
+def test_a_damaged_reply_parses_the_same_however_it_is_cut(name):
+    rng = random.Random(name)
+    for _ in range(250):
+        reply = damaged_reply(name, call(name), rng)
+        cuts = [0, *sorted(rng.choices(range(len(reply) + 1), k=8)), len(reply)]
+        whole = parse_to_text(chat(name), reply)
+        assert parse_to_text(chat(name), [reply[start:end] for start, end in pairwise(cuts)]) == whole, reply
+        assert parse_to_text(chat(name), list(reply)) == whole, reply
+        json.dumps(
+            [whole, [parse_arguments(text) for _, text in whole[2]]], ensure_ascii=False, allow_nan=False
+        ).encode()
+
+
+def arguments_start(name):
+    """The length of the shortest start of `call(name)` that counts as a call."""
+    ending = {"qwen3_5_think": "=f>", "qwen3_6": "=f>", "gptoss": "<|message|>{"}.get(name, ": {")
+    if name.startswith("gemma"):
+        ending = "f{"
+    return call(name).index(ending) + len(ending)
 
 
 @each_family
-def test_a_call_that_is_cut_short_or_malformed_comes_out_as_content(name):
-    whole = call(name)
-    broken = [whole[:end] for end in range(whole.index("x y") + 4)]
-    broken += [whole.replace("3", "3 4]").replace("</function>", ""), whole.replace("3", "[" * 5000)]
-    for text in broken:
+def test_a_call_that_is_cut_short_before_its_arguments_comes_out_as_content(name):
+    for end in range(arguments_start(name)):
+        text = call(name)[:end]
         assert parse(chat(name), thought(name, "") + text) == ("", text, []), text
+
+
+@each_family
+def test_a_call_that_is_cut_short_or_broken_in_its_arguments_stays_a_call_that_is_not_json(name):
+    whole = call(name)
+    broken = [whole[:end] for end in range(arguments_start(name), whole.index("x y") + 4)]
+    broken += [whole.replace("3", junk).replace("</function>", "?") for junk in ("3 4]", "[" * 5000)]
+    for text in broken:
+        _, _, ((called, arguments),) = parse_to_text(chat(name), thought(name, "") + text)
+        assert called == "f" and parse_arguments(arguments) == {"INVALID_JSON": arguments}, text
+    cut = thought(name, "") + whole[: whole.index("x y") + 2]
+    assert parse_to_text(chat(name), cut) == ("", "", [("f", '{"a": "x ')])
+
+
+@each_family
+@pytest.mark.parametrize(
+    "schema", [{"type": "string"}, {"type": ["string", "null"]}, {}, {"type": "array"}], ids=json.dumps
+)
+def test_arguments_stream_as_they_are_written(name, schema):
+    text = 'Not "one", \\ but\n\ttwo {é🙂} <b>, and the end'
+    arguments = {"a": [text] if schema == {"type": "array"} else text, "n": 3}
+    tools = [tool("f", {"properties": {"a": schema, "n": {"type": "integer"}}})]
+    reply = thought(name, "") + written(name, tools, [("f", arguments)])
+    cut = reply.index(" the end")
+    parser = prompt(name, tools=tools).parser()
+    early = [piece for character in reply[:cut] for piece in parser.add(character).tool_calls]
+    late = parser.add(reply[cut:]).tool_calls + parser.finish().tool_calls
+    expected = json.dumps(arguments, ensure_ascii=False)
+    assert "".join(piece.arguments for piece in early) == expected[: expected.index(" the end")]
+    assert [(call.name, call.arguments) for call in merge_tool_calls(early + late)] == [("f", expected)]
 
 
 @each_family
@@ -114,6 +153,18 @@ def test_a_call_in_the_reasoning_counts_only_if_the_reasoning_never_closes(name)
             '<|python_tag|>{"name": "f", "parameters": {}}; {"name": "f"}',
             ("", "", [("f", {})] * 2),
         ),
+        (
+            "qwen3",
+            '<tool_call>{"name": "f", "arguments": {"a": "x\ny"}</tool_call>',
+            ("", "", [("f", {"a": "x\ny"})]),
+        ),
+        ("qwen3", '<tool_call>{"arguments": {"n": 1}, "name": "f"}</tool_call>', ("", "", [("f", {"n": 1})])),
+        (
+            "qwen3",
+            '<tool_call>{"a": {"b": "x\ny"}} z</tool_call>',
+            ("", '<tool_call>{"a": {"b": "x\ny"}} z</tool_call>', []),
+        ),
+        ("llama3_1", '{"name": "Ada", "parameters": {}}', ("", '{"name": "Ada", "parameters": {}}', [])),
         ("llama3_1", '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
         ("gemma4", "A<|channel>thought\nHm.<channel|>B", ("Hm.", "AB", [])),
         (
@@ -164,7 +215,7 @@ def work_of(parser, piece):
     sys.setprofile(lambda *_: events.append(1))
     parser.add(piece)
     sys.setprofile(None)
-    return len(events), len(parser._text)
+    return len(events), parser._scanner.buffered
 
 
 @each_family

@@ -43,11 +43,12 @@ def test_text_ends_before_the_first_stop_to_be_completed_however_it_is_cut(piece
     for end in range(len(whole), -1, -1):
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
             expected = whole[: end - max(map(len, ending))]
-    scanner = StopChecker(stops)
-    sent = "".join(scanner.add(piece) for piece in pieces if not scanner.stopped)
-    assert sent + scanner.held == expected
-    assert scanner.stopped == any(stop in whole for stop in stops)
-    assert not scanner.held or any(stop.startswith(scanner.held) for stop in stops)
+    checker = StopChecker(stops)
+    sent = "".join(checker.add(piece) for piece in pieces if not checker.stopped)
+    assert sent + checker.held == expected
+    assert checker.stopped == any(stop in whole for stop in stops)
+    assert not checker.stopped or (whole.startswith(sent + checker.matched) and checker.matched in stops)
+    assert not checker.held or any(stop.startswith(checker.held) for stop in stops)
 
 
 @given(
@@ -66,7 +67,7 @@ def test_a_run_of_broken_bytes_keeps_streaming(pieces):
 
 
 def test_long_stops_are_not_compared_at_every_position_of_the_held_text(monkeypatch):
-    scanner, tried = StopChecker(["a" * 1000 + f"b{number}" for number in range(64)]), []
+    checker, tried = StopChecker(["a" * 1000 + f"b{number}" for number in range(64)]), []
     monkeypatch.setattr("leadout.text.stops.bisect_left", lambda *args: tried.append(1) or bisect_left(*args))
-    assert "".join(scanner.add("a") for _ in range(3000)) == "a" * 2000
+    assert "".join(checker.add("a") for _ in range(3000)) == "a" * 2000
     assert len(tried) <= 2 * 3000

@@ -48,7 +48,7 @@ class ResponseBuilder:
             choices = ",".join(
                 _json(
                     self._choice(
-                        i, choice.write(ReplyDelta(r.text, r.reasoning, r.tool_calls, r.logprobs)), True
+                        i, choice.write(ReplyDelta(r.text, r.reasoning, r.call_pieces, r.logprobs)), True
                     )
                 )
                 for i, (choice, r) in enumerate(zip(self._choices, self.replies, strict=True))
