@@ -11,7 +11,8 @@ serve: install
 test: models
 	$(PYTEST) -m "not slow"
 
-test-all: install-dev .venv/clients/.installed
+# The tests that drive nginx and Chromium are skipped without them. See docs/contributing.md.
+test-all: install-dev .venv/clients/.installed .venv/codex/.installed
 	$(BIN)/python -m tests.real_models --all
 	$(PYTEST)
 
@@ -53,3 +54,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
+
+# Codex CLI comes from npm. Without npm, its test is skipped.
+.venv/codex/.installed: | $(BIN)/python
+	if command -v npm >/dev/null; then npm install --silent --prefix $(@D) @openai/codex@0.177.3 && touch $@; fi

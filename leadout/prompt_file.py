@@ -11,7 +11,7 @@ from leadout.errors import LeadoutError
 Body = dict[str, Any]  # of an OpenAI request
 ErrorHandler = Callable[[str], object]
 
-_RECORDING_VERSION = 1  # as deployments/router/recorder.py writes it
+_RECORDING_VERSION = 1  # as api/recorder.py writes it
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _SHAREGPT_ASSISTANTS = {"gpt", "assistant", "chatgpt", "bing", "bard"}
 # Whoever replays a request chooses these, whatever the logged request said.

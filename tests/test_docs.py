@@ -15,14 +15,18 @@ import yaml
 from typer.main import get_command
 
 import leadout
-from leadout.api.bodies import ChatBody, CompletionBody, TokenizeBody
+from leadout.api.protocols.anthropic.messages_body import MessagesBody
+from leadout.api.protocols.chat_completions import ChatBody
+from leadout.api.protocols.completions import CompletionBody
+from leadout.api.protocols.responses.responses_body import ResponsesBody
+from leadout.api.protocols.tokenization import TokenizeBody
 from leadout.cli import app
 from leadout.cluster.flags import ConfigSource, engine_flag_types
 from leadout.config import Config, RouterSettings
 from leadout.config.schema import IMPORT_PATH
 from leadout.config.settings import ARGS, Recording
 from leadout.engine.config import SpeculativeSettings
-from leadout.engine.reply import SpeculationReport
+from leadout.engine.speculation_report import SpeculationReport
 from leadout.errors import StartupError
 from leadout.prompt_file import read_prompts
 from leadout.tools.simulate.trace import read_trace
@@ -233,6 +237,7 @@ def test_the_sample_recording_trace_and_report_have_the_real_formats(tmp_path):
         ("docs/python.md", [field.name for field in fields(leadout.SamplingParams)]),
         ("docs/python.md", [field.name for field in fields(leadout.Completion)]),
         ("docs/api.md", [*ChatBody.model_fields, *CompletionBody.model_fields, *TokenizeBody.model_fields]),
+        ("docs/api.md", [*ResponsesBody.model_fields, *MessagesBody.model_fields]),
     ],
 )
 def test_every_key_is_documented(page, names):

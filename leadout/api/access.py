@@ -9,43 +9,69 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from leadout.api.errors import error_response
+from leadout.api.errors import ApiError, error_response, route_path
 
-_OPEN_PATHS = "/health", "/metrics"
+# The page at the root holds no data: it asks for the key, and sends it with its own requests.
+_OPEN_PATHS = ("", "/", "/health", "/metrics")
+_WRONG_KEY = ApiError(
+    401,
+    "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
+    code="invalid_api_key",
+    headers={"WWW-Authenticate": "Bearer"},
+)
 
 
 @dataclass
 class Access:
-    keys: Sequence[str] = field(repr=False)  # a live setting. With none, anyone may call
-    origins: Sequence[str] = ()  # a live setting
+    """The API keys and the allowed origins. Both can change while the server runs."""
+
+    keys: Sequence[str] = field(repr=False)  # with none, anyone may call
+    origins: Sequence[str] = ()
 
     def allows(self, scope: Scope) -> bool:
-        if not self.keys or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:
+        if not self.keys or route_path(scope) in _OPEN_PATHS:
             return True
-        scheme, _, offered = Headers(scope=scope).get("authorization", "").partition(" ")
         # Digests are equally long, so the time taken does not even give away the key's length.
-        digest = hashlib.sha256(offered.strip().encode("latin-1")).digest()
-        matches = [secrets.compare_digest(hashlib.sha256(key.encode()).digest(), digest) for key in self.keys]
-        return any(matches) and scheme.lower() == "bearer"
+        expected = [hashlib.sha256(key.encode()).digest() for key in self.keys]
+        for offered in _offered_keys(Headers(scope=scope)):
+            digest = hashlib.sha256(offered.encode("latin-1")).digest()
+            if any(secrets.compare_digest(digest, candidate) for candidate in expected):
+                return True
+        return False
 
 
-class Gate:
-    """Middleware. CORS comes first, since a browser's preflight carries no key."""
+class AccessMiddleware:
+    """Applies CORS and then checks the key. CORS comes first, since a browser's preflight carries no key."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entrance: ASGIApp = self._check_key
-        if origins := self._access.origins:
-            entrance = CORSMiddleware(
-                entrance, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
+        app: ASGIApp = self._check_key
+        if self._access.origins:
+            app = CORSMiddleware(
+                app,
+                allow_origins=self._access.origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After"],
             )
-        await entrance(scope, receive, send)
+        await app(scope, receive, send)
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or self._access.allows(scope):
-            return await self._app(scope, receive, send)
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        refusal = error_response(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        return await refusal(scope, receive, send)
+            await self._app(scope, receive, send)
+        else:
+            await error_response(_WRONG_KEY, scope)(scope, receive, send)
+
+
+def _offered_keys(headers: Headers) -> list[str]:
+    """The keys in OpenAI's header and in Anthropic's. A client may fill both, and only one with the key."""
+    keys = []
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        keys.append(token.strip())
+    if "x-api-key" in headers:
+        keys.append(headers["x-api-key"].strip())
+    return keys

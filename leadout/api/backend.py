@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from leadout.api.metrics import Counts
 from leadout.engine.request import EngineOutput, Request
 from leadout.policy.admission import Decision
 
@@ -52,3 +53,16 @@ class Backend(Protocol):
         if it made one. Only a `refusable` request can raise OverloadedError, and only before `Admitted`.
         UnavailableError can be raised at any point.
         """
+
+
+class Monitor(Protocol):
+    """Reports on the whole system, for /health, /status and /metrics. In a server this is the Router."""
+
+    async def healthy(self) -> bool:
+        """Whether any target can serve."""
+
+    async def status(self) -> dict[str, Any]:
+        """The body of /status."""
+
+    async def gather_counts(self, counts: Counts) -> list[Counts]:
+        """The metric counts of every Router, given this one's."""

@@ -3,7 +3,8 @@
 Everything is counted in a Router, so a target's death loses nothing. Routers pool their counts, as `Counts`.
 """
 
-from collections import Counter as Sums
+import asyncio
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
@@ -13,110 +14,153 @@ from prometheus_client.registry import Collector
 
 from leadout.policy.admission import Cause
 
-Counts = dict[str, list[tuple[str, dict[str, str], float]]]  # the samples of each family
+Counts = dict[str, list[tuple[str, dict[str, str], float]]]  # each family's samples: name, labels, value
 
-FAILURES = "invalid", "overloaded", "unavailable", "cancelled", "error"
+_FAILURE_REASONS = ("invalid", "overloaded", "unavailable", "cancelled", "error")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
-_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _BLOCK_SIZES = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64)
 
 
 class Metrics:
+    """One Router's counters and histograms. Whoever changes one sets `changed`, to have it published."""
+
     def __init__(self, model_name: str, largest_block: int) -> None:
-        self._registry, self._model_name = CollectorRegistry(), model_name
+        self.changed = asyncio.Event()
+        self._registry = CollectorRegistry()
+        self._model_name = model_name
 
-        def counter(name: str, meaning: str) -> Counter:
-            return Counter(f"leadout:{name}", meaning, ["model_name"], registry=self._registry).labels(
-                model_name
-            )
-
-        def counters(name: str, meaning: str, label: str, values: Iterable[Any]) -> dict[Any, Counter]:
-            family = Counter(f"leadout:{name}", meaning, ["model_name", label], registry=self._registry)
-            return {value: family.labels(model_name, value) for value in values}
-
-        def histogram(name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-            family = Histogram(
-                f"leadout:{name}", meaning, ["model_name"], registry=self._registry, buckets=buckets
-            )
-            return family.labels(model_name)
-
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens received.")
-        self.generated = counter("generation_tokens", "Tokens sent to clients.")
-        self.queried = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
-        self.reused = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self.preemptions = counter("num_preemptions", "Requests that gave up their pages to older ones.")
-        self.failovers = counter("failovers", "Requests that went on at another target replica.")
-        self.finished = counters(
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens received.")
+        self.generation_tokens = self._counter("generation_tokens", "Tokens sent to clients.")
+        self.prefix_cache_queries = self._counter(
+            "prefix_cache_queries", "Prompt tokens looked up in the prefix cache."
+        )
+        self.prefix_cache_hits = self._counter(
+            "prefix_cache_hits", "Prompt tokens found in the prefix cache."
+        )
+        self.preemptions = self._counter(
+            "num_preemptions", "Requests that gave up their pages to older ones."
+        )
+        self.failovers = self._counter("failovers", "Requests that went on at another target replica.")
+        self.request_successes = self._counters(
             "request_success", "Replies completed.", "finished_reason", ("stop", "length")
         )
-        self.failed = counters("request_failure", "Requests that got no whole reply.", "reason", FAILURES)
+        self.request_failures = self._counters(
+            "request_failure", "Requests that got no whole reply.", "reason", _FAILURE_REASONS
+        )
 
-        guesses, positions = "spec_decode_num", range(largest_block)
-        self.bypasses = counters(
-            f"{guesses}_bypasses", "Requests admitted at block size 0.", "reason", get_args(Cause)
+        positions = range(largest_block)
+        self.bypasses = self._counters(
+            "spec_decode_num_bypasses", "Requests admitted at block size 0.", "reason", get_args(Cause)
         )
-        self.blocks = counter(f"{guesses}_drafts", "Blocks verified.")
-        self.drafted = counter(f"{guesses}_draft_tokens", "Guesses offered to the target.")
-        self.verified = counter(f"{guesses}_verified_tokens", "Guesses verified.")
-        self.accepted = counter(f"{guesses}_accepted_tokens", "Guesses accepted.")
-        self.verified_at = counters(
-            f"{guesses}_verified_tokens_per_pos", "Guesses verified.", "position", positions
+        self.speculation_outcomes = self._counters(
+            "spec_decode_num_requests",
+            "Replies completed, by whether any draft token was verified.",
+            "outcome",
+            ("speculated", "bypassed"),
         )
-        self.accepted_at = counters(
-            f"{guesses}_accepted_tokens_per_pos", "Guesses accepted.", "position", positions
+        self.drafts = self._counter("spec_decode_num_drafts", "Blocks verified.")
+        self.draft_tokens = self._counter("spec_decode_num_draft_tokens", "Draft tokens proposed.")
+        self.verified_tokens = self._counter("spec_decode_num_verified_tokens", "Draft tokens verified.")
+        self.accepted_tokens = self._counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        self.copied_tokens = self._counter(
+            "spec_decode_num_copied_tokens", "Accepted draft tokens that came from no drafter."
         )
-        self.block_size = histogram("spec_decode_block_size", "Guesses in a request's step.", _BLOCK_SIZES)
-        self.draft_time = histogram("spec_decode_draft_time_seconds", "A request's wait for a block.")
-        self.verify_time = histogram("spec_decode_verify_time_seconds", "A request's wait for a target pass.")
+        self.verified_per_position = self._counters(
+            "spec_decode_num_verified_tokens_per_pos", "Draft tokens verified.", "position", positions
+        )
+        self.accepted_per_position = self._counters(
+            "spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted.", "position", positions
+        )
+        self.block_size = self._histogram(
+            "spec_decode_block_size", "Draft tokens in a request's step.", _BLOCK_SIZES
+        )
+        self.draft_time = self._histogram("spec_decode_draft_time_seconds", "A request's wait for a block.")
+        self.verify_time = self._histogram(
+            "spec_decode_verify_time_seconds", "A request's wait for a target pass."
+        )
 
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_tokens = histogram(
-            "inter_token_latency_seconds", "From one piece of a reply to the next."
+        self.time_to_first_token = self._histogram(
+            "time_to_first_token_seconds", "From arrival to the first token."
         )
-        self.per_token = histogram(
+        self.inter_token_latency = self._histogram(
+            "inter_token_latency_seconds", "From one step of a reply to the next."
+        )
+        self.time_per_output_token = self._histogram(
             "request_time_per_output_token_seconds", "Decode time over tokens decoded."
         )
-        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self.queue_time = histogram("request_queue_time_seconds", "From arrival to the first pass.")
-        self.prefill_time = histogram(
+        self.e2e_latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.queue_time = self._histogram("request_queue_time_seconds", "From arrival to the first pass.")
+        self.prefill_time = self._histogram(
             "request_prefill_time_seconds", "From the first pass to the first token."
         )
-        self.decode_time = histogram("request_decode_time_seconds", "From the first token to the last.")
-        self.inference_time = histogram(
+        self.decode_time = self._histogram("request_decode_time_seconds", "From the first token to the last.")
+        self.inference_time = self._histogram(
             "request_inference_time_seconds", "From the first pass to the last token."
         )
-        self.prompt_length = histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
-        self.reply_length = histogram("request_generation_tokens", "Tokens in a reply.", _TOKENS)
+        self.request_prompt_tokens = self._histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
+        self.request_generation_tokens = self._histogram(
+            "request_generation_tokens", "Tokens in a reply.", _TOKENS
+        )
 
     def counts(self) -> Counts:
-        return {
-            family.name: [each[:3] for each in family.samples if not each.name.endswith("_created")]
-            for family in self._registry.collect()
-        }
+        """This Router's samples, in a form that can be stored and summed."""
+        counts: Counts = {}
+        for family in self._registry.collect():
+            samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            counts[family.name] = [(sample.name, sample.labels, sample.value) for sample in samples]
+        return counts
 
-    def render(self, pooled: Sequence[Counts], status: Mapping[str, Any]) -> bytes:
-        families = [_summed(family, pooled) for family in self._registry.collect()]
-        return generate_latest(_Snapshot([*families, *self._gauges(status)]))
+    def render(self, all_counts: Sequence[Counts], status: Mapping[str, Any]) -> bytes:
+        """The body of /metrics: the sums of every Router's counts, and gauges read from /status."""
+        families = [_sum_family(family, all_counts) for family in self._registry.collect()]
+        families += self._gauges(status)
+        return generate_latest(_Snapshot(families))
+
+    def _counter(self, name: str, description: str) -> Counter:
+        family = Counter(f"leadout:{name}", description, ["model_name"], registry=self._registry)
+        return family.labels(self._model_name)
+
+    def _counters(self, name: str, description: str, label: str, values: Iterable[Any]) -> dict[Any, Counter]:
+        """A counter for each value of a label. All exist from the start, so rates need no first event."""
+        family = Counter(f"leadout:{name}", description, ["model_name", label], registry=self._registry)
+        return {value: family.labels(self._model_name, value) for value in values}
+
+    def _histogram(self, name: str, description: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        family = Histogram(
+            f"leadout:{name}", description, ["model_name"], registry=self._registry, buckets=buckets
+        )
+        return family.labels(self._model_name)
+
+    def _gauge(self, name: str, description: str, value: float | None) -> Metric:
+        family = GaugeMetricFamily(f"leadout:{name}", description, labels=["model_name"])
+        if value is not None:
+            family.add_metric([self._model_name], value)
+        return family
 
     def _gauges(self, status: Mapping[str, Any]) -> Iterator[Metric]:
-        def gauge(name: str, meaning: str, *values: float, labels: Sequence[str] = ()) -> GaugeMetricFamily:
-            family = GaugeMetricFamily(f"leadout:{name}", meaning, labels=["model_name", *labels])
-            for value in values:
-                family.add_metric([self._model_name], value)
-            return family
+        targets = status["targets"]
+        running = sum(target["running"] for target in targets)
+        yield self._gauge("num_requests_running", "Requests in the targets' batches.", running)
 
-        def total(key: str) -> float:
-            return sum(target[key] for target in status["targets"])
+        waiting = status["waiting"] + sum(target["waiting"] for target in targets)
+        yield self._gauge("num_requests_waiting", "Requests queued for a target, or on one.", waiting)
 
-        waiting = total("waiting") + status["waiting"]
-        usage = total("kv_pages_used") / max(total("kv_pages"), 1)
-        speedups = [target["speedup"] for target in status["targets"] if target["speedup"]]
-        mean = [sum(speedups) / len(speedups)] if speedups else []
-        yield gauge("num_requests_running", "Requests in the targets' batches.", total("running"))
-        yield gauge("num_requests_waiting", "Requests queued for a target, or on one.", waiting)
-        yield gauge("kv_cache_usage_perc", "Share of the targets' pages in use, 0 to 1.", usage)
-        yield gauge("spec_decode_speedup", "Of recent decoding over bypass, by the timed costs.", *mean)
-        replicas = gauge("num_replicas", "Replicas.", labels=["deployment", "state"])
+        pages_used = sum(target["kv_pages_used"] for target in targets)
+        pages = sum(target["kv_pages"] for target in targets)
+        yield self._gauge(
+            "kv_cache_usage_perc", "Share of the targets' pages in use, 0 to 1.", pages_used / max(pages, 1)
+        )
+
+        speedups = [target["speedup"] for target in targets if target["speedup"]]
+        mean_speedup = sum(speedups) / len(speedups) if speedups else None
+        yield self._gauge(
+            "spec_decode_speedup", "Of recent decoding over bypass, by the timed costs.", mean_speedup
+        )
+
+        replicas = GaugeMetricFamily(
+            "leadout:num_replicas", "Replicas.", labels=["model_name", "deployment", "state"]
+        )
         for deployment, states in status["replicas"].items():
             for state, count in states.items():
                 replicas.add_metric([self._model_name, deployment, state], count)
@@ -124,6 +168,8 @@ class Metrics:
 
 
 class _Snapshot(Collector):
+    """Hands finished metric families to the exposition code, which takes only a collector."""
+
     def __init__(self, families: Sequence[Metric]) -> None:
         self._families = families
 
@@ -131,12 +177,12 @@ class _Snapshot(Collector):
         return self._families
 
 
-def _summed(family: Metric, pooled: Sequence[Counts]) -> Metric:
-    sums: Any = Sums()
-    for counts in pooled:
+def _sum_family(family: Metric, all_counts: Sequence[Counts]) -> Metric:
+    sums: dict[tuple[str, tuple[tuple[str, str], ...]], float] = defaultdict(float)
+    for counts in all_counts:
         for name, labels, value in counts.get(family.name, []):
             sums[name, tuple(labels.items())] += value
     total = Metric(family.name, family.documentation, family.type)
-    for (name, pairs), value in sums.items():
-        total.add_sample(name, dict(pairs), value)
+    for (name, label_pairs), value in sums.items():
+        total.add_sample(name, dict(label_pairs), value)
     return total

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from leadout.engine.sampling_params import SamplingParams
-from leadout.errors import InvalidRequestError
+from leadout.errors import ContextLengthError, InvalidRequestError
 from leadout.policy.admission import Decision
 
 FinishReason = Literal["stop", "length", "error"]
@@ -21,11 +21,12 @@ NEUTRAL: dict[str, Any] = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
-_COLDEST = 1e-5  # below this a temperature means greedy, and dividing by it could overflow
+_MIN_TEMPERATURE = 1e-5  # below this a temperature means greedy, and dividing by it could overflow
+_MIN_TOP_P = 1e-30  # keeps only the likeliest token, and is still above 0 as a float32
 
 
 class Sampling(NamedTuple):
-    """All that decides a token, beside the logits and its position."""
+    """The sampling options of a request. With the logits and a position, they decide the token."""
 
     temperature: float
     top_k: int
@@ -37,7 +38,7 @@ GREEDY = Sampling(0.0, 0, 1.0, 0)
 
 
 class LogitsOptions(NamedTuple):
-    """How the logits are changed before a token is drawn from them."""
+    """The options of the logits processors, which run before a token is sampled."""
 
     prompt_length: int
     bias: Mapping[int, float]
@@ -52,7 +53,7 @@ class LogitsOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """A request that is known to be valid, with nothing left to chance."""
+    """A tokenized and validated request for one choice, with its defaults and its seed filled in."""
 
     prompt: list[int]
     max_tokens: int
@@ -69,20 +70,24 @@ class Request:
     prediction: Sequence[int] = ()  # tokens that the sender expects the reply to repeat
 
     def decided(self, decision: Decision) -> "Request":
+        """This request, with the decision that was made at its admission."""
         return replace(self, decision=decision)
 
     def choices(self, n: int) -> list["Request"]:
-        """This request, then others with seeds that follow from its own.
+        """The requests for `n` choices: this one, then others whose seeds are derived from its seed.
 
-        They are hashed, not counted, so that the choices of seed 1 do not repeat those of seed 0.
+        The seeds are hashed, not counted, so that the choices of seed 1 do not repeat those of seed 0.
         """
-        digests = (hashlib.sha256(f"{self.sampling.seed} {index}".encode()).digest() for index in range(1, n))
-        samplings = (self.sampling._replace(seed=int.from_bytes(each[:8], signed=True)) for each in digests)
-        return [self, *(replace(self, sampling=each, id=uuid.uuid4().hex) for each in samplings)]
+        requests = [self]
+        for index in range(1, n):
+            digest = hashlib.sha256(f"{self.sampling.seed} {index}".encode()).digest()
+            sampling = self.sampling._replace(seed=int.from_bytes(digest[:8], signed=True))
+            requests.append(replace(self, sampling=sampling, id=uuid.uuid4().hex))
+        return requests
 
 
 class TokenLogprobs(NamedTuple):
-    """How likely the model found a token, before any option changed the odds."""
+    """A token's log probability and its top alternatives, from the raw logits."""
 
     token: int
     logprob: float
@@ -91,7 +96,7 @@ class TokenLogprobs(NamedTuple):
 
 
 class StepTiming(NamedTuple):
-    """What lay behind a step, for the metrics."""
+    """The times and preemptions behind one engine output, for the metrics."""
 
     drafting_s: float = 0.0
     verifying_s: float = 0.0
@@ -100,80 +105,107 @@ class StepTiming(NamedTuple):
 
 
 class EngineOutput(NamedTuple):
-    """What one target pass gave one request: the guesses that it accepted, then a token of its own.
+    """What one step gave one request: the accepted draft tokens, then the target's own token.
 
     It has no tokens only if it ends the reply: with `max_tokens` 0, or with an error.
     """
 
     tokens: list[int]
     drafted: int
-    copied: bool  # the guesses came from the context or the grammar, in place of the draft model
+    copied: bool  # the draft tokens came from the context or the grammar, in place of the drafter
     finish_reason: FinishReason | None
     reused: int  # prompt tokens that came from the prefix cache
     timing: StepTiming = StepTiming()
     logprobs: Sequence[TokenLogprobs] = ()  # of `tokens`
-    prompt_logprobs: Sequence[
-        TokenLogprobs
-    ] = ()  # in a reply's first step: of each prompt token but the first
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # in the first output, for each prompt token but the first
     error: str | None = None
     predicted: bool = False  # the draft tokens were copied from the request's `prediction`
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What a loaded model accepts."""
+    """What a loaded model accepts, and the defaults of its generation config."""
 
     vocabulary: int
     context: int
     end_tokens: frozenset[int]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the options that a request leaves unset
 
-    def admit(self, prompt: Sequence[int], params: SamplingParams, param: str = "prompt") -> Request:
-        """A reply that reaches the end of the context ends there, as one that reaches `max_tokens` does."""
+    def admit(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        param: str = "prompt",
+        bad_words: tuple[tuple[int, ...], ...] = (),
+    ) -> Request:
+        """Check a prompt and its options against the model, and build the engine's request.
+
+        `param` is the sender's name for the prompt, and `bad_words` is `params.bad_words` as tokens.
+        A reply that reaches the end of the context ends there, as one that reaches `max_tokens` does.
+        """
         self._check(prompt, params, param)
-        options = NEUTRAL | {"max_tokens": self.context, **self.defaults}
-        options |= {name: value for name in options if (value := getattr(params, name)) is not None}
-        temperature = min(options["temperature"], 1 / _COLDEST) if options["temperature"] >= _COLDEST else 0.0
-        end_tokens = frozenset(params.stop_token_ids or ()).union(
-            () if params.ignore_eos else self.end_tokens
-        )
+        sampling = self._sampling(params)
+        end_tokens = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            end_tokens |= self.end_tokens
         logits_options = LogitsOptions(
             prompt_length=len(prompt),
             bias=dict(params.logit_bias or {}),
-            repetition=options["repetition_penalty"],
+            repetition=self._option(params, "repetition_penalty"),
             frequency=params.frequency_penalty,
             presence=params.presence_penalty,
-            min_p=options["min_p"] if temperature else 0.0,
+            min_p=self._option(params, "min_p") if sampling.temperature else 0.0,
             min_tokens=params.min_tokens,
             end_tokens=end_tokens | self.end_tokens,
+            bad_words=bad_words,
         )
-        plain = LogitsOptions(len(prompt), {}, 1, 0, 0, 0, 0, logits_options.end_tokens)
+        no_processing = LogitsOptions(len(prompt), {}, 1, 0, 0, 0, 0, logits_options.end_tokens)
+        max_tokens = params.max_tokens
+        if max_tokens is None:
+            max_tokens = self.defaults.get("max_tokens", self.context)
         return Request(
             prompt=list(prompt),
-            max_tokens=min(options["max_tokens"], self.context - len(prompt)),
-            sampling=Sampling(
-                temperature=temperature,
-                top_k=max(options["top_k"], 0),
-                top_p=max(options["top_p"], 1e-30),  # must stay above 0 as a float32
-                seed=secrets.randbits(63) if params.seed is None or params.seed == -1 else params.seed,
-            ),
+            max_tokens=min(max_tokens, self.context - len(prompt)),
+            sampling=sampling,
             end_tokens=end_tokens,
             cache_salt=params.cache_salt or "",
-            logits_options=None if logits_options == plain else logits_options,
+            logits_options=None if logits_options == no_processing else logits_options,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
         )
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        """Raise InvalidRequestError, naming `param`, unless every token is in the vocabulary."""
         if not all(isinstance(token, int) and 0 <= token < self.vocabulary for token in tokens):
             message = f"The token ids in {param} must be integers from 0 to {self.vocabulary - 1}."
             raise InvalidRequestError(message, param)
+
+    def _option(self, params: SamplingParams, name: str) -> Any:
+        """The request's value of an option, or else the generation config's, or else the neutral one."""
+        value = getattr(params, name)
+        if value is None:
+            return self.defaults.get(name, NEUTRAL[name])
+        return value
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        temperature = min(self._option(params, "temperature"), 1 / _MIN_TEMPERATURE)
+        if temperature < _MIN_TEMPERATURE:
+            temperature = 0.0
+        seed = params.seed
+        if seed is None or seed == -1:
+            seed = secrets.randbits(63)
+        return Sampling(
+            temperature=temperature,
+            top_k=max(self._option(params, "top_k"), 0),
+            top_p=max(self._option(params, "top_p"), _MIN_TOP_P),
+            seed=seed,
+        )
 
     def _check(self, prompt: Sequence[int], params: SamplingParams, param: str) -> None:
         if not prompt:
             raise InvalidRequestError("The prompt is empty.", param)
         if len(prompt) >= self.context:
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"The prompt has {len(prompt)} tokens, but this model's maximum context length is "
                 f"{self.context} tokens, reply included.",
                 param,
@@ -181,8 +213,9 @@ class Limits:
         self.check_tokens(prompt, param)
         self.check_tokens(params.logit_bias or (), "logit_bias")
         self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
-        listed = 0 if params.prompt_logprobs is None else 1 + params.prompt_logprobs
-        if params.n * len(prompt) * listed > MOST_PROMPT_LOGPROBS:
+        if params.prompt_logprobs is None:
+            return
+        if params.n * len(prompt) * (1 + params.prompt_logprobs) > MOST_PROMPT_LOGPROBS:
             raise InvalidRequestError(
                 f"prompt_logprobs would list more than {MOST_PROMPT_LOGPROBS} tokens. Ask for fewer "
                 "alternatives or choices.",

@@ -1,15 +1,21 @@
 """The options of a request, as its sender gives them. They have vLLM's names and meanings."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NoReturn
 
 from leadout.errors import InvalidRequestError
 from leadout.structured_output.params import StructuredOutputsParams
 
-MOST_CHOICES, MOST_ALTERNATIVES, MOST_LISTED_TOKENS = 128, 20, 4096
-MOST_STOPS, LONGEST_STOP = 64, 1024
+MAX_CHOICES = 128
+MOST_ALTERNATIVES = 20  # vLLM's max_logprobs
+_MAX_LISTED_TOKENS = 4096
+_MAX_STOP_STRINGS = 64
+_MAX_BAD_WORDS = 128
+_MAX_STRING_LENGTH = 1024  # of a stop string or a bad word
+_INT64_MIN = -(2**63)
+_INT64_MAX = 2**63 - 1
+_LARGEST_NUMBER = 1e300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +25,7 @@ class SamplingParams:
     `max_tokens=None` otherwise runs to the end of the context. `top_k` of 0 or -1 keeps every token, and
     `seed` of -1 is a random one. `logprobs` and `prompt_logprobs` count the alternatives to list beside each
     token. Requests share cached prefixes only if their `cache_salt` is the same. `block_size` overrides the
-    policy.
+    policy. `prediction` is text that the reply is expected to repeat: it changes the speed, never the reply.
     """
 
     n: int = 1
@@ -32,82 +38,125 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    bad_words: Sequence[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
     block_size: int | None = None
+    prediction: str | None = None
 
     def __post_init__(self) -> None:
-        for param, (holds, requirement) in _RULES.items():
-            value, optional = getattr(self, param), getattr(SamplingParams, param) is None
-            if not (holds(value) or (optional and value is None)):
-                raise InvalidRequestError(f"{param} must be {requirement}.", param)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InvalidRequestError("min_tokens must be at most max_tokens.", "min_tokens")
+        self._check_sampling()
+        self._check_logits_processors()
+        self._check_stopping()
+        self._check_integer("n", 1, MAX_CHOICES)
+        self._check_integer("logprobs", 0, MOST_ALTERNATIVES)
+        self._check_integer("prompt_logprobs", 0, MOST_ALTERNATIVES)
+        self._check_integer("block_size", 0)
+        self._check_integer("truncate_prompt_tokens", -1)
+        if self.truncate_prompt_tokens == 0:
+            _refuse("truncate_prompt_tokens", "1 or more, or -1 for as many as fit")
+        self._check_type("skip_special_tokens", bool, "true or false")
+        self._check_type("cache_salt", str, "a string")
+        self._check_type("prediction", str, "a string")
 
     @property
     def stops(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        """The stop strings as a list, however `stop` was given."""
+        if isinstance(self.stop, str):
+            return [self.stop]
+        return self.stop or []
+
+    def _check_sampling(self) -> None:
+        self._check_number("temperature", 0, _LARGEST_NUMBER)
+        self._check_integer("top_k", -1)
+        self._check_number("top_p", 0, 1)
+        self._check_number("min_p", 0, 1)
+        self._check_integer("seed", _INT64_MIN)
+
+    def _check_logits_processors(self) -> None:
+        self._check_number("presence_penalty", -2, 2)
+        self._check_number("frequency_penalty", -2, 2)
+        self._check_number("repetition_penalty", 0, _LARGEST_NUMBER)
+        if self.repetition_penalty == 0:
+            _refuse("repetition_penalty", "above 0")
+        if self.logit_bias is not None and not _is_logit_bias(self.logit_bias):
+            _refuse(
+                "logit_bias", f"a map from at most {_MAX_LISTED_TOKENS} token ids to numbers from -100 to 100"
+            )
+        if self.bad_words is not None:
+            _check_strings("bad_words", self.bad_words, _MAX_BAD_WORDS)
+        self._check_type("structured_outputs", StructuredOutputsParams, "a StructuredOutputsParams")
+
+    def _check_stopping(self) -> None:
+        if self.max_tokens is not None:
+            self._check_integer("max_tokens", 0)
+        self._check_integer("min_tokens", 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            _refuse("min_tokens", "at most max_tokens")
+        if isinstance(self.stop, str):
+            _check_strings("stop", [self.stop], _MAX_STOP_STRINGS)
+        elif self.stop is not None:
+            _check_strings("stop", self.stop, _MAX_STOP_STRINGS)
+        if self.stop_token_ids is not None and not _is_token_list(self.stop_token_ids):
+            _refuse("stop_token_ids", f"a list of at most {_MAX_LISTED_TOKENS} token ids")
+        self._check_type("include_stop_str_in_output", bool, "true or false")
+        self._check_type("ignore_eos", bool, "true or false")
+
+    def _is_unset(self, name: str) -> bool:
+        """Whether an option is None, and is allowed to be."""
+        return getattr(self, name) is None and getattr(SamplingParams, name) is None
+
+    def _check_integer(self, name: str, low: int, high: int = _INT64_MAX) -> None:
+        if not self._is_unset(name) and not _is_integer(getattr(self, name), low, high):
+            _refuse(name, f"an integer from {low} to {high}")
+
+    def _check_number(self, name: str, low: float, high: float) -> None:
+        if not self._is_unset(name) and not _is_number(getattr(self, name), low, high):
+            _refuse(name, f"a number from {low} to {high}")
+
+    def _check_type(self, name: str, expected: type, requirement: str) -> None:
+        if not self._is_unset(name) and not isinstance(getattr(self, name), expected):
+            _refuse(name, requirement)
 
 
-def _whole(value: object, least: int, most: int = 2**63 - 1) -> bool:
-    return isinstance(value, int) and least <= value <= most
+def _refuse(name: str, requirement: str) -> NoReturn:
+    raise InvalidRequestError(f"{name} must be {requirement}.", name)
 
 
-def _number(value: object, least: float, most: float = 1e300) -> bool:
-    return isinstance(value, int | float) and least <= value <= most
+def _is_integer(value: object, low: int, high: int) -> bool:
+    return isinstance(value, int) and low <= value <= high
 
 
-def _stops(stops: object) -> bool:
-    stops = [stops] if isinstance(stops, str) else stops
-    if not isinstance(stops, Sequence) or len(stops) > MOST_STOPS:
+def _is_number(value: object, low: float, high: float) -> bool:
+    return isinstance(value, int | float) and low <= value <= high
+
+
+def _is_token_list(tokens: object) -> bool:
+    if not isinstance(tokens, Sequence) or len(tokens) > _MAX_LISTED_TOKENS:
         return False
-    return all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)
+    return all(_is_integer(token, 0, _INT64_MAX) for token in tokens)
 
 
-def _tokens(tokens: Any, kind: Any = Sequence) -> bool:
-    few = isinstance(tokens, kind) and len(tokens) <= MOST_LISTED_TOKENS
-    return few and all(_whole(token, 0) for token in tokens)
+def _is_logit_bias(logit_bias: object) -> bool:
+    if not isinstance(logit_bias, Mapping) or not _is_token_list(list(logit_bias)):
+        return False
+    return all(_is_number(bias, -100, 100) for bias in logit_bias.values())
 
 
-_ABOVE_0 = math.ulp(0)
-_COUNT = lambda value: _whole(value, 0), "a whole number, 0 or more"
-_PENALTY = lambda value: _number(value, -2, 2), "from -2 to 2"
-_FLAG = lambda value: isinstance(value, bool), "true or false"
-_ALTERNATIVES = lambda value: _whole(value, 0, MOST_ALTERNATIVES), f"from 0 to {MOST_ALTERNATIVES}"
-_RULES = {
-    "n": (lambda value: _whole(value, 1, MOST_CHOICES), f"a whole number from 1 to {MOST_CHOICES}"),
-    "temperature": (lambda value: _number(value, 0), "0 or more"),
-    "top_k": (lambda value: _whole(value, -1), "a whole number, -1 or more"),
-    "top_p": (lambda value: _number(value, _ABOVE_0, 1), "above 0 and at most 1"),
-    "min_p": (lambda value: _number(value, 0, 1), "from 0 to 1"),
-    "seed": (lambda value: _whole(value, -(2**63)), "a signed 64-bit integer"),
-    "presence_penalty": _PENALTY,
-    "frequency_penalty": _PENALTY,
-    "repetition_penalty": (lambda value: _number(value, _ABOVE_0), "above 0"),
-    "logit_bias": (
-        lambda value: _tokens(value, Mapping) and all(_number(bias, -100, 100) for bias in value.values()),
-        f"a map from at most {MOST_LISTED_TOKENS} token ids to numbers from -100 to 100",
-    ),
-    "structured_outputs": (
-        lambda value: isinstance(value, StructuredOutputsParams),
-        "a StructuredOutputsParams",
-    ),
-    "max_tokens": (lambda value: value is None or _whole(value, 0), _COUNT[1]),
-    "min_tokens": _COUNT,
-    "stop": (_stops, f"at most {MOST_STOPS} strings of 1 to {LONGEST_STOP} characters"),
-    "stop_token_ids": (_tokens, f"a list of at most {MOST_LISTED_TOKENS} token ids"),
-    "ignore_eos": _FLAG,
-    "skip_special_tokens": _FLAG,
-    "logprobs": _ALTERNATIVES,
-    "prompt_logprobs": _ALTERNATIVES,
-    "cache_salt": (lambda value: isinstance(value, str), "a string"),
-    "block_size": _COUNT,
-}
+def _check_strings(name: str, strings: object, max_count: int) -> None:
+    requirement = f"a list of at most {max_count} strings of 1 to {_MAX_STRING_LENGTH} characters"
+    if isinstance(strings, str) or not isinstance(strings, Sequence) or len(strings) > max_count:
+        _refuse(name, requirement)
+    for string in strings:
+        if not isinstance(string, str) or not 0 < len(string) <= _MAX_STRING_LENGTH:
+            _refuse(name, requirement)

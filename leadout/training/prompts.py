@@ -1,13 +1,14 @@
 """Turns a prompt file into the engine requests that the server would have made of it."""
 
-import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from leadout.api.bodies import ChatBody, CompletionBody
+from leadout.api.generation_request import GenerationRequest
+from leadout.api.protocols.chat_completions import ChatBody
+from leadout.api.protocols.completions import CompletionBody
 from leadout.engine.input_processor import InputProcessor
 from leadout.engine.reply import Reply
 from leadout.engine.request import Request
@@ -38,7 +39,7 @@ class PromptLoader:
         self._tokenizer = resolved.target.tokenizer()
         self._target_names = (resolved.settings.model, resolved.target.source.name)
         self._limits = replace(resolved.limits, context=min(max_length, resolved.limits.context))
-        self._input_processor = InputProcessor(self._limits, self.matchers)
+        self._input_processor = InputProcessor(self._limits, self.matchers, self._tokenizer)
 
     def load(self, on_error: ErrorHandler, has_time_left: Callable[[], bool]) -> Iterator[TrainingPrompt]:
         """Yield the file's prompts. One that is broken or that the server would refuse goes to `on_error`."""
@@ -56,10 +57,10 @@ class PromptLoader:
         if "seed" in recorded_reply:
             # With the seed that the server chose, evaluation samples with the same noise as the reply did.
             fields["seed"] = recorded_reply["seed"]
-        body = _parse_body(fields)
-        params = replace(body.sampling_params(), logprobs=None, prompt_logprobs=None)
-        rendered = body.prompts(self._tokenizer, self._limits.context)[0]
-        (request,) = self._input_processor.requests(rendered, params, body.constraint_param)
+        parsed = _parse_body(fields)
+        params = replace(parsed.params, logprobs=None, prompt_logprobs=None)
+        tokenized = parsed.prompts[0].tokenize(self._tokenizer, self._limits.context)
+        (request,) = self._input_processor.requests(tokenized, params, parsed.constraint_param)
         recorded_tokens = self._recorded_tokens(recorded_reply, len(request.prompt))
         return TrainingPrompt(prompt.location, Reply(request, params, self._tokenizer, None), recorded_tokens)
 
@@ -73,12 +74,7 @@ class PromptLoader:
         return tokens
 
 
-def _parse_body(fields: Body) -> ChatBody | CompletionBody:
+def _parse_body(fields: Body) -> GenerationRequest:
     """Validate a request body as if it had arrived over HTTP."""
-
-    async def chunks() -> AsyncIterator[bytes]:
-        yield json.dumps(fields).encode()
-
-    if "messages" in fields:
-        return asyncio.run(ChatBody.read(chunks()))
-    return asyncio.run(CompletionBody.read(chunks()))
+    body_type = ChatBody if "messages" in fields else CompletionBody
+    return body_type.parse(json.dumps(fields).encode()).to_request()

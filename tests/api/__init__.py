@@ -1,1 +1,1 @@
-"""These tests share one embedded system on the CPU, with a table policy and an API key."""
+"""The server as its clients see it. Only test_serving.py starts Ray: the rest run the API in this process."""

@@ -19,7 +19,7 @@ def schema_format(schema):
 SHARED = [
     ("temperature", -1),
     ("temperature", "hot"),
-    ("top_p", 0),
+    ("top_p", -0.1),
     ("top_k", 2**70),
     ("min_p", 1.5),
     ("seed", 2**64),
@@ -27,7 +27,7 @@ SHARED = [
     ("n", 129),
     ("max_tokens", 0),
     ("min_tokens", -1),
-    ("stop", [""]),
+    ("stop", ["a" * 1025]),
     ("stop", ["a"] * 65),
     ("stop_token_ids", [257]),
     ("logit_bias", {"257": 1}),
@@ -46,10 +46,19 @@ SHARED = [
     ("structured_outputs", {}),
     ("best_of", 2),
     ("use_beam_search", True),
-    ("bad_words", ["a"]),
+    ("bad_words", [""]),
+    ("bad_words", ["a" * 1000 + str(number) for number in range(9)]),
+    ("allowed_token_ids", [1]),
+    ("truncate_prompt_tokens", 0),
+    ("prompt_logprobs", 21),
+    ("logit_bias", [1]),
+    ("guided_regex", "("),
+    ("prediction", {"type": "content", "content": [{"type": "image_url"}]}),
+    ("stream_options", {"include_usge": True}),
+    ("stop_sequences", ["a"]),
 ]
 COMPLETIONS = [
-    *(("prompt", each) for each in (None, "", [], [[]], [257], [-1], ["a", 1], "x" * 4096, ["a"] * 1025)),
+    *(("prompt", prompt) for prompt in (None, "", [], [[]], [257], [-1], ["a", 1], "x" * 4096, ["a"] * 1025)),
     ("logprobs", 21),
     ("suffix", "a"),
 ]
@@ -57,14 +66,15 @@ CHAT = [
     ("messages", None),
     ("messages", []),
     ("messages", [{"role": "user"}]),
-    ("messages", [{"role": "tool", "content": "which the template refuses"}]),
+    ("messages", [{"role": "robot", "content": "Hello"}]),
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
     ("messages", [{"role": "user", "content": "x" * 8_000_000}]),
     ("top_logprobs", 2),
     ("max_completion_tokens", 0),
     ("tools", [{"type": "function"}]),
     ("tool_choice", "required"),
-    ("reasoning_effort", "low"),
+    ("reasoning_effort", "frantic"),
+    ("functions", [{"name": "f"}]),
     ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
 ]
 
@@ -103,7 +113,8 @@ def test_a_bad_option_of_a_chat(server, name, value):
         (b'{"prompt": "a", "logit_bias": {"1": NaN}}', 400, "logit_bias"),
         (b'{"prompt": "a", "seed": %s}' % (b"9" * 5000), 400, None),
         (b'{"prompt": "a", "metadata": %s}' % (b"[" * 5000 + b"]" * 5000), 400, None),
-        (b'{"prompt": "a", "%s": 1}' % (b"k" * 5000), 400, "k" * 100),
+        ({"prompt": "a", "temperature" + "_" * 5000: 1}, 400, "temperature".ljust(100, "_")),
+        ({"prompt": "a"} | {f"field_{number}": 1 for number in range(65)}, 400, None),
         (b'{"prompt": [%s1]}' % (b"1," * 2**20), 413, None),
         ({"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 4000}, 400, "logprobs"),
         ({"prompt": "a", "model": "m" * 5000}, 404, "model"),
@@ -115,10 +126,38 @@ def test_a_bad_body(server, body, status, param):
     assert refusal(server, "/v1/completions", body) == (status, param)
 
 
-def test_a_body_over_the_limit(server):
-    with pytest.raises(openai.APIStatusError, match="larger than 16 MiB") as error:
-        server.complete(prompt="x" * 2**24)
-    assert error.value.status_code == 413
+@pytest.mark.parametrize(
+    ("path", "mib"),
+    [(f"/v1/{name}", 16) for name in ("completions", "chat/completions", "responses", "messages")]
+    + [(path, 4) for path in ("/tokenize", "/detokenize", "/v1/messages/count_tokens")],
+)
+def test_a_body_over_the_limit(server, path, mib):
+    status, body = server.post(path, b" " * ((mib << 20) + 1))
+    assert (status, body["error"]["message"]) == (413, f"The body is larger than {mib} MiB.")
+    assert server.post(path, b"[" * (2**20 + 1))[0] == 413
+
+
+@pytest.mark.parametrize("length", [4096, 1_000_000])
+def test_a_prompt_over_the_limit_has_the_code_that_clients_act_on(server, length):
+    text = "x" * length
+    bodies = {
+        "/v1/completions": {"prompt": text},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": text}]},
+        "/v1/responses": {"input": text},
+    }
+    for path, body in bodies.items():
+        status, refused = server.post(path, body)
+        assert (status, refused["error"]["code"]) == (400, "context_length_exceeded")
+        assert refused["error"]["param"] in body
+
+
+def test_an_unknown_route_lists_the_real_ones(server):
+    status, body = server.post("/v1/embeddings", {})
+    assert status == 404
+    for route in ("POST /v1/chat/completions", "POST /v1/responses", "POST /v1/messages", "GET /health"):
+        assert route in body["error"]["message"]
+    assert server.post("/v1/messages/batches", {})[1]["error"]["type"] == "not_found_error"
+    assert server.call("/v1/responses")[0] == 405
 
 
 def test_bad_tokenizing(server):
@@ -128,11 +167,11 @@ def test_bad_tokenizing(server):
 
 
 def test_other_requests_carry_on_beside_bad_ones(server):
-    expected, stream = server.complete(max_tokens=300), server.complete(max_tokens=300, stream=True)
+    expected = server.complete(max_tokens=150)
+    stream = server.complete(max_tokens=150, stream=True)
     with pytest.raises(openai.NotFoundError, match="serves tiny"):
         server.client.chat.completions.create(model="other", messages=HELLO)
     with pytest.raises(openai.BadRequestError):
         server.complete(prompt=["fine", "x" * 4096])
-    assert json.loads(server.call("/v1/nothing")[1])["error"]["message"] == "Not Found"
     assert server.complete(best_of=1, user="u", logprobs=None).choices[0].finish_reason == "length"
     assert finish(stream)[0] == expected.choices[0].text

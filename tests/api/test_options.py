@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from leadout import SamplingParams, StructuredOutputsParams
-from tests.serving import finish
+from tests.serving import eventually, finish
 from tests.tiny import END, byte_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -34,6 +34,52 @@ def streamed(server, **options):
     return state.current_completion_snapshot
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_text_equals_the_library_at_every_block_size_streamed_or_not(server, llm, temperature):
+    params = SamplingParams(temperature=temperature, seed=1, max_tokens=40, ignore_eos=True)
+    (expected,) = llm.generate("Once", params)
+    for block_size in *range(9), 50:
+        whole = server.complete(block_size, temperature=temperature)
+        streamed, report = finish(server.complete(block_size, temperature=temperature, stream=True))
+        assert whole.choices[0].text == streamed == expected.text
+        assert report == whole.speculation
+        assert (report["method"], report["block_size"]) == ("draft_model", min(block_size, 8))
+        assert (
+            report["drafted_per_position"][:1] == []
+            or report["drafted_per_position"][0] >= report["steps"] - 1
+        )
+        assert len(report["drafted_per_position"]) == min(block_size, 8)
+        assert whole.usage.completion_tokens == 1 + report["steps"] + report["accepted"] == 40
+
+
+def test_chat(server):
+    options = {"model": "tiny", "seed": 3, "max_completion_tokens": 20}
+    whole = server.client.chat.completions.create(messages=HELLO, **options)
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    first, *middle, finishing, last = server.client.chat.completions.create(
+        messages=in_parts, stream=True, stream_options={"include_usage": True}, **options
+    )
+    assert first.choices[0].delta.role == whole.choices[0].message.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in middle) == whole.choices[0].message.content
+    assert finishing.choices[0].finish_reason == whole.choices[0].finish_reason
+    assert (
+        last.usage.prompt_tokens == whole.usage.prompt_tokens == len("user: Hello") + 1 + len("assistant: ")
+    )
+    assert (last.choices, last.speculation) == ([], whole.speculation)
+    assert last.usage.prompt_tokens_details.cached_tokens == 16
+
+
+def test_a_stop_string_in_the_middle_of_a_block(server):
+    text = server.complete(0, max_tokens=200).choices[0].text
+    stop = next(text[i : i + 2] for i in range(20, 100) if text[i : i + 2].isascii())
+    replies = [server.complete(size, max_tokens=4000, stop=["never", stop]) for size in range(9)]
+    assert {(r.choices[0].text, r.choices[0].finish_reason) for r in replies} == {
+        (text.partition(stop)[0], "stop")
+    }
+    assert len({reply.usage.completion_tokens for reply in replies}) == 1
+    eventually(server.idle)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -45,7 +91,7 @@ def streamed(server, **options):
         {"logit_bias": {65: 4, 66: -100}},
         {"logit_bias": {END: 100}, "min_tokens": 9},
         {"logit_bias": {END: 6}, "ignore_eos": True, "skip_special_tokens": False},
-        {"stop_token_ids": [*range(100, 120)]},
+        {"stop_token_ids": list(range(100, 120))},
         {"structured_outputs": {"regex": r"(é\d){3,9}"}},
         {"structured_outputs": {"choice": ["yes", "no"]}},
         {"structured_outputs": {"json": UNIT}},
@@ -75,15 +121,15 @@ def test_prompts_times_n(server, llm):
     assert len(set(expected)) == 6
     for given in prompts, [result.prompt_token_ids for result in results]:
         whole = server.complete(3, given, n=3, max_tokens=20)
-        assert [(choice.index, choice.text) for choice in whole.choices] == [*enumerate(expected)]
+        assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(expected))
         assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (14, 120)
         assert 6 + whole.speculation["steps"] + whole.speculation["accepted"] == 120
     *chunks, last = server.complete(
         3, prompts, n=3, max_tokens=20, stream=True, stream_options={"include_usage": True}
     )
     choices = [chunk.choices[0] for chunk in chunks]
-    assert ["".join(each.text for each in choices if each.index == i) for i in range(6)] == expected
-    assert sorted(each.index for each in choices if each.finish_reason) == [*range(6)]
+    assert ["".join(choice.text for choice in choices if choice.index == i) for i in range(6)] == expected
+    assert sorted(choice.index for choice in choices if choice.finish_reason) == list(range(6))
     assert last.usage == whole.usage
 
 
@@ -117,7 +163,7 @@ def test_echo_scores_the_prompt_as_transformers_does(server, target, max_tokens)
     parts = [chunk.choices[0] for chunk in server.complete(0, tokens, stream=True, **options)]
     assert "".join(part.text for part in parts) == choice.text
     for name, column in scores:
-        assert [each for part in parts if part.logprobs for each in getattr(part.logprobs, name)] == column
+        assert [value for part in parts if part.logprobs for value in getattr(part.logprobs, name)] == column
 
 
 def test_chat_logprobs_with_two_choices(server):
@@ -205,7 +251,7 @@ def test_the_async_client_gets_the_same(server):
             ]
 
     wholes, chunks = asyncio.run(ask_all())
-    assert [each.choices for each in wholes] == [
+    assert [whole.choices for whole in wholes] == [
         chat(server, max_tokens=30, **case).choices for case in cases
     ]
     plain, counts = chat(server, max_tokens=30), [chunk.usage.completion_tokens for chunk in chunks]

@@ -11,25 +11,24 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from leadout import SamplingParams
-from tests.serving import BIN, eventually
+from tests.api.programs import client_program
+from tests.serving import eventually
 from tests.tiny import byte_tokenizer
 
 pytestmark = pytest.mark.slow
 
-CLIENTS = BIN.parent / "clients" / "bin"
-
 
 def test_langchain(server, llm):
     no_thinking = json.dumps({byte_tokenizer().encode("k")[0]: -100})
-    script = Path(__file__).with_name("with_langchain.py")
-    command = [CLIENTS / "python", script, f"{server.url}/v1", server.key, no_thinking]
+    script = Path(__file__).parent / "client_scripts" / "with_langchain.py"
+    command = [client_program("python"), script, f"{server.url}/v1", server.key, no_thinking]
     answers = json.loads(subprocess.check_output(command))
     (expected,) = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(seed=1, max_tokens=20))
     assert answers["whole"] == answers["streamed"] == expected.text
     (call,) = answers["calls"]
     assert call["name"] == "switch" and isinstance(call["args"]["on"], bool)
     greedy = SamplingParams(temperature=0, max_tokens=9)
-    assert answers["batch"] == [each.text for each in llm.generate(["Once", "Twice"], greedy)]
+    assert answers["batch"] == [reply.text for reply in llm.generate(["Once", "Twice"], greedy)]
 
 
 def test_lm_evaluation_harness(server, target, llm, tmp_path):
@@ -46,7 +45,7 @@ def test_lm_evaluation_harness(server, target, llm, tmp_path):
     options = "--model local-completions --tasks pick,write --include_path . --batch_size 4 --log_samples"
     model = f"model=tiny,tokenizer={target},base_url={server.url}/v1/completions"
     subprocess.run(
-        [CLIENTS / "lm_eval", *options.split(), "--model_args", model, "--output_path", "out"],
+        [client_program("lm_eval"), *options.split(), "--model_args", model, "--output_path", "out"],
         cwd=tmp_path,
         env=os.environ | {"OPENAI_API_KEY": server.key, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"},
         check=True,
@@ -72,10 +71,9 @@ def test_lm_evaluation_harness(server, target, llm, tmp_path):
 
 
 def test_schemathesis_finds_no_server_error(server, tmp_path):
-    pids = [target["pid"] for target in server.status()["targets"]]
     options = "--checks not_a_server_error --max-examples 150 --seed 1 --request-timeout 120 --no-color"
-    command = [CLIENTS / "schemathesis", "run", f"{server.url}/openapi.json", *options.split()]
+    command = [client_program("schemathesis"), "run", f"{server.url}/openapi.json", *options.split()]
     subprocess.run([*command, "--header", f"Authorization: Bearer {server.key}"], cwd=tmp_path, check=True)
     eventually(server.idle)
-    assert [target["pid"] for target in server.status()["targets"]] == pids
+    assert server.call("/health")[0] == 200
     assert server.metric("request_failure_total", reason="error") == 0

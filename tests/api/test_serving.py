@@ -1,4 +1,4 @@
-"""Starting up, generating, speculating and reporting, as the `openai` client and the commands see them."""
+"""What only a whole system shows: starting up, separate processes, Serve's relay, and the commands."""
 
 import json
 import os
@@ -7,13 +7,29 @@ import subprocess
 from ipaddress import ip_address
 from itertools import takewhile
 
+import openai
 import psutil
 import pytest
 
 from leadout import SamplingParams
-from tests.serving import BIN, eventually, finish
+from tests.api.conftest import THINKING_TEMPLATE
+from tests.api.in_process import KEY, ORIGIN, parse_events
+from tests.api.protocols import HELLO, PROTOCOLS
+from tests.serving import BIN, eventually, finish, serving
 
-HELLO = [{"role": "user", "content": "Hello"}]
+TABLE = [{"max_depth": 1, "block_size": 8}, {"max_depth": 3, "block_size": 3}]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, target, drafter):
+    """`leadout serve` on the CPU, with a Drafter actor, a table policy and an API key."""
+    args = {"model": target, "speculative_config": {"model": drafter}, "chat_template": THINKING_TEMPLATE}
+    router = {"user_config": {"policy": "table", "table": TABLE, "cors_origins": [ORIGIN]}}
+    env = os.environ | {"LEADOUT_API_KEY": KEY}
+    with serving(
+        tmp_path_factory.mktemp("server"), args, "--num-gpus", "0", env=env, Router=router
+    ) as server:
+        yield server
 
 
 def keyed(server):
@@ -35,8 +51,13 @@ def test_start_up_says_what_a_newcomer_needs_and_nothing_else(server):
 
 
 def test_everything_listens_and_talks_on_loopback_alone(server):
-    connections = [each for process in server.family() for each in process.net_connections()]
-    hosts = {ip_address(end.ip) for each in connections for end in (each.laddr, each.raddr) if end}
+    connections = [connection for process in server.family() for connection in process.net_connections()]
+    hosts = {
+        ip_address(end.ip)
+        for connection in connections
+        for end in (connection.laddr, connection.raddr)
+        if end
+    }
     assert hosts
     assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
 
@@ -56,50 +77,23 @@ def test_status_shows_separate_processes(server):
     assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("tiny").id]
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_text_equals_the_library_at_every_block_size_streamed_or_not(server, llm, temperature):
-    params = SamplingParams(temperature=temperature, seed=1, max_tokens=40, ignore_eos=True)
-    (expected,) = llm.generate("Once", params)
-    for block_size in *range(9), 50:
-        whole = server.complete(block_size, temperature=temperature)
-        streamed, report = finish(server.complete(block_size, temperature=temperature, stream=True))
-        assert whole.choices[0].text == streamed == expected.text
-        assert report == whole.speculation
-        assert (report["method"], report["block_size"]) == ("draft_model", min(block_size, 8))
-        assert (
-            report["drafted_per_position"][:1] == []
-            or report["drafted_per_position"][0] >= report["steps"] - 1
-        )
-        assert len(report["drafted_per_position"]) == min(block_size, 8)
-        assert whole.usage.completion_tokens == 1 + report["steps"] + report["accepted"] == 40
+@pytest.mark.parametrize("protocol", PROTOCOLS, ids=lambda protocol: protocol.path)
+def test_each_protocol_gives_the_librarys_text_through_serve(server, llm, protocol):
+    (expected,) = llm.chat(HELLO, SamplingParams(seed=1, max_tokens=30, ignore_eos=True), progress=False)
+    body = protocol.body(30, seed=1, ignore_eos=True)
+    whole = json.loads(server.call(protocol.path, body)[1])
+    events = parse_events(server.call(protocol.path, body | {"stream": True})[1])
+    assert protocol.text(whole) == protocol.streamed_text(events) == expected.text
+    assert whole["speculation"]["accepted"] > 0
 
 
-def test_chat(server):
-    options = {"model": "tiny", "seed": 3, "max_completion_tokens": 20}
-    whole = server.client.chat.completions.create(messages=HELLO, **options)
-    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
-    first, *middle, finishing, last = server.client.chat.completions.create(
-        messages=in_parts, stream=True, stream_options={"include_usage": True}, **options
-    )
-    assert first.choices[0].delta.role == whole.choices[0].message.role == "assistant"
-    assert "".join(chunk.choices[0].delta.content for chunk in middle) == whole.choices[0].message.content
-    assert finishing.choices[0].finish_reason == whole.choices[0].finish_reason
-    assert (
-        last.usage.prompt_tokens == whole.usage.prompt_tokens == len("user: Hello") + 1 + len("assistant: ")
-    )
-    assert (last.choices, last.speculation) == ([], whole.speculation)
-    assert last.usage.prompt_tokens_details.cached_tokens == 16
-
-
-def test_a_stop_string_in_the_middle_of_a_block(server):
-    text = server.complete(0, max_tokens=200).choices[0].text
-    stop = next(text[i : i + 2] for i in range(20, 100) if text[i : i + 2].isascii())
-    replies = [server.complete(size, max_tokens=4000, stop=["never", stop]) for size in range(9)]
-    assert {(r.choices[0].text, r.choices[0].finish_reason) for r in replies} == {
-        (text.partition(stop)[0], "stop")
-    }
-    assert len({reply.usage.completion_tokens for reply in replies}) == 1
-    eventually(server.idle)
+def test_the_key_and_the_origins_are_in_force_and_the_key_is_shown_nowhere(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="wrong").models.list()
+    response = server.client.models.with_raw_response.list(extra_headers={"Origin": ORIGIN})
+    assert response.headers["Access-Control-Allow-Origin"] == ORIGIN
+    shown = [server.log.read_text(), *(server.call(path)[1] for path in ("/status", "/metrics", "/"))]
+    assert server.key not in "".join(shown)
 
 
 def test_the_table_gives_smaller_blocks_as_the_queue_grows_and_then_bypasses(server):
@@ -134,7 +128,7 @@ def test_a_client_that_leaves_frees_its_pages(server, stream, n):
 def test_each_request_gets_one_log_line_without_its_text(server):
     reply = server.complete(prompt="a secret", max_tokens=7)
     request_id = reply.id.removeprefix("cmpl-")
-    (line,) = eventually(lambda: [each for each in server.log.read_text().splitlines() if request_id in each])
+    (line,) = eventually(lambda: [line for line in server.log.read_text().splitlines() if request_id in line])
     assert "outcome=length" in line and "prompt_tokens=8 completion_tokens=7" in line
     assert "secret" not in server.log.read_text()
 

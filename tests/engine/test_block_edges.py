@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from leadout import LLM, SamplingParams, StructuredOutputsParams
 from leadout.engine.reply import Reply
+from leadout.engine.reply_events import NewToken, TextDelta
 from leadout.engine.request import EngineOutput, TokenLogprobs
 from leadout.policy.admission import Decision
 from tests.scripted import at_every_block_size, gist, scripted
@@ -108,12 +109,11 @@ def test_pieces_join_to_the_same_reply_however_the_steps_are_cut(llm, parts, dat
         size = data.draw(st.integers(1, 9))
         block, tokens = tokens[:size], tokens[size:]
         scores = [TokenLogprobs(token, -1.0, 1, []) for token in block]
-        pieces.append(
-            reply.add(EngineOutput(block, 0, False, None if tokens else "length", 0, logprobs=scores))
-        )
+        pieces += reply.add(EngineOutput(block, 0, False, None if tokens else "length", 0, logprobs=scores))
     expected = "".join(part for part in parts if part != "<end>" or not params.skip_special_tokens)
-    assert "".join(piece.content for piece in pieces) == reply.text == expected.partition("STOP")[0]
-    assert [score.token for piece in pieces for score in piece.logprobs] == reply.tokens
+    text = "".join(piece.text for piece in pieces if isinstance(piece, TextDelta))
+    assert text == reply.text == expected.partition("STOP")[0]
+    assert [piece.logprobs.token for piece in pieces if isinstance(piece, NewToken)] == reply.tokens
 
 
 EVERYTHING = SamplingParams(
@@ -145,7 +145,7 @@ def steps_of(engine, request):
 @pytest.mark.parametrize("block_size", range(1, 9))
 def test_a_cancel_at_any_stage_followed_at_once_by_the_same_request(pair, block_size):
     engine, drafter = pair._engine, pair._engine.speculator.drafter
-    (request,) = pair._intake.requests(PROMPT, EVERYTHING)
+    (request,) = pair._input_processor.requests(PROMPT, EVERYTHING)
     expected, request = steps_of(engine, request), request.decided(Decision(block_size, ""))
     for stage, reached in {
         "queued": lambda job: True,
@@ -163,7 +163,7 @@ def test_a_cancel_at_any_stage_followed_at_once_by_the_same_request(pair, block_
 @settings(max_examples=8)
 @given(seeds, st.integers(1, 14), st.integers(0, 8), st.booleans())
 def test_a_failover_goes_on_exactly(pair, seed, cut, block_size, revisable):
-    (request,) = pair._intake.requests(PROMPT, replace(EVERYTHING, seed=seed))
+    (request,) = pair._input_processor.requests(PROMPT, replace(EVERYTHING, seed=seed))
     tokens, scores, prompt_scores = steps_of(pair._engine, request)
     resumed = replace(request, resumed=tokens[:cut], decision=Decision(block_size, "", revisable=revisable))
     assert steps_of(pair._engine, resumed) == (tokens[cut:], scores[cut:], [])

@@ -34,7 +34,7 @@ def blueprint_of(target, drafter, **settings):
 
 def replies(resolved, engine, block_size):
     """The tokens and the scores of a plain request and a steered one, side by side."""
-    intake, results = InputProcessor(resolved.limits, resolved.matchers()), {}
+    intake, results = InputProcessor(resolved.limits, resolved.matchers(), resolved.target.tokenizer()), {}
     for params in PLAIN, STEERED:
         (request,) = intake.requests(TOKENS, params)
         engine.add(request.decided(Decision(block_size, "")))

@@ -140,7 +140,7 @@ def test_the_grammar_starts_after_the_reasoning(llm, seed, wrong, by_tool):
 )
 def test_what_cannot_be_enforced_is_refused_at_admission(llm, wanted, cause):
     with pytest.raises(InvalidRequestError, match=f"structured_outputs .*{cause}") as refusal:
-        llm._intake.requests([1], held_to(**wanted))
+        llm._input_processor.requests([1], held_to(**wanted))
     assert refusal.value.param == "structured_outputs" and len(str(refusal.value)) < 500
 
 
@@ -166,7 +166,7 @@ def test_a_stalled_grammar_holds_up_no_other_stream_and_a_killed_one_is_started_
     engine = llm._engine
     (expected,) = llm.generate("Hi", params := held_to(json=SCHEMA))
     (slow,), (free,) = (
-        llm._intake.requests(expected.prompt_token_ids, each)
+        llm._input_processor.requests(expected.prompt_token_ids, each)
         for each in (params, SamplingParams(ignore_eos=True))
     )
     reply = Reply(slow, params, llm._tokenizer, None)
@@ -178,7 +178,7 @@ def test_a_stalled_grammar_holds_up_no_other_stream_and_a_killed_one_is_started_
 
     engine.add(slow.decided(Decision(4, "")))
     run_until(lambda: reply.tokens)
-    matchers = psutil.Process(llm._intake.matchers._server.pid).children()
+    matchers = psutil.Process(llm._input_processor.matchers._server.pid).children()
     for sign in signal.SIGSTOP, signal.SIGKILL:
         for each in matchers:
             with suppress(ProcessLookupError):
@@ -194,7 +194,7 @@ def test_the_matchers_parent_is_replaced_if_it_dies_and_ends_with_its_owner(targ
     llm = LLM(target)
     for _ in range(2):
         assert llm.generate("Hi", held_to(choice=["yes"]))[0].text == "yes"
-        (parent := llm._intake.matchers._server).kill()
+        (parent := llm._input_processor.matchers._server).kill()
         parent.wait()
     matchers = llm._resolved.matchers()
     matchers.warm_up()

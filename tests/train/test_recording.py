@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from leadout.api.bodies import ChatBody, CompletionBody
+from leadout.api import recorder
+from leadout.api.protocols.chat_completions import ChatBody
+from leadout.api.protocols.completions import CompletionBody
+from leadout.api.recorder import Recorder
 from leadout.config import router_settings
-from leadout.deployments.router import recorder
-from leadout.deployments.router.recorder import Recorder
 from leadout.engine.request import Request, Sampling
 from leadout.errors import StartupError
 from leadout.prompt_file import read_prompts, stream_prompts
@@ -26,15 +27,16 @@ CHAT = {
 
 
 def record(body, times=1, **settings):
-    each = Recorder("the-model")
-    each.settings = router_settings({"record": settings} if settings else {}).record
+    writer = Recorder("the-model")
+    writer.settings = router_settings({"record": settings} if settings else {}).record
     for _ in range(times):
-        each.offer(body, REPLY)
-        each.backlog.join()
+        writer.offer(body.to_request(), REPLY)
+        writer.backlog.join()
 
 
 def test_a_line_is_the_request_and_its_reply_and_only_its_owner_can_read_it(tmp_path):
-    (path := tmp_path / "t.jsonl").write_text('{"cut sh')
+    path = tmp_path / "t.jsonl"
+    path.write_text('{"cut sh')
     record(ChatBody.model_validate(CHAT | {"user": "someone", "cache_salt": "secret"}), path=str(path))
     record(CompletionBody(prompt=["first", "second"], stream=True), path=str(path))
     faults = []
@@ -57,11 +59,14 @@ def test_it_is_off_by_default_and_can_take_a_sample(tmp_path):
 
 
 def test_routers_that_share_a_file_share_its_cap(tmp_path, caplog):
-    settings = {"path": str(path := tmp_path / "t.jsonl"), "max_megabytes": 0.01}
+    path = tmp_path / "t.jsonl"
+    settings = {"path": str(path), "max_megabytes": 0.01}
     body = CompletionBody(prompt="a")
     routers = [threading.Thread(target=record, args=(body, 100), kwargs=settings) for _ in range(3)]
-    for start_or_join in threading.Thread.start, threading.Thread.join:
-        [*map(start_or_join, routers)]
+    for router in routers:
+        router.start()
+    for router in routers:
+        router.join()
     assert len(read_prompts(path)) == 10_000 // len(path.read_bytes().splitlines(keepends=True)[0])
     assert 1 <= caplog.text.count("max_megabytes") <= 3
 
@@ -69,13 +74,21 @@ def test_routers_that_share_a_file_share_its_cap(tmp_path, caplog):
 def test_a_stuck_or_broken_disk_costs_only_the_recording(tmp_path, monkeypatch, caplog):
     record(CompletionBody(prompt="a"), 3, path=str(tmp_path))
     assert caplog.text.count("Not recording") == 1
-    stuck, written = threading.Event(), []
-    monkeypatch.setattr(recorder, "_append", lambda _, line: stuck.wait() and written.append(line))
-    (each := Recorder("m")).settings = router_settings({"record": {"path": str(tmp_path / "t")}}).record
+    stuck = threading.Event()
+    written = []
+
+    def append_slowly(_, line):
+        stuck.wait()
+        written.append(line)
+
+    monkeypatch.setattr(recorder, "_append", append_slowly)
+    writer = Recorder("m")
+    writer.settings = router_settings({"record": {"path": str(tmp_path / "t")}}).record
+    request = CompletionBody(prompt="a").to_request()
     for _ in range(1000):
-        each.offer(CompletionBody(prompt="a"), REPLY)
+        writer.offer(request, REPLY)
     stuck.set()
-    each.backlog.join()
+    writer.backlog.join()
     assert len(written) in (64, 65)
 
 

@@ -10,46 +10,55 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 from queue import Full, Queue
+from typing import Protocol
 
-from leadout.api.bodies import CompletionBody, Generation
-from leadout.config.settings import Recording
+from leadout.api.generation_request import GenerationRequest
 from leadout.engine.reply import Reply
 
 logger = logging.getLogger(__name__)
 
 _VERSION = 1
-_BACKLOG = 64  # requests that may wait for a slow disk. Any more go unrecorded.
+_MAX_BACKLOG = 64  # requests that may wait for a slow disk. Any more go unrecorded.
+
+
+class RecordingSettings(Protocol):
+    """The Router's `record` setting."""
+
+    path: str
+    fraction: float
+    max_megabytes: float
 
 
 class Recorder:
+    """Appends finished requests to a file, from a thread of its own. `settings` can change at any time."""
+
     def __init__(self, model: str) -> None:
-        self.settings: Recording | None = None
-        self._model, self.backlog = model, Queue[tuple[Recording, Generation, Reply]](_BACKLOG)
+        self.settings: RecordingSettings | None = None
+        self.backlog: Queue[tuple[RecordingSettings, GenerationRequest, Reply]] = Queue(_MAX_BACKLOG)
+        self._model = model
         threading.Thread(target=self._write_backlog, name="recorder", daemon=True).start()
 
-    def offer(self, body: Generation, reply: Reply) -> None:
-        """A finished request, with the first choice of its first prompt. It never waits."""
+    def offer(self, request: GenerationRequest, reply: Reply) -> None:
+        """Queue a finished request with its first choice, if it falls in the sample. This never waits."""
         if self.settings and random.random() < self.settings.fraction:
             with suppress(Full):
-                self.backlog.put_nowait((self.settings, body, reply))
+                self.backlog.put_nowait((self.settings, request, reply))
 
     def _write_backlog(self) -> None:
-        reported = ""
+        last_warning = ""
         while True:
-            settings, body, reply = self.backlog.get()
+            settings, request, reply = self.backlog.get()
             try:
-                _append(settings, self._line(body, reply))
+                _append(settings, self._line(request, reply))
             except Exception as error:
-                if reported != (warning := f"Not recording to {settings.path}: {error}"):
-                    logger.warning(reported := warning)
+                warning = f"Not recording to {settings.path}: {error}"
+                if warning != last_warning:
+                    logger.warning(warning)
+                last_warning = warning
             self.backlog.task_done()
 
-    def _line(self, body: Generation, reply: Reply) -> bytes:
-        # Neither the salt nor the fields that we ignore, such as `user`, have any bearing on a reply.
-        left_out = {"cache_salt", *(body.model_extra or ())}
-        record = body.model_dump(by_alias=True, exclude_unset=True, exclude=left_out)
-        if isinstance(body, CompletionBody):
-            record["prompt"] = body.batch[0]
+    def _line(self, request: GenerationRequest, reply: Reply) -> bytes:
+        record = request.replay_body()
         record["reply"] = {
             "version": _VERSION,
             "model": self._model,
@@ -60,8 +69,8 @@ class Recorder:
         return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
-def _append(settings: Recording, line: bytes) -> None:
-    """Under a lock, so that Routers which share the file also share its cap."""
+def _append(settings: RecordingSettings, line: bytes) -> None:
+    """Append a line under a lock, so that Routers which share the file also share its cap."""
     Path(settings.path).parent.mkdir(0o700, parents=True, exist_ok=True)
     file = os.open(settings.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:

@@ -1,0 +1,26 @@
+"""Everything that the routes share."""
+
+from leadout.api.access import Access
+from leadout.api.backend import Backend, Monitor
+from leadout.api.metrics import Metrics
+from leadout.api.preprocessor import Preprocessor
+from leadout.api.recorder import Recorder
+from leadout.engine.resolved_config import ResolvedConfig
+
+# Well under the 60 s after which proxies commonly cut a silent connection.
+KEEP_ALIVE_INTERVAL_S = 10.0
+
+
+class ApiService:
+    """The state of one API server: its model, its backend, and what it keeps of the requests it serves."""
+
+    def __init__(self, resolved: ResolvedConfig, backend: Backend, monitor: Monitor, access: Access) -> None:
+        settings = resolved.settings
+        self.backend = backend
+        self.monitor = monitor
+        self.access = access
+        self.preprocessor = Preprocessor(resolved)
+        self.metrics = Metrics(settings.model_name, settings.largest_block)
+        self.recorder = Recorder(settings.model)
+        self.max_concurrent_choices = settings.max_num_seqs
+        self.keep_alive_interval_s = KEEP_ALIVE_INTERVAL_S
