@@ -83,6 +83,17 @@ def accepts(server, key):
 
 
 @contextmanager
+def at_full_speed(server):
+    """Lift the delay that `with_faults` adds to every step, for the length of the block."""
+    marker = server.log.with_name("full-speed")
+    marker.touch()
+    try:
+        yield
+    finally:
+        marker.unlink()
+
+
+@contextmanager
 def under_load(server):
     """Run two clients for the length of the block. Each must get the same text every time."""
     done = Event()
@@ -166,7 +177,8 @@ def test_a_restart_rolls_onto_the_spare_gpu_and_drains_running_streams(server):
         assert "Target restarts: a new one loads before" in output
         eventually(lambda: old_target["pid"] not in target_pids(server))
         assert psutil.pid_exists(old_target["pid"])
-    assert finish(stream)[1]["steps"] == LONG_REPLY_TOKENS - 1
+    with at_full_speed(server):
+        assert finish(stream)[1]["steps"] == LONG_REPLY_TOKENS - 1
     eventually(lambda: not replica_pids(server) & pids)
     (new_target,) = server.status()["targets"]
     assert new_target["gpus"] != old_target["gpus"]

@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import Event
 
 import psutil
 import pytest
 
-from tests.serving import BIN, eventually, finish, free_port, running, serving, write_config
+from tests.serving import BIN, eventually, finish, free_port, running, serving, with_faults, write_config
 
 pytestmark = pytest.mark.slow
 HEAD_SCRIPT = """
@@ -50,10 +53,13 @@ class TestOnARunningCluster:
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def cluster():
+    def cluster(tmp_path_factory):
         """Yield the address of a Ray with one logical GPU, and the environment that holds its token."""
         command = [sys.executable, "-c", HEAD_SCRIPT]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
+        environment = with_faults(tmp_path_factory.mktemp("cluster")) | {"NUMBA_NUM_THREADS": "1"}
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+        ) as head:
             yield json.loads(head.stdout.readline())
             assert head.poll() is None
             head.communicate()
@@ -72,19 +78,52 @@ class TestOnARunningCluster:
 
     def test_rays_own_serve_run_with_an_inline_drafter_and_a_key_set_later(self, tmp_path, args, cluster):
         address, environment = cluster
-        args["speculative_config"]["placement"] = "inline"
-        config, port = write_config(tmp_path, args, Router={"user_config": {"policy": "fixed"}})
+        args["speculative_config"].update(method="draft_model", placement="inline")
+        # Written out as `apply` would complete it, since Serve restarts for a new method or bounds block.
+        deployments = {
+            "Router": {"user_config": {"policy": "fixed"}},
+            "Target": {"autoscaling_config": {"min_replicas": 1, "max_replicas": 1}},
+        }
+        config, port = write_config(tmp_path, args, **deployments)
         command = [BIN / "serve", "run", config, "--address", address]
         with running(command, port, tmp_path, env=environment) as server:
             assert server.status()["drafters"] == []
             assert server.complete().speculation["accepted"] > 0
 
+            (target,) = server.status()["targets"]
             apply = [BIN / "leadout", "apply", config, "--address", address]
             output = subprocess.check_output(apply, env=environment | {"LEADOUT_API_KEY": "hush"}, text=True)
             assert "API keys: 1 added, 0 revoked.\nNothing restarts." in output
             assert server.call("/v1/models")[0] == 401
             server.key = "hush"
-            assert server.call("/v1/models")[0] == 200
+            server.client.api_key = "hush"
+            assert server.complete().speculation["accepted"] > 0
+            assert [replica["pid"] for replica in server.status()["targets"]] == [target["pid"]]
+
+
+def replica_counts(server):
+    """Return the numbers of Targets and of Drafters."""
+    status = server.status()
+    return len(status["targets"]), len(status["drafters"])
+
+
+@contextmanager
+def steady_load(server, num_streams, block_size):
+    """Keep this many streams running for the length of the block. Every one of them must finish."""
+    done = Event()
+
+    def run_client():
+        while not done.is_set():
+            assert finish(server.complete(block_size, max_tokens=100, stream=True))[1]["steps"]
+
+    with ThreadPoolExecutor(num_streams) as pool:
+        clients = [pool.submit(run_client) for _ in range(num_streams)]
+        try:
+            yield
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
 
 
 def test_replicas_follow_the_load(tmp_path, args):
@@ -93,16 +132,15 @@ def test_replicas_follow_the_load(tmp_path, args):
     target = {"autoscaling_config": quick | target_bounds}
     drafter = {"autoscaling_config": quick | {"min_replicas": 0, "max_replicas": 1}}
 
-    def replica_counts(num_streams, block_size):
-        """Return the numbers of Targets and of Drafters while this many streams run."""
-        streams = [server.complete(block_size, max_tokens=1500, stream=True) for _ in range(num_streams)]
-        status = server.status()
-        assert all(finish(stream)[1]["steps"] for stream in streams)
-        return len(status["targets"]), len(status["drafters"])
-
-    with serving(tmp_path, args, "--num-gpus", "0", Target=target, Drafter=drafter) as server:
-        assert replica_counts(1, 0) == (1, 0)
-        eventually(lambda: replica_counts(8, 0) == (2, 0))
-        eventually(lambda: replica_counts(1, 3) == (1, 1))
-        eventually(lambda: server.complete(3).speculation["accepted"])
-        eventually(lambda: replica_counts(1, 0) == (1, 0))
+    with serving(
+        tmp_path, args, "--num-gpus", "0", env=with_faults(tmp_path), Target=target, Drafter=drafter
+    ) as server:
+        with steady_load(server, num_streams=1, block_size=0):
+            assert replica_counts(server) == (1, 0)
+        with steady_load(server, num_streams=8, block_size=0):
+            eventually(lambda: replica_counts(server) == (2, 0))
+        with steady_load(server, num_streams=1, block_size=3):
+            eventually(lambda: replica_counts(server) == (1, 1))
+            eventually(lambda: server.complete(3).speculation["accepted"])
+        with steady_load(server, num_streams=1, block_size=0):
+            eventually(lambda: replica_counts(server) == (1, 0))

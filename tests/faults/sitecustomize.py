@@ -39,7 +39,10 @@ def slow_down_steps(engine_thread):
 
 
 class SlowStep:
-    """An engine's step with a sleep before it. A hold file gives the steps left until the file is removed."""
+    """An engine's step with a sleep before it. A hold file gives the steps left until the file is removed.
+
+    While a file named `full-speed` exists, steps do not sleep.
+    """
 
     def __init__(self, step):
         self._step = step
@@ -47,7 +50,8 @@ class SlowStep:
         self._steps_under_hold = 0
 
     def __call__(self):
-        time.sleep(STEP_S)
+        if not self._hold_file.with_name("full-speed").exists():
+            time.sleep(STEP_S)
         while self._is_held():
             time.sleep(STEP_S)
         self._steps_under_hold += 1
