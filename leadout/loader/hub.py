@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import errno
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -139,7 +140,10 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             f"({_first_line(error.__cause__ or error)})"
         ) from error
     except OSError as error:
-        raise StartupError(f"{name} could not be downloaded: {_first_line(error)}") from error
+        cause = _first_line(error)
+        if error.errno in (errno.EROFS, errno.EACCES):
+            cause += ". Set HF_HOME to a writable folder."
+        raise StartupError(f"{name} could not be downloaded: {cause}") from error
     return Path(folder)
 
 

@@ -1,5 +1,6 @@
 """Running in a container: its CPU and memory limits, read-only folders, and the cache of compiled kernels."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from leadout import machine
 from leadout.cluster.foreground import StartupReporter
 from leadout.errors import StartupError
 from leadout.kernels.compile_cache import cache_folder
+from leadout.loader import hub
 
 # Both processes have imported Numba before either compiles, and compiling takes far longer than that gap.
 REPLICA = """
@@ -98,6 +100,13 @@ def test_kernels_are_not_loaded_from_a_temporary_folder_that_others_can_write_to
     read_only_home.chmod(0o777)
     with pytest.raises(StartupError, match="Set NUMBA_CACHE_DIR"):
         cache_folder()
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.EACCES])
+def test_a_download_to_a_read_only_home_names_the_variable_to_set(monkeypatch, code):
+    monkeypatch.setattr(hub, "snapshot_download", Mock(side_effect=OSError(code, os.strerror(code))))
+    with pytest.raises(StartupError, match="Set HF_HOME to a writable folder"):
+        hub.Source.resolve("some/model", None)
 
 
 def test_replicas_that_start_together_compile_a_kernel_once(tmp_path):
