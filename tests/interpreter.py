@@ -1,4 +1,4 @@
-"""Without a card, the tests interpret Triton's kernels. This must precede any import of Triton."""
+"""Makes Triton interpret its kernels when there is no GPU. Import this before anything imports Triton."""
 
 import os
 

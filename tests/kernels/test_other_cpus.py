@@ -8,60 +8,102 @@ from pathlib import Path
 
 import pytest
 
+from leadout.kernels.compile_cache import cache_folder
+
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 only")]
 
 HERE = Path(__file__).parent
-WITH_WIDE_TILES = """
-import sys, numba, pytest
+TESTS_OF_TILES = ["test_matmul.py", "test_attention.py", "test_moe.py", "test_quantization.py"]
+OTHER_TESTS = ["test_norms_and_activations.py", "test_gated_delta.py", "test_sampling.py"]
+
+PYTEST_WITH_WIDE_TILES = """
+import sys
+
+import numba
+import pytest
 from llvmlite import binding
+
 numba.njit(lambda: 0)()  # fixes the real target
-features = binding.get_host_cpu_features()
-flatten = type(features).flatten
-# Claimed only while the tile's shape is chosen. LLVM then splits its vectors to fit the real registers.
-type(features).flatten = lambda self: flatten(self) + ",+avx512f"
+feature_map = type(binding.get_host_cpu_features())
+flatten = feature_map.flatten
+# AVX-512 is claimed only while the tile's shape is chosen. LLVM splits vectors to fit the real registers.
+feature_map.flatten = lambda self: flatten(self) + ",+avx512f"
 from leadout.kernels.cpu import tile
-type(features).flatten = flatten
+feature_map.flatten = flatten
+
 assert (tile.PANEL_COLUMNS, tile.TILE_ROWS) == (32, 12)
 sys.exit(pytest.main(sys.argv[1:]))
 """
-COMPILE_PRODUCT = """
-from numba import types
-from leadout.kernels.cpu import attention, matmul, quantized_matmul as integer
-floats, halves, ints = types.float32[:, ::1], types.int16[:, :, :, ::1], types.int64[::1]
-queries, tables = types.float32[:, :, ::1], types.int64[:, ::1]
-matmul.multiply.compile((floats, tables, types.uint16[:, :, ::1], types.none, types.int64, types.int64))
-sinks, sight = types.float32[::1], types.Tuple([types.float64, types.int64, types.boolean, types.float64])
-attention.attend.compile((queries, ints, ints, tables, halves, halves, sinks, sight, types.int64))
-for function in matmul._multiply_panel, attention._multiply_by_keys:
-    lines = function.inspect_asm(function.signatures[0]).splitlines()
-    print(sum("vfmadd" in line and "zmm" in line for line in lines))
-integer.multiply.compile((floats, tables, types.uint8[:, :, ::1], types.int64, types.int64, types.int64))
-print(integer._multiply_panel.inspect_asm(integer._multiply_panel.signatures[0]).count("vpdpbusd"))
+
+COUNT_WIDE_INSTRUCTIONS = """
+from numba.types import CPointer, Tuple, boolean, float32, float64, int16, int32, int64, none, uint8, uint16
+
+from leadout.kernels.cpu import attention, matmul, quantized_matmul
+
+rows = float32[:, ::1]
+heads = float32[:, :, ::1]
+integers = int64[::1]
+table = int64[:, ::1]
+cache = int16[:, :, :, ::1]
+bfloat16_panels = uint16[:, :, ::1]
+integer_panels = uint8[:, :, ::1]
+params = Tuple([float64, int64, boolean, float64])
+
+matmul.multiply.compile((rows, table, bfloat16_panels, none, int64, int64))
+attention.attend.compile((heads, integers, integers, table, cache, cache, float32[::1], params, int64))
+quantized_matmul.multiply.compile((rows, table, integer_panels, int64, int64, int64))
+
+
+def count(function, signature, instruction):
+    # A kernel from the cache has no assembly to show, but its helpers can be compiled alone.
+    function.compile(signature)
+    lines = function.inspect_asm(signature).splitlines()
+    print(sum(instruction in line and "zmm" in line for line in lines))
+
+
+count(
+    matmul._multiply_panel,
+    (heads, int64, int64, bfloat16_panels, none, int64, int64, CPointer(float32), int64),
+    "vfmadd",
+)
+count(attention._multiply_by_keys, (rows, int64, cache, int64, CPointer(int64), int64, rows), "vfmadd")
+count(
+    quantized_matmul._multiply_panel,
+    (int32[:, :, ::1], int64, int64, integer_panels, int64, int64, int64, rows),
+    "vpdpbusd",
+)
 """
 
 
-def python(tmp_path, *arguments, **variables):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), **variables}
+def run_python(variant, *arguments, **variables):
+    """Run Python and return its output. Each variant of the kernels keeps a compile cache of its own."""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache_folder() / f"test-{variant}"), **variables}
     result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-def test_a_cpu_with_only_sse2(tmp_path):
-    tests = [HERE / f"test_{name}.py" for name in ("backends", "delta", "experts", "sampling")]
-    chosen = *tests, HERE / "test_integers.py", "-k", "cpu or integers"
-    assert " passed" in python(tmp_path, "-m", "pytest", *chosen, NUMBA_CPU_NAME="generic")
+def cpu_tests_in(file_names):
+    """Return pytest's arguments for these files, without the cases that run only the reference back end."""
+    return [*(HERE / name for name in file_names), "-k", "not reference] and not [reference"]
 
 
-def test_the_tile_shape_of_avx512(tmp_path):
-    tests = HERE / "test_backends.py", HERE / "test_experts.py", HERE / "test_integers.py"
-    assert " passed" in python(tmp_path, "-c", WITH_WIDE_TILES, *tests, "-k", "cpu or integers")
+def test_a_cpu_with_only_sse2():
+    tests = cpu_tests_in(TESTS_OF_TILES + OTHER_TESTS)
+    assert " passed" in run_python("sse2", "-m", "pytest", *tests, NUMBA_CPU_NAME="generic")
 
 
-def test_avx512_code_uses_its_wide_registers(tmp_path):
+def test_the_tile_shape_of_avx512():
+    assert " passed" in run_python("wide-tiles", "-c", PYTEST_WITH_WIDE_TILES, *cpu_tests_in(TESTS_OF_TILES))
+
+
+def test_avx512_code_uses_its_wide_registers():
     features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
-    counts = python(
-        tmp_path, "-c", COMPILE_PRODUCT, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features
+    output = run_python(
+        "avx512", "-c", COUNT_WIDE_INSTRUCTIONS, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features
     )
-    product, scores, integers = map(int, counts.split())
-    assert product >= 2 * sum(range(13)) and scores >= sum(range(13)) and integers >= 32
+    in_matmul, in_attention, in_quantized_matmul = (int(count) for count in output.split())
+    rows_of_all_tiles = sum(range(1, 13))
+    assert in_matmul >= 2 * rows_of_all_tiles  # a row of a panel takes two registers
+    assert in_attention >= rows_of_all_tiles
+    assert in_quantized_matmul >= 32

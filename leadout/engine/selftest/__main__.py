@@ -1,3 +1,5 @@
+"""Runs the self-test on a machine that has the engine's dependencies, but not those of the CLI."""
+
 import argparse
 import sys
 

@@ -7,7 +7,7 @@ import torch
 
 from leadout.engine.request import GREEDY, EngineOutput, Request, Sampling
 from leadout.engine.selftest import models
-from leadout.engine.selftest.kernels import REFERENCE
+from leadout.engine.selftest.compare import REFERENCE
 from leadout.engine.worker.cuda_graph import GraphedPasses
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu

@@ -1,9 +1,16 @@
-"""RoPE, the cache write, and paged attention over a ragged batch.
+"""Paged attention over a ragged batch: one launch for any mix of prefill and decoding, and one to merge.
 
-Keys and values are stored as [page, head, PAGE_SIZE, head size]. A context is cut into splits of a fixed
-size, which are dealt in turn to a fixed number of lanes. Each lane is attended to by a program of its own,
-and the lanes are then merged. So a key's position alone decides where it enters a sum, and one long
-sequence still occupies the card. A sliding layer starts at the split that its window begins in.
+Keys and values are cached as [pages, KV heads, PAGE_SIZE, head size].
+
+It is split-KV attention, as in Flash-Decoding, but with splits that do not depend on the batch. A context
+is cut into partitions of PARTITION_SIZE keys, and partition p belongs to split p % NUM_KV_SPLITS. Each
+split is attended to separately, and the splits are then merged. So a key's position alone decides where it
+enters a sum, and one long sequence still occupies the GPU. A sliding-window layer starts at the partition
+that its window begins in.
+
+A row is one token's query for one head. A sequence's rows that share a KV head are numbered
+token * QUERIES_PER_KV + head in the group, and BLOCK_M consecutive ones make a tile. Scores are scaled by
+log2(e), so that the softmax can use exp2.
 """
 
 import math
@@ -15,237 +22,300 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from leadout.kernels.constants import PAGE_SIZE
+from leadout.kernels.gpu.activation import tanh
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.gpu.formats import narrow, widen, write
-from leadout.kernels.gpu.rows import tanh
+from leadout.kernels.gpu.formats import saturating_cast, saturating_store, widen_float8
 from leadout.kernels.interface import AttentionParams, Batch, KVPages
 
-SPLIT, LANES = 256, 16
-_SPLIT, _LANES, _PAGE_SIZE = tl.constexpr(SPLIT), tl.constexpr(LANES), tl.constexpr(PAGE_SIZE)
+PARTITION_SIZE = 256
+NUM_KV_SPLITS = 16
+_KEY_TILE_BYTES = 16384
+_MERGE_ELEMENTS_PER_PROGRAM = 512
+
+_PARTITION = tl.constexpr(PARTITION_SIZE)
+_SPLITS = tl.constexpr(NUM_KV_SPLITS)
+_PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_UNSEEN = tl.constexpr(-1e30)  # below any score, yet finite, so that its differences are too
+_NO_SCORE = tl.constexpr(-1e30)  # below any score, yet finite, so that its differences are too
 
 
-def rope_and_cache(gpu: Gpu, qkv: Tensor, rotation: Tensor, slots: Tensor, pages: KVPages | None) -> Tensor:
-    (tokens, all_heads, size), kv_heads = qkv.shape, pages.keys.shape[1] if pages else 0
-    dtype = _working_dtype(pages) if pages else torch.float32
-    queries = gpu.empty(tokens, heads := all_heads - 2 * kv_heads, size, dtype=dtype)
-    rows = max(1024 // (width := triton.next_power_of_2(size)), 1)
-    gpu.launch(_rope_and_cache, triton.cdiv(tokens * all_heads, rows))(
-        *(qkv, rotation, slots, queries, *(pages or (None, None)), tokens),
-        *(heads, kv_heads, size, rotation.shape[1] // 2, rows, width),
-    )
-    return queries
-
-
-def _working_dtype(pages: KVPages) -> torch.dtype:
+def attention_dtype(pages: KVPages) -> torch.dtype:
+    """Return the dtype of attention's matmuls: float16, unless the KV cache is float32."""
     return torch.float32 if pages.keys.dtype == torch.float32 else torch.float16
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _rope_and_cache(
-    qkv: tensor,
-    rotation: tensor,
-    slots: tensor,
-    queries: tensor,
-    keys: tensor,
-    values: tensor,
-    tokens: tensor,
-    HEADS: constexpr,
-    KV_HEADS: constexpr,
-    SIZE: constexpr,
-    PAIRS: constexpr,
-    ROWS: constexpr,
-    WIDTH: constexpr,
-) -> None:
-    """A row is one head of one token: a query, a key or a value."""
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
-    inside, is_value = (token < tokens) & (column < SIZE), head >= HEADS + KV_HEADS
-    source = qkv + row.to(tl.int64) * SIZE
-    turned = tl.load(source + column, inside, 0.0).to(tl.float32)
-    if PAIRS:
-        turns, angle = (
-            inside & ~is_value & (column < 2 * PAIRS),
-            rotation + token * 2 * PAIRS + column % PAIRS,
-        )
-        partner = tl.load(source + (column + PAIRS) % (2 * PAIRS), turns, 0.0).to(tl.float32)
-        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + PAIRS, turns, 0.0)
-        turned = turned * cos + tl.where(column < PAIRS, -partner, partner) * sin
-    write(queries + (token * HEADS + head) * SIZE + column, turned, inside & (head < HEADS))
-    if KV_HEADS:
-        slot = tl.load(slots + token, token < tokens, -1)
-        cached = inside & (head >= HEADS) & (slot >= 0)
-        at = _cache_offset(slot // _PAGE_SIZE, (head - HEADS) % KV_HEADS, slot, KV_HEADS, SIZE) + column
-        write(keys + at, turned, cached & ~is_value)
-        write(values + at, turned, cached & is_value)
-
-
-@triton.jit
-def _cache_offset(
-    page: tensor, head: tensor, position: tensor, KV_HEADS: constexpr, SIZE: constexpr
-) -> tensor:
-    return ((page * KV_HEADS + head) * _PAGE_SIZE + position % _PAGE_SIZE) * SIZE
-
-
 def attend(
-    gpu: Gpu, queries: Tensor, batch: Batch, pages: KVPages, sight: AttentionParams, dtype: torch.dtype
+    gpu: Gpu, queries: Tensor, batch: Batch, pages: KVPages, params: AttentionParams, dtype: torch.dtype
 ) -> Tensor:
-    (tokens, heads, size), kv_heads = queries.shape, pages.keys.shape[1]
-    (sequences, most_pages), group = batch.page_tables.shape, heads // kv_heads
-    width, working = max(triton.next_power_of_2(size), 16), _working_dtype(pages)
-    # Only the model decides these, so that every batch runs the same arithmetic.
-    rows = 16 if working == torch.float32 else 64 if width <= 256 else 32
-    keys = min(max(16384 // (row_bytes := width * working.itemsize), 16), 64)
-    stages = min(max((gpu.shared_bytes // row_bytes - rows) // (2 * keys), 1), 3)
-    reach = sight.window * (1 if sight.causal else 2) + triton.cdiv(rows, group)  # of one tile, in keys
-    lanes = min(triton.cdiv(reach, SPLIT) + 1, LANES) if sight.window else LANES
+    """Run attention: [tokens, heads, head size] -> [tokens, heads * head size] in `dtype`."""
+    num_tokens, heads, head_size = queries.shape
+    num_sequences, max_pages = batch.page_tables.shape
+    kv_heads = pages.keys.shape[1]
+    queries_per_kv = heads // kv_heads
+    compute_dtype = attention_dtype(pages)
+    block_d = max(triton.next_power_of_2(head_size), 16)
+    block_m, block_n, num_stages = _choose_tile(gpu, block_d, compute_dtype)
 
-    parts, log_sums = gpu.empty(tokens, heads, LANES, size, dtype=working), gpu.empty(tokens, heads, LANES)
-    most_jobs = (tokens * group // rows + sequences) * min(triton.cdiv(most_pages * PAGE_SIZE, SPLIT), lanes)
-    gpu.launch(_attend, min(most_jobs, max(2 * gpu.multiprocessors // kv_heads, 1)), kv_heads)(
-        *(queries, *pages, batch.positions, batch.starts, batch.page_tables, parts, log_sums),
-        *(sequences, batch.page_tables.stride(0), sight.scale * _LOG2_E.value, sight.softcap * _LOG2_E.value),
-        *(sight.window, sight.causal, lanes, kv_heads, group, size, width, rows, keys),
-        max(triton.next_power_of_2(sequences), 128),
-        num_warps=4 if width <= 256 else 8,
-        num_stages=stages,
+    max_splits = NUM_KV_SPLITS
+    if params.window:
+        keys_per_tile = params.window * (1 if params.causal else 2) + triton.cdiv(block_m, queries_per_kv)
+        max_splits = min(triton.cdiv(keys_per_tile, PARTITION_SIZE) + 1, NUM_KV_SPLITS)
+    max_tiles = num_tokens * queries_per_kv // block_m + num_sequences
+    max_tasks = max_tiles * min(triton.cdiv(max_pages * PAGE_SIZE, PARTITION_SIZE), max_splits)
+    programs_per_kv_head = min(max_tasks, max(2 * gpu.multiprocessors // kv_heads, 1))
+
+    split_outputs = gpu.empty(num_tokens, heads, NUM_KV_SPLITS, head_size, dtype=compute_dtype)
+    split_lses = gpu.empty(num_tokens, heads, NUM_KV_SPLITS)  # each split's log-sum-exp, in base 2
+    gpu.launch(_attention_kernel, programs_per_kv_head, kv_heads)(
+        queries,
+        pages.keys,
+        pages.values,
+        batch.positions,
+        batch.starts,
+        batch.page_tables,
+        split_outputs,
+        split_lses,
+        num_sequences,
+        batch.page_tables.stride(0),
+        params.scale * _LOG2_E.value,
+        SOFTCAP=params.softcap * _LOG2_E.value,
+        WINDOW=params.window,
+        CAUSAL=params.causal,
+        MAX_SPLITS=max_splits,
+        KV_HEADS=kv_heads,
+        QUERIES_PER_KV=queries_per_kv,
+        HEAD_SIZE=head_size,
+        BLOCK_D=block_d,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_SEQUENCES=max(triton.next_power_of_2(num_sequences), 128),
+        num_warps=4 if block_d <= 256 else 8,
+        num_stages=num_stages,
     )
-    out, rows = gpu.empty(tokens, heads * size, dtype=dtype), max(512 // width, 1)
-    gpu.launch(_merge_lanes, triton.cdiv(tokens * heads, rows))(
-        parts, log_sums, sight.sinks, batch.starts, out, tokens, sequences, heads, size, width, rows
+
+    out = gpu.empty(num_tokens, heads * head_size, dtype=dtype)
+    merge_rows = max(_MERGE_ELEMENTS_PER_PROGRAM // block_d, 1)
+    gpu.launch(_merge_splits_kernel, triton.cdiv(num_tokens * heads, merge_rows))(
+        split_outputs,
+        split_lses,
+        params.sinks,
+        batch.starts,
+        out,
+        num_tokens,
+        num_sequences,
+        HEADS=heads,
+        HEAD_SIZE=head_size,
+        BLOCK_D=block_d,
+        BLOCK_ROWS=merge_rows,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["sequences", "table_stride"])
-def _attend(
+def _choose_tile(gpu: Gpu, block_d: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """Return a tile's query rows, its keys, and the pipeline stages that fit in shared memory.
+
+    The batch has no say in them, so that every batch runs the same arithmetic.
+    """
+    if dtype == torch.float32:
+        block_m = 16
+    elif block_d <= 256:
+        block_m = 64
+    else:
+        block_m = 32
+    row_bytes = block_d * dtype.itemsize
+    block_n = min(max(_KEY_TILE_BYTES // row_bytes, 16), 64)
+    num_stages = min(max((gpu.shared_bytes // row_bytes - block_m) // (2 * block_n), 1), 3)
+    return block_m, block_n, num_stages
+
+
+@triton.jit(do_not_specialize=["num_sequences", "page_table_stride"])
+def _attention_kernel(
     queries: tensor,
-    keys: tensor,
-    values: tensor,
+    key_cache: tensor,
+    value_cache: tensor,
     positions: tensor,
     starts: tensor,
     page_tables: tensor,
-    parts: tensor,
-    log_sums: tensor,
-    sequences: tensor,
-    table_stride: tensor,
+    split_outputs: tensor,
+    split_lses: tensor,
+    num_sequences: tensor,
+    page_table_stride: tensor,
     scale: tensor,
     SOFTCAP: constexpr,
     WINDOW: constexpr,
     CAUSAL: constexpr,
-    MOST_LANES: constexpr,
+    MAX_SPLITS: constexpr,
     KV_HEADS: constexpr,
-    GROUP: constexpr,
-    SIZE: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    KEYS: constexpr,
-    SEQUENCES: constexpr,
+    QUERIES_PER_KV: constexpr,
+    HEAD_SIZE: constexpr,
+    BLOCK_D: constexpr,
+    BLOCK_M: constexpr,
+    BLOCK_N: constexpr,
+    BLOCK_SEQUENCES: constexpr,
 ) -> None:
-    """A row is one token's query for one head, and a job is a tile of one sequence's rows by one lane.
+    """Attend to each KV split separately. Grid: (persistent programs, KV heads).
 
-    Each program works the list of jobs out for itself, so that the launch need not know the batch.
+    A task is one tile of a sequence's rows against one split. Each program works out the list of tasks for
+    itself, so that the launch need not know the batch.
     """
-    kv_head, column, every = tl.program_id(1), tl.arange(0, WIDTH)[None, :], tl.arange(0, SEQUENCES)
-    begins, ends, _, lane_counts = _describe(every, every < sequences, starts, positions, MOST_LANES)
-    jobs = tl.cdiv((ends - begins) * GROUP, ROWS) * lane_counts
-    job_ends = tl.cumsum(jobs, 0)
-    for job in range(tl.program_id(0), tl.sum(jobs), tl.num_programs(0)):
-        sequence, index = (
-            tl.sum((job_ends <= job).to(tl.int32)),
-            job - tl.sum(tl.where(job_ends <= job, jobs, 0)),
-        )
-        begin, end, context, lanes = _describe(sequence, sequence < sequences, starts, positions, MOST_LANES)
-        first_row, turn = begin * GROUP + index // lanes * ROWS, index % lanes
-        row = first_row + tl.arange(0, ROWS)
-        real, at = row < end * GROUP, ((row // GROUP * KV_HEADS + kv_head) * GROUP + row % GROUP).to(tl.int64)
-        query = tl.load(queries + at[:, None] * SIZE + column, real[:, None] & (column < SIZE), 0.0)
-        if query.dtype != parts.dtype.element_ty:
-            query = narrow(query.to(tl.float32), parts.dtype.element_ty)
+    kv_head = tl.program_id(1)
+    column = tl.arange(0, BLOCK_D)[None, :]
+    all_starts, all_ends, _, all_num_splits = _load_sequence(
+        tl.arange(0, BLOCK_SEQUENCES), num_sequences, starts, positions, MAX_SPLITS
+    )
+    task_counts = tl.cdiv((all_ends - all_starts) * QUERIES_PER_KV, BLOCK_M) * all_num_splits
+    task_ends = tl.cumsum(task_counts, 0)
 
-        first, last = _seen(context - end + row // GROUP, context, WINDOW, CAUSAL)
-        earliest = _seen(context - end + first_row // GROUP, context, WINDOW, CAUSAL)[0]
-        latest = _seen(context - end + (first_row + ROWS - 1) // GROUP, context, WINDOW, CAUSAL)[1]
-        split = earliest // _SPLIT + turn  # the first of this job's, which come round every _LANES
-        skipped, ahead = tl.maximum(earliest - split * _SPLIT, 0), tl.maximum(latest + 1 - split * _SPLIT, 0)
-        count = ahead // (_LANES * _SPLIT) * _SPLIT + tl.minimum(ahead % (_LANES * _SPLIT), _SPLIT)
-        peak, total = tl.full((ROWS,), _UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32)
-        mixed, page_table = tl.zeros((ROWS, WIDTH), tl.float32), page_tables + sequence * table_stride
-        for done in range(skipped // KEYS * KEYS, count, KEYS):
-            key = done + (done // _SPLIT * (_LANES - 1) + split) * _SPLIT + tl.arange(0, KEYS)
-            needed = (key >= earliest) & (key <= latest)
-            page = tl.load(page_table + key // _PAGE_SIZE, needed, 0)
-            cached = _cache_offset(page, kv_head, key, KV_HEADS, SIZE)[:, None] + column
-            written = needed[:, None] & (column < SIZE)
-            scores = tl.dot(query, widen(tl.load(keys + cached, written, 0.0)).T, input_precision="ieee")
+    for task in range(tl.program_id(0), tl.sum(task_counts), tl.num_programs(0)):
+        is_earlier_sequence = task_ends <= task
+        sequence = tl.sum(is_earlier_sequence.to(tl.int32))
+        task_in_sequence = task - tl.sum(tl.where(is_earlier_sequence, task_counts, 0))
+        start, end, seq_len, num_splits = _load_sequence(
+            sequence, num_sequences, starts, positions, MAX_SPLITS
+        )
+        first_row = start * QUERIES_PER_KV + task_in_sequence // num_splits * BLOCK_M
+        split_rank = task_in_sequence % num_splits  # counted from the first split that the tile sees
+
+        row = first_row + tl.arange(0, BLOCK_M)
+        token = row // QUERIES_PER_KV
+        row_mask = row < end * QUERIES_PER_KV
+        # An index into [tokens, heads].
+        head_index = ((token * KV_HEADS + kv_head) * QUERIES_PER_KV + row % QUERIES_PER_KV).to(tl.int64)
+        query_pointers = queries + head_index[:, None] * HEAD_SIZE + column
+        query = tl.load(query_pointers, row_mask[:, None] & (column < HEAD_SIZE), 0.0)
+        if query.dtype != split_outputs.dtype.element_ty:
+            query = saturating_cast(query.to(tl.float32), split_outputs.dtype.element_ty)
+
+        token_to_position = seq_len - end
+        first_key, last_key = _visible_keys(token_to_position + token, seq_len, WINDOW, CAUSAL)
+        first_position = token_to_position + first_row // QUERIES_PER_KV
+        tile_first_key = _visible_keys(first_position, seq_len, WINDOW, CAUSAL)[0]
+        last_position = token_to_position + (first_row + BLOCK_M - 1) // QUERIES_PER_KV
+        tile_last_key = _visible_keys(last_position, seq_len, WINDOW, CAUSAL)[1]
+
+        # The task's keys are this partition, and every _SPLITS-th after it. They are indexed as if those
+        # partitions lay end to end.
+        partition = tile_first_key // _PARTITION + split_rank
+        first_index = tl.maximum(tile_first_key - partition * _PARTITION, 0)
+        span = tl.maximum(tile_last_key + 1 - partition * _PARTITION, 0)
+        end_index = span // (_SPLITS * _PARTITION) * _PARTITION
+        end_index += tl.minimum(span % (_SPLITS * _PARTITION), _PARTITION)
+
+        row_max = tl.full((BLOCK_M,), _NO_SCORE, tl.float32)
+        row_sum = tl.zeros((BLOCK_M,), tl.float32)
+        accumulator = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+        page_table = page_tables + sequence * page_table_stride
+        for index in range(first_index // BLOCK_N * BLOCK_N, end_index, BLOCK_N):
+            skipped_partitions = index // _PARTITION * (_SPLITS - 1) + partition
+            key = index + skipped_partitions * _PARTITION + tl.arange(0, BLOCK_N)
+            key_mask = (key >= tile_first_key) & (key <= tile_last_key)
+            page = tl.load(page_table + key // _PAGE_SIZE, key_mask, 0)
+            offsets = cache_offset(page, kv_head, key, KV_HEADS, HEAD_SIZE)[:, None] + column
+            cache_mask = key_mask[:, None] & (column < HEAD_SIZE)
+
+            keys = widen_float8(tl.load(key_cache + offsets, cache_mask, 0.0))
+            scores = tl.dot(query, keys.T, input_precision="ieee")
             scores = SOFTCAP * tanh(scores * (scale / SOFTCAP)) if SOFTCAP > 0 else scores * scale
             # A key that a row does not see adds exactly nothing, so the rows beside it cannot affect it.
-            seen = key[None, :] <= last[:, None]
+            visible = key[None, :] <= last_key[:, None]
             if WINDOW:
-                seen &= key[None, :] >= first[:, None]
-            scores = tl.where(seen, scores, -float("inf"))
-            raised = tl.maximum(peak, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - raised[:, None]), tl.exp2(peak - raised)
-            peak, total = raised, total * fade + tl.sum(weights, 1)
-            value = widen(tl.load(values + cached, written, 0.0))
-            mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
+                visible &= key[None, :] >= first_key[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
 
-        if turn == 0:  # a lane that a row does not reach may have no job to say so
-            lane = tl.arange(0, _LANES)[None, :]
-            missed = real[:, None] & ~_reaches(first[:, None], last[:, None], lane)
-            tl.store(log_sums + at[:, None] * _LANES + lane, _UNSEEN, missed)
-        at, reached = at * _LANES + split % _LANES, real & _reaches(first, last, split % _LANES)
-        write(parts + at[:, None] * SIZE + column, mixed / total[:, None], reached[:, None] & (column < SIZE))
-        tl.store(log_sums + at, peak + tl.log2(total), reached)
+            # The online softmax.
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_max[:, None])
+            rescale = tl.exp2(row_max - new_max)
+            row_max = new_max
+            row_sum = row_sum * rescale + tl.sum(weights, 1)
+            values = widen_float8(tl.load(value_cache + offsets, cache_mask, 0.0))
+            weights = weights.to(values.dtype)
+            accumulator = tl.dot(weights, values, accumulator * rescale[:, None], input_precision="ieee")
+
+        if split_rank == 0:
+            # A split that a row has no keys in may have no task, so the first task marks it as empty.
+            any_split = tl.arange(0, _SPLITS)[None, :]
+            is_empty = row_mask[:, None] & ~_has_keys_in(any_split, first_key[:, None], last_key[:, None])
+            tl.store(split_lses + head_index[:, None] * _SPLITS + any_split, _NO_SCORE, is_empty)
+        split = partition % _SPLITS
+        split_index = head_index * _SPLITS + split
+        has_keys = row_mask & _has_keys_in(split, first_key, last_key)
+        output_pointers = split_outputs + split_index[:, None] * HEAD_SIZE + column
+        output = accumulator / row_sum[:, None]
+        saturating_store(output_pointers, output, has_keys[:, None] & (column < HEAD_SIZE))
+        tl.store(split_lses + split_index, row_max + tl.log2(row_sum), has_keys)
 
 
 @triton.jit
-def _describe(
-    sequence: tensor, real: tensor, starts: tensor, positions: tensor, MOST_LANES: constexpr
+def cache_offset(
+    page: tensor, kv_head: tensor, position: tensor, KV_HEADS: constexpr, HEAD_SIZE: constexpr
+) -> tensor:
+    """Return where a token's key or value begins in the cache. `position` may also be its slot."""
+    return ((page * KV_HEADS + kv_head) * _PAGE_SIZE + position % _PAGE_SIZE) * HEAD_SIZE
+
+
+@triton.jit
+def _load_sequence(
+    sequence: tensor, num_sequences: tensor, starts: tensor, positions: tensor, MAX_SPLITS: constexpr
 ) -> tuple[tensor, ...]:
-    """Where its run begins and ends in the batch, its context's length, and the lanes that a tile needs."""
-    begin, end = tl.load(starts + sequence, real, 0), tl.load(starts + sequence + 1, real, 0)
-    context = tl.load(positions + end - 1, end > begin, 0).to(tl.int32) + 1
-    return begin.to(tl.int32), end.to(tl.int32), context, tl.minimum(tl.cdiv(context, _SPLIT), MOST_LANES)
+    """Return a sequence's start and end in the batch, its whole length, and the splits that a tile needs."""
+    exists = sequence < num_sequences
+    start = tl.load(starts + sequence, exists, 0)
+    end = tl.load(starts + sequence + 1, exists, 0)
+    seq_len = tl.load(positions + end - 1, end > start, 0).to(tl.int32) + 1
+    num_splits = tl.minimum(tl.cdiv(seq_len, _PARTITION), MAX_SPLITS)
+    return start.to(tl.int32), end.to(tl.int32), seq_len, num_splits
 
 
 @triton.jit
-def _seen(position: tensor, context: tensor, WINDOW: constexpr, CAUSAL: constexpr) -> tuple[tensor, tensor]:
-    """The first and the last key that a query sees."""
-    reach = WINDOW - 1 if WINDOW else context
-    return tl.maximum(position - reach, 0), tl.minimum(position if CAUSAL else position + reach, context - 1)
+def _visible_keys(
+    position: tensor, seq_len: tensor, WINDOW: constexpr, CAUSAL: constexpr
+) -> tuple[tensor, tensor]:
+    """Return the positions of the first and the last key that a query at `position` sees."""
+    distance = WINDOW - 1 if WINDOW else seq_len
+    first_key = tl.maximum(position - distance, 0)
+    last_key = tl.minimum(position if CAUSAL else position + distance, seq_len - 1)
+    return first_key, last_key
 
 
 @triton.jit
-def _reaches(first: tensor, last: tensor, lane: tensor) -> tensor:
-    """Whether any of the keys from `first` to `last` is dealt to `lane`."""
-    return (lane + _LANES - first // _SPLIT % _LANES) % _LANES <= last // _SPLIT - first // _SPLIT
+def _has_keys_in(split: tensor, first_key: tensor, last_key: tensor) -> tensor:
+    """Return whether any of the keys from `first_key` to `last_key` belongs to `split`."""
+    first_partition = first_key // _PARTITION
+    partitions_until_split = (split + _SPLITS - first_partition % _SPLITS) % _SPLITS
+    return partitions_until_split <= last_key // _PARTITION - first_partition
 
 
-@triton.jit(do_not_specialize=["tokens", "sequences"])
-def _merge_lanes(
-    parts: tensor,
-    log_sums: tensor,
+@triton.jit(do_not_specialize=["num_tokens", "num_sequences"])
+def _merge_splits_kernel(
+    split_outputs: tensor,
+    split_lses: tensor,
     sinks: tensor,
     starts: tensor,
     out: tensor,
-    tokens: tensor,
-    sequences: tensor,
+    num_tokens: tensor,
+    num_sequences: tensor,
     HEADS: constexpr,
-    SIZE: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
+    HEAD_SIZE: constexpr,
+    BLOCK_D: constexpr,
+    BLOCK_ROWS: constexpr,
 ) -> None:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    token, lane, column = row // HEADS, tl.arange(0, _LANES)[None, :], tl.arange(0, WIDTH)[None, :]
-    at = row * _LANES + lane
-    log_sum = tl.load(log_sums + at, token < tl.load(starts + sequences), _UNSEEN)  # padding comes out as 0
-    peak = tl.max(log_sum, 1)[:, None]
-    weights, reached = tl.exp2(log_sum - peak), (log_sum > _UNSEEN)[:, :, None]
-    total = tl.sum(weights, 1)[:, None]
+    """Average the splits' outputs, weighted by their log-sum-exps. Grid: (tiles of [tokens, heads],)."""
+    row = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
+    token = row // HEADS
+    split = tl.arange(0, _SPLITS)[None, :]
+    column = tl.arange(0, BLOCK_D)[None, :]
+    split_index = row * _SPLITS + split
+    is_real_token = token < tl.load(starts + num_sequences)  # a padding token comes out as 0
+    lse = tl.load(split_lses + split_index, is_real_token, _NO_SCORE)
+
+    max_lse = tl.max(lse, 1)[:, None]
+    weights = tl.exp2(lse - max_lse)
+    has_keys = (lse > _NO_SCORE)[:, :, None]
+    denominator = tl.sum(weights, 1)[:, None]
     if sinks is not None:
-        total += tl.exp2(tl.load(sinks + row % HEADS) * _LOG2_E - peak)
-    part = tl.load(parts + at[:, :, None] * SIZE + column, reached & (column < SIZE), 0.0)
-    merged = tl.sum(part.to(tl.float32) * weights[:, :, None], 1) / total
-    write(out + row * SIZE + column, merged, (token < tokens) & (column < SIZE))
+        denominator += tl.exp2(tl.load(sinks + row % HEADS) * _LOG2_E - max_lse)
+    pointers = split_outputs + split_index[:, :, None] * HEAD_SIZE + column
+    outputs = tl.load(pointers, has_keys & (column < HEAD_SIZE), 0.0)
+    merged = tl.sum(outputs.to(tl.float32) * weights[:, :, None], 1) / denominator
+    saturating_store(out + row * HEAD_SIZE + column, merged, (token < num_tokens) & (column < HEAD_SIZE))

@@ -1,4 +1,4 @@
-"""What the kernels need to know of a card, and the one place that launches them."""
+"""What the kernels need to know about a GPU, and the one place that launches them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +13,10 @@ from leadout.errors import StartupError
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU's properties. Kernels allocate and launch only through it, so that it can be stood in for."""
+
     device: torch.device
-    architecture: int  # 90 for sm_90
+    architecture: int  # the compute capability: 90 for sm_90
     shared_bytes: int  # the most shared memory that one program may have
     multiprocessors: int
 
@@ -23,25 +25,32 @@ class Gpu:
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        card = torch.cuda.get_device_properties(device)
-        if (architecture := 10 * card.major + card.minor) < 80:
+        """Read a CUDA device's properties, and refuse one that is older than Ampere."""
+        properties = torch.cuda.get_device_properties(device)
+        architecture = 10 * properties.major + properties.minor
+        if architecture < 80:
             raise StartupError(
-                f"The {card.name} is sm_{architecture}, and leadout needs sm_80 (Ampere) or later. "
+                f"The {properties.name} is sm_{architecture}, and leadout needs sm_80 (Ampere) or later. "
                 "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
             )
-        shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
-        return cls(device, architecture, shared, card.multi_processor_count)
+        shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # no stub
+        return cls(device, architecture, shared_bytes, properties.multi_processor_count)
 
     @property
     def has_float8(self) -> bool:
+        """Whether it has FP8 tensor cores."""
         return self.architecture >= 89
 
-    def stored_as(self, dtype: torch.dtype) -> torch.dtype:
-        """Triton refuses a float8 pointer on an older card, so there the kernels get the bits."""
-        return torch.uint8 if dtype == torch.float8_e4m3fn and not self.has_float8 else dtype
+    def storage_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype that holds `dtype` here: uint8 for FP8 where Triton refuses FP8 pointers."""
+        if dtype == torch.float8_e4m3fn and not self.has_float8:
+            return torch.uint8
+        return dtype
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=self.stored_as(dtype), device=self.device)
+        """Allocate an uninitialized tensor on this GPU."""
+        return torch.empty(shape, dtype=self.storage_dtype(dtype), device=self.device)
 
     def launch(self, kernel: Any, *grid: int) -> Callable[..., Any]:
+        """Return a function that launches a Triton kernel on `grid` with the arguments that it is given."""
         return partial(kernel[grid], **self.OPTIONS)

@@ -1,9 +1,11 @@
-"""Matrix products on which verifying 16 tokens is the same launch as decoding one.
+"""Batch-invariant matmuls, on which verifying 16 tokens is the same launch as decoding one.
 
-The weight is the tensor cores' tall operand and the tokens are the narrow one, so that one instruction
-serves tiles of 16 to 128 tokens. A weight with too few outputs to occupy the card is split along its
-inputs, in a way that only its shape decides. Few tokens give each split a program, and many leave them
-all to one. Either way the same parts are added in the same order, which keeps a product batch-invariant.
+M counts tokens, N outputs and K inputs. The weight is the tensor cores' tall operand and the tokens are the
+narrow one, so that one instruction serves tiles of 16 to 128 tokens.
+
+A weight with too few outputs to occupy the GPU uses split-K, with splits that only its shape decides. With
+few tokens each split gets a program, and with many one program runs them all. Either way the same partial
+sums are added in the same order, which keeps the matmul batch-invariant.
 """
 
 from typing import NamedTuple
@@ -16,96 +18,170 @@ from triton.language import constexpr, tensor
 
 from leadout.kernels.constants import FLOAT8_MAX, MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.gpu.formats import widen, widen_mxfp4, write
+from leadout.kernels.gpu.formats import dequantize_mxfp4, saturating_store, widen_float8
 from leadout.kernels.interface import Matrix
 
-PROGRAMS = 264  # two on each multiprocessor of an H100 keep enough reads in flight to fill its memory bus
-_OUTPUTS, _LEAST_STEPS = 64, 4  # of a program, when tokens are few
-_LARGE_TILE_BYTES = 128 << 10  # of shared memory
-_SCALE_BLOCK, _FLOAT8_MAX = tl.constexpr(SCALE_BLOCK), tl.constexpr(FLOAT8_MAX)
+# Two programs on each multiprocessor of an H100 keep enough reads in flight to fill its memory bus.
+TARGET_PROGRAMS = 264
+_SMALL_BLOCK_N = 64  # outputs of a program, when tokens are few
+_MIN_K_BLOCKS_PER_SPLIT = 4
+_LARGE_TILE_SHARED_BYTES = 128 << 10
+_QUANTIZE_BLOCK_M = 8
+
+_SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 _MXFP4_BLOCK = tl.constexpr(MXFP4_BLOCK)
+_FLOAT8_MAX = tl.constexpr(FLOAT8_MAX)
 
 
-class Tile(NamedTuple):
-    tokens: int
-    outputs: int
-    depth: int  # inputs in a step. Unlike the rest it affects rounding, so the batch has no say in it
-    stages: int
+class TileConfig(NamedTuple):
+    """The tile that one program of a matmul computes."""
+
+    block_m: int
+    block_n: int
+    block_k: int  # unlike the rest it affects rounding, so it never depends on the batch
+    num_stages: int
 
     @classmethod
-    def of(cls, gpu: Gpu, tokens: int, x: Tensor, weight: Matrix) -> "Tile":
-        large = tokens > 64 and gpu.shared_bytes > _LARGE_TILE_BYTES
-        across, down = (128, 128) if large else (min(max(triton.next_power_of_2(tokens), 16), 64), _OUTPUTS)
-        depth = 32 if x.dtype == torch.float32 else SCALE_BLOCK
-        stage_bytes = depth * (across * x.itemsize + down * weight.data.itemsize)
-        return cls(across, down, depth, min(max(gpu.shared_bytes // 2 // stage_bytes, 3), 6))
+    def choose(cls, gpu: Gpu, num_tokens: int, x: Tensor, weight: Matrix) -> "TileConfig":
+        """Choose a tile for `num_tokens` rows of `x`, with as many stages as half the shared memory holds."""
+        if num_tokens > 64 and gpu.shared_bytes > _LARGE_TILE_SHARED_BYTES:
+            block_m = 128
+            block_n = 128
+        else:
+            block_m = min(max(triton.next_power_of_2(num_tokens), 16), 64)
+            block_n = _SMALL_BLOCK_N
+        block_k = 32 if x.dtype == torch.float32 else SCALE_BLOCK
+        stage_bytes = block_k * (block_m * x.itemsize + block_n * weight.data.itemsize)
+        num_stages = min(max(gpu.shared_bytes // 2 // stage_bytes, 3), 6)
+        return cls(block_m, block_n, block_k, num_stages)
 
     @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": 4 if self.outputs == _OUTPUTS else 8, "num_stages": self.stages}
+    def launch_arguments(self) -> dict[str, int]:
+        """The keyword arguments that give a kernel this tile."""
+        return {
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "BLOCK_K": self.block_k,
+            "NUM_STAGES": self.num_stages,
+            "num_warps": 4 if self.block_n == _SMALL_BLOCK_N else 8,
+            "num_stages": self.num_stages,
+        }
 
 
-def multiply(gpu: Gpu, x: Tensor, weight: Matrix, arrivals: Tensor) -> Tensor:
-    """x @ weight.T. `arrivals` is PROGRAMS zeros, and is left so."""
-    (tokens, inputs), outputs, (x, x_scales) = x.shape, weight.outputs, to_match(gpu, x, weight)
-    tile = Tile.of(gpu, tokens, x, weight)
-    most_splits = min(PROGRAMS // triton.cdiv(outputs, _OUTPUTS), inputs // (tile.depth * _LEAST_STEPS))
-    splits = next((count for count in (8, 4, 2) if count <= most_splits), 1)
-    across, down = triton.cdiv(tokens, tile.tokens), triton.cdiv(outputs, tile.outputs)
-    sharers = splits if 2 * across * down <= PROGRAMS else 1
-    out = gpu.empty(tokens, outputs)
-    parts = gpu.empty(splits, tokens, outputs) if sharers > 1 else out
-    gpu.launch(_multiply, across, down, sharers)(
-        *(x, x_scales, weight.data, weight.scales, out, parts, arrivals),
-        *(tokens, outputs, inputs, scale_stride_of(weight), splits, *tile),
-        **tile.options,
+def multiply(gpu: Gpu, x: Tensor, weight: Matrix, counters: Tensor) -> Tensor:
+    """Compute x @ weight.T: [tokens, inputs] -> float32 [tokens, outputs].
+
+    `counters` is TARGET_PROGRAMS int32 zeros for split-K's use, and is left as zeros.
+    """
+    num_tokens, inputs = x.shape
+    outputs = weight.outputs
+    x, x_scales = quantize_activations(gpu, x, weight)
+    tile = TileConfig.choose(gpu, num_tokens, x, weight)
+    split_k = _choose_split_k(outputs, inputs, tile.block_k)
+
+    grid_m = triton.cdiv(num_tokens, tile.block_m)
+    grid_n = triton.cdiv(outputs, tile.block_n)
+    grid_k = split_k if 2 * grid_m * grid_n <= TARGET_PROGRAMS else 1
+    out = gpu.empty(num_tokens, outputs)
+    partial_sums = gpu.empty(split_k, num_tokens, outputs) if grid_k > 1 else out
+    gpu.launch(_matmul_kernel, grid_m, grid_n, grid_k)(
+        x,
+        x_scales,
+        weight.data,
+        weight.scales,
+        out,
+        partial_sums,
+        counters,
+        num_tokens,
+        outputs,
+        inputs,
+        scale_stride_of(weight),
+        SPLIT_K=split_k,
+        **tile.launch_arguments,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _multiply(
+def _choose_split_k(outputs: int, inputs: int, block_k: int) -> int:
+    """Choose how many ways to split a weight's inputs, from its shape alone."""
+    by_occupancy = TARGET_PROGRAMS // triton.cdiv(outputs, _SMALL_BLOCK_N)
+    by_length = inputs // (block_k * _MIN_K_BLOCKS_PER_SPLIT)
+    for split_k in (8, 4, 2):
+        if split_k <= min(by_occupancy, by_length):
+            return split_k
+    return 1
+
+
+def scale_stride_of(matrix: Matrix) -> int:
+    """Return the stride by block of a weight's scales, [blocks, outputs]. It is 0 for per-channel scales."""
+    if matrix.scales is not None and matrix.scales.shape[-2] > 1:
+        return matrix.outputs
+    return 0
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _matmul_kernel(
     x: tensor,
     x_scales: tensor,
     weight: tensor,
-    scales: tensor,
+    weight_scales: tensor,
     out: tensor,
-    parts: tensor,
-    arrivals: tensor,
-    tokens: tensor,
+    partial_sums: tensor,
+    counters: tensor,
+    num_tokens: tensor,
     outputs: tensor,
     inputs: tensor,
     scale_stride: tensor,
-    SPLITS: constexpr,
-    TOKENS: constexpr,
-    OUTPUTS: constexpr,
-    DEPTH: constexpr,
-    STAGES: constexpr,
+    SPLIT_K: constexpr,
+    BLOCK_M: constexpr,
+    BLOCK_N: constexpr,
+    BLOCK_K: constexpr,
+    NUM_STAGES: constexpr,
 ) -> None:
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    is_token, is_output, steps = token < tokens, output < outputs, tl.cdiv(inputs, DEPTH)
-    total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    for turn in range(1 if SPLITS == 1 else SPLITS // tl.num_programs(2)):
-        split = tl.program_id(2) + turn
-        begin, end = split * steps // SPLITS, (split + 1) * steps // SPLITS
-        total += multiply_tile(
-            x, x_scales, weight, scales, token, output, tokens, outputs, inputs,
-            scale_stride, begin, end, DEPTH, STAGES,
-        )  # fmt: skip
+    """Grid: (tiles of tokens, tiles of outputs, either SPLIT_K or 1)."""
+    token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    token_mask = token < num_tokens
+    output_mask = output < outputs
+    num_k_blocks = tl.cdiv(inputs, BLOCK_K)
 
-    at, inside = token.to(tl.int64)[None, :] * outputs + output[:, None], is_output[:, None] & is_token
-    if SPLITS == 1 or tl.num_programs(2) == 1:
-        tl.store(out + at, total, inside)
-    else:  # the last to arrive adds the parts up, which saves a launch
-        tl.store(parts + tl.program_id(2) * tokens * outputs + at, total, inside)
-        tl.debug_barrier()  # one thread announces the stores of all
-        counter = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        if tl.atomic_add(counter, 1, sem="acq_rel") == SPLITS - 1:
-            whole = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-            for each in tl.range(SPLITS, loop_unroll_factor=SPLITS if TOKENS <= 32 else 1):
-                whole += tl.load(parts + each * tokens * outputs + at, inside, 0.0, cache_modifier=".cg")
-            tl.store(out + at, whole, inside)
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for i in range(1 if SPLIT_K == 1 else SPLIT_K // tl.num_programs(2)):
+        split = tl.program_id(2) + i
+        first_k_block = split * num_k_blocks // SPLIT_K
+        end_k_block = (split + 1) * num_k_blocks // SPLIT_K
+        total += multiply_tile(
+            x,
+            x_scales,
+            weight,
+            weight_scales,
+            token,
+            output,
+            num_tokens,
+            outputs,
+            inputs,
+            scale_stride,
+            first_k_block,
+            end_k_block,
+            BLOCK_K,
+            NUM_STAGES,
+        )
+
+    offsets = token.to(tl.int64)[None, :] * outputs + output[:, None]
+    mask = output_mask[:, None] & token_mask
+    if SPLIT_K == 1 or tl.num_programs(2) == 1:
+        tl.store(out + offsets, total, mask)
+    else:
+        # The last program of a tile to finish adds up the partial sums, which saves a launch.
+        tl.store(partial_sums + tl.program_id(2) * num_tokens * outputs + offsets, total, mask)
+        tl.debug_barrier()  # one thread's atomic announces the stores of all
+        counter = counters + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        if tl.atomic_add(counter, 1, sem="acq_rel") == SPLIT_K - 1:
+            reduced = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+            for part in tl.range(SPLIT_K, loop_unroll_factor=SPLIT_K if BLOCK_M <= 32 else 1):
+                pointers = partial_sums + part * num_tokens * outputs + offsets
+                reduced += tl.load(pointers, mask, 0.0, cache_modifier=".cg")
+            tl.store(out + offsets, reduced, mask)
             tl.store(counter, 0)
 
 
@@ -114,97 +190,84 @@ def multiply_tile(
     x: tensor,
     x_scales: tensor,
     weight: tensor,
-    scales: tensor,
+    weight_scales: tensor,
     token: tensor,
     output: tensor,
-    tokens: tensor,
+    num_tokens: tensor,
     outputs: tensor,
     inputs: tensor,
     scale_stride: tensor,
-    begin: tensor,
-    end: tensor,
-    DEPTH: constexpr,
-    STAGES: constexpr,
+    first_k_block: tensor,
+    end_k_block: tensor,
+    BLOCK_K: constexpr,
+    NUM_STAGES: constexpr,
 ) -> tensor:
-    """Rows `output` of the weight by rows `token` of x, over the steps from `begin` to `end`."""
-    part = tl.zeros((output.shape[0], token.shape[0]), tl.float32)
-    for step in tl.range(begin, end, num_stages=STAGES):
-        right = _load_step(x, token, tokens, inputs, step, DEPTH).T
-        if scales is None:
-            left = _load_step(weight, output, outputs, inputs, step, DEPTH)
-            part = tl.dot(left, right, part, input_precision="ieee")
-        elif scales.dtype.element_ty == tl.uint8:
-            block = step * (DEPTH // _MXFP4_BLOCK) + tl.arange(0, DEPTH // _MXFP4_BLOCK)[None, :]
-            inside = (output < outputs)[:, None] & (block < inputs // _MXFP4_BLOCK)
-            exponents = tl.load(scales + block * scale_stride + output[:, None], inside, 0)
-            left = widen_mxfp4(_load_step(weight, output, outputs, inputs // 2, step, DEPTH // 2), exponents)
-            part = tl.dot(left.to(right.dtype), right, part, input_precision="ieee")
-        else:
-            left, block = (
-                _load_step(weight, output, outputs, inputs, step, DEPTH),
-                step * DEPTH // _SCALE_BLOCK,
-            )
-            scale = tl.load(scales + block * scale_stride + output, output < outputs, 0.0)[:, None]
+    """Multiply rows `output` of the weight by rows `token` of x over a range of K, as [BLOCK_N, BLOCK_M]."""
+    total = tl.zeros((output.shape[0], token.shape[0]), tl.float32)
+    for k_block in tl.range(first_k_block, end_k_block, num_stages=NUM_STAGES):
+        x_tile = _load_k_block(x, token, num_tokens, inputs, k_block, BLOCK_K).T
+        if weight_scales is None:
+            weight_tile = _load_k_block(weight, output, outputs, inputs, k_block, BLOCK_K)
+            total = tl.dot(weight_tile, x_tile, total, input_precision="ieee")
+        elif weight_scales.dtype.element_ty == tl.uint8:  # MXFP4
+            block = k_block * (BLOCK_K // _MXFP4_BLOCK) + tl.arange(0, BLOCK_K // _MXFP4_BLOCK)[None, :]
+            mask = (output < outputs)[:, None] & (block < inputs // _MXFP4_BLOCK)
+            exponents = tl.load(weight_scales + block * scale_stride + output[:, None], mask, 0)
+            packed = _load_k_block(weight, output, outputs, inputs // 2, k_block, BLOCK_K // 2)
+            weight_tile = dequantize_mxfp4(packed, exponents)
+            total = tl.dot(weight_tile.to(x_tile.dtype), x_tile, total, input_precision="ieee")
+        else:  # FP8
+            weight_tile = _load_k_block(weight, output, outputs, inputs, k_block, BLOCK_K)
+            block = k_block * BLOCK_K // _SCALE_BLOCK
+            scale = tl.load(weight_scales + block * scale_stride + output, output < outputs, 0.0)[:, None]
             if x_scales is None:
-                product = tl.dot(widen(left).to(right.dtype), right, input_precision="ieee")
+                product = tl.dot(widen_float8(weight_tile).to(x_tile.dtype), x_tile, input_precision="ieee")
             else:
-                x_scale = tl.load(x_scales + block * tokens + token, token < tokens, 0.0)
-                product = tl.dot(left, right) * x_scale[None, :]
-            part = tl.fma(product, tl.broadcast_to(scale, part.shape), part)
-    return part
+                x_scale = tl.load(x_scales + block * num_tokens + token, token < num_tokens, 0.0)
+                product = tl.dot(weight_tile, x_tile) * x_scale[None, :]
+            total = tl.fma(product, tl.broadcast_to(scale, total.shape), total)
+    return total
 
 
 @triton.jit
-def _load_step(
-    data: tensor, row: tensor, rows: tensor, width: tensor, step: tensor, DEPTH: constexpr
+def _load_k_block(
+    matrix: tensor, row: tensor, num_rows: tensor, width: tensor, k_block: tensor, BLOCK_K: constexpr
 ) -> tensor:
-    k = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-    return tl.load(data + row.to(tl.int64)[:, None] * width + k, (row < rows)[:, None] & (k < width), 0.0)
+    """Load one block of K from the given rows of a row-major matrix, with zeros beyond its edges."""
+    k = k_block * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    pointers = matrix + row.to(tl.int64)[:, None] * width + k
+    return tl.load(pointers, (row < num_rows)[:, None] & (k < width), 0.0)
 
 
-def to_match(gpu: Gpu, x: Tensor, weight: Matrix) -> tuple[Tensor, Tensor | None]:
-    """For a float8 weight, `x` as float8 too, with a scale for each block of each token's own inputs."""
+def quantize_activations(gpu: Gpu, x: Tensor, weight: Matrix) -> tuple[Tensor, Tensor | None]:
+    """Quantize `x`, [tokens, inputs], to FP8 if the weight will be multiplied on FP8 tensor cores.
+
+    Returns `x` and its scales, [blocks of inputs, tokens], or `x` unchanged and None. Each token has its
+    own scales, so that it does not depend on its batch.
+    """
     if weight.data.dtype != torch.float8_e4m3fn:
         return x, None
-    (tokens, inputs), blocks = x.shape, triton.cdiv(x.shape[1], SCALE_BLOCK)
-    out, scales = gpu.empty(tokens, inputs, dtype=torch.float8_e4m3fn), gpu.empty(blocks, tokens)
-    gpu.launch(_quantize, triton.cdiv(tokens, 8), blocks)(x, out, scales, tokens, inputs, 8)
+    num_tokens, inputs = x.shape
+    num_blocks = triton.cdiv(inputs, SCALE_BLOCK)
+    out = gpu.empty(num_tokens, inputs, dtype=torch.float8_e4m3fn)
+    scales = gpu.empty(num_blocks, num_tokens)
+    gpu.launch(_quantize_fp8_kernel, triton.cdiv(num_tokens, _QUANTIZE_BLOCK_M), num_blocks)(
+        x, out, scales, num_tokens, inputs, BLOCK_M=_QUANTIZE_BLOCK_M
+    )
     return out, scales
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _quantize(
-    x: tensor, out: tensor, scales: tensor, tokens: tensor, inputs: tensor, TOKENS: constexpr
+@triton.jit(do_not_specialize=["num_tokens"])
+def _quantize_fp8_kernel(
+    x: tensor, out: tensor, scales: tensor, num_tokens: tensor, inputs: tensor, BLOCK_M: constexpr
 ) -> None:
-    token, block = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
+    """Grid: (tiles of tokens, blocks of inputs)."""
+    token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    block = tl.program_id(1)
     k = block * _SCALE_BLOCK + tl.arange(0, _SCALE_BLOCK)
-    at, inside = token.to(tl.int64)[:, None] * inputs + k, (token < tokens)[:, None] & (k < inputs)
-    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    offsets = token.to(tl.int64)[:, None] * inputs + k
+    mask = (token < num_tokens)[:, None] & (k < inputs)
+    values = tl.load(x + offsets, mask, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / _FLOAT8_MAX
-    write(out + at, values / scale[:, None], inside)
-    tl.store(scales + block * tokens + token, scale, token < tokens)
-
-
-def gather(gpu: Gpu, token_ids: Tensor, table: Matrix) -> Tensor:
-    out = gpu.empty(len(token_ids), width := table.data.shape[1])
-    gpu.launch(_gather, len(token_ids), triton.cdiv(width, 1024))(
-        token_ids, table.data, table.scales, out, width, scale_stride_of(table), 1024
-    )
-    return out
-
-
-@triton.jit
-def _gather(
-    ids: tensor, table: tensor, scales: tensor, out: tensor, width: tensor, stride: tensor, BLOCK: constexpr
-) -> None:
-    row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    token_id = tl.load(ids + row)
-    values = widen(tl.load(table + token_id * width + k, k < width, 0.0)).to(tl.float32)
-    if scales is not None:
-        values *= tl.load(scales + k // _SCALE_BLOCK * stride + token_id, k < width, 0.0)
-    tl.store(out + row * width + k, values, k < width)
-
-
-def scale_stride_of(matrix: Matrix) -> int:
-    """Scales are [blocks of inputs, outputs]. The stride is 0 where one scale serves a whole output."""
-    return matrix.outputs if matrix.scales is not None and matrix.scales.shape[-2] > 1 else 0
+    saturating_store(out + offsets, values / scale[:, None], mask)
+    tl.store(scales + block * num_tokens + token, scale, token < num_tokens)
