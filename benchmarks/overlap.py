@@ -1,6 +1,6 @@
 """What a separate Drafter actor costs beside an inline one: `python -m benchmarks.overlap`.
 
-Real Ray actors hold stand-in models that sleep as a GPU would: 10 ms to verify, and 1.5 ms to guess.
+Real Ray actors hold stand-in models that sleep through each pass: 10 ms to verify, and 1.5 ms to draft.
 """
 
 import json
@@ -8,29 +8,32 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.stand_ins import StandIn
+from benchmarks.stand_ins import StandIn, stand_in_engine, standalone_drafter
 from leadout.cluster.environment import prepare_environment
 from leadout.deployments.drafter.draft_server import DraftServer
-from leadout.deployments.target.draft_client import RemoteDrafter
+from leadout.deployments.target.draft_client import SocketDraftClient
 from leadout.deployments.wire import Address
 from leadout.engine.config import EngineSettings, SpeculativeSettings
-from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Sampling
-from leadout.engine.spec.draft_model import DraftModel
-from leadout.engine.spec.interface import Drafter
 from leadout.policy.admission import Decision
 
-VERIFY_S, GUESS_S, BLOCK_SIZE, ACCURACY = 0.010, 0.0015, 4, 0.85
+VERIFY_S = 0.010
+DRAFT_S = 0.0015
+BLOCK_SIZE = 4
+ACCURACY = 0.85
+SETTINGS = EngineSettings("target", speculative_config=SpeculativeSettings(model="drafter"))
 
 
-def small_model() -> StandIn:
-    return StandIn(lambda _: GUESS_S, time.sleep, time.monotonic, lambda _: ACCURACY)
+def draft_model() -> StandIn:
+    return StandIn(lambda tokens: DRAFT_S, time.sleep, time.monotonic, lambda seed: ACCURACY)
 
 
 class DrafterActor:
+    """Serves a stand-in draft model over a socket."""
+
     def __init__(self, overlap: bool) -> None:
-        self.model = small_model()
-        self.server = DraftServer(DraftModel(self.model.as_runner(), 128), "127.0.0.1", overlap)
+        self.model = draft_model()
+        self.server = DraftServer(standalone_drafter(SETTINGS, self.model), "127.0.0.1", overlap)
 
     def address(self) -> Address:
         return self.server.address
@@ -40,24 +43,26 @@ class DrafterActor:
 
 
 class TargetActor:
+    """Runs an engine on a stand-in target."""
+
     def run(self, address: Address | None, streams: int, length: int) -> dict[str, Any]:
-        drafter: Drafter = DraftModel(small_model().as_runner(), 128)
-        if address:
-            (drafter := RemoteDrafter()).connect(address)
-        model = StandIn(lambda _: VERIFY_S, time.sleep, time.monotonic)
-        settings = EngineSettings("target", speculative_config=SpeculativeSettings(model="drafter"))
-        engine = Engine(settings, model.as_runner(), drafter)
+        """Generate with the drafter at `address`, or with an inline one."""
+        client = SocketDraftClient()
+        client.connect(address)
+        target = StandIn(lambda tokens: VERIFY_S, time.sleep, time.monotonic)
+        engine = stand_in_engine(SETTINGS, target, client if address else draft_model())
         for seed in range(streams):
-            engine.add(
-                Request([1], length, Sampling(0, 0, 1, seed), decision=Decision(BLOCK_SIZE, ""), id=str(seed))
-            )
-        began, steps = time.monotonic(), []
+            decision = Decision(BLOCK_SIZE, "")
+            engine.add(Request([1], length, Sampling(0, 0, 1, seed), decision=decision, id=str(seed)))
+        started_at = time.monotonic()
+        steps = []
         while engine.scheduler.depth:
-            steps.append({name: step.tokens for name, step in engine.step().items()})
-        return {"seconds": time.monotonic() - began, "steps": steps, "passes": model.passes}
+            steps.append({request_id: output.tokens for request_id, output in engine.step().items()})
+        return {"seconds": time.monotonic() - started_at, "steps": steps, "passes": target.passes}
 
 
 def compare(length: int) -> None:
+    """Print a line of JSON for each placement, at 1 and 4 streams."""
     import ray
 
     target: Any = ray.remote(num_cpus=0)(TargetActor).remote()
@@ -67,17 +72,23 @@ def compare(length: int) -> None:
     }
     addresses = {"inline": None} | {name: ray.get(actor.address.remote()) for name, actor in actors.items()}
     for streams in 1, 4:
-        results = {name: ray.get(target.run.remote(at, streams, length)) for name, at in addresses.items()}
+        results = {
+            name: ray.get(target.run.remote(address, streams, length)) for name, address in addresses.items()
+        }
         for name, result in results.items():
-            guesses = ray.get(actors[name].passes.remote()) if name in actors else []
-            hidden = sum(
-                any(a < start and end < b for a, b, _ in result["passes"]) for start, end, _ in guesses
+            draft_passes = ray.get(actors[name].passes.remote()) if name in actors else []
+            overlapped = sum(
+                any(
+                    verify_start < start and end < verify_end
+                    for verify_start, verify_end, _ in result["passes"]
+                )
+                for start, end, _ in draft_passes
             )
             row = {
                 "streams": streams,
                 "drafter": name,
                 "ms_per_step": round(1000 * result["seconds"] / len(result["steps"]), 2),
-                "guesses_during_verification": hidden,
+                "draft_passes_during_verification": overlapped,
                 "same_steps_as_inline": result["steps"] == results["inline"]["steps"],
             }
             print(json.dumps(row))

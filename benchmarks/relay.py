@@ -15,9 +15,10 @@ from unittest.mock import patch
 import aiohttp
 import psutil
 
-from benchmarks.stand_ins import StandIn
+from benchmarks.stand_ins import CPU, StandIn
 from leadout.cluster.environment import prepare_environment
-from leadout.engine.worker.input_batch import Drawn, Run
+from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.stream import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 PASS_S = 0.002
@@ -31,8 +32,8 @@ REST_S = 0.02  # so that no request pays for the end of the one before
 class RandomTokens(StandIn):
     """A model that gives one random token a pass, which makes the most messages for a given rate."""
 
-    def _draw(self, run: Run) -> Drawn:
-        return Drawn([random.randrange(300, 40_000)] * run.draws, [1.0] * run.draws)
+    def token(self, seed: int, position: int) -> int:
+        return random.randrange(300, 40_000)
 
 
 def application() -> Any:
@@ -41,12 +42,11 @@ def application() -> Any:
     from leadout.deployments.target.target import Target
 
     class StandInTarget(Target):
-        def __init__(self, *args: Any) -> None:
-            from leadout.engine.kv_cache.pages import PagePool
-
-            model = RandomTokens(lambda _: PASS_S, time.sleep, time.monotonic, pool=PagePool(1 << 14, False))
-            with patch("leadout.deployments.ranks.Ranks.load", return_value=model):
-                super().__init__(*args)
+        def __init__(self, resolved: ResolvedConfig, *args: Any) -> None:
+            model = RandomTokens(lambda _: PASS_S, time.sleep, time.monotonic, pages=1 << 14)
+            runner = model.runner(resolved.settings, Stream(CPU))
+            with patch("leadout.deployments.ranks.Ranks.load", return_value=runner):
+                super().__init__(resolved, *args)
 
     with patch.object(app, "Target", StandInTarget):
         return app.build_app({"model": MODEL})

@@ -3,27 +3,28 @@
     python -m benchmarks.replay record FILE    # runs the default pair once, and times its passes
     python -m benchmarks.replay compare FILE
 
-The real engine and planner then run on a simulated clock, fed the recorded tokens, guesses and confidences.
+The real engine and planner then run on a simulated clock, fed the recorded tokens and drafts.
 """
 
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.stand_ins import StandIn
+from benchmarks.stand_ins import StandIn, stand_in_engine
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.kv_cache.pages import Context, PagePool
 from leadout.engine.request import Request, Sampling
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.sampling_params import SamplingParams
-from leadout.engine.spec.draft_model import DraftModel
-from leadout.engine.worker.input_batch import Run
+from leadout.engine.sequence import Sequence as EngineSequence
+from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.model_runner import ModelRunner
+from leadout.engine.worker.run import Run
+from leadout.kernels.step import InputFormat
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve
 from leadout.text.chat import chat_prompt
@@ -38,12 +39,12 @@ KINDS = "code", "math", "chat", "prose", "editing"  # in the order of the mix
 FIXED_SIZES = 1, 2, 3, 4, 5, 6, 8
 
 
-class Take(NamedTuple):
-    """One reply, and what the drafter guesses at each of its positions if it is right until there."""
+class Recorded(NamedTuple):
+    """One reply, and what the drafter proposes at each of its positions if it is right until there."""
 
     prompt: list[int]
     reply: list[int]
-    guesses: list[int]
+    draft_tokens: list[int]
     confidences: list[float]
 
 
@@ -58,92 +59,121 @@ CASES = Case("default"), Case("temperature 1", "1"), Case("useless", useless=Tru
 
 
 def record() -> dict[str, Any]:
+    """Time the default pair, and record its replies to the mix with the drafter's token at every position."""
     resolved = ResolvedConfig.resolve(SETTINGS)
     assert resolved.drafter is not None
-    drafter, tokenizer = ModelRunner.load(resolved, resolved.drafter), resolved.target.tokenizer()
-    engine = Engine(SETTINGS, ModelRunner.load(resolved, resolved.target), None)
+    drafter = ModelRunner.load(resolved, resolved.drafter)
+    engine = Engine.load(ResolvedConfig.resolve(EngineSettings(SETTINGS.model)))
     costs = {"verify": asdict(engine.costs), "draft": asdict(drafter.measure_costs())}
+    tokenizer = resolved.target.tokenizer()
     prompts = [chat_prompt(tokenizer, body["messages"]).tokens for body in built_in("mix").bodies]
 
-    def takes(temperature: float) -> Iterator[Take]:
-        replies: dict[str, list[int]] = {}
+    def record_replies(temperature: float) -> Iterator[Recorded]:
         requests = [
             resolved.limits.admit(
                 prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=REPLY_TOKENS)
             )
             for seed, prompt in enumerate(prompts)
         ]
+        replies: dict[str, list[int]] = {request.id: [] for request in requests}
         for request in requests:
             engine.add(request)
         while engine.scheduler.depth:
-            for request_id, step in engine.step().items():
-                replies.setdefault(request_id, []).extend(step.tokens)
+            for request_id, output in engine.step().items():
+                replies[request_id] += output.tokens
         for request in requests:
-            reply = replies[request.id]
-            drafter.pool.reserve(context := Context([]), len(tokens := request.prompt + reply[:-1]))
-            (drawn,) = drafter.draw([Run(context, tokens, len(reply), request.sampling)])
-            drafter.pool.free(context)
-            yield Take(request.prompt, reply, drawn.tokens, drawn.confidences)
+            yield _teacher_forced(drafter, request, replies[request.id])
 
-    return costs | {"takes": {str(temperature): [*takes(temperature)] for temperature in (0, 1)}}
+    return costs | {
+        "replies": {str(temperature): list(record_replies(temperature)) for temperature in (0, 1)}
+    }
+
+
+def _teacher_forced(drafter: ModelRunner, request: Request, reply: list[int]) -> Recorded:
+    """Run the drafter over a whole reply in one pass, and sample after each of its tokens."""
+    sequence = EngineSequence(replace(request, resumed=reply[:-1]))
+    sequence.row = 0
+    batch = InputBatch(drafter.stream, SETTINGS, drafter.max_model_len)
+    batch.upload(sequence)
+    drafter.pool.reserve(sequence.cache, len(sequence.tokens))
+    run = Run.of_chunk(sequence, sequence.cache, 0, len(sequence.tokens), num_samples=len(reply))
+    drafter.launch(batch, [run], InputFormat(drafter.loaded.vocab_size))
+    tokens, confidences = drafter.stream.download(lambda: drafter.latest.output.samples[:2])()
+    drafter.pool.free(sequence.cache)
+    return Recorded(request.prompt, reply, tokens[: len(reply)].tolist(), confidences[: len(reply)].tolist())
 
 
 @dataclass
 class Player(StandIn):
-    """A request's seed is the index of its take."""
+    """A stand-in that plays back a recording. A request's seed is the index of its recorded reply."""
 
-    takes: Sequence[Take] = ()
-    guessing: bool = False
+    replies: Sequence[Recorded] = ()
+    drafts: bool = False
     curve: CostCurve = field(default_factory=CostCurve.free)
 
     def measure_costs(self) -> CostCurve:
         return CostCurve(**asdict(self.curve))
 
-    def _token(self, seed: int, position: int) -> int:
-        take = self.takes[seed]
-        return self._at(take, take.guesses if self.guessing else take.reply, position)
+    def token(self, seed: int, position: int) -> int:
+        recorded = self.replies[seed]
+        return self._at(recorded, recorded.draft_tokens if self.drafts else recorded.reply, position)
 
-    def _confidence(self, seed: int, position: int) -> float:
-        return self._at(self.takes[seed], self.takes[seed].confidences, position)
+    def confidence(self, seed: int, position: int) -> float:
+        return self._at(self.replies[seed], self.replies[seed].confidences, position)
 
-    def _at(self, take: Take, values: Sequence[Any], position: int) -> Any:
-        return values[min(position - len(take.prompt), len(values) - 1)]
+    def _at(self, recorded: Recorded, values: Sequence[Any], position: int) -> Any:
+        return values[min(position - len(recorded.prompt), len(values) - 1)]
 
 
 class Replay:
-    """A server that has just started."""
+    """An engine that has just started, on a simulated clock."""
 
     def __init__(self, recording: dict[str, Any], case: Case, block_size: int | None) -> None:
-        self.now, self._block_size, self._salts = 0.0, block_size, map(str, count())
-        self.takes = [Take(*take) for take in recording["takes"][case.temperature]]
+        self.now = 0.0
+        self._block_size = block_size
+        self._salts = map(str, count())
+        self.replies = [Recorded(*recorded) for recorded in recording["replies"][case.temperature]]
         if case.useless:
-            self.takes = [take._replace(guesses=[0] * len(take.guesses)) for take in self.takes]
+            self.replies = [
+                recorded._replace(draft_tokens=[0] * len(recorded.draft_tokens)) for recorded in self.replies
+            ]
 
-        def runner(role: str) -> ModelRunner:
-            curve, pool = CostCurve(**recording[role]), PagePool(case.pages, reuse_prefixes=True)
-            playing: dict[str, Any] = {"takes": self.takes, "guessing": role == "draft", "curve": curve}
-            return Player(curve.seconds, self._wait, self._clock, pool=pool, **playing).as_runner()
+        def player(role: str) -> Player:
+            curve = CostCurve(**recording[role])
+            return Player(
+                curve.seconds,
+                self._wait,
+                self._clock,
+                pages=case.pages,
+                replies=self.replies,
+                drafts=role == "draft",
+                curve=curve,
+            )
 
-        drafter = DraftModel(runner("draft"), SETTINGS.token_budget, self._clock)
-        self._engine = Engine(SETTINGS, runner("verify"), drafter, self._clock)
+        self._engine = stand_in_engine(SETTINGS, player("verify"), player("draft"))
 
     def serve(self, seeds: Sequence[int], streams: int) -> list[float]:
         """The latencies, where each stream sends its next request when its last one ends."""
-        queue, began = iter(seeds), {}
+        queue = iter(seeds)
+        began = {}
         latencies: list[float] = []
         while True:
             for seed in islice(queue, streams - self._engine.scheduler.depth):
                 began[self._send(seed)] = self.now
             if not self._engine.scheduler.depth:
                 return latencies
-            steps = self._engine.step()
-            latencies += [self.now - began[each] for each, step in steps.items() if step.finish_reason]
+            for request_id, output in self._engine.step().items():
+                if output.finish_reason:
+                    latencies.append(self.now - began[request_id])
 
     def _send(self, seed: int) -> str:
-        take, depth = self.takes[seed], self._engine.scheduler.depth + 1
-        ends = frozenset(take.reply[-1:] if len(take.reply) < REPLY_TOKENS else ())
-        request = Request(take.prompt, REPLY_TOKENS, Sampling(0, 0, 1, seed), ends, next(self._salts))
-        arrival = Arrival(depth, len(take.prompt), REPLY_TOKENS, self._block_size, self._engine.forecast())
+        recorded = self.replies[seed]
+        depth = self._engine.scheduler.depth + 1
+        ends = frozenset(recorded.reply[-1:] if len(recorded.reply) < REPLY_TOKENS else ())
+        request = Request(recorded.prompt, REPLY_TOKENS, Sampling(0, 0, 1, seed), ends, next(self._salts))
+        arrival = Arrival(
+            depth, len(recorded.prompt), REPLY_TOKENS, self._block_size, self._engine.forecast()
+        )
         self._engine.add(request.decided(SETTINGS.policy().decide(arrival)))
         return request.id
 
@@ -157,7 +187,7 @@ class Replay:
 def seconds(recording: dict[str, Any], case: Case, kind: str, streams: int, size: int | None) -> float:
     """To send every prompt of a kind in rounds of `streams` at once, as `leadout bench` does."""
     replay = Replay(recording, case, size)
-    seeds = [seed for seed in range(len(replay.takes)) if kind in ("mix", KINDS[seed % len(KINDS)])]
+    seeds = [seed for seed in range(len(replay.replies)) if kind in ("mix", KINDS[seed % len(KINDS)])]
     endless = cycle(seeds)
     for _ in range(0, len(seeds), streams):
         replay.serve([*islice(endless, streams)], streams)
@@ -166,8 +196,10 @@ def seconds(recording: dict[str, Any], case: Case, kind: str, streams: int, size
 
 def swing_latency(recording: dict[str, Any], size: int | None) -> float:
     replay = Replay(recording, CASES[0], size)
-    phases = zip(range(0, len(replay.takes), 8), cycle((1, 8)))
-    latencies = [each for start, streams in phases for each in replay.serve(range(start, start + 8), streams)]
+    phases = zip(range(0, len(replay.replies), 8), cycle((1, 8)))
+    latencies = [
+        latency for start, streams in phases for latency in replay.serve(range(start, start + 8), streams)
+    ]
     return sum(latencies) / len(latencies)
 
 

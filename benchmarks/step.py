@@ -17,7 +17,7 @@ from leadout import LLM, SamplingParams
 from leadout.engine.config import EngineSettings
 from leadout.engine.engine import Engine
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.spec.model_drafter import ModelDrafter
+from leadout.engine.spec.model_proposer import ModelProposer
 from leadout.kernels.cpu import dense_layer, linear, matmul, norm, quantization, sampling
 from leadout.tools.bench.workloads import built_in
 
@@ -35,7 +35,7 @@ KERNELS = {
 
 
 class Profile:
-    """Seconds by what was running. A step that reads a prompt is left out."""
+    """Seconds by what was running. A step that prefills is left out."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -45,7 +45,8 @@ class Profile:
 
     def kernel(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any) -> Any:
-            began, result = time.perf_counter(), function(*args)
+            began = time.perf_counter()
+            result = function(*args)
             key = f"{self._model}: {name}"
             self._step[key] = self._step.get(key, 0) + time.perf_counter() - began
             return result
@@ -61,8 +62,9 @@ class Profile:
 
     def stepping(self, step: Callable[[Engine], Any]) -> Callable[[Engine], Any]:
         def timed(engine: Engine) -> Any:
-            settled = any(job.generated > 1 for job in engine.scheduler.running)
-            self._step, began = {}, time.perf_counter()
+            settled = any(sequence.num_generated > 1 for sequence in engine.scheduler.running)
+            self._step = {}
+            began = time.perf_counter()
             steps = step(engine)
             self._step["Python"] = time.perf_counter() - began - sum(self._step.values())
             if settled:
@@ -105,7 +107,7 @@ def main() -> None:
         with ExitStack() as patches:
             patches.enter_context(patch.object(Engine, "step", profile.stepping(Engine.step)))
             patches.enter_context(
-                patch.object(ModelDrafter, "propose", profile.drafting(ModelDrafter.propose))
+                patch.object(ModelProposer, "submit", profile.drafting(ModelProposer.submit))
             )
             for kind, places in KERNELS.items():
                 for place in places:

@@ -23,6 +23,7 @@ from leadout.engine.config import EngineSettings, SpeculativeSettings, with_chec
 from leadout.engine.engine import Engine
 from leadout.engine.request import Request
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.block_sizes import BlockSizer
 from leadout.policy.admission import Arrival
 from leadout.training.feature_cache import Example, FeatureCache
 
@@ -62,7 +63,7 @@ def tokens_per_step(
         while engine.scheduler.depth:
             is_counted = len(generated) > skip_tokens
             bypass = bypass_skipped and not is_counted
-            with patch.object(engine.speculator, "_draft") if bypass else nullcontext():
+            with patch.object(BlockSizer, "_ask_drafter") if bypass else nullcontext():
                 outputs = engine.step()
             for output in outputs.values():
                 generated += output.tokens

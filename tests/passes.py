@@ -7,12 +7,11 @@ import torch
 
 from leadout.distributed.group import ConnectedTensorParallelGroup
 from leadout.engine.config import EngineSettings
-from leadout.engine.kv_cache.pages import Context
-from leadout.engine.request import Sampling
+from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.input_batch import Run
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.reference import ReferenceKernels
+from tests.direct_passes import logits_after
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(257, [24], generator=torch.Generator().manual_seed(0)).tolist()
@@ -24,13 +23,15 @@ def load(folder, kernels=None, **settings):
 
 
 def logits_of(runner, sizes=(19, 1, 4)):
-    """For every one of TOKENS, read in passes of these sizes."""
-    context, rows = Context(TOKENS), []
+    """The logits after every one of TOKENS, computed in passes of these sizes."""
+    cache = SequenceCache(TOKENS)
+    rows = []
     for size in sizes:
-        runner.pool.reserve(context, end := context.cached + size)
-        rows.append(runner.logits([Run(context, TOKENS[context.cached : end], size, Sampling(0, 0, 1, 0))]))
-        runner.pool.commit(context, end)
-    runner.pool.free(context)
+        end = cache.num_computed + size
+        runner.pool.reserve(cache, end)
+        rows.append(logits_after(runner, cache, TOKENS[cache.num_computed : end]))
+        runner.pool.commit(cache, end)
+    runner.pool.free(cache)
     return torch.cat(rows)
 
 

@@ -1,38 +1,55 @@
 """A drafter that is right exactly where a test wants it to be."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 from leadout import LLM
-from leadout.engine.spec.interface import Draft
+from leadout.engine import engine
+from leadout.engine.spec.remote import Draft, RemoteProposer
 from leadout.policy.costs import CostCurve
 
 
 class Scripted:
-    """It guesses `tokens`, which begin with the prompt, except at the positions in `wrong`."""
+    """A `DraftClient` that drafts `tokens`, prompt included, except at the positions in `wrong`."""
 
     costs = CostCurve.free()
 
     def __init__(self):
-        self.tokens, self.wrong, self.held, self.asked = [1], (), set(), 0
+        self.tokens = [1]
+        self.wrong = ()
+        self.held = set()
+        self.asked = 0
 
-    def propose(self, asks):
-        self.held |= {ask.request_id for ask in asks}
-        self.asked += len(asks)
-        places = [range(len(ask.tokens), len(ask.tokens) + ask.block_size) for ask in asks]
-        return [Draft([*map(self._guess, each)], [0.5] * len(each)) for each in places]
+    def propose(self, requests):
+        self.held |= {request.request_id for request in requests}
+        self.asked += len(requests)
+        drafts = []
+        for request in requests:
+            positions = range(len(request.tokens), len(request.tokens) + request.block_size)
+            drafts.append(Draft([self._token_at(position) for position in positions], [0.5] * len(positions)))
+        return drafts
 
     def release(self, request_id):
         self.held.discard(request_id)
 
-    def _guess(self, at):
-        token = self.tokens[at % len(self.tokens)]
-        return self.tokens[at - 1 if at < len(self.tokens) and at % 2 else 0] if at in self.wrong else token
+    def _token_at(self, position):
+        if position not in self.wrong:
+            return self.tokens[position % len(self.tokens)]
+        repeats_the_last = position < len(self.tokens) and position % 2
+        return self.tokens[position - 1 if repeats_the_last else 0]
 
 
 def scripted(folder, **settings):
-    llm = LLM(folder, speculative_config={"method": "ngram"}, policy="fixed", **settings)
-    llm._engine.speculator.drafter = Scripted()
-    return llm
+    """An `LLM` whose drafter is a `Scripted`."""
+    with patch.object(
+        engine, "load_proposer", lambda _, target, batch, client: RemoteProposer(Scripted(), batch, 0)
+    ):
+        return LLM(folder, speculative_config={"method": "ngram"}, policy="fixed", **settings)
+
+
+def script_of(llm):
+    """The `Scripted` of such an `LLM`."""
+    return llm._engine.speculator.drafter.client
 
 
 def gist(reply):
@@ -43,9 +60,9 @@ def gist(reply):
 
 
 def at_every_block_size(llm, answer, prompt, params, wrong=(), beyond=()):
-    """Checks that all agree, and returns the replies. `beyond` is what the drafter guesses after the end."""
+    """Check that all agree, and return the replies. `beyond` is what the drafter proposes after the end."""
     (plain,) = answer([prompt], replace(params, block_size=0), progress=False)
-    drafter = llm._engine.speculator.drafter
+    drafter = script_of(llm)
     drafter.tokens = [*plain.prompt_token_ids, *plain.token_ids, *beyond]
     drafter.wrong = {len(plain.prompt_token_ids) + at for at in wrong}
     replies = answer([prompt] * 8, [replace(params, block_size=size) for size in range(1, 9)], progress=False)

@@ -17,7 +17,7 @@ import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from leadout.deployments.replicas import Location, actor_location, prepare_process
-from leadout.deployments.wire import Address, dial, open_line, pick_up
+from leadout.deployments.wire import Address, authenticate, connect, open_listener
 from leadout.distributed.group import ConnectedTensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.resolved_config import ResolvedConfig
@@ -48,7 +48,7 @@ class RankWorker:
         """Load this rank's shard of the target or the drafter, and run what rank 0 broadcasts."""
         checkpoint = resolved.checkpoints[0 if is_target else 1]
         # These outlive a failure, so that rank 0 learns its cause before it finds the sockets closed.
-        self._connection = dial(leader)
+        self._connection = connect(leader)
         self._group = _join_group(resolved, rank, locations, [self._connection])
         ModelRunner.load(resolved, checkpoint, group=self._group).follow()
 
@@ -71,7 +71,7 @@ class Ranks:
         self._workers = _start_workers(checkpoint.ranks)
         self._worker_locations = ray.get([worker.location.remote() for worker in self._workers])
         locations = [actor_location(), *self._worker_locations]
-        listener, address = open_line(ray.util.get_node_ip_address())
+        listener, address = open_listener(ray.util.get_node_ip_address())
         is_target = checkpoint is resolved.target
         # A worker's call ends only if the worker fails.
         worker_calls = {
@@ -135,7 +135,7 @@ def _accept_workers(listener: socket.socket, key: bytes, num_workers: int) -> li
         while len(connections) < num_workers:
             with suppress(ConnectionError, BlockingIOError, EOFError, AuthenticationError):
                 caller, _ = listener.accept()
-                connections.append(pick_up(caller, key))
+                connections.append(authenticate(caller, key))
     return connections
 
 

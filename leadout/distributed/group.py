@@ -68,6 +68,9 @@ class TensorParallelGroup:
     def broadcast(self, message: object) -> None:
         """Send a Python object from rank 0 to every other rank, which must `receive` it."""
 
+    def broadcast_tensor(self, tensor: Tensor) -> None:
+        """Overwrite a contiguous tensor with rank 0's, from device to device. Every rank must call it."""
+
     def receive(self) -> Any:
         """Wait for rank 0's next broadcast. Raises EOFError once rank 0 has gone."""
         raise EOFError("There is no other rank.")
@@ -132,6 +135,9 @@ class ConnectedTensorParallelGroup(TensorParallelGroup):
         pickled = pickle.dumps(message)
         for connection in self._connections:
             connection.send_bytes(pickled)
+
+    def broadcast_tensor(self, tensor: Tensor) -> None:
+        distributed.broadcast(tensor, src=0)
 
     def receive(self) -> Any:
         return _wait_for_message(self._connections[0])

@@ -1,148 +1,257 @@
-"""Continuous batching: which requests run in the next pass, and how many tokens of each."""
+"""Continuous batching: which sequences run in the next step, with how many tokens, and in which pages."""
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
 
-from leadout.engine.kv_cache.pages import Context, PagePool
-from leadout.engine.request import FinishReason, Request, TokenLogprobs
-from leadout.engine.worker.sampler import Tally
+from leadout.engine.config import EngineSettings
+from leadout.engine.grammars import GrammarManager
+from leadout.engine.kv_cache.pages import PagePool
+from leadout.engine.sequence import Sequence
+from leadout.engine.spec.speculator import Speculator
+from leadout.engine.step_plan import ScheduledSequence, SequenceOutput, StepOutput, StepPlan, grade
 from leadout.kernels.constants import PAGE_SIZE
 
 
-@dataclass(eq=False)
-class Job:
-    """A request in the engine."""
-
-    request: Request
-    arrived: float = 0.0
-    started: float | None = None  # when its first pass began
-    reused: int = 0
-    preemptions: int = 0  # that no step has reported yet
-    context: Context = field(init=False)
-    tally: Tally | None = None
-    prompt_scores: list[TokenLogprobs] = field(
-        default_factory=list
-    )  # so far, until its first step takes them
-
-    def __post_init__(self) -> None:
-        self.context = Context([*self.request.prompt, *self.request.resumed], self.request.cache_salt)
-
-    @property
-    def generated(self) -> int:
-        return len(self.context.tokens) - len(self.request.prompt)
-
-    @property
-    def left(self) -> int:
-        return self.request.max_tokens - self.generated
-
-    @property
-    def uncached(self) -> int:
-        return len(self.context.tokens) - self.context.cached
-
-    @property
-    def unscored(self) -> int | None:
-        """The first position whose logits are still needed to score the prompt."""
-        return None if self.request.prompt_logprobs is None or self.generated else len(self.prompt_scores)
-
-    @property
-    def decoding(self) -> bool:
-        return self.generated > 0 and self.uncached == 1
-
-    def to_score(self, size: int) -> Sequence[int]:
-        """The prompt's tokens whose odds a chunk of `size` gives, less any scored before a preemption."""
-        if self.unscored is None:
-            return ()
-        return self.request.prompt[self.unscored + 1 : self.context.cached + size + 1]
-
-    def extend(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
-        """Appends tokens up to the one that ends the reply, and returns those."""
-        if tokens and not self.left:
-            return [], "length"
-        for count, token in enumerate(tokens, 1):
-            self.context.tokens.append(token)
-            if token in self.request.end_tokens:
-                return tokens[:count], "stop"
-            if not self.left:
-                return tokens[:count], "length"
-        return tokens, None
-
-
-class Block(NamedTuple):
-    """What a pass verifies for a job, after its own tokens."""
-
-    guesses: Sequence[int] = ()
-    copied: bool = False  # from the context or the grammar, in place of a model's
-    room: int = 0  # for how many guesses pages are reserved
-
-
 class Scheduler:
-    """First come, first served. When pages run out the newest request gives way, and is recomputed later."""
+    """First come, first served. When pages run out the newest sequence is preempted, and recomputed later.
 
-    def __init__(self, pool: PagePool, most_requests: int, most_tokens: int) -> None:
-        self._pool, self._most_tokens = pool, most_tokens
-        self._most_requests = min(most_requests, most_tokens)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
+    While a step is in flight, it reserves pages as if all of that step's draft tokens will be accepted.
+    """
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        pool: PagePool,
+        grammars: GrammarManager,
+        speculator: Speculator | None,
+        clock: Callable[[], float],
+        overlaps_steps: bool,
+    ) -> None:
+        """Without `overlaps_steps`, every step is committed before the next is scheduled."""
+        self._pool = pool
+        self._grammars = grammars
+        self._speculator = speculator
+        self._drafter = speculator.drafter if speculator else None
+        self._clock = clock
+        self._overlaps_steps = overlaps_steps
+        self._token_budget = settings.token_budget
+        self._max_running = min(settings.max_num_seqs, settings.token_budget)
+        self._free_rows = list(reversed(range(self._max_running)))  # of the input batch
+        self._is_short_of_pages = False
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
         self.preemptions = 0
-        self._short_of_pages = False
 
     @property
     def depth(self) -> int:
+        """The queue depth: sequences that are running or waiting."""
         return len(self.running) + len(self.waiting)
 
     @property
-    def crowd(self) -> int:
-        """How many will be decoding together once the prompts in hand are read."""
-        return len(self.running) if self._short_of_pages else min(self.depth, self._most_requests)
-
-    @property
     def pressure(self) -> float:
-        """The pages that running and waiting requests need, as a share of all. It may exceed 1."""
-        wanted = sum(math.ceil(len(job.context.tokens) / PAGE_SIZE) for job in [*self.waiting])
+        """The pages that running and waiting sequences need, as a share of all. It may exceed 1."""
+        waiting = list(self.waiting)  # a copy, since another thread reads this
+        wanted = sum(math.ceil(len(sequence.tokens) / PAGE_SIZE) for sequence in waiting)
         return (self._pool.used + wanted) / self._pool.size
 
-    def schedule(self) -> dict[Job, int]:
-        """The jobs of the next pass, each with its number of uncached tokens to run."""
-        self._make_room()
+    def schedule(self, in_flight: StepPlan | None) -> StepPlan:
+        """Plan the next step. The plan is empty if nothing can run until the one `in_flight` is committed."""
+        if in_flight and not in_flight.overlaps_next:
+            return StepPlan()
+        if not self._reserve_for_running(may_preempt=in_flight is None):
+            return StepPlan()
         self._admit()
-        chunks, spare = {}, self._most_tokens - len(self.running)
-        for job in self.running:
-            chunks[job] = 1 + min(job.uncached - 1, spare)
-            spare -= chunks[job] - 1
-        return chunks
+        plan = StepPlan(
+            self._divide_budget(), overlaps_next=self._overlaps_steps and not self._grammars.guides
+        )
+        if self._speculator and plan.scheduled:
+            self._schedule_drafts(self._speculator, plan)
+        if not plan.scheduled and not in_flight:
+            self._grammars.idle()
+        return plan
 
-    def remove(self, job: Job) -> None:
-        (self.running if job in self.running else self.waiting).remove(job)
-        self._pool.free(job.context)
+    def note_launched(self, plan: StepPlan) -> None:
+        """Record that a step is in flight. Prefill has no outcome to wait for, so it is committed at once."""
+        now = self._clock()
+        for scheduled in plan.scheduled:
+            sequence = scheduled.sequence
+            if sequence.start_time is None:
+                sequence.start_time = now
+            if not scheduled.is_decode:
+                self._pool.commit(sequence.cache, scheduled.end)
+                sequence.num_scored += len(scheduled.tokens_to_score)
+            sequence.num_unseen += scheduled.max_new_tokens
 
-    def _make_room(self) -> None:
+    def commit(self, step: StepOutput) -> None:
+        """Append a step's tokens to their sequences, commit their pages, and remove those that end."""
+        for output in step.sequences:
+            self._commit_sequence(output)
+        if self._speculator:
+            self._speculator.learn(step)
+        for output in step.sequences:
+            if output.finish_reason:
+                self.remove(output.scheduled.sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Take a sequence out for good. The result of any step that it has in flight will be dropped."""
+        sequence.is_removed = True
+        self._grammars.release(sequence)
+        if sequence in self.running:
+            self._evict(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def _reserve_for_running(self, may_preempt: bool) -> bool:
+        """Reserve each running sequence's next position. False if that would take a preemption, and may not.
+
+        Nothing is preempted while a step is in flight, since its rejected draft tokens may free enough pages.
+        """
         placed = 0
         while placed < len(self.running):
-            context = self.running[placed].context
-            if self._pool.reserve(context, len(context.tokens)):
+            sequence = self.running[placed]
+            length = min(len(sequence.tokens) + sequence.num_unseen, sequence.max_computed)
+            if self._pool.reserve(sequence.cache, length):
                 placed += 1
+            elif may_preempt:
+                self._preempt(self.running[-1])
             else:
-                newest = self.running.pop()
-                self._pool.free(newest.context)
-                self.waiting.appendleft(newest)
-                self.preemptions += 1
-                newest.preemptions += 1
+                return False
+        return True
 
     def _admit(self) -> None:
-        """A request enters only with room for its whole prompt, so that no prefill is thrown away."""
-        self._short_of_pages = False
-        tokens = sum(job.uncached for job in self.running)
-        while self.waiting and len(self.running) < self._most_requests and tokens < self._most_tokens:
-            job = self.waiting[0]
-            self._pool.reuse(job.context, job.unscored)
-            if not self._pool.reserve(job.context, len(job.context.tokens)):
-                self._pool.free(job.context)
-                self._short_of_pages = True
+        """Start waiting sequences. Each needs room for its whole prompt, so that no prefill is wasted."""
+        self._is_short_of_pages = False
+        num_tokens = sum(sequence.num_uncomputed for sequence in self.running) if self.waiting else 0
+        while self.waiting and self._free_rows and num_tokens < self._token_budget:
+            sequence = self.waiting[0]
+            # The prefix cache has no logits, so it stops short of the first token whose logits are needed.
+            first_needed = sequence.num_scored if sequence.scores_prompt else len(sequence.tokens) - 1
+            self._pool.reuse(sequence.cache, first_needed)
+            if not self._pool.reserve(sequence.cache, len(sequence.tokens)):
+                self._pool.free(sequence.cache)
+                self._is_short_of_pages = True
                 return
-            if not job.generated:
-                job.reused = job.context.cached
+            if not sequence.num_generated:
+                sequence.num_reused = sequence.cache.num_computed
+            sequence.row = self._free_rows.pop()
+            self._grammars.start(sequence)
             self.running.append(self.waiting.popleft())
-            tokens += job.uncached
+            num_tokens += sequence.num_uncomputed
+
+    def _divide_budget(self) -> list[ScheduledSequence]:
+        """Give each running sequence one token, and the rest of the budget to prompts in their order."""
+        self._grammars.wait_for_masks(len(self.running))
+        prefills = []
+        decodes = []
+        spare = self._token_budget - len(self.running)
+        for sequence in self.running:
+            if sequence.num_unseen and sequence.max_left <= 0:
+                continue  # the step in flight ends it
+            lacks_mask = sequence.guide is not None and not sequence.guide.masks
+            if sequence.is_decoding:
+                if not lacks_mask:
+                    decodes.append(ScheduledSequence(sequence, True, sequence.cache.num_computed, 1, True))
+                continue
+            # A prompt's last token waits until the grammar has said what may follow it.
+            available = sequence.num_uncomputed - 1 if lacks_mask else sequence.num_uncomputed
+            size = min(available, 1 + spare)
+            if size:
+                prefills.append(_prefill_chunk(sequence, size))
+                spare -= size - 1
+        return prefills + decodes
+
+    def _schedule_drafts(self, speculator: Speculator, plan: StepPlan) -> None:
+        """Add draft tokens and the drafter's prefill. Both take only free pages, and never preempt."""
+        for scheduled in plan.decodes:
+            wanted = speculator.sizer.max_block_size(scheduled.sequence)
+            scheduled.max_draft_tokens = self._reserve_draft_tokens(scheduled.sequence, wanted)
+        crowd = len(self.running) if self._is_short_of_pages else min(self.depth, self._max_running)
+        speculator.sizer.plan(plan, crowd)
+
+        drafter = self._drafter
+        if drafter and drafter.needs_host_tokens:
+            _wait_for_host_tokens(plan)
+        if drafter and drafter.pages:
+            spared = {scheduled.sequence for scheduled in plan.scheduled if scheduled.proposal}
+            for scheduled in plan.scheduled:
+                if scheduled.proposal and not drafter.pages.reserve(scheduled.proposal, spared):
+                    scheduled.proposal = None
+
+    def _reserve_draft_tokens(self, sequence: Sequence, wanted: int) -> int:
+        """Reserve the target's pages for up to `wanted` draft tokens. Returns how many there is room for."""
+        wanted = min(wanted, sequence.max_left - 1)
+        max_length = len(sequence.tokens) + sequence.num_unseen
+        if self._pool.reserve(sequence.cache, min(max_length + wanted, sequence.max_computed)):
+            return wanted
+        size = self._pool.max_reservable(sequence.cache) - max_length
+        self._pool.reserve(sequence.cache, max_length + size)
+        return size
+
+    def _commit_sequence(self, output: SequenceOutput) -> None:
+        scheduled = output.scheduled
+        sequence = scheduled.sequence
+        sequence.prompt_logprobs += output.prompt_logprobs
+        if not scheduled.samples_token:
+            return
+        sequence.num_unseen -= scheduled.max_new_tokens
+        output.tokens, output.finish_reason = sequence.append(output.tokens)
+        if output.finish_reason:
+            sequence.cache.disregard_pending_pass()
+
+        # The newest token has not been through the model.
+        self._pool.commit(sequence.cache, max(len(sequence.tokens) - 1, output.old_length))
+        if not sequence.num_unseen:
+            self._pool.trim(sequence.cache)
+        if self._drafter and self._drafter.pages:
+            num_right = sum(grade(scheduled.proposal.tokens, output.tokens[:-1])) if scheduled.proposal else 0
+            self._drafter.pages.commit(sequence, output.old_length + num_right)
+        if sequence.guide and not output.finish_reason:
+            sequence.guide.advance(output.tokens)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+        sequence.num_preemptions += 1
+
+    def _evict(self, sequence: Sequence) -> None:
+        """Give back all that a running sequence holds: its pages, the drafter's, and its row."""
+        if self._speculator:
+            self._flush_to_drafter(self._speculator, sequence)
+            self._speculator.release(sequence)
+        self._pool.free(sequence.cache)
+        self.running.remove(sequence)
+        self._free_rows.append(sequence.row)
+        sequence.is_uploaded = False
+
+    def _flush_to_drafter(self, speculator: Speculator, sequence: Sequence) -> None:
+        """Let the drafter prefill what it could not get again once the sequence's row is reused."""
+        drafter = self._drafter
+        request = speculator.sizer.prefill.last_request(sequence) if speculator.sizer.prefill else None
+        if drafter is None or request is None:
+            return
+        if drafter.pages is None or drafter.pages.reserve(request, spared=self.running):
+            drafter.submit([request])
+
+
+def _prefill_chunk(sequence: Sequence, size: int) -> ScheduledSequence:
+    start = sequence.cache.num_computed
+    scheduled = ScheduledSequence(sequence, False, start, size, samples_token=size == sequence.num_uncomputed)
+    if sequence.scores_prompt:  # less any tokens that were scored before a preemption
+        scheduled.tokens_to_score = sequence.request.prompt[sequence.num_scored + 1 : start + size + 1]
+    return scheduled
+
+
+def _wait_for_host_tokens(plan: StepPlan) -> None:
+    """For a drafter that needs the host's tokens: while it is in use, no step is launched ahead."""
+    for scheduled in plan.scheduled:
+        sequence = scheduled.sequence
+        drafts_now = scheduled.proposal is not None and scheduled.proposal.block_size > 0
+        drafts_next = (
+            scheduled.samples_token and not scheduled.is_decode and sequence.request.decision.block_size > 0
+        )
+        if drafts_now or drafts_next:
+            plan.overlaps_next = False
+        if drafts_now and sequence.num_unseen:
+            scheduled.proposal = None

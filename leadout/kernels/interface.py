@@ -8,12 +8,15 @@ a reply.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from leadout.kernels.constants import QUANT_GROUP_SIZE
+
+if TYPE_CHECKING:
+    from leadout.kernels.step import StepKernels
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid", "tanh"]
 # The activation of a gated MLP. "clamped" is the clamped SwiGLU of gpt-oss: see CLAMP_LIMIT.
@@ -195,6 +198,7 @@ class Kernels(Protocol):
 
     device: torch.device
     capturable: bool  # by a CUDA graph: no call waits for the device, and launches depend only on shapes
+    step: "StepKernels"
 
     def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
         """Copy a weight, [outputs, inputs], from the CPU into this back end's layout, keeping its dtype.

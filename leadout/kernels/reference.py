@@ -28,6 +28,8 @@ from leadout.kernels.interface import (
     SamplingMetadata,
     StateSlot,
 )
+from leadout.kernels.reference_step import ReferenceStepKernels
+from leadout.kernels.step import StepKernels
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
@@ -41,6 +43,7 @@ class ReferenceKernels:
     """Implements `Kernels` in plain torch, on any device. The KV cache is [slots, KV heads, head size]."""
 
     capturable = False
+    step: StepKernels = ReferenceStepKernels()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

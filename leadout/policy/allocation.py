@@ -1,54 +1,61 @@
-"""The arithmetic of a step: which guesses are worth the time that they add to it."""
+"""The arithmetic of a step: which draft tokens are worth the time that they add to it."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from operator import mul
 from typing import NamedTuple
+
+import numpy as np
 
 from leadout.policy.acceptance import confidence_bin
 from leadout.policy.costs import CostCurve
 
 
-class Offer(NamedTuple):
-    """The guesses that one request could have."""
+class Candidates(NamedTuple):
+    """The draft tokens that each request could have in a step."""
 
-    odds: Sequence[float]  # of each, given those before it
-    context: int
-    needs_drafting: bool = False
-    weight: float = 1.0  # up to 1: its claim on the step's time, beside the others'
+    probabilities: np.ndarray  # [requests, positions] given those before; 0 where there is no token
+    contexts: np.ndarray  # [requests] lengths in tokens
+    needs_drafter: np.ndarray  # [requests] false if the tokens are copied, or are drafted already
+    weights: np.ndarray  # [requests] up to 1: each request's claim on the step's time
 
 
 class Allocation(NamedTuple):
-    sizes: list[int]  # one for each offer
+    """How many of its candidates each request gets."""
+
+    sizes: np.ndarray  # [requests]
     rate: float  # expected tokens a second
 
 
 class StopThresholds(NamedTuple):
-    """Tells a drafter when it has become too unsure to go on.
+    """Tells a drafter when it has become too unsure of a block to go on with it.
 
-    A guess costs little in a pass that is run anyway, so each position has two floors for the probability
-    that the guesses before it all hold: one to be worth its own row, and one to be worth the whole pass.
+    A draft token costs little in a pass that is run anyway. So each position has two thresholds for the
+    probability that all the tokens before it are accepted.
     """
 
-    odds_by_confidence: Sequence[float]
-    joining: Sequence[float]
-    alone: Sequence[float]
+    probability_by_confidence: Sequence[float]
+    to_join_a_pass: Sequence[float]  # above this, the token repays its own row
+    to_run_a_pass: Sequence[float]  # above this, it repays a whole pass
 
-    def stake(self, confidences: Sequence[float]) -> float:
-        """The share of a pass that the next guess is worth. The pass is run if the stakes add up to 1."""
-        holding = math.prod(self.odds_by_confidence[confidence_bin(each)] for each in confidences)
-        joining, alone = self.joining[len(confidences)], self.alone[len(confidences)]
-        return (
-            1.0 if holding >= alone else (holding - joining) / (alone - joining) if holding > joining else 0.0
-        )
+    def marginal_gain(self, confidences: Sequence[float]) -> float:
+        """Expected gain of one more draft token, as a fraction of one draft pass's cost, from 0 to 1.
+
+        `confidences` are those of the block so far. A pass is worth running if the gains add up to 1.
+        """
+        survival = math.prod(self.probability_by_confidence[confidence_bin(value)] for value in confidences)
+        to_join = self.to_join_a_pass[len(confidences)]
+        to_run = self.to_run_a_pass[len(confidences)]
+        if survival >= to_run:
+            return 1.0
+        if survival <= to_join:
+            return 0.0
+        return (survival - to_join) / (to_run - to_join)
 
 
 @dataclass(frozen=True)
-class Pass:
-    """A target pass as it stands before any guess is added."""
+class StepModel:
+    """Predicts a step's time, starting from the target's pass as it stands without draft tokens."""
 
     verify: CostCurve
     draft: CostCurve
@@ -58,87 +65,97 @@ class Pass:
 
     @property
     def saturated(self) -> bool:
-        """From here on every token costs its full share of the pass, so even a sure guess gains nothing."""
+        """Whether every token costs its full share of the pass, so that no draft token can gain anything."""
         return self.tokens >= self.verify.sizes[-1]
 
-    def resized(self, tokens: int) -> "Pass":
+    @property
+    def plain_rate(self) -> float:
+        """Tokens a second without draft tokens."""
+        return self.tokens / self.verify.seconds(self.tokens, self.attended)
+
+    def resized(self, tokens: int) -> "StepModel":
+        """The same step with another number of requests, whose contexts are as long."""
         return replace(self, tokens=tokens, attended=self.attended * tokens // self.tokens)
 
-    def fastest(self, offers: Sequence[Offer]) -> Allocation:
-        """The most tokens a second, where each token of the pass is one request's next."""
-        return self._allocate(offers, None)
+    def allocate(self, candidates: Candidates, price: float | None = None) -> Allocation:
+        """Choose the draft tokens that give the most tokens a second.
 
-    def worthwhile(self, offers: Sequence[Offer], price: float) -> list[int]:
-        """The most tokens beyond the `price`, in tokens a second, that the time would earn elsewhere."""
-        return self._allocate(offers, price).sizes
-
-    def rates_in_unison(self, offer: Offer) -> list[float]:
-        """Tokens a second for each block size from 0, if every request in the pass takes this offer."""
-        gains = accumulate(accumulate(offer.odds, mul), initial=1.0)
-        return [
-            self.tokens * gain / time
-            for gain, time in zip(gains, self._times(offer, self.tokens), strict=True)
-        ]
-
-    def guess_costs(self, offer: Offer, peers: int, price: float, stake: float | None = None) -> list[float]:
-        """In tokens: what each further guess costs this request, if `peers` requests make it together.
-
-        It bears `stake` of the drafter's pass for one row, and otherwise an equal share.
+        With a `price`, in tokens a second, it chooses those that give the most tokens beyond what their
+        time would earn at that price. Tokens are added from the likeliest down. Costs rise in steps, so
+        every stopping point is tried.
         """
-        extra = 0.0 if stake is None else (stake - 1 / peers) * self.draft.seconds(1)
-        shares = (max(more - less, 0.0) / peers + extra for less, more in pairwise(self._times(offer, peers)))
-        return [share * price / offer.weight for share in shares]
+        num_requests = len(candidates.contexts)
+        survival = candidates.probabilities.cumprod(axis=1).T  # by position first, which breaks ties
+        priorities = (survival * candidates.weights).ravel()
+        order = (-priorities).argsort(kind="stable")[: np.count_nonzero(priorities)]
+        if not len(order):
+            return Allocation(np.zeros(num_requests, np.int64), self.plain_rate)
+        positions, requests = np.divmod(order, num_requests)
 
-    def _times(self, offer: Offer, peers: int) -> list[float]:
-        """Of the whole step, for each block size from 0."""
-        passes = (self.draft.guessing(at, peers, peers * offer.context) for at in range(len(offer.odds)))
-        drafting = [*accumulate(passes, initial=self.delay)]
-        return [
-            self.verify.seconds(self.tokens + peers * size, self.attended + peers * size * offer.context)
-            + (drafting[size] if size and offer.needs_drafting else 0.0)
-            for size in range(len(offer.odds) + 1)
-        ]
+        contexts = candidates.contexts[requests]
+        tokens = self.tokens + survival.ravel()[order].cumsum()
+        sizes = np.arange(self.tokens + 1, self.tokens + len(order) + 1)
+        seconds = self.verify.seconds_of(sizes, self.attended + contexts.cumsum())
+        drafted = candidates.needs_drafter[requests]
+        if drafted.any():
+            seconds += self._drafting_seconds(positions, contexts, drafted)
 
-    def _allocate(self, offers: Sequence[Offer], price: float | None) -> Allocation:
-        """Adds guesses from the likeliest down. Costs rise in steps, so every stopping point is tried."""
-        ranked = sorted(
-            (-holding * offer.weight, position, index, holding)
-            for index, offer in enumerate(offers)
-            for position, holding in enumerate(accumulate(offer.odds, mul))
-        )
-        gained, attended, drafting = float(self.tokens), self.attended, 0.0
-        rows: Counter[int] = Counter()  # in the drafter's pass for each position
-        outcomes = [(gained, self.verify.seconds(self.tokens, attended))]
-        for count, (_, position, index, holding) in enumerate(ranked, 1):
-            gained += holding
-            attended += offers[index].context
-            if offers[index].needs_drafting:
-                drafting += self.draft.guessing(position, rows[position] + 1, offers[index].context)
-                drafting += (0.0 if rows else self.delay) - self.draft.guessing(position, rows[position])
-                rows[position] += 1
-            outcomes.append((gained, self.verify.seconds(self.tokens + count, attended) + drafting))
-        scores = [tokens / time if price is None else tokens - price * time for tokens, time in outcomes]
-        best = scores.index(max(scores))
-        sizes = Counter(index for _, _, index, _ in ranked[:best])
-        return Allocation(
-            [sizes[index] for index in range(len(offers))], outcomes[best][0] / outcomes[best][1]
-        )
+        plain_seconds = self.verify.seconds(self.tokens, self.attended)
+        if price is None:
+            gains = tokens / seconds - self.tokens / plain_seconds
+        else:
+            gains = tokens - self.tokens - price * (seconds - plain_seconds)
+        best = int(gains.argmax())
+        if gains[best] <= 0:
+            return Allocation(np.zeros(num_requests, np.int64), self.plain_rate)
+        chosen = np.bincount(requests[: best + 1], minlength=num_requests)
+        return Allocation(chosen, float(tokens[best] / seconds[best]))
+
+    def token_costs(
+        self, candidates: Candidates, peers: int, price: float, share: float | None = None
+    ) -> np.ndarray:
+        """What each further draft token costs its request, in tokens at `price`: [requests, positions].
+
+        It supposes that `peers` requests take the same number. Each bears `share` of the fixed cost of a
+        draft pass, or by default an equal share.
+        """
+        sizes = np.arange(candidates.probabilities.shape[1] + 1)
+        attended = peers * candidates.contexts[:, None]
+        seconds = self.verify.seconds_of(self.tokens + peers * sizes, self.attended + attended * sizes)
+        draft_passes = self.draft.draft_seconds_of(sizes[:-1], np.array(peers), attended)
+        seconds[:, 1:] += (self.delay + draft_passes.cumsum(axis=1)) * candidates.needs_drafter[:, None]
+        costs = np.maximum(seconds[:, 1:] - seconds[:, :-1], 0.0) / peers
+        if share is not None:
+            costs += (share - 1 / peers) * self.draft.seconds(1)
+        return costs * (price / candidates.weights[:, None])
+
+    def _drafting_seconds(
+        self, positions: np.ndarray, contexts: np.ndarray, drafted: np.ndarray
+    ) -> np.ndarray:
+        """The drafter's time for the first 1, 2, ... of some tokens, of which it makes the `drafted`."""
+        in_pass = (positions[:, None] == np.arange(positions.max() + 1)) & drafted[:, None]
+        rows = in_pass.cumsum(axis=0)[np.arange(len(positions)), positions]  # of its pass, counting itself
+        added = self.draft.draft_seconds_of(positions, rows, contexts)
+        added -= self.draft.draft_seconds_of(positions, rows - 1)
+        return (added * drafted).cumsum() + self.delay * np.logical_or.accumulate(drafted)
 
 
-def net_value(odds: Sequence[float], costs: Sequence[float]) -> float:
-    """In tokens: what the best number of these guesses gains over none."""
-    gains = (holding - cost for holding, cost in zip(accumulate(odds, mul), costs, strict=True))
-    return max(accumulate(gains, initial=0.0))
+def net_gains(probabilities: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """For each request, the tokens that its best number of draft tokens gains over none, after `costs`."""
+    gains = (probabilities.cumprod(axis=1) - costs).cumsum(axis=1)
+    return np.maximum(gains.max(axis=1), 0.0)
 
 
-def floors(odds: Sequence[float], costs: Sequence[float]) -> list[float]:
-    """For each guess, the least that those before it must hold for going on from there to pay."""
-    return [
-        min(
-            spent / gained
-            for spent, gained in zip(
-                accumulate(costs[j:]), accumulate(accumulate(odds[j:], mul)), strict=True
-            )
-        )
-        for j in range(len(odds))
-    ]
+def break_even_survival(probabilities: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """For each position, how likely the tokens before it must be for drafting on from there to pay.
+
+    The arguments and the result are [requests, positions]. The result is infinite where there is no token.
+    """
+    num_positions = probabilities.shape[1]
+    # [from, to]: whether a stretch of the block from one position to another exists.
+    stretch = np.arange(num_positions)[:, None] <= np.arange(num_positions)
+    survival = np.where(stretch, probabilities[:, None, :], 1.0).cumprod(axis=2) * stretch
+    gained = survival.cumsum(axis=2)
+    spent = (costs[:, None, :] * stretch).cumsum(axis=2)
+    ratios = np.divide(spent, gained, out=np.full_like(spent, np.inf), where=survival > 0)
+    return ratios.min(axis=2)

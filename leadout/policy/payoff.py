@@ -1,49 +1,64 @@
-"""What speculation has been worth: lately, and over a time long enough to give up on a drafter."""
+"""What speculation has been worth: recently, and over a time long enough to give up on a drafter."""
 
 import logging
+from dataclasses import dataclass
 
 logger = logging.getLogger(__name__)
 
-_LONG_TIME_S = 600.0  # of decoding; an idle server proves nothing
-_LEAST_SAVING = 0.01
-_HALF_LIFE_S = 10.0  # of decoding
+# Both count time spent decoding, since an idle server proves nothing.
+_HALF_LIFE_S = 10.0
+_REVIEW_PERIOD_S = 600.0
+_MIN_SAVING = 0.01  # of the period
 
 
+@dataclass
 class RecentStats:
-    """Fading sums over the last steps, for the operator to read."""
+    """Exponentially fading sums over the last steps, for the operator to read."""
 
-    def __init__(self) -> None:
-        self._sums = [0.0] * 5
+    blocks: float = 0.0
+    verified: float = 0.0  # draft tokens
+    accepted: float = 0.0
+    seconds: float = 0.0
+    plain_seconds: float = 0.0  # that as many tokens would have taken without speculation
 
-    def note_step(self, blocks: int, guesses: int, accepted: int, seconds: float, plain: float) -> None:
-        """`plain` is what the step's tokens would have taken with no guesses."""
-        kept, news = 0.5 ** (seconds / _HALF_LIFE_S), (blocks, guesses, accepted, seconds, plain)
-        self._sums = [total * kept + new for total, new in zip(self._sums, news, strict=True)]
+    def note_step(
+        self, blocks: int, verified: int, accepted: int, seconds: float, plain_seconds: float
+    ) -> None:
+        kept = 0.5 ** (seconds / _HALF_LIFE_S)
+        self.blocks = kept * self.blocks + blocks
+        self.verified = kept * self.verified + verified
+        self.accepted = kept * self.accepted + accepted
+        self.seconds = kept * self.seconds + seconds
+        self.plain_seconds = kept * self.plain_seconds + plain_seconds
 
     def figures(self) -> dict[str, float | None]:
-        blocks, guesses, accepted, seconds, plain = self._sums
+        """The fields of `/status`. Each is None until there is something to measure."""
         return {
-            "block_size": guesses / blocks if blocks else None,
-            "acceptance": accepted / guesses if guesses >= 1 else None,
-            "speedup": plain / seconds if seconds else None,
+            "block_size": self.verified / self.blocks if self.blocks else None,
+            "acceptance": self.accepted / self.verified if self.verified >= 1 else None,
+            "speedup": self.plain_seconds / self.seconds if self.seconds else None,
         }
 
 
 class Payoff:
-    def __init__(self) -> None:
-        self._spent = self._saved = 0.0
+    """Logs a warning after each long period in which the drafter saved next to nothing."""
 
-    def note_step(self, seconds: float, saved: float) -> None:
-        """`saved` is what the drafter's accepted guesses would have taken, less what all of them cost."""
-        self._spent += seconds
-        self._saved += saved
-        if self._spent < _LONG_TIME_S:
+    def __init__(self) -> None:
+        self._spent_s = 0.0
+        self._saved_s = 0.0
+
+    def note_step(self, seconds: float, saved_s: float) -> None:
+        """`saved_s` is what the drafter's accepted tokens would have taken, less what all of them cost."""
+        self._spent_s += seconds
+        self._saved_s += saved_s
+        if self._spent_s < _REVIEW_PERIOD_S:
             return
-        if self._saved < _LEAST_SAVING * self._spent:
+        if self._saved_s < _MIN_SAVING * self._spent_s:
             logger.warning(
                 "The drafter has not paid for itself: it saved %+.1f s in the last %.0f s of decoding. "
                 "Try another drafter, or remove speculative_config to free its memory.",
-                self._saved,
-                self._spent,
+                self._saved_s,
+                self._spent_s,
             )
-        self._spent = self._saved = 0.0
+        self._spent_s = 0.0
+        self._saved_s = 0.0

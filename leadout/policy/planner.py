@@ -1,181 +1,289 @@
-"""`policy: auto`. Each step it decides who drafts, who copies and who goes without."""
+"""`policy: auto`. Each step it decides which requests draft, which copy from their context, and how much."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
-from leadout.policy.acceptance import Acceptance, RequestBias, confidence_bin
+import numpy as np
+
+from leadout.policy.acceptance import NUM_CONFIDENCE_BINS, Acceptance, confidence_bin, with_biases
 from leadout.policy.admission import Forecast
-from leadout.policy.allocation import Offer, Pass, StopThresholds, floors, net_value
+from leadout.policy.allocation import Candidates, StepModel, StopThresholds, break_even_survival, net_gains
 
-_IN_STEP = 2  # a drafter that drafted the last step is at most this many tokens behind
+PROBE_WINDOW = 48  # a probe prefills at most this many tokens, so its cost does not grow with the pause
+
+_MAX_LAG_IN_STEP = 2  # a drafter that drafted in the last step is at most this many tokens behind
 _MARGIN_TO_START = 1.05  # drafting must promise this gain to start, but none to go on, so it cannot flap
-_PROBE_SHARE = 0.01  # of the time spent without drafting
-_PROBE_WINDOW = 48  # a probe reads at most this many tokens, so its cost does not grow with the pause
-_HOPEFUL_ODDS, _HOPEFUL_LEVEL = 0.8, 0.5  # what a probe might find: good guesses, at half the timed cost
-_TYPICAL_CONTEXT, _FIRST_TYPICAL_REPLY, _REPLIES_REMEMBERED = 256, 128.0, 10
+_PROBE_TIME_SHARE = 0.01  # of the time spent without drafting
+# The best that a probe might find: this acceptance, at this fraction of the drafter's timed cost.
+_HOPEFUL_PROBABILITY = 0.8
+_HOPEFUL_COST_LEVEL = 0.5
+_TYPICAL_CONTEXT = 256
+_INITIAL_TYPICAL_REPLY = 128.0
+_REPLIES_REMEMBERED = 10
 
 
-@dataclass(frozen=True)
-class Stream:
-    """A request as the planner sees it."""
+class RequestView(NamedTuple):
+    """A decoding request, as the planner sees it."""
 
-    limit: int  # the most guesses that the drafter could make for it in this step
+    draft_limit: int  # the most tokens that the drafter could make for it in this step
     context: int
-    lag: int  # tokens that the drafter has yet to read
+    lag: int  # tokens that the drafter has yet to prefill
     generated: int
     left: int  # tokens until its length limit
-    copy_confidences: Sequence[float]  # of the guesses that could be copied from its context
-    drafter_lean: RequestBias
-    copy_lean: RequestBias
-    weight: float = 1.0
+    copy_limit: int = 0  # the most tokens that could be copied from its context
+    match_length: int = 0  # of the n-gram that those would follow
+    position_bias: float = 0.0  # from the drafter's `RequestBias`, like the next
+    confidence_bias: float = 0.0
+    copy_bias: float = 0.0
 
 
-class Order(NamedTuple):
-    """What to ask of the drafter for one stream. With size 0, the stream offers its copied guesses."""
+class RequestArrays:
+    """The fields of several `RequestView`s, as an array for each."""
 
-    size: int = 0
-    patience: StopThresholds | None = None
-    probe: bool = False
-    offset: int = 0  # tokens at the start that a probe leaves out
+    def __init__(self, views: Sequence[RequestView], typical_reply: float) -> None:
+        columns = np.fromiter(chain.from_iterable(views), np.float64).reshape(len(views), -1).T
+        (
+            self.draft_limits,
+            self.contexts,
+            self.lags,
+            self.generated,
+            self.left,
+            self.copy_limits,
+            self.match_lengths,
+            self.position_biases,
+            self.confidence_biases,
+            self.copy_biases,
+        ) = columns
+        # Those nearest their limits are discounted. Otherwise the hardest would finish last, and alone.
+        likely_left = np.minimum(self.left, typical_reply)
+        self.weights: np.ndarray = np.minimum(likely_left * (len(views) / likely_left.sum()), 1.0)
+
+
+class DraftPlan(NamedTuple):
+    """The planner's choice for one step. The lists have an entry for each request."""
+
+    draft_sizes: list[int]  # to ask of the drafter
+    copy_sizes: list[int]  # to copy from the context
+    thresholds: dict[int, StopThresholds]  # by request, if the drafter may stop early
+    probe: int | None  # the request to try one draft token on, only to learn whether it is right
+    price: float  # of time, in tokens a second
 
 
 class Planner:
+    """Spends each step's time where it buys the most tokens. docs/architecture.md gives the formula."""
+
     def __init__(self, largest_block: int, smallest_block: int, clock: Callable[[], float]) -> None:
-        self._largest_block, self._smallest_block = largest_block, smallest_block
-        self.drafted, self.copied = Acceptance(largest_block, clock), Acceptance(largest_block, clock)
-        self._typical_reply, self._replies = _FIRST_TYPICAL_REPLY, 0
-        self._probe_credit = 0.0
+        self._largest_block = largest_block
+        self._smallest_block = smallest_block
+        self._positions = np.arange(largest_block)
+        self.drafted = Acceptance(largest_block, clock)
+        self.copied = Acceptance(largest_block, clock)
+        self._typical_reply = _INITIAL_TYPICAL_REPLY
+        self._num_replies = 0
+        self._probe_credit_s = 0.0
 
-    def plan(self, streams: Sequence[Stream], this: Pass, steady: Pass) -> tuple[list[Order], float]:
-        """An order for each stream, and the price of time in tokens a second.
+    def plan(
+        self, views: Sequence[RequestView], step: StepModel, steady: StepModel, stops_early: bool
+    ) -> DraftPlan:
+        """Choose each request's source of draft tokens, and their number.
 
-        `steady` sets that price. It is the pass once every prompt now in hand is decoding.
+        `steady` is the step once every prompt now in hand is decoding, and it sets the price of time.
+        If the drafter `stops_early`, its sizes are upper limits, and `trim` has the last word.
         """
-        orders, streams = [Order()] * len(streams), self._weighed(streams)
-        if not streams or steady.saturated:
-            return orders, steady.fastest([]).rate
-        odds = [self.drafted.by_position(stream.drafter_lean) for stream in streams]
-        offers, price = self._choose_sources(streams, odds, steady, self.drafted.trust)
-        sizes = this.worthwhile(offers, price)
-        chosen = [
-            i for i, offer in enumerate(offers) if offer.needs_drafting and sizes[i] >= self._smallest_block
-        ]
-        for i in chosen:
-            joining, alone = (
-                floors(offers[i].odds, this.guess_costs(offers[i], len(chosen), price, stake))
-                for stake in (0, 1)
-            )
-            orders[i] = self._order(streams[i], sizes[i], joining, alone)
-        if not chosen and (probed := self._choose_probe(streams, steady)) is not None:
-            offset = streams[probed].context - _PROBE_WINDOW if streams[probed].lag > _PROBE_WINDOW else 0
-            orders[probed] = Order(1, probe=True, offset=offset)
-        return orders, price
+        nothing = [0] * len(views)
+        if not views or steady.saturated:
+            return DraftPlan(nothing, nothing, {}, None, steady.plain_rate)
+        requests = RequestArrays(views, self._typical_reply)
+        probabilities = with_biases(self.drafted.by_position(), requests.position_biases)
+        candidates, price = self._choose_sources(requests, probabilities, steady, self.drafted.trust)
+
+        sizes = step.allocate(candidates, price).sizes
+        sizes[sizes < self._smallest_block] = 0
+        draft_sizes = sizes * candidates.needs_drafter
+        copy_sizes = (sizes - draft_sizes).tolist()
+        if not draft_sizes.any():
+            return DraftPlan(nothing, copy_sizes, {}, self._choose_probe(requests, steady), price)
+        if not stops_early:
+            return DraftPlan(draft_sizes.tolist(), copy_sizes, {}, None, price)
+        limits, thresholds = self._stop_thresholds(requests, candidates, draft_sizes, step, price)
+        return DraftPlan(limits, copy_sizes, thresholds, None, price)
 
     def trim(
-        self, streams: Sequence[Stream], drafts: Sequence[Sequence[float]], this: Pass, price: float
+        self,
+        views: Sequence[RequestView],
+        confidences: Sequence[Sequence[float]],
+        step: StepModel,
+        price: float,
     ) -> list[int]:
-        """How many guesses to verify, given the confidences of those drafted, or else of those copied."""
-        offers = [
-            Offer(_odds(self.drafted, stream.drafter_lean, draft), stream.context, weight=stream.weight)
-            if draft
-            else self._copy_offer(stream)
-            for stream, draft in zip(self._weighed(streams), drafts, strict=True)
-        ]
-        return [size if size >= self._smallest_block else 0 for size in this.worthwhile(offers, price)]
+        """How many tokens to verify for each request, now that the drafter's `confidences` are known.
 
-    def note_probe(self, seconds: float) -> None:
-        self._probe_credit -= seconds
+        For a request that has none, it is how many to copy.
+        """
+        requests = RequestArrays(views, self._typical_reply)
+        candidates = self._copy_candidates(requests)
+        by_bin = with_biases(self.drafted.by_confidence(), requests.confidence_biases)
+        for index, block in enumerate(confidences):
+            if block:
+                bins = [confidence_bin(confidence) for confidence in block]
+                candidates.probabilities[index, : len(block)] = by_bin[index, bins]
+                candidates.probabilities[index, len(block) :] = 0
+        sizes = step.allocate(candidates, price).sizes
+        sizes[sizes < self._smallest_block] = 0
+        return sizes.tolist()
 
-    def note_reply(self, tokens: int) -> None:
-        self._replies += 1
-        self._typical_reply += (max(tokens, 1) - self._typical_reply) / min(
-            self._replies, _REPLIES_REMEMBERED
-        )
+    def is_prefill_worthwhile(self, view: RequestView, steady: StepModel) -> bool:
+        """Whether a request that is still in prefill is likely to repay the drafter's prefill too."""
+        if steady.saturated:
+            return False
+        rates = self._rates_in_unison(steady, np.array([steady.tokens]), view.context)[0]
+        saving_s = 1 / rates[0] - _MARGIN_TO_START / rates[self._smallest_block :].max()
+        requests = RequestArrays([view], self._typical_reply)
+        return bool(self._repays_prefill(requests, steady, saving_s, self.drafted.trust)[0])
 
-    def forecast(self, empty: Pass, deepest: int) -> Forecast:
-        offer = Offer(self.drafted.by_position(RequestBias()), _TYPICAL_CONTEXT, needs_drafting=True)
-        sizes, savings = [], []
-        for depth in range(1, deepest + 1):
-            rates = replace(empty, tokens=depth, attended=depth * offer.context).rates_in_unison(offer)
+    def forecast(self, empty: StepModel, max_depth: int) -> Forecast:
+        """The best block size for a typical request at each queue depth, for admission to decide by."""
+        sizes = []
+        savings = []
+        for rates in self._rates_in_unison(empty, np.arange(1, max_depth + 1), _TYPICAL_CONTEXT).tolist():
             size = max(range(self._smallest_block, len(rates)), key=rates.__getitem__)
             if rates[size] < _MARGIN_TO_START * rates[0]:
                 break
             sizes.append(size)
             savings.append(1 / rates[0] - 1 / rates[size])
-        catch_up = empty.draft.reading(_TYPICAL_CONTEXT) / _TYPICAL_CONTEXT
-        return Forecast(tuple(sizes), tuple(savings), catch_up, offer.odds[0])
+        catch_up = empty.draft.prefill_seconds(_TYPICAL_CONTEXT) / _TYPICAL_CONTEXT
+        return Forecast(tuple(sizes), tuple(savings), catch_up, self.typical_acceptance()[0])
+
+    def typical_acceptance(self) -> list[float]:
+        """The probability of the drafter's token at each position, for a request with no bias."""
+        return with_biases(self.drafted.by_position(), np.zeros(1))[0].tolist()
+
+    def note_probe(self, seconds: float) -> None:
+        """Charge a probe's time to the budget for probes."""
+        self._probe_credit_s -= seconds
+
+    def note_reply(self, tokens: int) -> None:
+        """Update the typical length of a reply with one that has ended."""
+        self._num_replies += 1
+        error = max(tokens, 1) - self._typical_reply
+        self._typical_reply += error / min(self._num_replies, _REPLIES_REMEMBERED)
 
     def _choose_sources(
-        self, streams: Sequence[Stream], odds: Sequence[Sequence[float]], steady: Pass, trust: float
-    ) -> tuple[list[Offer], float]:
-        """Each stream's offer, given the drafter's odds for it, and the rate that they reach together."""
-        copies = [self._copy_offer(stream) for stream in streams]
-        drafts = [
-            Offer(each[: stream.limit], stream.context, needs_drafting=True, weight=stream.weight)
-            for stream, each in zip(streams, odds, strict=True)
-        ]
-        price = steady.fastest(drafts).rate
-
-        def value(offer: Offer) -> float:
-            return net_value(offer.odds, steady.guess_costs(offer, len(streams), price))
-
-        offers = [
-            max(copy, draft, key=value) if copy.odds else draft
-            for copy, draft in zip(copies, drafts, strict=True)
-        ]
-        without, with_drafts = steady.fastest(copies).rate, steady.fastest(offers).rate
-        saving = 1 / without - _MARGIN_TO_START / with_drafts
-        for i, stream in enumerate(streams):
-            # A long catch-up is not staked on a mere hope. A short one is the way to find out.
-            expected = saving * (trust if stream.lag > 2 * _PROBE_WINDOW else 1)
-            if not (
-                with_drafts > without if stream.lag <= _IN_STEP else self._repays(stream, steady, expected)
-            ):
-                offers[i] = copies[i]
-        return offers, steady.fastest(offers).rate
-
-    def _weighed(self, streams: Sequence[Stream]) -> list[Stream]:
-        """Discounts those nearest their limits. Otherwise the hardest would finish last and alone."""
-        lefts = [min(stream.left, self._typical_reply) for stream in streams]
-        mean = sum(lefts) / max(len(lefts), 1)
-        return [
-            replace(stream, weight=min(left / mean, 1.0)) for stream, left in zip(streams, lefts, strict=True)
-        ]
-
-    def _repays(self, stream: Stream, steady: Pass, saving: float) -> bool:
-        """Whether the rest of the reply, at `saving` seconds a token, wins back the drafter's catching up."""
-        likely_left = max(self._typical_reply - stream.generated, self._typical_reply / 2, stream.generated)
-        catch_up = steady.draft.reading(stream.lag, stream.lag * (stream.context - stream.lag // 2))
-        return min(stream.left, likely_left) * saving > max(catch_up - steady.draft.reading(1), 0)
-
-    def _order(self, stream: Stream, planned: int, joining: list[float], alone: list[float]) -> Order:
-        """A sure drafter may go beyond the planned size, and an unsure one stops short of it."""
-        size = next((j for j in range(planned, len(joining)) if joining[j] > 1), len(joining))
-        alone[: self._smallest_block] = [0.0] * self._smallest_block
-        return Order(size, StopThresholds(self.drafted.by_confidence(stream.drafter_lean), joining, alone))
-
-    def _choose_probe(self, streams: Sequence[Stream], steady: Pass) -> int | None:
-        """The stream to try the drafter on, if the budget allows and good news could make drafting pay."""
-        cost = replace(steady.draft, level=min(steady.draft.level, 1.0)).seconds(_PROBE_WINDOW)
-        earned = _PROBE_SHARE * steady.verify.seconds(steady.tokens, steady.attended)
-        self._probe_credit = min(self._probe_credit + earned, cost)
-        if self._probe_credit < cost:
-            return None
-        cheaper = replace(steady.draft, level=min(steady.draft.level, _HOPEFUL_LEVEL))
-        hopes = [[_HOPEFUL_ODDS] * self._largest_block] * len(streams)
-        offers, _ = self._choose_sources(streams, hopes, replace(steady, draft=cheaper, delay=0.0), trust=1.0)
-        promising = (i for i, offer in enumerate(offers) if offer.needs_drafting and offer.odds)
-        return min(promising, key=lambda i: streams[i].lag, default=None)
-
-    def _copy_offer(self, stream: Stream) -> Offer:
-        return Offer(
-            _odds(self.copied, stream.copy_lean, stream.copy_confidences),
-            stream.context,
-            weight=stream.weight,
+        self, requests: RequestArrays, probabilities: np.ndarray, steady: StepModel, trust: float
+    ) -> tuple[Candidates, float]:
+        """Each request's candidates, from the drafter or copied, and the rate that they reach together."""
+        copies = self._copy_candidates(requests)
+        can_copy = requests.copy_limits > 0
+        drafts = copies._replace(
+            probabilities=probabilities * (self._positions < requests.draft_limits[:, None]),
+            needs_drafter=requests.draft_limits > 0,
         )
+        prefers_drafter = drafts.needs_drafter
+        rate_with_drafter = steady.allocate(drafts).rate
+        rate_without = steady.plain_rate
+        if can_copy.any():
+            copy_gains, draft_gains = (
+                net_gains(source.probabilities, steady.token_costs(source, len(can_copy), rate_with_drafter))
+                for source in (copies, drafts)
+            )
+            prefers_drafter = prefers_drafter & (~can_copy | (draft_gains > copy_gains))
+            rate_with_drafter = steady.allocate(_either(prefers_drafter, drafts, copies)).rate
+            rate_without = steady.allocate(copies).rate
+
+        pays = np.full(len(can_copy), rate_with_drafter > rate_without)
+        behind = requests.lags > _MAX_LAG_IN_STEP
+        if behind.any():
+            saving_s = 1 / rate_without - _MARGIN_TO_START / rate_with_drafter
+            pays = np.where(behind, self._repays_prefill(requests, steady, saving_s, trust), pays)
+        uses_drafter = prefers_drafter & pays
+        if not uses_drafter.any():
+            return copies, rate_without
+        candidates = _either(uses_drafter, drafts, copies)
+        if (uses_drafter == prefers_drafter).all():
+            return candidates, rate_with_drafter
+        return candidates, steady.allocate(candidates).rate
+
+    def _repays_prefill(
+        self, requests: RequestArrays, steady: StepModel, saving_s: float, trust: float
+    ) -> np.ndarray:
+        """Whether the rest of each reply, at `saving_s` a token, wins back the drafter's catching up."""
+        # A long prefill is not risked on an estimate without evidence. A short one is the way to find out.
+        expected_s = saving_s * np.where(requests.lags > 2 * PROBE_WINDOW, trust, 1.0)
+        typical = self._typical_reply
+        likely_left = np.maximum(np.maximum(typical - requests.generated, typical / 2), requests.generated)
+        attended = requests.lags * (requests.contexts - requests.lags // 2)
+        if steady.draft.block_rows:
+            prefill_s = steady.draft.seconds_of(requests.lags) * steady.draft.prefill_fraction
+        else:
+            prefill_s = steady.draft.seconds_of(requests.lags, attended)
+        extra_s = np.maximum(prefill_s - steady.draft.prefill_seconds(1), 0.0)
+        return np.minimum(requests.left, likely_left) * expected_s > extra_s
+
+    def _stop_thresholds(
+        self,
+        requests: RequestArrays,
+        candidates: Candidates,
+        sizes: np.ndarray,
+        step: StepModel,
+        price: float,
+    ) -> tuple[list[int], dict[int, StopThresholds]]:
+        """Size limits and thresholds by which a sure drafter goes beyond `sizes`, and an unsure one stops."""
+        drafting = sizes.nonzero()[0].tolist()
+        to_join, to_run = (
+            break_even_survival(
+                candidates.probabilities, step.token_costs(candidates, len(drafting), price, share)
+            )
+            for share in (0.0, 1.0)
+        )
+        to_run[:, : self._smallest_block] = 0.0
+        allowed = (self._positions < sizes[:, None]) | (to_join <= 1)
+        limits = np.logical_and.accumulate(allowed, axis=1).sum(axis=1) * (sizes > 0)
+        by_bin = with_biases(self.drafted.by_confidence(), requests.confidence_biases)
+        thresholds = {
+            index: StopThresholds(by_bin[index].tolist(), to_join[index].tolist(), to_run[index].tolist())
+            for index in drafting
+        }
+        return limits.tolist(), thresholds
+
+    def _choose_probe(self, requests: RequestArrays, steady: StepModel) -> int | None:
+        """The request to try the drafter on, if the budget allows and good news could make drafting pay."""
+        cost_s = steady.draft.seconds(PROBE_WINDOW) / max(steady.draft.level, 1.0)
+        earned_s = _PROBE_TIME_SHARE * steady.verify.seconds(steady.tokens, steady.attended)
+        self._probe_credit_s = min(self._probe_credit_s + earned_s, cost_s)
+        if self._probe_credit_s < cost_s or not requests.draft_limits.any():
+            return None
+        cheaper = replace(steady.draft, level=min(steady.draft.level, _HOPEFUL_COST_LEVEL))
+        hopeful_step = replace(steady, draft=cheaper, delay=0.0)
+        hopes = np.full((len(requests.lags), self._largest_block), _HOPEFUL_PROBABILITY)
+        candidates, _ = self._choose_sources(requests, hopes, hopeful_step, trust=1.0)
+        if not candidates.needs_drafter.any():
+            return None
+        return int(np.where(candidates.needs_drafter, requests.lags, np.inf).argmin())
+
+    def _copy_candidates(self, requests: RequestArrays) -> Candidates:
+        """The tokens that each request could copy from its context."""
+        num_requests = len(requests.contexts)
+        probabilities = np.zeros((num_requests, self._largest_block))
+        if requests.copy_limits.any():
+            matched = requests.match_lengths[:, None] + self._positions
+            bins = (NUM_CONFIDENCE_BINS * (matched / (matched + 2))).astype(np.int64)  # as `copy_confidence`
+            probabilities = with_biases(np.array(self.copied.by_confidence())[bins], requests.copy_biases)
+            probabilities *= self._positions < requests.copy_limits[:, None]
+        return Candidates(probabilities, requests.contexts, np.zeros(num_requests, bool), requests.weights)
+
+    def _rates_in_unison(self, step: StepModel, depths: np.ndarray, context: int) -> np.ndarray:
+        """Tokens a second, [depths, block sizes from 0], if so many typical requests all draft alike."""
+        survival = np.cumprod([1.0, *self.typical_acceptance()])
+        peers = depths[:, None]
+        attended = peers * context
+        sizes = np.arange(self._largest_block + 1)
+        seconds = step.verify.seconds_of(peers * (1 + sizes), attended * (1 + sizes))
+        seconds[:, 1:] += step.delay + step.draft.draft_seconds_of(self._positions, peers, attended).cumsum(1)
+        return peers * survival.cumsum() / seconds
 
 
-def _odds(source: Acceptance, lean: RequestBias, confidences: Sequence[float]) -> list[float]:
-    table = source.by_confidence(lean) if confidences else []
-    return [table[confidence_bin(confidence)] for confidence in confidences]
+def _either(uses_drafter: np.ndarray, drafts: Candidates, copies: Candidates) -> Candidates:
+    """Each request's `drafts` where it uses the drafter, and otherwise its `copies`."""
+    probabilities = np.where(uses_drafter[:, None], drafts.probabilities, copies.probabilities)
+    return copies._replace(probabilities=probabilities, needs_drafter=uses_drafter)

@@ -11,13 +11,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leadout.engine.worker.passes import DRAW_DTYPES
 from leadout.kernels.backends import kernels_for
 from leadout.kernels.interface import SamplingMetadata
 from leadout.training.feature_cache import Example
 from leadout.training.methods import TrainableDrafter
 
 _ANCHORS_PER_PASS = 128
+_METADATA_DTYPES = (
+    torch.float32,
+    torch.int64,
+    torch.float32,
+    torch.int64,
+    torch.int64,
+)  # of `SamplingMetadata`
 
 
 @dataclass
@@ -120,6 +126,6 @@ class Evaluator:
         columns = zip(*rows, strict=True)
         fields = [
             torch.tensor(column, dtype=dtype, device=logits.device)
-            for column, dtype in zip(columns, DRAW_DTYPES, strict=True)
+            for column, dtype in zip(columns, _METADATA_DTYPES, strict=True)
         ]
         return self._kernels.sample(logits, SamplingMetadata(*fields))[0].tolist()

@@ -3,18 +3,18 @@
 The hidden states are captured from the forward passes that generate the replies, so none is computed twice.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from leadout.engine.engine import Engine
-from leadout.engine.kv_cache.pages import Context
 from leadout.engine.request import Request
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.input_batch import Drawn, Run
+from leadout.engine.sequence import Sequence
+from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.costs import CostCurve
@@ -36,10 +36,11 @@ def generate_examples(
     `should_continue` is called before each step with the number of finished prompts. Once it returns False,
     replies of at least a page are stored as unfinished, and shorter ones are dropped.
     """
-    model_runner = ModelRunner.load(resolved, resolved.target, aux_layers=cache.layer_ids)
-    capture = _HiddenStateCapture(model_runner, cache)
-    engine = Engine(resolved.settings, cast(ModelRunner, capture), None, matchers=matchers)
-    running: dict[str, tuple[TrainingPrompt, Context]] = {}
+    target = _UntimedRunner.load(resolved, resolved.target, aux_layers=cache.layer_ids)
+    batch = InputBatch(target.stream, resolved.settings, target.max_model_len)
+    capture = _HiddenStateCapture(cache)
+    engine = Engine(resolved.settings, target, batch, matchers=matchers, observer=capture.write_full_pages)
+    running: dict[str, tuple[TrainingPrompt, Sequence]] = {}
     num_finished = 0
 
     while should_continue(num_finished):
@@ -49,7 +50,7 @@ def generate_examples(
                 break
             request = _engine_request(next_prompt)
             engine.add(request)
-            running[request.id] = (next_prompt, engine.scheduler.waiting[-1].context)
+            running[request.id] = (next_prompt, engine.scheduler.waiting[-1])
         if not running:
             return
         for request_id, output in engine.step().items():
@@ -67,8 +68,8 @@ def generate_examples(
 
     for prompt, sequence in running.values():
         # A preempted sequence has yet to recompute the hidden states of its last page.
-        is_decoding = sequence.cached == len(sequence.tokens) - 1
-        if is_decoding and len(prompt.reply.tokens) >= PAGE_SIZE:
+        is_current = capture.ends.get(sequence) == len(sequence.tokens) - 1
+        if is_current and len(prompt.reply.tokens) >= PAGE_SIZE:
             _store_example(cache, prompt, capture.partial_pages[sequence])
 
 
@@ -94,41 +95,35 @@ def _store_example(cache: FeatureCache, prompt: TrainingPrompt, partial_page: Te
     cache.add_example(tokens, len(request.prompt), request.sampling, finished)
 
 
+class _UntimedRunner(ModelRunner):
+    def measure_costs(self) -> CostCurve:
+        """Skip the profile run. Without a drafter, nothing is planned from its timings."""
+        return CostCurve([1], [1.0])
+
+
 class _HiddenStateCapture:
-    """Wraps the engine's model runner, and writes the hidden states of every pass to the feature cache.
+    """Writes the hidden states of every pass to the feature cache.
 
     A page is written as soon as it is full. The engine skips the pages that a request finds in its prefix
     cache, so those must be in the feature cache by then.
     """
 
-    def __init__(self, model_runner: ModelRunner, cache: FeatureCache) -> None:
-        self._model_runner = model_runner
+    def __init__(self, cache: FeatureCache) -> None:
         self._cache = cache
         # For each sequence, the hidden states after its last full page: [tokens, layers * hidden size].
-        self.partial_pages: WeakKeyDictionary[Context, Tensor] = WeakKeyDictionary()
+        self.partial_pages: WeakKeyDictionary[Sequence, Tensor] = WeakKeyDictionary()
+        self.ends: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # the position after those
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model_runner, name)
-
-    def measure_costs(self) -> CostCurve:
-        """Skip the profile run. Without a drafter, nothing is planned from its timings."""
-        return CostCurve([1], [1.0])
-
-    def draw(self, scheduled: Sequence[Run]) -> list[Drawn]:
-        """Run a forward pass as the model runner does, and keep its hidden states from the engine."""
-        outputs = self._model_runner.draw([entry._replace(tapped=True) for entry in scheduled])
-        for entry, output in zip(scheduled, outputs, strict=True):
-            self._write_full_pages(entry.context, cast(Tensor, output.features))
-        return [output._replace(features=None) for output in outputs]
-
-    def _write_full_pages(self, sequence: Context, hidden_states: Tensor) -> None:
-        """Write the pages that this pass's hidden states complete, and hold on to the remainder."""
-        num_earlier_rows = sequence.cached % PAGE_SIZE
+    def write_full_pages(self, sequence: Sequence, start: int, new_rows: np.ndarray) -> None:
+        """Write the pages that the hidden states from `start` on complete, and hold on to the remainder."""
+        hidden_states = torch.from_numpy(new_rows)
+        num_earlier_rows = start % PAGE_SIZE
         if num_earlier_rows:
             hidden_states = torch.cat([self.partial_pages[sequence], hidden_states])
-        page_end = sequence.cached - num_earlier_rows
+        page_end = start - num_earlier_rows
         while len(hidden_states) >= PAGE_SIZE:
             page_end += PAGE_SIZE
             self._cache.add_page(sequence.tokens[:page_end], hidden_states[:PAGE_SIZE])
             hidden_states = hidden_states[PAGE_SIZE:]
         self.partial_pages[sequence] = hidden_states
+        self.ends[sequence] = start + len(new_rows)

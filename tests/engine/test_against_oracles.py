@@ -8,7 +8,6 @@ import torch
 from torch.testing import assert_close
 
 from leadout import LLM, SamplingParams
-from leadout.engine.spec.interface import Draft
 from leadout.kernels.reference import gumbel_noise
 from tests.drafters import GUESSES, make_pair
 
@@ -50,22 +49,28 @@ CASES = {
 def rounds(llm, prompt, monkeypatch):
     """The reply, and the drafter's (tokens, guesses, logits) in rounds that accept as many as ACCEPTED."""
     truth = prompt + llm.generate([prompt], replace(PARAMS, block_size=0, cache_salt="truth"))[0].token_ids
-    drafter, kernels = llm._engine.speculator.drafter, llm._engine._runner.passes.kernels
-    propose, sample, seen, logits = drafter.propose, kernels.sample, [], []
+    drafter = llm._engine.speculator.drafter
+    kernels = llm._engine.target.loaded.kernels
+    submit, sample, seen, logits = drafter.submit, kernels.sample, [], []
 
-    def watched(asks):
+    def watched(requests):
         logits.clear()
-        (ask,), (draft,) = asks, propose(asks)
-        if ask.block_size < GUESSES or len(seen) == len(ACCEPTED):
-            return [draft]
-        right, known = ACCEPTED[len(seen)], len(ask.tokens)
-        seen.append(([*ask.tokens], draft.tokens, torch.cat(logits)))
+        submit(requests)
+        drafter.collect(requests)
+        (request,) = requests
+        if request.block_size < GUESSES or len(seen) == len(ACCEPTED):
+            return
+        right, known = ACCEPTED[len(seen)], len(request.sequence.tokens)
+        seen.append((list(request.sequence.tokens), request.tokens, torch.cat(logits)))
         told = [token if at < right else token + 1 for at, token in enumerate(truth[known:][:GUESSES])]
-        return [Draft([token % 257 for token in told], draft.confidences)]
+        request.tokens = [token % 257 for token in told]
+        drafter.batch.upload_drafts({request.sequence: request.tokens})
 
     with monkeypatch.context() as patch:
-        patch.setattr(drafter, "propose", watched)
-        patch.setattr(kernels, "sample", lambda rows, draws: (logits.append(rows), sample(rows, draws))[1])
+        patch.setattr(drafter, "submit", watched)
+        patch.setattr(
+            kernels, "sample", lambda rows, metadata: (logits.append(rows), sample(rows, metadata))[1]
+        )
         (reply,) = llm.generate([prompt], PARAMS)
     assert prompt + reply.token_ids == truth
     assert [len(tokens) - len(prompt) for tokens, _, _ in seen] == [1, 4, 5, 10]

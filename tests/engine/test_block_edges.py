@@ -144,19 +144,20 @@ def steps_of(engine, request):
 
 @pytest.mark.parametrize("block_size", range(1, 9))
 def test_a_cancel_at_any_stage_followed_at_once_by_the_same_request(pair, block_size):
-    engine, drafter = pair._engine, pair._engine.speculator.drafter
+    engine = pair._engine
+    drafter = engine.speculator.drafter
     (request,) = pair._input_processor.requests(PROMPT, EVERYTHING)
     expected, request = steps_of(engine, request), request.decided(Decision(block_size, ""))
     for stage, reached in {
-        "queued": lambda job: True,
-        "in prefill": lambda job: job.context.cached,
-        "with a draft in flight": lambda job: [*drafter.draft_ahead([request.id])],
+        "queued": lambda sequence: True,
+        "in prefill": lambda sequence: sequence.cache.num_computed,
+        "while it drafts": lambda sequence: sequence.draft.in_step,
     }.items():
         engine.add(request)
-        while not reached(engine._jobs[request.id]):
+        while not reached(engine._sequences[request.id]):
             engine.step()
         engine.remove(request.id)
-        assert engine.pool.used == drafter.pool.used == len(engine._guides._guides) == 0, stage
+        assert engine.pool.used == drafter.pages.pool.used == len(engine.grammars.guides) == 0, stage
         assert steps_of(engine, request) == expected, stage
 
 

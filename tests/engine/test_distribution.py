@@ -8,7 +8,8 @@ import torch
 from scipy.stats import chisquare
 
 from leadout import LLM, SamplingParams
-from leadout.engine import engine
+from leadout.kernels.cpu.step import CpuStepKernels
+from leadout.kernels.step import NUM_SAMPLES, ROW
 from tests.tiny import random_llama, save
 
 VOCABULARY, LENGTH, SAMPLES, TEMPERATURE, PROMPT = 4, 4, 4000, 1.5, [1, 2, 3]
@@ -49,8 +50,19 @@ def test_samples_follow_the_target(p_value):
     assert p > 0.01
 
 
-def test_a_control_that_accepts_every_guess_fails(p_value, monkeypatch):
-    monkeypatch.setattr(engine, "accept", lambda guesses, truth: [*guesses, *truth[-1:]])
+def test_a_control_that_accepts_every_draft_token_fails(p_value, monkeypatch):
+    accept = CpuStepKernels.accept
+
+    def accept_everything(kernels, state, runs, inputs, sampled):
+        """Replace each sample that has a draft token with that token, as if the target had agreed."""
+        first = 0
+        for row, num_samples in runs[:, [ROW, NUM_SAMPLES]].tolist():
+            verified = slice(first, first + max(num_samples - 1, 0))
+            sampled[verified] = state.token_ids[row, inputs.sampling.positions[verified]]
+            first += num_samples
+        accept(kernels, state, runs, inputs, sampled)
+
+    monkeypatch.setattr(CpuStepKernels, "accept", accept_everything)
     p, acceptance = p_value()
     assert acceptance == 1
     assert p < 1e-9

@@ -1,44 +1,28 @@
-"""The graph runner's padding and buffers, with a plain call in place of each capture."""
-
-from dataclasses import replace
+"""The graph executor's padding and buffers, with a plain call in place of each capture."""
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.overrides import TorchFunctionMode
 
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.kv_cache.pages import Context
+from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.request import Request, Sampling
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.spec.loading import load_model_drafter
-from leadout.engine.worker.cuda_graph import GraphedPasses
-from leadout.engine.worker.input_batch import Run
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
-from leadout.models.interface import Model
 from leadout.policy.admission import Decision
-
-
-class NoWaiting(TorchFunctionMode):
-    """On a card these calls would wait for it, which a capture forbids."""
-
-    WAITS = ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__")
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        assert function.__name__ not in self.WAITS
-        if function.__name__ in ("__getitem__", "__setitem__"):
-            assert getattr(args[1], "dtype", None) != torch.bool
-        return function(*args, **kwargs or {})
+from tests.direct_passes import Chunk, run_pass
+from tests.late_stream import LateStream, NoWaiting
 
 
 class Recorder(CpuKernels):
     """Holds each replay to what a graph would have frozen: the addresses and shapes of its inputs."""
 
-    fuse = None  # as on a card, each kernel is a call of its own
+    fuse = None  # as on a GPU, each kernel is a call of its own
+    capturable = True
 
     def __init__(self):
         super().__init__()
@@ -56,7 +40,7 @@ class Recorder(CpuKernels):
             assert inputs_of() == frozen
 
         self.captures += 1
-        with NoWaiting():
+        with NoWaiting(allowed=["numpy"]):  # as the CPU's kernels take their arguments
             assert (frozen := inputs_of())
         return replay
 
@@ -69,9 +53,9 @@ class Recorder(CpuKernels):
         assert not page_tables[lengths == 0].any()
         return super().attend(queries, batch, pages, scale)
 
-    def sample(self, logits, draws):
-        self._note(draws)
-        return super().sample(logits, draws)
+    def sample(self, logits, metadata):
+        self._note(metadata)
+        return super().sample(logits, metadata)
 
     def _note(self, tensors):
         if self.inputs is None:
@@ -81,12 +65,15 @@ class Recorder(CpuKernels):
             self.inputs += [(each.data_ptr(), each.shape) for each in tensors]
 
 
-def graphed(resolved, checkpoint, kernels):
-    runner = ModelRunner.load(resolved, checkpoint, kernels)
-    parts = runner.model, kernels, runner.stores, runner.vocabulary, runner.capacity
-    passes = GraphedPasses(*parts, kernels.capture, resolved.aux_layers)
-    assert not any(tensor.view(torch.uint8).any() for store in runner.stores for tensor in store.tensors)
-    return replace(runner, passes=passes)
+def graphed(resolved, checkpoint, kernels, **options):
+    """A runner on a late device, whose graphs are captured by a `Recorder`."""
+    stream = LateStream(graphs=True)
+    stream.capture = kernels.capture
+    runner = ModelRunner.load(resolved, checkpoint, kernels, stream=stream, **options)
+    assert not any(
+        tensor.view(torch.uint8).any() for layer in runner.loaded.storage for tensor in layer.tensors
+    )
+    return runner
 
 
 @pytest.fixture(scope="module")
@@ -108,71 +95,43 @@ samplings = st.builds(
 chunks = st.tuples(st.lists(st.integers(0, 256), min_size=1, max_size=20), st.integers(0, 8), samplings)
 
 
-@given(st.lists(st.dictionaries(st.integers(0, 5), chunks, min_size=1), min_size=1, max_size=6))
-def test_any_passes_draw_the_same_bits_as_eager_ones(runners, passes):
+@given(st.lists(st.dictionaries(st.integers(0, 3), chunks, min_size=1), min_size=1, max_size=6))
+def test_any_passes_sample_the_same_bits_as_eager_ones(runners, passes):
     """Some are too large for any graph."""
     results = []
     for runner in runners:
-        contexts, drawn = [Context([]) for _ in range(6)], []
-        for each in passes:
-            runs = [
-                Run(contexts[index], tokens, min(draws, len(tokens)), sampling)
-                for index, (tokens, draws, sampling) in each.items()
+        caches = [SequenceCache([]) for _ in range(4)]
+        sampled = []
+        for one_pass in passes:
+            batch = [
+                Chunk(caches[index], tokens, min(num_samples, len(tokens)), sampling)
+                for index, (tokens, num_samples, sampling) in one_pass.items()
             ]
-            assert all(runner.pool.reserve(run.context, run.context.cached + len(run.tokens)) for run in runs)
-            drawn.append(runner.draw(runs))
-            for run in runs:
-                run.context.cached += len(run.tokens)
-        for context in contexts:
-            runner.pool.free(context)
-        results.append(drawn)
+            for cache, tokens, _, _ in batch:
+                cache.tokens += tokens
+                assert runner.pool.reserve(cache, len(cache.tokens))
+            sampled.append(run_pass(runner, batch)[:2])
+            for cache, *_ in batch:
+                cache.num_computed = len(cache.tokens)
+        for cache in caches:
+            runner.pool.free(cache)
+        results.append(sampled)
     assert results[0] == results[1]
 
 
-class Echo(Model):
-    """Keeps nothing, and gives back the features that it reads, beside their positions."""
-
-    hidden_size = input_hidden_size = 3
-    cache_shapes, aux_layers = (), (0, 1)
-
-    def forward(self, inputs, aux_layers=()):
-        return inputs.hidden_states, [inputs.hidden_states, inputs.positions[:, None].float()][
-            : len(aux_layers)
-        ]
-
-    def logits(self, hidden):
-        return hidden
-
-
-def test_features_come_out_for_the_runs_that_ask_and_outlive_the_next_pass(resolved, monkeypatch):
-    monkeypatch.setattr(ResolvedConfig, "aux_layers", (2, 0))
-    tokens, greedy, results = [5, 6, 7], Sampling(0, 0, 1, 0), []
-    for runner in ModelRunner.load(resolved, resolved.target), graphed(resolved, resolved.target, Recorder()):
-        runs = [Run(Context([]), [9, 9], 1, greedy), Run(Context([]), tokens, 1, greedy, tapped=True)]
-        assert all(runner.pool.reserve(run.context, 3) for run in runs)
-        plain, tapped = runner.draw(runs)
-        runner.draw([runs[0]._replace(tokens=[1, 2, 3], tapped=True)])
-        final, embedded = tapped.features.chunk(2, 1)
-        assert plain.features is None
-        assert torch.equal(embedded, runner.model.embedding.embed(torch.tensor(tokens)))
-        assert [runner.model.logits(final)[-1].argmax()] == tapped.tokens
-        results.append(tapped.features)
+def test_aux_hidden_states_come_out_of_a_graph_as_they_do_of_an_eager_pass(resolved):
+    eager = ModelRunner.load(resolved, resolved.target, aux_layers=(2, 0))
+    results = []
+    for runner in eager, graphed(resolved, resolved.target, Recorder(), aux_layers=(2, 0)):
+        batch = [Chunk(SequenceCache(tokens), tokens, 1) for tokens in ([9, 9], [5, 6, 7])]
+        assert all(runner.pool.reserve(chunk.cache, 3) for chunk in batch)
+        tokens, _, hidden_states = run_pass(runner, batch, returns_hidden_states=True)
+        final, embedded = hidden_states[2:].chunk(2, 1)
+        model = runner.loaded.model
+        assert torch.equal(embedded, model.embedding.embed(torch.tensor([5, 6, 7])))
+        assert model.logits(final.contiguous())[-1].argmax() == tokens[1]
+        results.append(hidden_states)
     assert torch.equal(*results)
-
-
-def test_features_go_into_a_model_that_keeps_nothing(runners):
-    lent, given = runners[0].lend(Echo()), torch.eye(3)
-    parts = lent.model, lent.passes.kernels, [], lent.vocabulary, lent.capacity
-    for runner in lent, replace(lent, passes=GraphedPasses(*parts, lambda work: work, Echo.aux_layers)):
-        assert runner.measure_costs().seconds(1) > 0
-        runs = [
-            Run(
-                Context([], cached=40 + row), [0], 1, Sampling(0, 0, 1, 0), features=given[[row]], tapped=True
-            )
-            for row in (2, 0)
-        ]
-        drawn = [(each.tokens, each.features.tolist()) for each in runner.draw(runs)]
-        assert drawn == [([2], [[0, 0, 1, 41]]), ([0], [[1, 0, 0, 39]])]
 
 
 def generate(engine, block_sizes):
@@ -188,11 +147,7 @@ def generate(engine, block_sizes):
 
 def test_prefill_drafting_and_every_block_size_replay_what_was_captured_at_the_start(resolved):
     kernels, block_sizes = Recorder(), [5, 0, 3, 1, 5, 2, 4]
-
-    def load(*model):
-        return graphed(*model, kernels)
-
-    engine = Engine.load(resolved, load_model_drafter(resolved, load), load)
+    engine = Engine.load(resolved, load=lambda *model: graphed(*model, kernels))
     captures, kernels.replays, kernels.from_python = kernels.captures, 0, 0
     replies = generate(engine, block_sizes)
     assert (kernels.captures, kernels.from_python) == (captures, 0)

@@ -17,7 +17,6 @@ from leadout.engine.engine import Engine
 from leadout.engine.kv_cache.spec import CacheLayout, CacheSize, CacheSpec
 from leadout.engine.request import Request, Sampling
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.spec.loading import load_model_drafter
 from leadout.engine.worker import memory_budget as memory
 from leadout.engine.worker.cache_sizing import WORKING_BYTES, fit_cache_size
 from leadout.engine.worker.memory_budget import (
@@ -185,11 +184,14 @@ def test_the_profile_run_is_as_large_as_any_pass_that_the_engine_runs(target, dr
             self.largest = np.maximum(self.largest, [0, 0, 0, len(logits)])
             return super().sample(logits, *rest)
 
-    def load(resolved, checkpoint):
-        runner = ModelRunner.load(resolved, checkpoint, kernels := Measuring())
+    def load(resolved, checkpoint, *_, **options):
+        kernels = Measuring()
+        runner = real_load(resolved, checkpoint, kernels, **options)
         profiled[kernels], kernels.largest = kernels.largest, np.zeros(4)
         return runner
 
+    real_load = ModelRunner.load
+    monkeypatch.setattr(ModelRunner, "load", load)
     profiled = {}
     monkeypatch.setattr(
         memory, "CpuMemoryBudget", lambda *model: GpuMemoryBudget(*model[:2], FakeGpuMemory())
@@ -198,13 +200,14 @@ def test_the_profile_run_is_as_large_as_any_pass_that_the_engine_runs(target, dr
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=5)
     limits = {"max_model_len": 100, "max_num_seqs": 4, "max_num_batched_tokens": 12}
     resolved = ResolvedConfig.resolve(EngineSettings(target, speculative_config=speculative, **limits))
-    engine = Engine.load(resolved, load_model_drafter(resolved, load), load)
+    engine = Engine.load(resolved, load=load)
     for seed, length in enumerate([1, 2, 3, 60, 1, 40]):
         engine.add(Request([seed + 1] * length, 40, Sampling(1.0, 0, 1.0, seed), decision=Decision(5, "")))
     while engine.scheduler.depth:
         engine.step()
-    for kernels, (*batch, draws) in profiled.items():  # it also scores a whole prompt, which these do not
-        assert [*kernels.largest[:3]] == batch and 0 < kernels.largest[3] <= draws
+    assert len(profiled) == 2
+    for kernels, (*batch, samples) in profiled.items():  # it also scores a whole prompt, which these do not
+        assert [*kernels.largest[:3]] == batch and 0 < kernels.largest[3] <= samples
 
 
 def test_weights_pass_through_ram_one_matrix_at_a_time(target):

@@ -4,18 +4,19 @@ import logging
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from leadout import LLM, SamplingParams
 from leadout.deployments.drafter.draft_server import DraftServer
-from leadout.deployments.target.draft_client import RemoteDrafter
+from leadout.deployments.target.draft_client import SocketDraftClient
 from leadout.engine.engine import Engine
 from leadout.engine.request import Sampling
-from leadout.engine.spec.interface import Ask, Draft, Features
-from leadout.engine.spec.loading import load_model_drafter
-from leadout.policy.allocation import Pass
-from leadout.policy.planner import Order
+from leadout.engine.spec.loading import load_standalone_drafter
+from leadout.engine.spec.remote import Draft, DraftRequest
+from leadout.policy.allocation import StepModel
+from leadout.policy.planner import DraftPlan
 from tests.drafters import GUESSES, make_pair
 from tests.families import edit_config, edit_tensors, save_family
 from tests.serving import eventually
@@ -73,7 +74,8 @@ def test_the_text_is_that_of_no_drafter(kind, family, tmp_path):
                 assert sum(each.drafted for each in reports) > sum(each.accepted for each in reports)
                 assert kind == "ngram" or sum(each.accepted for each in reports) > 0
     drafter = llm._engine.speculator.drafter
-    assert llm._engine.pool.used == getattr(drafter, "pool", llm._engine.pool).used == 0
+    assert llm._engine.pool.used == 0
+    assert not (drafter and drafter.pages and drafter.pages.pool.used)
 
 
 @pytest.fixture(scope="module", params=READERS, ids=lambda each: each[0])
@@ -82,13 +84,28 @@ def reader(request, tmp_path_factory):
     return LLM(target, speculative_config=speculative | {"copy_first": False}, **SMALL)
 
 
-def spy(monkeypatch, owner, name):
-    calls, real = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda given: calls.append(given) or real(given))
-    return calls
+def watch_steps(monkeypatch, llm):
+    """The plans of the steps that are launched from now on."""
+    plans = []
+    launch = llm._engine._runner.launch
+    monkeypatch.setattr(llm._engine._runner, "launch", lambda plan: (plans.append(plan), launch(plan)))
+    return plans
 
 
-def test_company_changes_no_guess(reader):
+def watch_drafter(monkeypatch, llm):
+    """The requests that the drafter is given from now on."""
+    requests = []
+    drafter = llm._engine.speculator.drafter
+    submit = drafter.submit
+    monkeypatch.setattr(drafter, "submit", lambda batch: (requests.extend(batch), submit(batch)))
+    return requests
+
+
+def captures_hidden_states(plans):
+    return any(scheduled.captures_hidden_states for plan in plans for scheduled in plan.scheduled)
+
+
+def test_company_changes_no_draft(reader):
     params = replace(HOT, block_size=GUESSES)
     alone = [reader.generate([each], replace(params, cache_salt=str(each)))[0] for each in PROMPTS]
     crowd = reader.generate(PROMPTS, [replace(params, cache_salt=f"crowd {each}") for each in PROMPTS])
@@ -98,47 +115,50 @@ def test_company_changes_no_guess(reader):
 
 
 def test_bypass_captures_nothing_and_calls_no_drafter(reader, monkeypatch):
-    passes = spy(monkeypatch, reader._engine._runner, "draw")
-    asked = spy(monkeypatch, reader._engine.speculator.drafter, "propose")
+    plans = watch_steps(monkeypatch, reader)
+    requests = watch_drafter(monkeypatch, reader)
     reader.generate(PROMPTS, replace(HOT, block_size=0))
-    assert passes and not asked and not any(run.tapped for runs in passes for run in runs)
+    assert plans and not requests and not captures_hidden_states(plans)
 
 
-def test_after_a_long_bypass_it_resumes_from_a_window_and_the_target_reads_nothing_again(reader, monkeypatch):
-    speculator, params = reader._engine.speculator, replace(HOT, max_tokens=180, cache_salt="pause")
+def test_after_a_long_bypass_it_resumes_from_a_window_and_the_target_prefills_nothing_again(
+    reader, monkeypatch
+):
+    speculator = reader._engine.speculator
+    params = replace(HOT, max_tokens=180, cache_salt="pause")
     (plain,) = reader.generate([[1, 2]], replace(params, block_size=0, cache_salt="plain"))
 
-    def plan(streams, *_):
-        paused, probe = Order(), Order(1, probe=True, offset=6)
-        return [
-            probe if s.generated == 20 else paused if 9 < s.generated < 160 else Order(3) for s in streams
-        ], 0
+    def plan(views, *_):
+        (view,) = views
+        size = 0 if 9 < view.generated < 160 else min(3, view.draft_limit)
+        return DraftPlan([size], [0], {}, 0 if view.generated == 20 else None, 0.0)
 
-    monkeypatch.setattr(speculator._planner, "plan", plan)
-    passes, asked = (
-        spy(monkeypatch, reader._engine._runner, "draw"),
-        spy(monkeypatch, speculator.drafter, "propose"),
-    )
+    monkeypatch.setattr(speculator.planner, "plan", plan)
+    monkeypatch.setattr(StepModel, "saturated", False)
+    plans = watch_steps(monkeypatch, reader)
+    requests = watch_drafter(monkeypatch, reader)
     (reply,) = reader.generate([[1, 2]], params)
     assert reply.token_ids == plain.token_ids
-    assert max(len(run.tokens) for (run,) in passes) == 4
-    sent, window = [len(ask.features.rows) for (ask,) in asked if ask.block_size], speculator._backlogs.window
-    assert max(sent) == window and not any(ask.offset for (ask,) in asked)
+    assert max(plan.scheduled[0].num_tokens + plan.scheduled[0].num_draft_tokens for plan in plans) == 4
+    sent = [request.end - request.start for request in requests if request.block_size]
+    assert max(sent) == speculator.hidden_states.window and not any(
+        request.skips_prefix for request in requests
+    )
     assert reply.speculation.drafted > 3 * (len(sent) - 3)
 
 
 @pytest.mark.parametrize("kind", ["dflash", "eagle3"])
-def test_preemption_and_a_socket_change_no_guess(kind, tmp_path):
+def test_preemption_and_a_socket_change_no_draft(kind, tmp_path):
     target, speculative = pair(kind, "llama", tmp_path)
     llm, params = LLM(target, speculative_config=speculative, **SMALL), replace(HOT, block_size=GUESSES)
     inline = llm.generate(PROMPTS, params)
 
-    drafter, remote = load_model_drafter(llm._resolved), RemoteDrafter()
+    drafter, remote = load_standalone_drafter(llm._resolved), SocketDraftClient()
     server = DraftServer(drafter, "127.0.0.1", overlap=True)
     remote.connect(server.address)
     llm._engine = Engine.load(llm._resolved, remote)
     assert llm.generate(PROMPTS, params) == inline
-    eventually(lambda: drafter.pool.used == server.requests == 0)
+    eventually(lambda: drafter.pages.pool.used == server.requests == 0)
 
     room = 12 * llm._resolved.target.cache_spec.page_bytes
     tight = LLM(target, speculative_config=speculative, kv_cache_memory_bytes=room, **SMALL)
@@ -167,13 +187,6 @@ def test_an_unused_mtp_head_is_pointed_out(tmp_path, caplog):
     assert 'set speculative_config to {"method": "mtp"}' in advice
 
 
-def positions_read(monkeypatch, llm):
-    """Those of the features that reach the drafter, as it is asked."""
-    asked = spy(monkeypatch, llm._engine.speculator.drafter, "propose")
-    sent = (ask.features for asks in asked for ask in asks)
-    return (at for each in sent for at in range(each.start, each.start + len(each.rows)))
-
-
 @pytest.fixture(scope="module", params=["dflash", "eagle3"])
 def cached_reader(request, tmp_path_factory):
     target, speculative = pair(request.param, "llama", tmp_path_factory.mktemp("pair"))
@@ -181,72 +194,88 @@ def cached_reader(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("length", [100, 140, 200, 400])
-def test_an_admitted_prompt_is_read_whole_through_a_preemption_and_a_late_start(
+def test_an_admitted_prompt_is_prefilled_whole_through_a_preemption_and_a_late_start(
     cached_reader, monkeypatch, length
 ):
-    engine, prompt = cached_reader._engine, rng.choices(range(1, 257), k=length)
-    params, read = replace(HOT, max_tokens=70, block_size=2), positions_read(monkeypatch, cached_reader)
-    draft, schedule = engine.speculator._draft, engine.scheduler.schedule
+    engine = cached_reader._engine
+    scheduler = engine.scheduler
+    sizer = engine.speculator.sizer
+    schedule, ask_drafter = scheduler.schedule, sizer._ask_drafter
 
-    def preempting():
-        for job in engine.scheduler.running:
-            if job.generated == 1 and not engine.scheduler.preemptions:
-                engine.pool.free(job.context)
-                engine.scheduler.preemptions = 1
-        return schedule()
+    def preempting(in_flight):
+        if not scheduler.preemptions and scheduler.running and scheduler.running[0].num_generated == 1:
+            scheduler._preempt(scheduler.running[0])
+        return schedule(in_flight)
 
-    monkeypatch.setattr(engine.scheduler, "preemptions", 0)
-    monkeypatch.setattr(engine.scheduler, "schedule", preempting)
-    monkeypatch.setattr(
-        engine.speculator,
-        "_draft",
-        lambda orders: draft({j: o for j, o in orders.items() if j.generated > 40}),
-    )
-    (reply,) = cached_reader.generate([prompt], params)
-    read = [*read]
-    assert read == [*range(len(read))] and len(read) >= (length + 69) // 16 * 16
-    assert reply.speculation.drafted and engine.scheduler.preemptions
+    def asking_late(scheduled, size):
+        ask_drafter(scheduled, size if scheduled.sequence.num_generated > 40 else 0)
+        draft = scheduled.sequence.draft
+        if draft.cache:
+            gaps.append(draft.position_offset - engine.speculator.drafter.pages.token_offset)
+
+    gaps = []
+    monkeypatch.setattr(scheduler, "preemptions", 0)
+    monkeypatch.setattr(scheduler, "schedule", preempting)
+    monkeypatch.setattr(sizer, "_ask_drafter", asking_late)
+    requests = watch_drafter(monkeypatch, cached_reader)
+    prompt = rng.choices(range(1, 257), k=length)
+    (reply,) = cached_reader.generate([prompt], replace(HOT, max_tokens=70, block_size=2))
+    prefilled = {position for request in requests for position in range(request.start, request.end)}
+    assert prefilled == set(range(len(prefilled))) and len(prefilled) >= (length + 69) // 16 * 16
+    assert gaps and not any(gaps)
+    assert reply.speculation.drafted and scheduler.preemptions
+
+
+@pytest.fixture(scope="module")
+def remote_reader(cached_reader):
+    """The same pair, with the drafter as a Drafter actor runs it."""
+    drafter = load_standalone_drafter(cached_reader._resolved)
+    return Engine.load(cached_reader._resolved, drafter), drafter
 
 
 @pytest.mark.parametrize("fault", ["away", "late", "replaced"])
-def test_a_drafter_that_misses_some_steps_is_sent_them_again(cached_reader, monkeypatch, fault):
-    speculator, params = cached_reader._engine.speculator, replace(HOT, max_tokens=60, block_size=1)
-    propose, guesses = speculator.drafter.propose, {}
+def test_a_drafter_that_misses_some_steps_is_sent_them_again(
+    cached_reader, remote_reader, monkeypatch, fault
+):
+    engine, drafter = remote_reader
+    propose = drafter.propose
+    confidences = {}
 
-    def faulty(asks):
-        (ask,) = asks
-        if ask.salt == fault and 20 < len(ask.tokens) < 40:
+    def faulty(requests):
+        (request,) = requests
+        if request.cache_salt == fault and 20 < len(request.tokens) < 40:
             if fault != "away":
-                propose(asks)
+                propose(requests)
             if fault == "replaced":
-                speculator.drafter.release(ask.request_id)
-                speculator.forget_what_was_read()
-            return [Draft()]
-        drafts = propose(asks)
-        guesses.setdefault(len(ask.tokens) * ask.block_size, []).append(drafts[0].confidences)
+                drafter.release(request.request_id)
+                engine.reset_drafter()
+            return [Draft([], [])]
+        drafts = propose(requests)
+        confidences.setdefault(len(request.tokens) * request.block_size, []).append(drafts[0].confidences)
         return drafts
 
-    monkeypatch.setattr(speculator.drafter, "propose", faulty)
+    monkeypatch.setattr(drafter, "propose", faulty)
+    monkeypatch.setattr(cached_reader, "_engine", engine)
     for salt in f"not {fault}", fault:
-        cached_reader.generate([[1, 2]], replace(params, cache_salt=salt))
-    both = [each for length, each in guesses.items() if length >= 40 and len(each) == 2]
+        cached_reader.generate([[1, 2]], replace(HOT, max_tokens=60, block_size=1, cache_salt=salt))
+    both = [pair for length, pair in confidences.items() if length >= 40 and len(pair) == 2]
     assert len(both) > 5 and all(first == second for first, second in both)
 
 
 def test_a_saturated_batch_captures_nothing(cached_reader, monkeypatch):
-    monkeypatch.setattr(Pass, "saturated", True)
-    passes = spy(monkeypatch, cached_reader._engine._runner, "draw")
+    monkeypatch.setattr(StepModel, "saturated", True)
+    plans = watch_steps(monkeypatch, cached_reader)
     cached_reader.generate(PROMPTS, HOT)
-    assert not any(run.tapped for runs in passes for run in runs)
+    assert plans and not captures_hidden_states(plans)
 
 
-def test_a_request_longer_than_the_drafters_context_gets_no_guesses(cached_reader):
-    features = Features(0, torch.ones(600, 54))
-    drafter, ask = (
-        cached_reader._engine.speculator.drafter,
-        Ask("long", [1] * 601, Sampling(0, 0, 1, 0), "", 2),
+def test_a_request_longer_than_the_drafters_context_gets_no_draft(remote_reader):
+    _, drafter = remote_reader
+    hidden_states = np.ones((128, 54), np.float32)
+    request = DraftRequest(
+        "long", [1] * 601, Sampling(0, 0, 1, 0), "", 2, start=472, end=600, hidden_states=hidden_states
     )
-    assert not drafter.propose([ask._replace(features=features)])[0].tokens
+    assert not drafter.propose([request])[0].tokens
     drafter.release("long")
 
 

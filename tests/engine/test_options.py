@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout import LLM, InvalidRequestError, SamplingParams, StartupError
-from leadout.engine.worker import passes
+from leadout.engine.worker import executor
 from leadout.kernels.reference import gumbel_noise
 from tests.scripted import gist
 from tests.tiny import END, random_llama, save
@@ -103,7 +103,8 @@ def test_logprobs_are_the_models_own_whatever_the_options(llm, oracle):
 def test_prompt_logprobs_under_a_cached_prefix_with_no_reply_and_a_few_rows_at_a_time(llm, monkeypatch):
     params = replace(SEEDED, logprobs=1, prompt_logprobs=2, cache_salt="scored")
     (cold,) = llm.generate([PROMPT], params)
-    monkeypatch.setattr(passes, "_LOGITS_AT_ONCE", 3 * 257)
+    monkeypatch.setattr(executor, "_MAX_LOGITS", 3 * 257)
+    monkeypatch.setattr(executor, "_ROW_ALIGNMENT", 1)
     warm, silent, single, plain = llm.generate(
         [PROMPT, PROMPT, [5], PROMPT],
         [params, *[replace(params, max_tokens=0)] * 2, replace(params, logprobs=None, prompt_logprobs=None)],

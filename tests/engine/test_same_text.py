@@ -75,7 +75,7 @@ def test_any_mix_of_requests_in_one_batch(plain, llm, data):
             expected.text,
             expected.finish_reason,
         )
-    assert llm._engine.pool.used == llm._engine.speculator.drafter.pool.used == 0
+    assert llm._engine.pool.used == llm._engine.speculator.drafter.pages.pool.used == 0
 
 
 @pytest.mark.parametrize("caching", [True, False])

@@ -1,5 +1,6 @@
 """Models with sliding or recurrent layers give the same bits, however their state came to be."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -8,20 +9,17 @@ from torch.testing import assert_close
 
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.kv_cache.pages import Context
 from leadout.engine.kv_cache.spec import CacheLayout, CacheSize
 from leadout.engine.request import Request, Sampling
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.spec.interface import Ask
-from leadout.engine.spec.loading import load_model_drafter
-from leadout.engine.worker.cuda_graph import GraphedPasses
-from leadout.engine.worker.input_batch import Run
+from leadout.engine.spec.loading import load_standalone_drafter
+from leadout.engine.spec.remote import DraftRequest
+from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.model_runner import ModelRunner
-from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
-from leadout.models.interface import Model
 from leadout.policy.admission import Decision
 from tests.families import save_family
+from tests.late_stream import late_device
 from tests.passes import CPU, load, logits_of, ranks
 
 LIMITS = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 24}
@@ -60,7 +58,7 @@ def serve(engine, requests, block_size=0):
     while engine.scheduler.depth:
         for request_id, step in engine.step().items():
             steps[request_id].append(step)
-    assert engine.pool.used == 0 and not (engine.speculator and engine.speculator.drafter.pool.used)
+    assert engine.pool.used == 0 and not (engine.speculator and engine.speculator.drafter.pages.pool.used)
     return [*steps.values()]
 
 
@@ -68,15 +66,10 @@ def text(steps):
     return [pair for step in steps for pair in zip(step.tokens, step.logprobs, strict=True)]
 
 
-def graphed(resolved, checkpoint):
-    runner = ModelRunner.load(resolved, checkpoint, kernels := CpuKernels())
-    parts = runner.model, kernels, runner.stores, runner.vocabulary, runner.capacity
-    return replace(runner, passes=GraphedPasses(*parts, lambda work: work))
-
-
-@pytest.mark.parametrize("load", [ModelRunner.load, graphed])
-def test_with_a_drafter_cold_and_after_a_prefix_hit(resolved, expected, load):
-    engine = Engine.load(resolved, load_model_drafter(resolved, load), load)
+@pytest.mark.parametrize("on_a_late_device", [False, True])
+def test_with_a_drafter_cold_and_after_a_prefix_hit(resolved, expected, on_a_late_device):
+    with late_device(graphs=True) if on_a_late_device else nullcontext():
+        engine = Engine.load(resolved)
     cold = serve(engine, REQUESTS, 4)
     assert [*map(text, cold)] == expected
     accepted = {len(step.tokens) - 1 for steps in cold for step in steps if step.drafted == 4}
@@ -100,7 +93,7 @@ def test_when_the_cache_holds_only_one_long_request(resolved, expected, caplog):
         size = plan.bytes([resolved.target.cache_spec], room)
         engine = Engine.load(changed(resolved, kv_cache_memory_bytes=size))
         assert [*map(text, serve(engine, REQUESTS, 4))] == expected
-    assert "seats for 1 long requests at once, although max_num_seqs is 4" in caplog.text
+    assert "state slots for 1 long requests at once, although max_num_seqs is 4" in caplog.text
 
 
 def test_under_preemption(resolved, expected):
@@ -111,7 +104,7 @@ def test_under_preemption(resolved, expected):
 
 def cramped(resolved, checkpoint):
     runner, plan = ModelRunner.load(resolved, checkpoint), CacheLayout(resolved.settings, 128)
-    return replace(runner, pool=plan.pool(runner.model.cache_shapes, CacheSize(9, 4), None, 0))
+    return replace(runner, pool=plan.pool(runner.loaded.model.cache_shapes, CacheSize(9, 4), None, 0))
 
 
 def test_after_a_failover_and_when_scoring_a_known_prompt(resolved, expected):
@@ -127,13 +120,13 @@ def test_after_a_failover_and_when_scoring_a_known_prompt(resolved, expected):
 
 def test_as_a_drafter_that_drafts_ahead(resolved):
     model, fresh = (
-        load_model_drafter(resolved),
-        load_model_drafter(changed(resolved, enable_prefix_caching=False)),
+        load_standalone_drafter(resolved),
+        load_standalone_drafter(changed(resolved, enable_prefix_caching=False)),
     )
     tokens, sampling = TEXT[:40], Sampling(1.0, 0, 1.0, 5)
     for right in (4, 0, 5, 2, 5, 5, 1, 0):
-        (draft,) = model.propose([Ask("a", tokens, sampling, "", 4)])
-        (longer,) = fresh.propose([Ask("a", tokens, sampling, "", 5)])
+        (draft,) = model.propose([DraftRequest("a", tokens, sampling, "", 4)])
+        (longer,) = fresh.propose([DraftRequest("a", tokens, sampling, "", 5)])
         fresh.release("a")
         assert (draft.tokens, draft.confidences) == (longer.tokens[:4], longer.confidences[:4])
         assert len([*model.draft_ahead(["a"])]) == 5
@@ -145,27 +138,8 @@ def test_the_cache_takes_the_bytes_that_were_planned(resolved):
         CacheLayout(resolved.settings, 128),
         ModelRunner.load(resolved, resolved.target, ReferenceKernels(CPU)),
     )
-    held = sum(tensor.nbytes for store in runner.stores for tensor in store.tensors)
+    held = sum(tensor.nbytes for layer in runner.loaded.storage for tensor in layer.tensors)
     assert held == plan.bytes([resolved.target.cache_spec], plan.max_size)
-
-
-def test_a_borrower_sees_a_whole_window_before_the_anchor(tmp_path):
-    class Looker(Model):
-        hidden_size, cache_shapes = 1, ()
-
-        def forward(self, inputs, aux_layers=()):
-            seen.append(inputs.cache[0].batch)
-            return torch.zeros(1, 1), []
-
-        def logits(self, hidden):
-            return hidden
-
-    seen, runner = [], load(save_family("mistral", tmp_path, sliding_window=17))
-    runner.pool.reserve(context := Context(TEXT[:49]), 49)
-    runner.draw([Run(context, TEXT[:48], 0, REQUESTS[0].sampling)])
-    runner.pool.commit(context, 48)
-    runner.lend(Looker(), [0]).draw([Run(context, TEXT[48:49], 1, REQUESTS[0].sampling)])
-    assert (seen[0].positions.tolist(), seen[0].page_tables.tolist()) == ([47], [[0, 1, 2]])
 
 
 @pytest.mark.slow
@@ -176,7 +150,8 @@ def test_across_ranks(tmp_path, family):
         runner,
         _,
     ):
-        engine = Engine(EngineSettings(folder, **LIMITS), runner, None)
+        settings = EngineSettings(folder, **LIMITS)
+        engine = Engine(settings, runner, InputBatch(runner.stream, settings, 128))
         assert_close(logits_of(runner), logits_of(load(folder)), atol=1e-3, rtol=0)
         (first,), (again,) = serve(engine, REQUESTS[1:2]), serve(engine, REQUESTS[1:2])
     assert again[0].reused >= 48 and text(first) == text(again)

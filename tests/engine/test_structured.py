@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 
 from leadout import LLM, InvalidRequestError, SamplingParams
 from leadout import StructuredOutputsParams as Structured
-from leadout.engine import guides
+from leadout.engine import grammars
 from leadout.engine.reply import Reply
 from leadout.policy.admission import Decision
+from leadout.structured_output import guide
 from tests.real_models import SMALL
-from tests.scripted import at_every_block_size, gist, scripted
+from tests.scripted import at_every_block_size, gist, script_of, scripted
 from tests.tiny import TEMPLATE, byte_tokenizer, random_llama, save
 
 SCHEMA = {
@@ -56,8 +57,8 @@ def llm(tmp_path_factory):
 @pytest.fixture
 def patient(monkeypatch):
     """So that what is guessed does not depend on how busy the machine is."""
-    monkeypatch.setattr(guides, "_PATIENCE_S", 60)
-    monkeypatch.setattr(guides, "_PATIENCE_ALONE_S", 60)
+    monkeypatch.setattr(grammars, "_MIN_WAIT_S", 60)
+    monkeypatch.setattr(grammars, "_MIN_WAIT_ALONE_S", 60)
 
 
 @settings(max_examples=6)
@@ -85,7 +86,7 @@ def test_choices_regexes_and_objects(llm, seed, choices):
 
 
 def test_forced_tokens_are_guesses_that_cost_no_drafting(llm, patient):
-    drafter = llm._engine.speculator.drafter
+    drafter = script_of(llm)
     drafter.tokens, drafter.asked = [1], 0
     (reply,) = llm.generate("Hi", held_to(block_size=8, choice=["x" * 27]))
     assert (reply.speculation.steps, reply.speculation.accepted, drafter.asked) == (3, 24, 0)
@@ -145,7 +146,7 @@ def test_what_cannot_be_enforced_is_refused_at_admission(llm, wanted, cause):
 
 
 def test_a_grammar_that_fails_mid_reply_fails_only_its_own_request(llm, monkeypatch):
-    monkeypatch.setattr(guides, "_ANSWERING_S", 0.2)
+    monkeypatch.setattr(guide, "_RESPONSE_LIMIT_S", 0.2)
     params = [held_to(regex="[ab]{3}c((a{1000}){1000}){1000}"), held_to(json=SCHEMA), SamplingParams(seed=1)]
     failed, *others = llm.generate(["Hi"] * 3, params)
     assert re.fullmatch("[ab]{3}", failed.text) and failed.finish_reason == "error"
@@ -155,8 +156,8 @@ def test_a_grammar_that_fails_mid_reply_fails_only_its_own_request(llm, monkeypa
 
 
 def test_a_guess_that_breaks_the_grammar_does_not_fail_the_reply(llm, monkeypatch, patient):
-    monkeypatch.setattr(guides, "_ANSWERING_S", 0.2)
-    llm._engine.speculator.drafter.tokens = trap = llm._tokenizer.encode("x")
+    monkeypatch.setattr(guide, "_RESPONSE_LIMIT_S", 0.2)
+    script_of(llm).tokens = trap = llm._tokenizer.encode("x")
     params = held_to(block_size=4, regex="[ab]{6}|[ab]x((a{1000}){1000}){1000}")
     (reply,) = llm.generate("Hi", replace(params, logit_bias={trap[0]: -100}))
     assert re.fullmatch("[ab]{6}", reply.text) and reply.finish_reason == "stop"
@@ -184,7 +185,7 @@ def test_a_stalled_grammar_holds_up_no_other_stream_and_a_killed_one_is_started_
             with suppress(ProcessLookupError):
                 os.kill(each.pid, sign)
         engine.add(free)
-        run_until(lambda: free.id not in engine._jobs)
+        run_until(lambda: free.id not in engine._sequences)
         assert sign == signal.SIGKILL or len(reply.tokens) < 7
     run_until(lambda: reply.finish_reason)
     assert reply.tokens == expected.token_ids

@@ -99,9 +99,9 @@ def test_real_weights_lose_about_what_llama_cpps_formats_do(bits):
 @pytest.mark.parametrize(("setting", "bits"), [("auto", None), ("int8", 8), ("int4", 4)])
 def test_a_tiny_draft_model_is_quantized_only_if_asked(target, drafter, setting, bits):
     llm = LLM(target, speculative_config={"model": drafter, "quantization": setting})
-    matrix = llm._engine.speculator.drafter._runner.model.layers[0].mlp.down_proj.matrix
+    matrix = llm._engine.speculator.drafter.runner.loaded.model.layers[0].mlp.down_proj.matrix
     assert getattr(matrix, "bits", None) == bits
-    assert not isinstance(llm._engine._runner.model.layers[0].mlp.down_proj.matrix, QuantizedMatrix)
+    assert not isinstance(llm._engine.target.loaded.model.layers[0].mlp.down_proj.matrix, QuantizedMatrix)
 
 
 @pytest.mark.parametrize(("setting", "bits"), [("auto", 8), ("none", 0)])

@@ -3,11 +3,10 @@
 import torch
 
 from leadout.engine.config import EngineSettings, SpeculativeSettings
-from leadout.engine.kv_cache.pages import Context
-from leadout.engine.request import Sampling
+from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.input_batch import Run
 from leadout.engine.worker.model_runner import ModelRunner
+from tests.direct_passes import logits_after
 
 # Longer than any sliding window in the tests.
 TOKENS = torch.randint(1, 257, [60], generator=torch.Generator().manual_seed(0)).tolist()
@@ -33,15 +32,16 @@ def load(folder, kernels=None, **settings):
 
 def logits_of(runner, passes=PASSES):
     """Our logits for TOKENS, [tokens, vocabulary], computed in these passes."""
-    context, rows = Context([]), []
+    cache, rows = SequenceCache([]), []
     for certain, right, wrong in passes:
-        context.tokens.extend(TOKENS[context.cached : context.cached + certain])
-        run = TOKENS[context.cached : (end := context.cached + certain + right)] + [7] * wrong
-        assert runner.pool.reserve(context, end + wrong)
-        rows.append(runner.logits([Run(context, run, len(run), Sampling(0, 0, 1, 0))])[: certain + right])
-        context.tokens.extend(TOKENS[end - right : end])
-        runner.pool.commit(context, end)
-    runner.pool.free(context)
+        cache.tokens.extend(TOKENS[cache.num_computed : cache.num_computed + certain])
+        run = TOKENS[cache.num_computed : (end := cache.num_computed + certain + right)] + [7] * wrong
+        assert runner.pool.reserve(cache, end + wrong)
+        rows.append(logits_after(runner, cache, run)[: certain + right])
+        cache.tokens.extend(TOKENS[end - right : end])
+        runner.pool.commit(cache, end)
+        runner.pool.trim(cache)
+    runner.pool.free(cache)
     return torch.cat(rows)
 
 

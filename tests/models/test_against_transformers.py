@@ -7,13 +7,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from leadout import LLM, SamplingParams
 from leadout.engine.config import EngineSettings
-from leadout.engine.kv_cache.pages import Context
-from leadout.engine.request import Sampling
+from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.input_batch import Run
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
+from tests.direct_passes import logits_after
 from tests.real_models import LARGE, MEDIUM, SMALL
 from tests.tiny import random_llama, save
 
@@ -51,12 +50,12 @@ def test_logits_by_prefill_decode_and_verification(tmp_path, kernels, shape, dty
     expected = oracle(torch.tensor([tokens])).logits[0]
 
     resolved = ResolvedConfig.resolve(EngineSettings(folder, max_num_seqs=1))
-    runner, context, rows = ModelRunner.load(resolved, resolved.target, kernels), Context(tokens), []
+    runner, cache, rows = ModelRunner.load(resolved, resolved.target, kernels), SequenceCache(tokens), []
     for size, rejected in (25, 0), (17, 0), (1, 0), (3, 5), (1, 8), (13, 0):
-        run = tokens[context.cached : context.cached + size] + [7] * rejected
-        runner.pool.reserve(context, context.cached + len(run))
-        rows.append(runner.logits([Run(context, run, len(run), Sampling(0, 0, 1, 0))])[:size])
-        runner.pool.commit(context, context.cached + size)
+        run = tokens[cache.num_computed : cache.num_computed + size] + [7] * rejected
+        runner.pool.reserve(cache, cache.num_computed + len(run))
+        rows.append(logits_after(runner, cache, run)[:size])
+        runner.pool.commit(cache, cache.num_computed + size)
     assert_close(torch.cat(rows), expected, atol=2e-4 if dtype == torch.float32 else 0.03, rtol=0)
 
 

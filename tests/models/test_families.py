@@ -11,15 +11,14 @@ from torch.testing import assert_close
 from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.engine.config import EngineSettings
-from leadout.engine.kv_cache.pages import Context
-from leadout.engine.request import Sampling
+from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.input_batch import Run
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.reference import ReferenceKernels
 from leadout.loader.inventory import WeightInventory
 from leadout.text import formats
+from tests.direct_passes import Chunk, run_pass
 from tests.families import EXPERTS, FAMILIES, YARN, edit_config, edit_tensors, random_model, save_family
 from tests.fp8_oracle import dequantized_weights
 from tests.models.harness import ONE_PREFILL, TOKENS, load, logits_of, oracle_logits, resolve
@@ -55,10 +54,10 @@ def test_logits_by_prefill_decode_and_verification(tmp_path, family):
 )
 def test_a_fused_layer_has_the_bits_of_its_separate_kernels(tmp_path, family, quantization):
     runner = load(save_family(family, tmp_path), quantization=quantization)
-    assert bool(runner.model._fused) == (family in FUSABLE_FAMILIES)
+    assert bool(runner.loaded.model._fused) == (family in FUSABLE_FAMILIES)
     if family in FUSABLE_FAMILIES:
         fused_logits = logits_of(runner)
-        with patch.object(runner.model, "_fused", None):
+        with patch.object(runner.loaded.model, "_fused", None):
             assert torch.equal(logits_of(runner), fused_logits)
 
 
@@ -67,9 +66,9 @@ def test_aux_hidden_states_are_transformers_hidden_states(tmp_path, family):
     states = random_model(family)(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
     resolved = resolve(save_family(family, tmp_path))
     runner = ModelRunner.load(resolved, resolved.target, aux_layers=range(len(states)))
-    runner.pool.reserve(context := Context(TOKENS), len(TOKENS))
-    (drawn,) = runner.draw([Run(context, TOKENS, 1, Sampling(0, 0, 1, 0), tapped=True)])
-    assert_close(drawn.features, torch.cat(states, dim=-1)[0], atol=2e-3, rtol=1e-4)
+    runner.pool.reserve(cache := SequenceCache(TOKENS), len(TOKENS))
+    *_, hidden_states = run_pass(runner, [Chunk(cache, TOKENS, 1)], returns_hidden_states=True)
+    assert_close(hidden_states, torch.cat(states, dim=-1)[0], atol=2e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

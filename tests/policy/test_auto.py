@@ -5,32 +5,36 @@ import random
 from collections import Counter
 from itertools import count, pairwise
 
+import numpy as np
 import pytest
 
-from benchmarks.stand_ins import StandIn
+from benchmarks.stand_ins import StandIn, stand_in_engine, standalone_drafter
 from leadout.engine.config import EngineSettings, SpeculativeSettings
-from leadout.engine.engine import Engine
 from leadout.engine.request import Request, Sampling
-from leadout.engine.spec.draft_model import DraftModel
 from leadout.policy.admission import Arrival
-from leadout.policy.allocation import Offer, Pass
+from leadout.policy.allocation import Candidates, StepModel
 from leadout.policy.costs import CostCurve
 
 
 class World:
     """Verifying is free up to six tokens, as on a CPU."""
 
-    def __init__(self, accuracy=0.8, **speculative):
-        self.now, self.accuracy, self.slowdown, self.seeds = 0.0, accuracy, 1, count()
+    def __init__(self, accuracy=0.8, remote=False, **speculative):
+        self.now = 0.0
+        self.accuracy = accuracy
+        self.slowdown = 1
+        self.seeds = count()
         self.target = StandIn(lambda tokens: max(0.13, 0.021 * tokens), self.wait, self.clock)
-        self.drafter = StandIn(self.guess_seconds, self.wait, self.clock, lambda _: self.accuracy)
+        self.drafter = StandIn(self.draft_seconds, self.wait, self.clock, lambda _: self.accuracy)
         self.settings = EngineSettings(
             "t", speculative_config=SpeculativeSettings(**{"model": "d"} | speculative)
         )
-        drafter = DraftModel(self.drafter.as_runner(), 128, self.clock)
-        self.engine = Engine(self.settings, self.target.as_runner(), drafter, self.clock)
+        drafter = self.drafter if self.settings.speculative_config.model else None
+        if remote:
+            drafter = standalone_drafter(self.settings, self.drafter)
+        self.engine = stand_in_engine(self.settings, self.target, drafter)
 
-    def guess_seconds(self, tokens):
+    def draft_seconds(self, tokens):
         return self.slowdown * max(0.014, 0.002 * tokens)
 
     def clock(self):
@@ -164,8 +168,8 @@ def test_costs_are_kept_current():
 @pytest.mark.parametrize("copy_first", [True, False])
 def test_a_long_match_is_copied_in_place_of_drafting(copy_first):
     world = World(accuracy=0.6, copy_first=copy_first)
-    world.target._token = lambda seed, position: position % 100
-    world.drafter._token = lambda seed, position: position % 100 + (position % 3 == 0)
+    world.target.token = lambda seed, position: position % 100
+    world.drafter.token = lambda seed, position: position % 100 + (position % 3 == 0)
     world.add(300, prompt=[position % 100 for position in range(120)])
     steps = len(world.run())
     assert (steps < 60, not world.drafter.passes) == (copy_first, copy_first)
@@ -189,10 +193,10 @@ def test_a_drafter_that_does_not_pay_for_long_is_reported(caplog, accuracy, warn
 
 
 def test_a_drafter_kept_busy_by_others_is_left_alone_until_it_is_free():
-    world = World()
-    drafter = world.engine.speculator.drafter
+    world = World(remote=True)
+    drafter = world.engine.speculator.drafter.client
     propose, queue = drafter.propose, [1.0]
-    drafter.propose = lambda asks: world.wait(queue[0]) or propose(asks)
+    drafter.propose = lambda requests: world.wait(queue[0]) or propose(requests)
     world.add(100_000)
     assert sum(size for (size,) in world.run(100)[50:]) < 10
     queue[0] = 0
@@ -201,9 +205,9 @@ def test_a_drafter_kept_busy_by_others_is_left_alone_until_it_is_free():
 
 def test_ngram_finds_a_distant_passage_even_after_unpredictable_text():
     world = World(method="ngram", model=None, prompt_lookup_min=1, prompt_lookup_max=4)
-    world.target._token = lambda seed, position: random.Random(position).randrange(9)
+    world.target.token = lambda seed, position: random.Random(position).randrange(9)
     world.add(300), world.run()
-    world.target._token = lambda seed, position: position % 200
+    world.target.token = lambda seed, position: position % 200
     world.add(200, prompt=[*range(200), *range(5)])
     assert len(world.run()) < 50
 
@@ -224,9 +228,36 @@ def test_long_prompts_do_not_make_a_useless_drafter_or_brief_replies_costly():
 
 
 def test_a_block_that_is_one_pass_is_paid_for_once():
-    verify, offer = CostCurve([1, 64], [1.0, 1.0]), Offer([0.6] * 7, 100, needs_drafting=True)
+    verify = CostCurve([1, 64], [1.0, 1.0])
+    candidates = Candidates(np.full((1, 7), 0.6), np.array([100]), np.array([True]), np.ones(1))
     by_token, at_once = (CostCurve([1, 64], [0.3, 0.3], block_rows=rows) for rows in (0, 8))
-    assert Pass(verify, by_token, 0.0, 1, 0).fastest([offer]).sizes == [1]
-    sizes, rate = Pass(verify, at_once, 0.0, 1, 0).fastest([offer])
+    assert StepModel(verify, by_token, 0.0, 1, 0).allocate(candidates).sizes == [1]
+    sizes, rate = StepModel(verify, at_once, 0.0, 1, 0).allocate(candidates)
     assert sizes == [7] and rate == pytest.approx(sum(0.6**at for at in range(8)) / 1.3)
-    assert Pass(verify, at_once, 0.0, 1, 0).rates_in_unison(offer)[7] == pytest.approx(rate)
+    costs = StepModel(verify, at_once, 0.0, 1, 0).token_costs(candidates, peers=1, price=1.0)
+    assert costs[0] == pytest.approx([0.3, 0, 0, 0, 0, 0, 0])
+
+
+def test_a_long_prompt_reaches_the_drafter_in_chunks_beside_the_targets():
+    def longest_step(block_size):
+        world = World()
+        world.add(5000, block_size=0)
+        world.add(20, prompt=4000, block_size=block_size)
+        ends = [world.now]
+        while world.engine.scheduler.depth > 1:
+            world.engine.step()
+            ends.append(world.now)
+        assert not block_size or sum(tokens for _, _, tokens in world.drafter.passes) > 4000
+        return max(end - start for start, end in pairwise(ends))
+
+    assert longest_step(4) <= 1.2 * longest_step(0)
+
+
+def test_a_request_that_starts_to_draft_late_catches_up_in_chunks():
+    world = World()
+    for _ in range(15):
+        world.add(60)
+    world.add(100_000, prompt=600)
+    sizes = world.run(200)
+    assert sizes[-1] >= [3]
+    assert max(tokens for _, _, tokens in world.drafter.passes) <= world.settings.token_budget + 1

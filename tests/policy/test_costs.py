@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from leadout.policy.allocation import Offer, Pass
+from leadout.policy.allocation import Candidates, StepModel
 from leadout.policy.costs import CostCurve
 
 
@@ -33,9 +34,26 @@ def test_a_curve_that_experts_make_steep_at_first_is_timed_until_arithmetic_is_t
         assert curve.seconds(tokens) == pytest.approx(time_pass(tokens, 0), rel=0.05)
 
 
-def test_with_experts_guesses_pay_in_a_crowd_and_not_alone():
+def test_with_experts_draft_tokens_pay_in_a_crowd_and_not_alone():
     curve = CostCurve.measure(with_experts(512, 10), 2048)
-    alone, crowd = (Pass(curve, CostCurve.free(), 0.0, tokens, 0) for tokens in (1, 64))
-    offer = Offer([0.7] * 4, context=0)
-    assert alone.fastest([offer]).sizes == [0]
-    assert not crowd.saturated and min(crowd.fastest([offer] * 64).sizes) >= 2
+
+    def block_sizes(requests):
+        step = StepModel(curve, CostCurve.free(), 0.0, requests, 0)
+        assert not step.saturated
+        none = np.zeros(requests)
+        return step.allocate(Candidates(np.full((requests, 4), 0.7), none, none > 0, none + 1)).sizes
+
+    assert block_sizes(1) == [0]
+    assert min(block_sizes(64)) >= 2
+
+
+@pytest.mark.parametrize("block_rows", [0, 4])
+def test_arrays_of_sizes_cost_what_each_size_does(block_rows):
+    curve = CostCurve([2, 3, 16], [0.1, 0.15, 0.4], per_attended=1e-4, level=1.3, block_rows=block_rows)
+    sizes = np.arange(40)
+    assert curve.seconds_of(sizes, 7 * sizes) == pytest.approx(
+        [curve.seconds(size, 7 * size) for size in sizes]
+    )
+    for position in 0, 1:
+        expected = [curve.draft_seconds(position, size, 5) for size in sizes]
+        assert curve.draft_seconds_of(np.array(position), sizes, 5) == pytest.approx(expected)

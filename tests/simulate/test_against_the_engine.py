@@ -5,10 +5,8 @@ from itertools import islice
 
 import pytest
 
-from benchmarks.stand_ins import StandIn
-from leadout.engine.engine import Engine
+from benchmarks.stand_ins import StandIn, stand_in_engine
 from leadout.engine.request import Request, Sampling
-from leadout.engine.spec.draft_model import DraftModel
 from leadout.policy.admission import Arrival
 from leadout.policy.costs import CostCurve
 from leadout.tools.simulate.profile import H100_ESTIMATE, CostProfile
@@ -61,8 +59,7 @@ def seconds_on_the_engine(system, requests, streams):
     profile = system.profile
     target = stand_in_model(profile.verify, 1.0, clock)
     draft_model = stand_in_model(profile.draft, profile.acceptance[0], clock)
-    drafter = DraftModel(draft_model, system.settings.token_budget, clock.now)
-    engine = Engine(system.settings, target, drafter, clock.now)
+    engine = stand_in_engine(system.settings, target, draft_model)
     pending = enumerate(requests)
     while True:
         for seed, (_, prompt_tokens, reply_tokens) in islice(pending, streams - engine.scheduler.depth):

@@ -25,17 +25,17 @@ SHARED_PREFIX_TOKENS = 32
 def dataset(monkeypatch):
     """Stops a job before it trains. Holds its `examples`, and the `num_computed_tokens` of the target."""
     result = SimpleNamespace(examples=None, num_computed_tokens=0)
-    draw = ModelRunner.draw
+    launch = ModelRunner.launch
 
-    def counting_draw(model_runner, scheduled):
-        result.num_computed_tokens += sum(len(entry.tokens) for entry in scheduled)
-        return draw(model_runner, scheduled)
+    def counting_launch(model_runner, batch, runs, *args, **kwargs):
+        result.num_computed_tokens += sum(run.max_tokens for run in runs)
+        launch(model_runner, batch, runs, *args, **kwargs)
 
     def keep_examples(job, cache):
         example_ids = sorted(cache.example_ids(held_out=False) + cache.example_ids(held_out=True))
         result.examples = [cache[example_id] for example_id in example_ids]
 
-    monkeypatch.setattr(ModelRunner, "draw", counting_draw)
+    monkeypatch.setattr(ModelRunner, "launch", counting_launch)
     monkeypatch.setattr(TrainingJob, "_train", keep_examples)
     monkeypatch.setattr(TrainingJob, "_report", lambda job, cache: None)
     return result
@@ -135,7 +135,7 @@ def test_replies_that_were_cut_short_are_finished_by_the_next_run(
 ):
     prompts = write_lines(tmp_path / "p.jsonl", bodies(32, 40))
     with monkeypatch.context() as patch, suppress(LeadoutError):  # it may be left with too few examples
-        clock.tick_on(patch, ModelRunner, "draw")
+        clock.tick_on(patch, ModelRunner, "launch")
         train(tmp_path / "first", 40, prompts=prompts, cache=tmp_path / "cache")
     train(tmp_path / "second", prompts=prompts, cache=tmp_path / "cache")
     assert [len(reply_of(example)) for example in dataset.examples] == [40] * 32

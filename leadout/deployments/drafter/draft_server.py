@@ -1,4 +1,4 @@
-"""Serves one drafter to several Targets, batching those that ask at the same time."""
+"""Serves one drafter to several Targets, batching the requests of those that ask at the same time."""
 
 import socket
 import threading
@@ -9,21 +9,24 @@ from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 
 from leadout.deployments.watchdog import Watchdog
-from leadout.deployments.wire import Propose, Release, open_line, pick_up
-from leadout.engine.spec.interface import Ask
-from leadout.engine.spec.model_drafter import ModelDrafter
+from leadout.deployments.wire import Propose, Proposed, Release, authenticate, open_listener
+from leadout.engine.spec.remote import DraftRequest
+from leadout.engine.spec.standalone import StandaloneDrafter
 
 
 class DraftServer:
-    def __init__(self, model: ModelDrafter, host: str, overlap: bool) -> None:
+    """One thread accepts connections, and another runs the drafter for all of them."""
+
+    def __init__(self, drafter: StandaloneDrafter, host: str, overlap: bool) -> None:
         """With `overlap`, it drafts ahead while the targets verify. That pays only on a device of its own."""
-        self._model, self._overlap = model, overlap
-        self._listener, self.address = open_line(host)
-        self._targets: dict[Connection, dict[str, list[int]]] = {}  # the tokens of each one's requests
-        self._newcomers: SimpleQueue[Connection] = SimpleQueue()
+        self._drafter = drafter
+        self._overlap = overlap
+        self._listener, self.address = open_listener(host)
+        self._tokens: dict[Connection, dict[str, list[int]]] = {}  # of each Target's requests
+        self._new_connections: SimpleQueue[Connection] = SimpleQueue()
+        self._wake_up_reader, self._wake_up_writer = Pipe(duplex=False)
         self._watchdog = Watchdog()
-        self._bell, self._ring = Pipe(duplex=False)
-        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._serve)]
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._accept, self._serve)]
         for thread in self._threads:
             thread.start()
 
@@ -33,78 +36,95 @@ class DraftServer:
 
     @property
     def targets(self) -> int:
-        return len(self._targets)
+        """The number of Targets that are connected."""
+        return len(self._tokens)
 
     @property
     def requests(self) -> int:
-        return sum(map(len, [*self._targets.values()]))
+        """The number of their requests that the drafter holds."""
+        return sum(len(requests) for requests in list(self._tokens.values()))
 
-    def _listen(self) -> None:
+    def _accept(self) -> None:
+        """Each client is greeted on a thread of its own, so that one that stalls holds up no other."""
         while True:
             with suppress(ConnectionError):
-                threading.Thread(target=self._greet, args=[self._listener.accept()[0]], daemon=True).start()
+                client, _ = self._listener.accept()
+                threading.Thread(target=self._greet, args=[client], daemon=True).start()
 
-    def _greet(self, caller: socket.socket) -> None:
+    def _greet(self, client: socket.socket) -> None:
         with suppress(OSError, EOFError, AuthenticationError):
-            connection = pick_up(caller, self.address.key)
-            connection.send(self._model.costs)
-            self._newcomers.put(connection)
-            self._ring.send_bytes(b"")
+            connection = authenticate(client, self.address.key)
+            connection.send(Proposed([], self._drafter.costs))
+            self._new_connections.put(connection)
+            self._wake_up_writer.send_bytes(b"")
 
     def _serve(self) -> None:
-        answered: list[str] = []
+        last_answered: list[str] = []
         while True:
+            if self._overlap:
+                self._draft_ahead(last_answered)
+            by_target = {connection: self._receive(connection) for connection in self._readable(timeout=None)}
+            requests = [request for batch in by_target.values() for request in batch]
+            if not requests:
+                continue
             with self._watchdog.watching(self._longest_task):
-                for _ in self._model.draft_ahead(answered):
-                    if self._ready(timeout=0):
-                        break
-            asks = {connection: self._read(connection) for connection in self._ready(timeout=None)}
-            flat = [ask for batch in asks.values() for ask in batch]
-            with self._watchdog.watching(self._longest_task):
-                drafts = iter(self._model.propose(flat))
-            for connection, batch in asks.items():
+                drafts = iter(self._drafter.propose(requests))
+            for connection, batch in by_target.items():
                 if batch:
-                    with suppress(OSError):  # the next read finds that it has gone
-                        connection.send(([*islice(drafts, len(batch))], self._model.costs))
-            if flat and self._overlap:
-                answered = [ask.request_id for ask in flat]
+                    with suppress(OSError):  # the next read finds that the Target has gone
+                        connection.send(Proposed(list(islice(drafts, len(batch))), self._drafter.costs))
+            last_answered = [request.request_id for request in requests]
+
+    def _draft_ahead(self, request_ids: list[str]) -> None:
+        """Draft for the requests' next step, until that is done or a message comes."""
+        with self._watchdog.watching(self._longest_task):
+            for _ in self._drafter.draft_ahead(request_ids):
+                if self._readable(timeout=0):
+                    break
 
     def _longest_task(self) -> float:
-        """Seconds to read every request from its start."""
-        lengths = [len(tokens) for requests in [*self._targets.values()] for tokens in [*requests.values()]]
-        return self._model.costs.seconds(sum(lengths), sum(length**2 for length in lengths))
+        """Seconds to prefill every request from its start. Another thread calls it, hence the copies."""
+        lengths = [
+            len(tokens) for requests in list(self._tokens.values()) for tokens in list(requests.values())
+        ]
+        return self._drafter.costs.seconds(sum(lengths), sum(length**2 for length in lengths))
 
-    def _ready(self, timeout: float | None) -> list[Connection]:
-        return [each for each in wait([self._bell, *self._targets], timeout) if isinstance(each, Connection)]
+    def _readable(self, timeout: float | None) -> list[Connection]:
+        ready = wait([self._wake_up_reader, *self._tokens], timeout)
+        return [connection for connection in ready if isinstance(connection, Connection)]
 
-    def _read(self, connection: Connection) -> list[Ask]:
-        """Acts on one message, and returns any asks that it holds."""
-        if connection is self._bell:
-            self._bell.recv_bytes()
-            self._targets[self._newcomers.get()] = {}
+    def _receive(self, connection: Connection) -> list[DraftRequest]:
+        """Act on one message, and return any requests that it holds, with all of their tokens."""
+        if connection is self._wake_up_reader:
+            connection.recv_bytes()
+            self._tokens[self._new_connections.get()] = {}
             return []
-        requests = self._targets[connection]
         try:
-            message = connection.recv()
+            message: Propose | Release = connection.recv()
         except (OSError, EOFError):
-            for request_id in self._targets.pop(connection):
-                self._model.release(_key(connection, request_id))
-            connection.close()
+            self._disconnect(connection)
             return []
-        match message:
-            case Propose():
-                for ask in (asks := message.unpacked()):
-                    requests.setdefault(ask.request_id, []).extend(ask.tokens)
-                return [
-                    ask._replace(request_id=_key(connection, ask.request_id), tokens=requests[ask.request_id])
-                    for ask in asks
-                ]
-            case Release(request_id):
-                del requests[request_id]
-                self._model.release(_key(connection, request_id))
-        return []
+
+        tokens_by_request = self._tokens[connection]
+        if isinstance(message, Release):
+            del tokens_by_request[message.request_id]
+            self._drafter.release(_unique_id(connection, message.request_id))
+            return []
+        requests = []
+        for request in message.requests:
+            tokens = tokens_by_request.setdefault(request.request_id, [])
+            tokens += request.tokens
+            requests.append(
+                request._replace(request_id=_unique_id(connection, request.request_id), tokens=tokens)
+            )
+        return requests
+
+    def _disconnect(self, connection: Connection) -> None:
+        for request_id in self._tokens.pop(connection):
+            self._drafter.release(_unique_id(connection, request_id))
+        connection.close()
 
 
-def _key(connection: Connection, request_id: str) -> str:
+def _unique_id(connection: Connection, request_id: str) -> str:
     """A request that moves to a new connection starts afresh, whatever becomes of the old one."""
     return f"{connection.fileno()}/{request_id}"

@@ -9,7 +9,7 @@ from leadout.deployments.drafter_choice import DrafterInfo
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import prepare_process, replica_location
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.spec.loading import load_model_drafter
+from leadout.engine.spec.loading import load_standalone_drafter
 
 
 class Drafter:
@@ -20,8 +20,8 @@ class Drafter:
         self._location = replica_location()
         self._pair_identity = resolved.pair_identity
         self._ranks = Ranks()
-        self._model = load_model_drafter(resolved, self._ranks.load)
-        self._server = DraftServer(self._model, ray.util.get_node_ip_address(), overlap=has_own_device)
+        self._drafter = load_standalone_drafter(resolved, self._ranks.load)
+        self._server = DraftServer(self._drafter, ray.util.get_node_ip_address(), overlap=has_own_device)
 
     async def info(self) -> DrafterInfo:
         """What a Target needs to choose this replica and connect to it."""
@@ -33,8 +33,8 @@ class Drafter:
             "ranks": self._ranks.locations(),
             "targets": self._server.targets,
             "running": self._server.requests,
-            "kv_pages_used": self._model.pool.used,
-            "kv_pages": self._model.pool.size,
+            "kv_pages_used": self._drafter.pages.pool.used,
+            "kv_pages": self._drafter.pages.pool.size,
         }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

@@ -1,92 +1,123 @@
-"""A Target's view of a Drafter replica. A late or dead one costs a step its guesses, and nothing else."""
+"""A Target's client for a Drafter replica. A late or dead one costs a step its draft tokens, and no more."""
 
 import logging
 import time
-from collections.abc import Sequence
 
-from leadout.deployments.wire import Address, Propose, Release, dial
-from leadout.engine.spec.interface import Ask, Draft
+from leadout.deployments import wire
+from leadout.deployments.wire import Address, Propose, Proposed, Release
+from leadout.engine.spec.remote import Draft, DraftRequest
 from leadout.policy.costs import CostCurve
 
 logger = logging.getLogger(__name__)
 
-_GRACE_S, _SLOWDOWN_ALLOWED = 1.0, 4.0
-_REST_S = 10.0  # after a late answer, so that a drafter that is often late costs little under any policy
+# An answer is late after the grace period plus this many times what the drafter's passes should take.
+_GRACE_S = 1.0
+_SLOWDOWN_ALLOWED = 4.0
+_COOL_DOWN_S = 10.0  # after a late answer, so that a drafter that is often late costs little under any policy
 
 
-class _Line:
-    """One connection, and how much of each request has been sent over it."""
+class _DrafterConnection:
+    """One connection, and how many of each request's tokens have been sent over it."""
 
     def __init__(self, address: Address) -> None:
-        self.address, self.broken = address, False
-        self._connection = dial(address)
-        self.costs: CostCurve = self._connection.recv()
-        self._sent: dict[str, int] = {}
-        self._overdue, self._resting_until = False, 0.0
+        self.address = address
+        self.is_broken = False
+        self._connection = wire.connect(address)
+        greeting: Proposed = self._connection.recv()
+        self.costs = greeting.costs
+        self._num_sent: dict[str, int] = {}
+        self._is_overdue = False
+        self._cool_down_ends_at = 0.0
 
-    def propose(self, asks: Sequence[Ask]) -> list[Draft] | None:
-        if self._overdue and (time.monotonic() < self._resting_until or self._receive(0) is None):
+    def propose(self, requests: list[DraftRequest]) -> list[Draft] | None:
+        """Send the requests and wait for their drafts. None if those are late, or earlier ones still are."""
+        if self._is_overdue and (time.monotonic() < self._cool_down_ends_at or self._receive(0) is None):
             return None
-        news = [ask._replace(tokens=ask.tokens[self._sent.get(ask.request_id, 0) :]) for ask in asks]
-        self._connection.send(Propose.of(news))
-        self._sent.update((ask.request_id, len(ask.tokens)) for ask in asks)
-        tokens = sum(len(new.tokens) for new in news)
-        attended = sum(len(new.tokens) * len(ask.tokens) for new, ask in zip(news, asks, strict=True))
-        self._resting_until = time.monotonic() + _REST_S
-        guessing = sum(
-            self.costs.guessing(at, len(asks)) for at in range(max(ask.block_size for ask in asks))
-        )
-        return self._receive(_GRACE_S + _SLOWDOWN_ALLOWED * (self.costs.seconds(tokens, attended) + guessing))
+        messages = []
+        for request in requests:
+            new_tokens = request.tokens[self._num_sent.get(request.request_id, 0) :]
+            messages.append(request._replace(tokens=new_tokens))
+            self._num_sent[request.request_id] = len(request.tokens)
+        self._connection.send(Propose(messages))
+        self._cool_down_ends_at = time.monotonic() + _COOL_DOWN_S
+        return self._receive(_GRACE_S + _SLOWDOWN_ALLOWED * self._expected_seconds(requests, messages))
 
     def release(self, request_id: str) -> None:
-        if self._sent.pop(request_id, None) is not None:
+        if self._num_sent.pop(request_id, None) is not None:
             self._connection.send(Release(request_id))
 
-    def _receive(self, timeout: float) -> list[Draft] | None:
-        self._overdue = not self._connection.poll(timeout)
-        if self._overdue:
+    def _expected_seconds(self, requests: list[DraftRequest], messages: list[DraftRequest]) -> float:
+        """The drafter's time, if its prefix cache has none of the tokens that are new to it."""
+        tokens = 0
+        attended = 0
+        for request, message in zip(requests, messages, strict=True):
+            count = max(len(message.tokens), request.end - request.start)
+            tokens += count
+            attended += count * len(request.tokens)
+        largest_block = max(request.block_size for request in requests)
+        drafting_s = sum(
+            self.costs.draft_seconds(position, len(requests)) for position in range(largest_block)
+        )
+        return self.costs.seconds(tokens, attended) + drafting_s
+
+    def _receive(self, timeout_s: float) -> list[Draft] | None:
+        self._is_overdue = not self._connection.poll(timeout_s)
+        if self._is_overdue:
             return None
-        drafts, self.costs = self._connection.recv()
-        return drafts
+        answer: Proposed = self._connection.recv()
+        self.costs = answer.costs
+        return answer.drafts
 
 
-class RemoteDrafter:
-    """The engine's thread drafts through it, while another thread may `connect` it elsewhere."""
+class SocketDraftClient:
+    """A `DraftClient`. The engine's thread drafts through it, while another may `connect` it elsewhere."""
 
     def __init__(self) -> None:
-        self._line: _Line | None = None
-        self.costs = CostCurve.free()  # until one is met, so that the demand that starts one can arise
+        self._connection: _DrafterConnection | None = None
+        self.costs = CostCurve.free()  # until a drafter is met, so that the demand that starts one can arise
 
     @property
     def address(self) -> Address | None:
-        line = self._line
-        return line.address if line and not line.broken else None
+        """That of the drafter, while the connection works."""
+        connection = self._working_connection()
+        return connection.address if connection else None
 
     def connect(self, address: Address | None) -> None:
-        """The old line closes once the engine lets go of it, and its drafter then frees our requests."""
-        line = _Line(address) if address else None
-        if line:
-            self.costs = line.costs
-        elif (old := self._line) and not old.broken:
-            self._lose(old)
-        self._line = line
+        """Change drafter. The old connection closes, and frees its requests, once the engine lets go."""
+        if address is None:
+            old_connection = self._working_connection()
+            if old_connection:
+                _lose(old_connection)
+            self._connection = None
+            return
+        connection = _DrafterConnection(address)
+        self.costs = connection.costs
+        self._connection = connection
 
-    def propose(self, asks: Sequence[Ask]) -> list[Draft]:
+    def propose(self, requests: list[DraftRequest]) -> list[Draft]:
         drafts = None
-        if (line := self._line) and not line.broken:
+        connection = self._working_connection()
+        if connection:
             try:
-                drafts, self.costs = line.propose(asks), line.costs
+                drafts = connection.propose(requests)
+                self.costs = connection.costs
             except (OSError, EOFError):
-                self._lose(line)
-        return drafts or [Draft()] * len(asks)
+                _lose(connection)
+        return drafts or [Draft([], []) for _ in requests]
 
     def release(self, request_id: str) -> None:
-        if (line := self._line) and not line.broken:
+        connection = self._working_connection()
+        if connection:
             try:
-                line.release(request_id)
+                connection.release(request_id)
             except OSError:
-                self._lose(line)
+                _lose(connection)
 
-    def _lose(self, line: _Line) -> None:
-        line.broken = True
-        logger.warning("Lost the drafter. Decoding goes on without it until one is back.")
+    def _working_connection(self) -> _DrafterConnection | None:
+        connection = self._connection
+        return connection if connection and not connection.is_broken else None
+
+
+def _lose(connection: _DrafterConnection) -> None:
+    connection.is_broken = True
+    logger.warning("Lost the drafter. Decoding goes on without it until one is back.")

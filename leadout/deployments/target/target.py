@@ -16,7 +16,7 @@ from leadout.deployments.drafter_choice import choose_drafter
 from leadout.deployments.messages import GenerateRequest, TargetMessage
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import prepare_process, replica_location
-from leadout.deployments.target.draft_client import RemoteDrafter
+from leadout.deployments.target.draft_client import SocketDraftClient
 from leadout.deployments.target.engine_thread import EngineThread
 from leadout.deployments.target.request_handler import RequestHandler
 from leadout.deployments.timeouts import DEFAULT_TIMEOUTS, Timeouts
@@ -43,7 +43,7 @@ class Target:
         self._timeouts = timeouts
         self._location = replica_location()
         self._ranks = Ranks()
-        self._drafter = RemoteDrafter()
+        self._drafter = SocketDraftClient()
         self._engine = Engine.load(resolved, self._drafter if drafters else None, self._ranks.load)
 
         self._thread = EngineThread(self._engine, Watchdog(timeouts.hang_grace_s))
@@ -67,7 +67,7 @@ class Target:
         """This replica's entry in /status."""
         engine = self._engine
         num_running = len(engine.scheduler.running)
-        recent = engine.speculator.lately if engine.speculator else RecentStats()
+        recent = engine.speculator.stats.recent if engine.speculator else RecentStats()
         return self._location | {
             "ranks": self._ranks.locations(),
             "hung": self._thread.hung,
@@ -94,7 +94,7 @@ class Target:
         locations = [self._location, *self._ranks.locations()]
         return TargetLoad(
             queue_depth=depth,
-            drafting=min(speculator.demand, depth) if speculator else 0,
+            drafting=min(speculator.sizer.demand, depth) if speculator else 0,
             kv_pressure=self._engine.scheduler.pressure,
             gpus=sum(len(location["gpus"]) for location in locations),
             drafter_gpus=self._drafter_gpus,
@@ -137,21 +137,20 @@ class Target:
         if chosen == current:
             return
         await asyncio.to_thread(self._drafter.connect, chosen)
-        if self._engine.speculator:
-            self._thread.call_between_steps(self._engine.speculator.forget_what_was_read)
+        self._thread.call_between_steps(self._engine.reset_drafter)
 
 
 def _costs(engine: Engine) -> dict[str, Any]:
     """The engine's measured costs and acceptance rates, as /status shows them."""
     speculator = engine.speculator
     verify = engine.costs
-    draft = speculator.drafter.costs if speculator else CostCurve.free()
+    draft = speculator.drafter_costs if speculator else CostCurve.free()
     return {
         "verify": verify.points(),
         "draft": draft.points(),
         "verify_per_attended": verify.per_attended * verify.level,
         "draft_per_attended": draft.per_attended * draft.level,
         "draft_block_rows": draft.block_rows,
-        "draft_delay": speculator.delay.seconds if speculator else 0.0,
-        "acceptance": speculator.odds() if speculator else [],
+        "draft_delay": speculator.stats.delay.seconds if speculator else 0.0,
+        "acceptance": speculator.planner.typical_acceptance() if speculator else [],
     }

@@ -1,188 +1,116 @@
-"""Who holds which page of the KV cache, and which prefixes the idle pages still remember."""
+"""The page pool of full-attention layers, whose calls every other kind of layer follows.
 
-import hashlib
+A sequence's cache goes through `reuse`, then `reserve`, `prepare_pass`, `commit` and `trim` in each step, and
+at last `free`. A page may be freed while a launched pass still uses it. The device runs its work in order, so
+whoever gets the page next writes to it only after that pass.
+"""
+
 import math
-from array import array
-from collections import Counter, OrderedDict
-from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
+from leadout.engine.kv_cache.allocator import PageAllocator
+from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.kernels.constants import PAGE_SIZE
 
-CacheSlots = tuple[list[int], list[int]]  # a run's slots and its page table, in one kind of layer
+UNBOUNDED = 1 << 40  # a length or an index that is beyond any real one
 
 
-@dataclass(eq=False)
-class Context:
-    """Some tokens, and the pages that hold the keys and values of the first `cached` of them.
+class StateRun(NamedTuple):
+    """What the recurrent layers need for one sequence in one pass: a row of the kernels' `state_runs`."""
 
-    The tokens are certain. Whatever is cached beyond them is a guess, which lowering `cached` drops.
-    """
-
-    tokens: list[int]
-    salt: str = ""
-    cached: int = 0
-    pages: list[int] = field(default_factory=list)
-    published: int = 0  # how many of its pages others may reuse
-    _digests: list[bytes] = field(default_factory=list)
-
-    def digest(self, page: int) -> bytes:
-        """Names a full page by everything up to its end. A collision would leak text, hence SHA-256."""
-        while (start := len(self._digests) * PAGE_SIZE) <= page * PAGE_SIZE:
-            parent = (
-                self._digests[-1] if self._digests else hashlib.sha256(ascii(self.salt).encode()).digest()
-            )
-            content = array("q", self.tokens[start : start + PAGE_SIZE])
-            self._digests.append(hashlib.sha256(parent + content.tobytes()).digest())
-        return self._digests[page]
-
-
-class StatePool(Protocol):
-    """What a kind of layer keeps in place of full pages. A call that `PagePool` has too means the same."""
-
-    size: int
-    used: int
-
-    def room(self, context: Context) -> int: ...
-
-    def reusable(self, context: Context, pages: int) -> int:
-        """The longest prefix, of at most so many pages, that it could start from."""
-
-    def adopt(self, context: Context, pages: int, shared: int) -> None:
-        """Start from a reusable prefix. Earlier requests have begun with the first `shared` pages."""
-
-    def reserve(self, context: Context, length: int) -> None:
-        """`length` is within its room."""
-
-    def lay_out(self, context: Context, positions: range) -> CacheSlots:
-        """For a pass that is about to run."""
-
-    def commit(self, context: Context) -> None: ...
-
-    def free(self, context: Context) -> None: ...
-
-
-class Shelf:
-    """Numbered places, of pages or of snapshots. One that is published keeps its content while nobody
-    holds it, until it is needed for something else.
-    """
-
-    def __init__(self, size: int, usual: int | None = None) -> None:
-        """Places beyond the `usual` number go only to running requests, never to keeping a prefix."""
-        self._usual = min(usual or size, size)
-        self.holders: Counter[int] = Counter()
-        self.by_digest: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
-        self._blank = list(reversed(range(size)))  # a stack, so that few distinct places are touched
-        self._idle: OrderedDict[int, None] = OrderedDict()  # published but unheld, oldest first
-
-    @property
-    def full(self) -> bool:
-        return not (self._blank or self._idle)
-
-    def take(self) -> int:
-        if self._idle and len(self.holders) + len(self._idle) >= self._usual:
-            self.forget(self._digest_of[next(iter(self._idle))])
-        self.holders[place := self._blank.pop()] = 1
-        return place
-
-    def share(self, digest: bytes) -> int:
-        self._idle.pop(place := self.by_digest[digest], None)
-        self.holders[place] += 1
-        return place
-
-    def publish(self, place: int, digest: bytes) -> None:
-        if self.by_digest.setdefault(digest, place) == place:
-            self._digest_of[place] = digest
-
-    def release(self, place: int) -> None:
-        self.holders[place] -= 1
-        if self.holders[place]:
-            return
-        del self.holders[place]
-        if place in self._digest_of:
-            self._idle[place] = None
-        else:
-            self._blank.append(place)
-
-    def demote(self, digest: bytes) -> None:
-        """Makes it the next to go, unless somebody holds it."""
-        if (place := self.by_digest.get(digest, -1)) in self._idle:
-            self._idle.move_to_end(place, last=False)
-
-    def forget(self, digest: bytes) -> None:
-        """Unless somebody holds it."""
-        if (place := self.by_digest.get(digest, -1)) in self._idle:
-            del self._idle[place], self._digest_of[place], self.by_digest[digest]
-            self._blank.append(place)
+    source: int
+    slot: int
+    max_stored: int
+    snapshot: int = -1
+    snapshot_length: int = 0
 
 
 class PagePool:
-    """The pages of the layers that attend to everything."""
+    """The pages of a model whose layers all attend to every token."""
 
-    def __init__(self, size: int, reuse_prefixes: bool, usual: int | None = None, margin: int = 0) -> None:
-        """A prefix is reused only if `margin` further pages match too."""
-        self.size, self._reuse_prefixes, self._margin = size, reuse_prefixes, margin
-        self._shelf = Shelf(size, usual)
+    def __init__(
+        self, size: int, prefix_caching: bool, usual_size: int | None = None, lookahead_pages: int = 0
+    ) -> None:
+        """A cached prefix is reused only if `lookahead_pages` further pages match too."""
+        self.size = size
+        self.allocator = PageAllocator(size, usual_size)
+        self._prefix_caching = prefix_caching
+        self._lookahead_pages = lookahead_pages
 
     @property
     def used(self) -> int:
-        return len(self._shelf.holders)
+        """The pages that sequences hold."""
+        return len(self.allocator.ref_counts)
 
-    def of_kind(self, kind: int) -> "PagePool | StatePool":
-        """The part that serves one kind of layer."""
-        return self
+    def max_reservable(self, cache: SequenceCache) -> int:
+        """The greatest length that `reserve` would grant now."""
+        free_pages = self.size - len(self.allocator.ref_counts)
+        return (len(cache.full.pages) + free_pages) * PAGE_SIZE
 
-    def room(self, context: Context) -> int:
-        """The most tokens that `context` could reserve now."""
-        return (len(context.pages) + self.size - len(self._shelf.holders)) * PAGE_SIZE
+    def num_reusable(self, cache: SequenceCache, limit: int) -> int:
+        """How many of the first `limit` tokens the prefix cache could supply."""
+        return self._matching_pages(cache, limit) * PAGE_SIZE
 
-    def reuse(self, context: Context, needed: int | None = None) -> None:
-        """Start an empty context on the longest known prefix, short of the first token whose logits it needs.
+    def reuse(self, cache: SequenceCache, limit: int) -> None:
+        """Start an empty cache on its longest cached prefix, of at most `limit` tokens."""
+        self._adopt(cache, self._matching_pages(cache, limit))
 
-        That is its last, unless `needed` gives another position.
-        """
-        self._adopt(context, self._reusable(context, needed))
-
-    def reserve(self, context: Context, length: int) -> bool:
-        """Make room for `length` tokens, or change nothing and return False."""
-        if length > self.room(context):
+    def reserve(self, cache: SequenceCache, length: int) -> bool:
+        """Make room for `length` positions, or change nothing and return False."""
+        if length <= cache.num_reserved:
+            return True
+        if length > self.max_reservable(cache):
             return False
-        while len(context.pages) * PAGE_SIZE < length:
-            context.pages.append(self._shelf.take())
+        self._grow(cache, math.ceil(length / PAGE_SIZE))
         return True
 
-    def lay_out(self, context: Context, positions: range) -> CacheSlots:
-        return paged(context.pages, positions)
+    def prepare_pass(self, cache: SequenceCache, end: int, num_unseen: int) -> StateRun | None:
+        """Get ready for a pass that computes reserved positions up to `end`.
 
-    def commit(self, context: Context, cached: int) -> None:
-        """Record that the first `cached` positions are right, and give back the room of rejected guesses."""
-        context.cached = cached
-        self._shrink(context, math.ceil(max(cached, len(context.tokens)) / PAGE_SIZE))
-        while self._reuse_prefixes and context.published < min(cached, len(context.tokens)) // PAGE_SIZE:
-            self._shelf.publish(context.pages[context.published], context.digest(context.published))
-            context.published += 1
+        By the time that it runs, up to `num_unseen` tokens may have followed `cache.tokens`.
+        """
+        return None
 
-    def free(self, context: Context) -> None:
-        self._shrink(context, 0)
-        context.cached = context.published = 0
+    def commit(self, cache: SequenceCache, num_computed: int) -> None:
+        """Record that the first `num_computed` positions are right, and publish the pages that they fill."""
+        cache.num_computed = num_computed
+        table = cache.full
+        while self._prefix_caching and table.num_published < cache.num_certain // PAGE_SIZE:
+            self.allocator.publish(table.pages[table.num_published], cache.digest(table.num_published))
+            table.num_published += 1
 
-    def _reusable(self, context: Context, needed: int | None) -> int:
-        needed = len(context.tokens) - 1 if needed is None else needed
-        most, known = min(needed // PAGE_SIZE + self._margin, len(context.tokens) // PAGE_SIZE), 0
-        while self._reuse_prefixes and known < most and context.digest(known) in self._shelf.by_digest:
-            known += 1
-        return max(known - self._margin, 0)
+    def trim(self, cache: SequenceCache) -> None:
+        """Give back the room of rejected draft tokens. No launched pass of this sequence may need it."""
+        self._shrink(cache, math.ceil(max(cache.num_computed, len(cache.tokens)) / PAGE_SIZE))
 
-    def _adopt(self, context: Context, pages: int) -> None:
-        context.pages += [self._shelf.share(context.digest(page)) for page in range(pages)]
-        context.published, context.cached = pages, pages * PAGE_SIZE
+    def free(self, cache: SequenceCache) -> None:
+        """Give back everything. Published pages stay in the prefix cache."""
+        self._shrink(cache, 0)
+        cache.num_computed = 0
+        cache.full.num_published = 0
 
-    def _shrink(self, context: Context, pages: int) -> None:
-        # From the end, so that a prefix outlives what follows it.
-        while len(context.pages) > pages:
-            self._shelf.release(context.pages.pop())
+    def _matching_pages(self, cache: SequenceCache, limit: int) -> int:
+        """The longest cached prefix of full-attention pages, of at most `limit` tokens."""
+        if not self._prefix_caching:
+            return 0
+        max_pages = min(limit // PAGE_SIZE + self._lookahead_pages, len(cache.tokens) // PAGE_SIZE)
+        pages = 0
+        while pages < max_pages and cache.digest(pages) in self.allocator.by_digest:
+            pages += 1
+        return max(pages - self._lookahead_pages, 0)
 
+    def _adopt(self, cache: SequenceCache, num_pages: int) -> None:
+        cache.full.pages += [self.allocator.share(cache.digest(page)) for page in range(num_pages)]
+        cache.full.num_published = num_pages
+        cache.num_computed = num_pages * PAGE_SIZE
 
-def paged(pages: list[int], positions: range) -> CacheSlots:
-    return [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in positions], pages
+    def _grow(self, cache: SequenceCache, num_pages: int) -> None:
+        while len(cache.full.pages) < num_pages:
+            cache.full.pages.append(self.allocator.allocate())
+        cache.num_reserved = num_pages * PAGE_SIZE
+
+    def _shrink(self, cache: SequenceCache, num_pages: int) -> None:
+        # From the end, so that a prefix stays cached for longer than what follows it.
+        while len(cache.full.pages) > num_pages:
+            self.allocator.release(cache.full.pop())
+        cache.num_reserved = min(cache.num_reserved, num_pages * PAGE_SIZE)

@@ -8,8 +8,11 @@ from typing import NamedTuple
 import torch
 
 from leadout.engine.config import EngineSettings
-from leadout.engine.kv_cache.pages import PagePool, Shelf, StatePool
-from leadout.engine.kv_cache.states import MixedPool, StateSlotPool, WindowPool
+from leadout.engine.kv_cache.allocator import PageAllocator
+from leadout.engine.kv_cache.hybrid import HybridPool, LayerPool
+from leadout.engine.kv_cache.pages import PagePool
+from leadout.engine.kv_cache.recurrent import StateSlotPool
+from leadout.engine.kv_cache.sliding_window import WindowPool
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import DeltaStates, Kernels, KVPages
 from leadout.models.interface import CacheShape, KVShape
@@ -130,21 +133,19 @@ class CacheLayout:
         """
         prefix_caching = self.settings.enable_prefix_caching
         usual_size = usual_size or size
-        state_pools: dict[int, StatePool] = {}
+        layer_pools: dict[int, LayerPool] = {}
         for kind in {layer_kind(shape) for shape in shapes} - {FULL_ATTENTION}:
             if kind == RECURRENT:
-                snapshots = Shelf(self._num_snapshots(size), self._num_snapshots(usual_size))
-                state_pools[kind] = StateSlotPool(
-                    size.state_slots, snapshots, self._max_draft_tokens, lookahead_pages
-                )
+                snapshots = PageAllocator(self._num_snapshots(size), self._num_snapshots(usual_size))
+                layer_pools[kind] = StateSlotPool(size.state_slots, snapshots, lookahead_pages)
             else:
                 span = self._window_pages(kind)
-                pages = Shelf(self._num_pages(kind, size), self._num_pages(kind, usual_size))
-                state_pools[kind] = WindowPool(
+                pages = PageAllocator(self._num_pages(kind, size), self._num_pages(kind, usual_size))
+                layer_pools[kind] = WindowPool(
                     kind, span, size.state_slots * span, pages, prefix_caching, lookahead_pages
                 )
-        if state_pools:
-            return MixedPool(size.pages, prefix_caching, usual_size.pages, lookahead_pages, state_pools)
+        if layer_pools:
+            return HybridPool(size.pages, prefix_caching, usual_size.pages, lookahead_pages, layer_pools)
         return PagePool(size.pages, prefix_caching, usual_size.pages, lookahead_pages)
 
     @property

@@ -8,7 +8,6 @@ import triton
 
 from leadout.engine.selftest import compiling, generation, kernels, stateful_kernels, timing
 from leadout.engine.selftest.interpreter import INTERPRETER, interpreting
-from leadout.engine.selftest.stages import Check
 from leadout.kernels.gpu.device import Gpu
 
 _GpuCheck = Callable[[Gpu], str]
@@ -42,12 +41,12 @@ def describe_machine() -> str:
     return f"torch {torch.__version__}, triton {triton.__version__}, {gpu_name}"
 
 
-def interpreter_checks() -> dict[str, Check]:
+def interpreter_checks() -> dict[str, Callable[[], str]]:
     """Return the checks that run kernels in Triton's interpreter."""
     return {f"interpreter {name}": partial(_run_interpreted, check) for name, check in _COMMON_CHECKS.items()}
 
 
-def compile_checks() -> dict[str, Check]:
+def compile_checks() -> dict[str, Callable[[], str]]:
     """Return the checks that only compile kernels, and need no GPU."""
     return {
         f"compile sm_{architecture} {name}": partial(compiling.compile_launches, architecture, launches)
@@ -56,7 +55,7 @@ def compile_checks() -> dict[str, Check]:
     }
 
 
-def gpu_checks() -> dict[str, Check]:
+def gpu_checks() -> dict[str, Callable[[], str]]:
     """Return the checks that run on the first visible GPU."""
     checks = _COMMON_CHECKS | _REAL_GPU_CHECKS
     return {f"gpu {name}": partial(_run_on_gpu, check) for name, check in checks.items()}

@@ -1,84 +1,105 @@
-"""Whole generations through the engine, which must give the same tokens by different roads."""
+"""Whole generations through the engine, which must give the same tokens by different paths."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from leadout.engine.request import GREEDY, EngineOutput, Request, Sampling
 from leadout.engine.selftest import models
 from leadout.engine.selftest.compare import REFERENCE
-from leadout.engine.worker.cuda_graph import GraphedPasses
+from leadout.engine.worker.cuda_graph import GraphExecutor
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.interface import Kernels
 from leadout.policy.admission import Decision
 
+
+class _Load(NamedTuple):
+    """Some requests that run side by side."""
+
+    prompt_lengths: tuple[int, ...]
+    reply_length: int
+    block_sizes: tuple[int, ...]
+
+
 _TINY = models.llama(32, 48, 2, (2, 1, 16), 97)
 _SMALL = models.llama(1024, 3072, 4, (16, 8, 128), 8192)  # the layers of Qwen3-0.6B
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _SAMPLINGS = GREEDY, Sampling(0.8, 20, 0.9, 7), Sampling(1.0, 0, 1.0, -3)
-# The lengths of the prompts and of the replies, and the block sizes.
-_SHORT, _LONG = ((14, 3), 7, (2, 3)), ((5, 250, 700), 80, (8, 3, 5))
+_SHORT = _Load((14, 3), 7, (2, 3))
+_LONG = _Load((5, 250, 700), 80, (8, 3, 5))
+
+Replies = list[list[EngineOutput]]
 
 
 def against_the_reference(gpu: Gpu) -> str:
-    ours, theirs = (
-        _generate(_TINY, kernels, _SHORT, True, dtype="float32")
-        for kernels in (GpuKernels(gpu, torch.float32), REFERENCE)
-    )
-    return f"{_same_tokens(ours, theirs)} the reference's, {_guesses(ours)}"
+    """Check that Triton's kernels generate what the reference kernels do."""
+    ours = _generate(_TINY, GpuKernels(gpu, torch.float32), _SHORT, drafts=True, dtype="float32")
+    theirs = _generate(_TINY, REFERENCE, _SHORT, drafts=True, dtype="float32")
+    return f"{_same_tokens(ours, theirs)} the reference's, {_acceptance(ours)}"
 
 
 def graphs_against_eager(gpu: Gpu) -> str:
-    graphed, eager = (_on_a_card(gpu, _SMALL, True, enforce_eager=each) for each in (False, True))
+    """Check that CUDA graphs change no token."""
+    graphed = _generate_long(gpu, _SMALL, drafts=True, enforce_eager=False)
+    eager = _generate_long(gpu, _SMALL, drafts=True, enforce_eager=True)
     return f"{_same_tokens(graphed, eager)} those without graphs"
 
 
 def speculation_against_plain(gpu: Gpu) -> str:
-    speculative, plain = (
-        _on_a_card(gpu, _SMALL, drafts) + _on_a_card(gpu, {**_SMALL, **_FP8}, drafts, kv_cache_dtype="fp8")
-        for drafts in (True, False)
-    )
-    return (
-        f"{_same_tokens(speculative, plain)} plain decoding's, in bfloat16 and FP8, {_guesses(speculative)}"
-    )
+    """Check that a drafter changes no token."""
+
+    def in_both_formats(drafts: bool) -> Replies:
+        in_fp8 = _generate_long(gpu, {**_SMALL, **_FP8}, drafts, kv_cache_dtype="fp8")
+        return _generate_long(gpu, _SMALL, drafts) + in_fp8
+
+    speculative = in_both_formats(drafts=True)
+    plain = in_both_formats(drafts=False)
+    same = _same_tokens(speculative, plain)
+    return f"{same} plain decoding's, in bfloat16 and FP8, {_acceptance(speculative)}"
 
 
-def _on_a_card(gpu: Gpu, shape: models.Shape, drafts: bool, **settings: Any) -> list[list[EngineOutput]]:
+def _generate_long(gpu: Gpu, shape: models.Shape, drafts: bool, **settings: Any) -> Replies:
     return _generate(shape, GpuKernels(gpu, torch.bfloat16), _LONG, drafts, dtype="bfloat16", **settings)
 
 
-def _generate(
-    shape: models.Shape, kernels: Kernels, load: Any, drafts: bool, **settings: Any
-) -> list[list[EngineOutput]]:
-    (lengths, reply, blocks), generator = load, torch.Generator().manual_seed(0)
-    engine, runner = models.load(shape, kernels, drafts, **settings)
-    if kernels.device.type == "cuda" and isinstance(runner.passes, GraphedPasses) == bool(
-        settings.get("enforce_eager")
-    ):
+def _generate(shape: models.Shape, kernels: Kernels, load: _Load, drafts: bool, **settings: Any) -> Replies:
+    engine = models.load(shape, kernels, drafts, **settings)
+    has_graphs = isinstance(engine.target.executor, GraphExecutor)
+    if kernels.device.type == "cuda" and has_graphs == settings.get("enforce_eager", False):
         raise AssertionError("graphs do not follow enforce_eager")
-    prompts = [
-        torch.randint(shape["vocab_size"], [length], generator=generator).tolist() for length in lengths
-    ]
-    requests = [
-        Request(prompt, reply, sampling, decision=Decision(block if drafts else 0, "set by the self-test"))
-        for prompt, sampling, block in zip(prompts, _SAMPLINGS, blocks, strict=False)
-    ]
+    generator = torch.Generator().manual_seed(0)
+    requests = []
+    for length, sampling, block_size in zip(load.prompt_lengths, _SAMPLINGS, load.block_sizes, strict=False):
+        prompt = torch.randint(shape["vocab_size"], [length], generator=generator).tolist()
+        decision = Decision(block_size if drafts else 0, "set by the self-test")
+        requests.append(Request(prompt, load.reply_length, sampling, decision=decision))
     return models.generate(engine, requests)
 
 
-def _same_tokens(*runs: Sequence[Sequence[EngineOutput]]) -> str:
-    first, second = ([token for steps in run for step in steps for token in step.tokens] for run in runs)
-    if first != second:
-        at = next(i for i, pair in enumerate(zip(first, second, strict=True)) if pair[0] != pair[1])
-        raise AssertionError(f"token {at} of {len(first)} is {first[at]} one way and {second[at]} the other")
+def _same_tokens(one_way: Replies, other_way: Replies) -> str:
+    """Raise unless the replies have the same tokens, and otherwise say how many."""
+    first = _tokens_of(one_way)
+    second = _tokens_of(other_way)
+    for index, (token, other_token) in enumerate(zip(first, second, strict=True)):
+        if token != other_token:
+            raise AssertionError(
+                f"token {index} of {len(first)} is {token} one way and {other_token} the other"
+            )
     return f"{len(first)} tokens equal"
 
 
-def _guesses(run: Sequence[Sequence[EngineOutput]]) -> str:
-    steps = [step for steps in run for step in steps]
-    accepted, drafted = sum(len(step.tokens) - 1 for step in steps), sum(step.drafted for step in steps)
+def _tokens_of(replies: Replies) -> list[int]:
+    return [token for outputs in replies for output in outputs for token in output.tokens]
+
+
+def _acceptance(replies: Replies) -> str:
+    """Raise unless some draft tokens were accepted and some rejected, and otherwise say how many."""
+    outputs = [output for reply in replies for output in reply]
+    accepted = sum(len(output.tokens) - 1 for output in outputs)
+    drafted = sum(output.drafted for output in outputs)
     if not 0 < accepted < drafted:
-        raise AssertionError(f"{accepted} of {drafted} guesses were accepted, which leaves a case untested")
-    return f"with {accepted} of {drafted} guesses accepted"
+        raise AssertionError(
+            f"{accepted} of {drafted} draft tokens were accepted, which leaves a case untested"
+        )
+    return f"with {accepted} of {drafted} draft tokens accepted"

@@ -1,82 +1,93 @@
-"""Holds the target's latest features for each request, for a drafter that reads them."""
+"""The buffer of the target's latest hidden states, for a drafter that reads them."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.engine.scheduler import Job
-from leadout.engine.spec.interface import Features
-
-
-@dataclass
-class _Backlog:
-    """The features of the positions from `start` to `end`. The drafter has had those before `sent`."""
-
-    start: int = 0
-    sent: int = 0
-    end: int = 0
-    chunks: deque[Tensor] = field(default_factory=deque)
-
-    @property
-    def unsent(self) -> range:
-        return range(max(self.start, self.sent), self.end)
-
-    def latest(self, count: int) -> list[Tensor]:
-        found: list[Tensor] = []
-        for chunk in reversed(self.chunks):
-            if count <= 0:
-                break
-            found.insert(0, chunk[-count:])
-            count -= len(chunk)
-        return found
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.model_runner import ModelRunner
+from leadout.kernels.step import ROW
 
 
 class HiddenStateBuffer:
-    """Each keeps a `window`, sent or not, for a drafter that is new or has been away.
+    """A ring on the device for each row of the input batch, with hidden states at the drafter's width.
 
-    Features are projected only when they are sent, so a pause in drafting costs only their copying.
+    A drafter that has been paused, or is new, can catch up on the last `window` positions and no more.
     """
 
-    def __init__(self, window: int, project: Callable[[Tensor], Tensor]) -> None:
-        self.window, self._project = window, project
-        self._backlogs: defaultdict[Job, _Backlog] = defaultdict(_Backlog)
+    def __init__(
+        self,
+        batch: InputBatch,
+        window: int,
+        largest_block: int,
+        width: int,
+        project: Callable[[Tensor], Tensor] = lambda hidden_states: hidden_states,
+    ) -> None:
+        self._stream = batch.stream
+        self._project = project
+        self.window = window
+        # Beyond the window there is room for the step in flight, and for a drafter's own states in the next.
+        self.ring_size = window + 2 * largest_block + 3
+        # Padding tokens use the one row after the rings.
+        self.tensor = self._stream.zeros(batch.num_rows * self.ring_size + 1, width, dtype=torch.float32)
 
-    def add(self, job: Job, rows: Tensor) -> None:
-        """`rows` are those of the positions that the job has just cached."""
-        backlog, end = self._backlogs[job], job.context.cached
-        if end - len(rows) > backlog.end:  # those between were in the prefix cache, or were not captured
-            backlog = self._backlogs[job] = _Backlog(end - len(rows), backlog.sent, end - len(rows))
-        if end > backlog.end:  # or else the target is recomputing them after a preemption
-            backlog.chunks.append(rows[backlog.end - end :])
-            backlog.end = end
+    def store_decodes(self, target: ModelRunner, first_token: int) -> None:
+        """Buffer the hidden states of the target's latest pass, from one of its tokens to its end."""
 
-    def trim(self, job: Job) -> None:
-        backlog = self._backlogs[job]
-        while (surplus := backlog.end - backlog.start - self.window) > 0:
-            if len(oldest := backlog.chunks.popleft()) > surplus:  # a view of a long chunk would keep it all
-                backlog.chunks.appendleft(oldest[surplus:].clone())
-            backlog.start += min(len(oldest), surplus)
+        def store() -> None:
+            inputs, _, hidden_states = target.latest.output
+            assert hidden_states is not None
+            indices = inputs.hidden_state_indices[first_token:]
+            rows = hidden_states[first_token : first_token + len(indices)]
+            self.tensor.index_copy_(0, indices, self._project(rows).float())
 
-    def unsent(self, job: Job) -> range:
-        return self._backlogs[job].unsent
+        self._stream.submit(store)
 
-    def features(self, jobs: Sequence[Job]) -> list[Features]:
-        """What each has yet to send, which must be something."""
-        unsent = {job: self.unsent(job) for job in jobs}
-        raw = [chunk for job in jobs for chunk in self._backlogs[job].latest(len(unsent[job]))]
-        rows, cuts = self._project(torch.cat(raw)), pairwise(accumulate(map(len, unsent.values()), initial=0))
-        return [Features(unsent[job].start, rows[slice(*next(cuts))], job.context) for job in jobs]
+    def store_chunk(self, target: ModelRunner, first_token: int, row: int, positions: range) -> None:
+        """Buffer at most a window of a prefill chunk, which starts at `first_token` of the target's pass."""
 
-    def note_sent(self, job: Job) -> None:
-        self._backlogs[job].sent = self._backlogs[job].end
+        def store() -> None:
+            hidden_states = target.latest.output.aux_hidden_states
+            assert hidden_states is not None
+            rows = hidden_states[first_token : first_token + len(positions)]
+            self.tensor.index_copy_(0, self._indices(row, positions), self._project(rows).float())
 
-    def send_again(self) -> None:
-        for backlog in self._backlogs.values():
-            backlog.sent = 0
+        self._stream.submit(store)
 
-    def release(self, job: Job) -> None:
-        self._backlogs.pop(job, None)
+    def store_drafter_states(self, drafter: ModelRunner) -> None:
+        """Buffer a drafter's own states from its latest pass, which stand in for the target's in its next.
+
+        The pass must have one sample for each run. The target overwrites them when it verifies those tokens.
+        """
+
+        def store() -> None:
+            runs, (inputs, _, hidden_states) = drafter.latest
+            assert hidden_states is not None
+            positions = inputs.sampling.positions[: len(runs)] - 1
+            indices = runs[:, ROW] * self.ring_size + positions % self.ring_size
+            rows = hidden_states.index_select(0, inputs.logits_indices[: len(runs)])
+            self.tensor.index_copy_(0, indices, rows.float())
+
+        self._stream.submit(store)
+
+    def upload(self, row: int, start: int, hidden_states: np.ndarray) -> None:
+        """Buffer at most a window of projected hidden states that came from another process."""
+        positions = range(start, start + len(hidden_states))
+        self._stream.submit(
+            lambda: self.tensor.index_copy_(
+                0, self._indices(row, positions), self._stream.upload(hidden_states)
+            )
+        )
+
+    def download(self, stretches: list[tuple[int, range]]) -> list[np.ndarray]:
+        """Wait for the hidden states of some rows' positions."""
+        wait = self._stream.download(
+            lambda: [self.tensor.index_select(0, self._indices(*stretch)) for stretch in stretches]
+        )
+        return wait()
+
+    def _indices(self, row: int, positions: range) -> Tensor:
+        in_ring = np.arange(positions.start, positions.stop) % self.ring_size
+        return self._stream.upload(row * self.ring_size + in_ring)

@@ -1,80 +1,126 @@
-"""Loads the drafter that a blueprint names."""
+"""Loads the proposer that a resolved config names."""
 
 from collections.abc import Callable
 from typing import cast
 
+import torch
+
 from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.spec.draft_model import DraftModel
+from leadout.engine.spec.dflash import DFlashProposer
+from leadout.engine.spec.draft_model import DraftModelProposer
+from leadout.engine.spec.eagle import EagleProposer, SharedKVProposer
 from leadout.engine.spec.hidden_states import HiddenStateBuffer
-from leadout.engine.spec.interface import Drafter
-from leadout.engine.spec.medusa import HeadsDrafter
-from leadout.engine.spec.model_drafter import ModelDrafter
-from leadout.engine.spec.ngram import NgramDrafter
-from leadout.engine.spec.readers import BlockDrafter, BorrowingDrafter, ChainDrafter
+from leadout.engine.spec.medusa import MedusaProposer
+from leadout.engine.spec.model_proposer import ModelProposer
+from leadout.engine.spec.proposer import Proposer
+from leadout.engine.spec.remote import DraftClient, RemoteProposer
+from leadout.engine.spec.standalone import StandaloneDrafter
+from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.interface import Kernels
 from leadout.models.decoder import Decoder
 from leadout.models.drafters.medusa import Medusa
-from leadout.models.drafters.network import DraftNetwork, DraftStyle, TargetEmbeddings
-from leadout.models.interface import Model
+from leadout.models.drafters.network import DraftNetwork, TargetEmbeddings
 
-Load = Callable[[ResolvedConfig, Checkpoint], ModelRunner]
-
-_WITH_A_CACHE: dict[DraftStyle, type[ModelDrafter]] = {"block": BlockDrafter, "autoregressive": ChainDrafter}
+LoadRunner = Callable[[ResolvedConfig, Checkpoint], ModelRunner]
 
 
-def load_inline(resolved: ResolvedConfig, target: ModelRunner) -> Drafter:
-    """In the target's process, where it can share what the target has loaded."""
-    if (checkpoint := resolved.drafter) is None:
-        assert resolved.settings.speculative_config is not None
-        return NgramDrafter(resolved.settings.speculative_config.lookup_lengths)
-    network, kernels, most = resolved.draft_network, target.passes.kernels, target.capacity.sequences
-    if network and network.draft_style == "heads":
-        return HeadsDrafter(cast(Medusa, checkpoint.load(kernels, TensorParallelGroup())), most)
-    if network and network.draft_style == "kv_sharing":
-        layers = network.shared_kv_layers(target.model)
-        return BorrowingDrafter(target.lend(_network(resolved, kernels, target), layers), most)
-    return load_model_drafter(resolved, target=target)
-
-
-def load_model_drafter(
-    resolved: ResolvedConfig, load: Load = ModelRunner.load, target: ModelRunner | None = None
-) -> ModelDrafter:
-    """One with a cache of its own. `load` is for a draft model, which may have several ranks."""
+def load_proposer(
+    resolved: ResolvedConfig, target: ModelRunner, batch: InputBatch, client: DraftClient | None = None
+) -> Proposer | None:
+    """The engine's drafter: inline, unless there is a `client`. With `method: ngram` there is none."""
     checkpoint = resolved.drafter
+    network = resolved.draft_network
+    kernels = target.loaded.kernels
+    budget = resolved.settings.token_budget
+    hidden_states = _projecting_buffer(resolved, kernels, batch) if network else None
+    if client:
+        return RemoteProposer(client, batch, target.pool.size, hidden_states)
+    if checkpoint is None:
+        return None
+    if network is None or hidden_states is None:
+        same_kernels = kernels if checkpoint.dtype == resolved.target.dtype else None
+        runner = ModelRunner.load(resolved, checkpoint, same_kernels, stream=target.stream)
+        return DraftModelProposer(runner, batch, budget)
+
+    if network.draft_style == "heads":
+        return MedusaProposer(
+            cast(Medusa, checkpoint.load(kernels, TensorParallelGroup())), batch, hidden_states
+        )
+    if network.draft_style == "kv_sharing":
+        storage = [target.loaded.storage[layer] for layer in network.shared_kv_layers(target.loaded.model)]
+        rows = target.capacity.sequences
+        capacity = target.capacity._replace(tokens=rows, samples=rows)
+        runner = target.sharing_cache(_load_network(resolved, kernels, target), storage, capacity)
+        return SharedKVProposer(runner, batch, budget, hidden_states)
+    return _network_proposer(resolved, _load_network_runner(resolved, target), batch, hidden_states)
+
+
+def load_standalone_drafter(
+    resolved: ResolvedConfig, load: LoadRunner = ModelRunner.load
+) -> StandaloneDrafter:
+    """The drafter for a Drafter actor. `load` is for a draft model, which may have several ranks."""
+    checkpoint = resolved.drafter
+    network = resolved.draft_network
     assert checkpoint is not None
-    if resolved.draft_network:
-        kind, shared = (
-            _WITH_A_CACHE[resolved.draft_network.draft_style],
-            target.passes.kernels if target else None,
-        )
-        runner = ModelRunner.load(
-            resolved, checkpoint, shared, build=lambda own, _: _network(resolved, own, target)
-        )
-    else:
-        kind, runner = DraftModel, load(resolved, checkpoint)
-    return kind(runner, resolved.settings.token_budget, most_requests=runner.capacity.sequences)
+    runner = _load_network_runner(resolved, None) if network else load(resolved, checkpoint)
+    batch = InputBatch(runner.stream, resolved.settings, resolved.target.max_model_len)
+    if network is None:
+        return StandaloneDrafter(DraftModelProposer(runner, batch, resolved.settings.token_budget))
+    width = runner.loaded.model.hidden_size
+    hidden_states = HiddenStateBuffer(
+        batch, network.hidden_state_window, resolved.settings.largest_block, width
+    )
+    return StandaloneDrafter(_network_proposer(resolved, runner, batch, hidden_states))
 
 
-def load_backlogs(resolved: ResolvedConfig, kernels: Kernels) -> HiddenStateBuffer:
-    """The target's end of a drafter that reads features, wherever that runs."""
-    assert resolved.drafter and resolved.draft_network
-    network, weights = resolved.draft_network, resolved.drafter.weights(kernels, TensorParallelGroup())
+def _network_proposer(
+    resolved: ResolvedConfig, runner: ModelRunner, batch: InputBatch, hidden_states: HiddenStateBuffer
+) -> ModelProposer:
+    """The proposer of a network that has a KV cache of its own."""
+    assert resolved.draft_network is not None
+    if resolved.draft_network.draft_style == "block":
+        return DFlashProposer(runner, batch, resolved.settings.token_budget, hidden_states)
+    return EagleProposer(runner, batch, resolved.settings.token_budget, hidden_states)
+
+
+def _projecting_buffer(resolved: ResolvedConfig, kernels: Kernels, batch: InputBatch) -> HiddenStateBuffer:
+    """The target's end of a drafter that reads hidden states, wherever that runs."""
+    checkpoint = resolved.drafter
+    network = resolved.draft_network
+    assert checkpoint is not None and network is not None
+    projection = network.projection_class(
+        checkpoint.config, checkpoint.weights(kernels, TensorParallelGroup())
+    )
+    aux_width = len(resolved.aux_layers) * resolved.target.config.hidden_size
+    width = projection(torch.zeros(1, aux_width, device=kernels.device)).shape[1]  # this also warms it up
     return HiddenStateBuffer(
-        network.hidden_state_window, network.projection_class(resolved.drafter.config, weights)
+        batch, network.hidden_state_window, resolved.settings.largest_block, width, projection
     )
 
 
-def _network(resolved: ResolvedConfig, kernels: Kernels, target: ModelRunner | None) -> Model:
+def _load_network_runner(resolved: ResolvedConfig, target: ModelRunner | None) -> ModelRunner:
+    """A runner for a draft network, which shares the kernels and the stream of a `target` in this process."""
+    assert resolved.drafter is not None
+    return ModelRunner.load(
+        resolved,
+        resolved.drafter,
+        kernels=target.loaded.kernels if target else None,
+        build=lambda kernels, _: _load_network(resolved, kernels, target),
+        stream=target.stream if target else None,
+    )
+
+
+def _load_network(resolved: ResolvedConfig, kernels: Kernels, target: ModelRunner | None) -> DraftNetwork:
+    """A draft network, with the embedding and head of the `target` if that has them whole, or with copies."""
     assert resolved.drafter is not None
     network = cast(DraftNetwork, resolved.drafter.load(kernels, TensorParallelGroup()))
     del network.projection  # the target's end has its own
-    if target and target.group.size == 1:
-        network.target_embeddings = TargetEmbeddings(
-            (decoder := cast(Decoder, target.model)).embedding.matrix, decoder.head.matrix
-        )
+    if target and target.loaded.group.size == 1:
+        decoder = cast(Decoder, target.loaded.model)
+        network.target_embeddings = TargetEmbeddings(decoder.embedding.matrix, decoder.head.matrix)
     else:
         weights = resolved.target.embeddings_only().weights(kernels, TensorParallelGroup())
         network.target_embeddings = TargetEmbeddings.load(weights, resolved.target.config)

@@ -1,59 +1,68 @@
-"""Drafts with Medusa's heads, which keep nothing from one step to the next."""
+"""`method: medusa`. A head for each position reads the target's last hidden state, and nothing is cached."""
 
 import time
-from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.engine.spec.interface import Ask, Draft
-from leadout.engine.worker.passes import draws_of
+from leadout.engine.spec.hidden_states import HiddenStateBuffer
+from leadout.engine.spec.model_proposer import InlineProposer
+from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.kernels.interface import SamplingMetadata
 from leadout.models.drafters.medusa import Medusa
 from leadout.policy.costs import CostCurve
 
 
-class HeadsDrafter:
-    def __init__(self, network: Medusa, most_requests: int) -> None:
-        """Its costs are those of one head, by the requests in a pass."""
+class MedusaProposer(InlineProposer):
+    """Its costs are those of one head, by the requests in a pass."""
+
+    hidden_states: HiddenStateBuffer
+
+    def __init__(self, network: Medusa, batch: InputBatch, hidden_states: HiddenStateBuffer) -> None:
+        super().__init__(batch)
         self._network = network
+        self.hidden_states = hidden_states
+        self._time_one_head(1, 0)  # compiles the kernels
+        self.costs = CostCurve.measure(self._time_one_head, 0)
 
-        def time_pass(tokens: int, cached: int) -> float:
-            rows, began = min(tokens, most_requests), time.perf_counter()
-            self._draw(
-                torch.zeros(rows, network.hidden_size, device=network.kernels.device),
-                [(0, 0, 1, 0, 0)] * rows,
-            )
-            return (time.perf_counter() - began) * tokens / rows
+    def submit(self, requests: list[ProposalRequest]) -> None:
+        rows = np.array([request.sequence.row for request in requests], np.int64)
+        num_heads = max(request.block_size for request in requests)
+        self.batch.stream.submit(partial(self._draft, rows, num_heads))
+        for request in requests:
+            request.num_drafted = request.block_size
 
-        time_pass(1, 0)
-        self.costs = CostCurve.measure(time_pass, 0)
+    def _draft(self, row_array: np.ndarray, num_heads: int) -> None:
+        state = self.batch.state
+        rows = self.batch.stream.upload(row_array)
+        positions, tokens, confidences = self._sample(rows, num_heads)
+        state.token_ids[rows[:, None], positions] = tokens.int()
+        state.draft_token_ids[rows, :num_heads] = tokens
+        state.draft_confidences[rows, :num_heads] = confidences
+        state.num_draft_tokens.index_fill_(0, rows, num_heads)
 
-    def propose(self, asks: Sequence[Ask]) -> list[Draft]:
-        states = {at: ask.features.rows[-1] for at, ask in enumerate(asks) if ask.features and ask.block_size}
-        drafts = [Draft()] * len(asks)
-        if not states:
-            return drafts
-        heads = max(asks[at].block_size for at in states)
-        draws = [
-            (*asks[at].sampling, asks[at].offset + len(asks[at].tokens) + head)
-            for at in states
-            for head in range(heads)
-        ]
-        for at, tokens, confidences in zip(
-            states, *self._draw(torch.stack([*states.values()]), draws), strict=True
-        ):
-            drafts[at] = Draft(tokens[: asks[at].block_size], confidences[: asks[at].block_size])
-        return drafts
+    def _sample(self, rows: Tensor, num_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The positions, tokens and confidences of the rows' blocks, each [rows, heads]."""
+        state = self.batch.state
+        ring_size = self.hidden_states.ring_size
+        lengths = state.num_tokens[rows]
+        # The newest token has not been through the target, so the last hidden state is the one before it.
+        last_states = self.hidden_states.tensor[rows * ring_size + (lengths - 2) % ring_size]
+        logits = self._network.logits_by_head(last_states, num_heads).flatten(0, 1)
+        positions = lengths[:, None] + torch.arange(num_heads, device=rows.device)
+        sample_rows = rows[:, None].expand_as(positions).flatten()
+        settings = (state.temperatures, state.top_ks, state.top_ps, state.seeds)
+        temperatures, top_ks, top_ps, seeds = (setting[sample_rows] for setting in settings)
+        metadata = SamplingMetadata(temperatures, top_ks, top_ps, seeds, positions.flatten())
+        tokens, confidences = self._network.kernels.sample(logits, metadata)
+        return positions, tokens.view_as(positions), confidences.view_as(positions)
 
-    def release(self, request_id: str) -> None:
-        pass
-
-    @torch.inference_mode()
-    def _draw(self, states: Tensor, draws: Sequence[Sequence[float]]) -> list[list[list]]:
-        """Tokens, then confidences, by state and head."""
-        kernels = self._network.kernels
-        logits = self._network.logits_by_head(states, len(draws) // len(states)).flatten(0, 1)
-        fields = draws_of(
-            draws, lambda column, dtype: torch.tensor(column, dtype=dtype, device=kernels.device)
-        )
-        return [each.view(len(states), -1).tolist() for each in kernels.sample(logits, fields)]
+    def _time_one_head(self, num_requests: int, cached: int) -> float:
+        stream = self.batch.stream
+        rows = np.arange(min(num_requests, self.batch.num_rows))
+        started_at = time.perf_counter()
+        stream.download(lambda: self._sample(stream.upload(rows), 1))()
+        return (time.perf_counter() - started_at) * num_requests / len(rows)

@@ -1,38 +1,74 @@
-"""Guesses that the text will go on as it did the last time that it looked like this."""
+"""`method: ngram`, and `copy_first`. Draft tokens are copied from after the text's last n-gram match."""
 
-from collections.abc import Sequence
+from functools import partial
 from itertools import cycle, islice
 
-from leadout.engine.spec.interface import Ask, Draft
+import numpy as np
+import torch
+
+from leadout.engine.sequence import Sequence
+from leadout.engine.spec.proposer import Proposer
+from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.model_runner import ModelRunner
+from leadout.policy.acceptance import copy_confidence
 from leadout.policy.costs import CostCurve
 
-_LONGEST_CREDITED = 32
 
+class NgramProposer(Proposer):
+    """Matches and copies on the device. The host learns of each match with the step's tokens."""
 
-class NgramDrafter:
-    def __init__(self, lengths: range) -> None:
+    def __init__(self, batch: InputBatch, lengths: range) -> None:
+        """`lengths` are those of the n-grams to match."""
         self.costs = CostCurve.free()
+        self._batch = batch
         self._lengths = lengths
-        self._texts: dict[str, str] = {}  # a character for each token, because str.rfind is fast
 
-    def propose(self, asks: Sequence[Ask]) -> list[Draft]:
-        return [self._look_up(ask) for ask in asks]
-
-    def release(self, request_id: str) -> None:
-        self._texts.pop(request_id, None)
-
-    def _look_up(self, ask: Ask) -> Draft:
-        text = self._texts.get(ask.request_id, "")
-        text = self._texts[ask.request_id] = text + "".join(map(chr, ask.tokens[len(text) :]))
-        for length in reversed(self._lengths):
-            if (start := text.rfind(text[-length:], 0, len(text) - 1)) < 0:
-                continue
-            end = start + length
-            while length < min(end, _LONGEST_CREDITED) and text[end - length - 1] == text[-length - 1]:
-                length += 1
-            # A match that runs into the present repeats with that period.
-            guesses = [*islice(cycle(ask.tokens[end : end + ask.block_size]), ask.block_size)]
-            return Draft(
-                guesses, [matched / (matched + 2) for matched in range(length, length + len(guesses))]
+    def match(self, target: ModelRunner) -> None:
+        """Find the next match of each sequence in the target's latest pass, once that has been accepted."""
+        kernels = target.loaded.kernels.step
+        self._batch.stream.submit(
+            lambda: kernels.match_context(
+                self._batch.state, target.latest.runs, self._lengths[0], self._lengths[-1]
             )
-        return Draft()
+        )
+
+    def submit(self, requests: list[ProposalRequest]) -> None:
+        for request in requests:
+            sequence = request.sequence
+            # With a step in flight the match is still to be found. Without one, the device copies nothing.
+            may_match = sequence.num_unseen > 0 or sequence.draft.match_length > 0
+            request.num_drafted = request.block_size if may_match else 0
+        rows = [request.sequence.row for request in requests if request.num_drafted]
+        if rows:
+            size = max(request.num_drafted for request in requests)
+            self._batch.stream.submit(partial(self._copy, np.array(rows, np.int64), size))
+
+    def collect(self, requests: list[ProposalRequest]) -> None:
+        """The host repeats the copy, so none of the sequences may have a step in flight."""
+        for request in requests:
+            sequence = request.sequence
+            request.tokens = copied_tokens(sequence, len(sequence.tokens), request.num_drafted)
+            request.confidences = copy_confidences(sequence, request.num_drafted)
+
+    def _copy(self, row_array: np.ndarray, size: int) -> None:
+        state = self._batch.state
+        rows = self._batch.stream.upload(row_array)
+        lengths = state.num_tokens[rows, None]
+        starts = state.match_starts[rows, None]
+        offsets = torch.arange(size, device=rows.device)
+        sources = starts + offsets % (lengths - starts)
+        state.token_ids[rows[:, None], lengths + offsets] = state.token_ids[rows[:, None], sources]
+        state.num_draft_tokens[rows] = (state.match_lengths[rows] > 0) * size
+
+
+def copied_tokens(sequence: Sequence, length: int, size: int) -> list[int]:
+    """The `size` tokens that follow a sequence's match, which was found when it had `length` tokens."""
+    start = sequence.draft.match_start
+    # A match that runs into the present repeats with that period.
+    return list(islice(cycle(sequence.tokens[start : min(start + size, length)]), size))
+
+
+def copy_confidences(sequence: Sequence, size: int) -> list[float]:
+    """The confidence in each of those tokens. Each one that is accepted lengthens the match."""
+    return [copy_confidence(sequence.draft.match_length + offset) for offset in range(size)]

@@ -1,80 +1,94 @@
-"""What goes into a pass and what comes out: runs of tokens, flattened to one feed, and what is drawn."""
+"""The running sequences' tokens and sampling settings, which stay on the device from step to step."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.engine.kv_cache.pages import CacheSlots, Context
-from leadout.engine.request import Sampling, TokenLogprobs
-from leadout.engine.worker.sampler import Rule
+from leadout.engine.config import EngineSettings
+from leadout.engine.sequence import Sequence
+from leadout.engine.worker.stream import Stream
+from leadout.kernels.step import SequenceState
 
-LayOut = Callable[[Context, range], CacheSlots]
+_ALIGNMENT = 16  # elements. Triton compiles another kernel for a pointer that is less aligned than usual.
 
 
-class Run(NamedTuple):
-    """Tokens that follow those that `context` has cached. A token is drawn after each of the last `draws`."""
+class InputBatch:
+    """Has a row for each running sequence. The target and an inline drafter share it.
 
-    context: Context
-    tokens: Sequence[int]
-    draws: int
-    sampling: Sampling
-    offset: int = 0  # added to positions for the noise, where `context` is the tail of a longer one
-    rules: Sequence[Rule] = ()  # for each draw, or none if all are plain
-    features: Tensor | None = None  # a row for each token, for a model that reads them
-    tapped: bool = False  # whether the features of its tokens are wanted
+    A sequence is uploaded once. After that the step kernels append to its row, and the host only follows.
+    """
+
+    def __init__(self, stream: Stream, settings: EngineSettings, max_model_len: int) -> None:
+        self.stream = stream
+        self.max_model_len = max_model_len
+        self.num_rows = min(settings.max_num_seqs, settings.token_budget)
+        max_draft_tokens = 2 * settings.largest_block + 2  # a block, and one that is drafted ahead
+
+        # The fields with one number a row lie together, so that one copy moves them all.
+        padded_rows = math.ceil(self.num_rows / _ALIGNMENT) * _ALIGNMENT
+        self.counters = stream.zeros(7, padded_rows)
+        self._fractions = stream.zeros(2, padded_rows, dtype=torch.float32)
+        num_tokens, num_verified, match_starts, match_lengths, num_draft_tokens, top_ks, seeds = self.counters
+        temperatures, top_ps = self._fractions
+        self.state = SequenceState(
+            token_ids=stream.zeros(self.num_rows, max_model_len + max_draft_tokens, dtype=torch.int32),
+            num_tokens=num_tokens[: self.num_rows],
+            num_draft_tokens=num_draft_tokens,
+            num_verified=num_verified,
+            match_starts=match_starts,
+            match_lengths=match_lengths,
+            draft_token_ids=stream.zeros(self.num_rows, max_draft_tokens),
+            draft_confidences=stream.zeros(self.num_rows, max_draft_tokens, dtype=torch.float32),
+            temperatures=temperatures,
+            top_ks=top_ks,
+            top_ps=top_ps,
+            seeds=seeds,
+        )
 
     @property
-    def attended(self) -> int:
-        return len(self.tokens) * (self.context.cached + len(self.tokens) // 2)
+    def progress(self) -> Tensor:
+        """[4, rows]: `num_tokens`, `num_verified`, `match_starts` and `match_lengths`, for one download."""
+        return self.counters[:4]
 
+    def upload(self, sequence: Sequence, start: int = 0) -> None:
+        """Write a sequence to its row, with no draft tokens. The row has its tokens before `start`."""
+        row = sequence.row
+        sampling = sequence.request.sampling
+        tokens = np.array(sequence.tokens[start:], np.int32)
+        counters = np.array([len(sequence.tokens), 0, 0, 0, 0, sampling.top_k, sampling.seed], np.int64)
+        fractions = np.array([sampling.temperature, sampling.top_p], np.float32)
 
-class Drawn(NamedTuple):
-    tokens: list[int]
-    confidences: list[float]
-    scores: Sequence[TokenLogprobs] = ()  # of the draws whose rules want one
-    features: Tensor | None = None  # if the run was tapped: [tokens, taps * width], the caller's to keep
+        def write() -> None:
+            self.state.token_ids[row, start : start + len(tokens)] = self.stream.upload(tokens)
+            self.counters[:, row] = self.stream.upload(counters)
+            self._fractions[:, row] = self.stream.upload(fractions)
 
+        self.stream.submit(write)
+        sequence.is_uploaded = True
 
-class Feed(NamedTuple):
-    """A `Batch` and its `Draws` as plain lists, which is also how they reach the other ranks."""
+    def upload_drafts(self, drafts: Mapping[Sequence, list[int]]) -> None:
+        """Write draft tokens that were made on the host. None of the sequences may have a step in flight."""
+        if not drafts:
+            return
+        width = self.state.token_ids.shape[1]
+        places: list[int] = []
+        tokens: list[int] = []
+        for sequence, draft_tokens in drafts.items():
+            first = sequence.row * width + len(sequence.tokens)
+            places += range(first, first + len(draft_tokens))
+            tokens += draft_tokens
+        rows = [sequence.row for sequence in drafts]
+        counts = [len(draft_tokens) for draft_tokens in drafts.values()]
+        token_updates = np.array([places, tokens], np.int64)
+        count_updates = np.array([rows, counts], np.int64)
 
-    token_ids: list[int]
-    positions: list[int]
-    slots: dict[int, list[int]]  # for each kind of layer
-    starts: list[int]
-    page_tables: dict[int, list[list[int]]]  # likewise
-    wanted: list[int]  # the tokens after which one is drawn
-    draws: list[tuple[float, int, float, int, int]]  # for each of those, the fields of `Draws`
-    rules: Sequence[Rule] = ()  # for each of those too, or none if all are plain
-    features: Tensor | None = None  # a row for each token, if the model reads them
-    tapped: bool = False  # whether the tokens' own features are wanted
+        def write() -> None:
+            indices, values = self.stream.upload(token_updates)
+            self.state.token_ids.view(-1).index_copy_(0, indices, values.int())
+            indices, values = self.stream.upload(count_updates)
+            self.state.num_draft_tokens.index_copy_(0, indices, values)
 
-    @classmethod
-    def empty(cls, kinds: Iterable[int]) -> "Feed":
-        return cls([], [], {kind: [] for kind in kinds}, [0], {kind: [] for kind in kinds}, [], [])
-
-    @classmethod
-    def of(cls, runs: Sequence[Run], layouts: Mapping[int, LayOut], borrowed: bool = False) -> "Feed":
-        """`layouts` has one for each kind of layer. A `borrowed` run ends at its last cached position."""
-        feed = cls.empty(layouts)
-        kinds = [(lay_out, feed.slots[kind], feed.page_tables[kind]) for kind, lay_out in layouts.items()]
-        for run in runs:
-            context, tokens, draws = run.context, run.tokens, run.draws
-            start = max(context.cached - len(tokens), 0) if borrowed else context.cached
-            positions = range(start, end := start + len(tokens))
-            feed.token_ids.extend(tokens)
-            feed.positions.extend(positions)
-            feed.starts.append(len(feed.token_ids))
-            for lay_out, all_slots, tables in kinds:
-                slots, table = lay_out(context, positions)
-                all_slots += slots
-                tables.append(table)
-            feed.wanted.extend(range(len(feed.token_ids) - draws, len(feed.token_ids)))
-            feed.draws.extend((*run.sampling, run.offset + end - back) for back in reversed(range(draws)))
-        if given := [run.features for run in runs if run.features is not None]:
-            feed = feed._replace(features=torch.cat(given))
-        if any(run.rules for run in runs):
-            return feed._replace(rules=[rule for run in runs for rule in run.rules or [Rule()] * run.draws])
-        return feed
+        self.stream.submit(write)

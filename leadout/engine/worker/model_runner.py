@@ -1,60 +1,65 @@
-"""A loaded model with its KV cache. It runs a batch on every rank, and draws what follows."""
+"""A loaded model with its cache. It launches passes over the input batch, and never waits for them."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import NoReturn
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple, NoReturn
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
-from leadout.engine.kv_cache.pages import PagePool
+from leadout.engine.kv_cache.pages import PagePool, StateRun
 from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT, CacheLayout, CacheSize, LayerStorage
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.cuda_graph import CudaCapture, GraphedPasses
-from leadout.engine.worker.input_batch import Drawn, Feed, Run
+from leadout.engine.worker.cuda_graph import executor_for
+from leadout.engine.worker.executor import Executor, ModelOnDevice, PassOutput
+from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.memory_budget import memory_budget_for
-from leadout.engine.worker.passes import PassCapacity, Passes
+from leadout.engine.worker.page_tables import DevicePageTables
+from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
 from leadout.engine.worker.profiling import run_largest_passes, time_passes
-from leadout.engine.worker.sampler import read_score
+from leadout.engine.worker.run import Run
+from leadout.engine.worker.sampler import LogitsProcessor
+from leadout.engine.worker.stream import Stream, stream_for
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device, kernels_for
+from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Kernels
+from leadout.kernels.step import NUM_RUN_COLUMNS, InputFormat
 from leadout.models.interface import Model
 from leadout.policy.costs import CostCurve
 
 logger = logging.getLogger(__name__)
 
-_FEW_SEATS = (
-    "%s has seats for %d long requests at once, although max_num_seqs is %d. A lower max_model_len or a "
-    "larger cache gives it more."
+_FEW_STATE_SLOTS = (
+    "%s has state slots for %d long requests at once, although max_num_seqs is %d. A lower max_model_len or "
+    "a larger cache gives it more."
 )
 
 
-@dataclass
+class LatestPass(NamedTuple):
+    """The tensors of a runner's latest pass. Only work on the stream may read them."""
+
+    runs: Tensor
+    output: PassOutput
+
+
+@dataclass(eq=False)
 class ModelRunner:
     """With several ranks, each has one. The engine drives that of rank 0, and the others `follow`."""
 
-    passes: Passes
-    group: TensorParallelGroup
+    executor: Executor
     pool: PagePool
-    capacity: PassCapacity
-    device: torch.device
-    max_length: int  # of a sequence, in tokens
-    vocabulary: int  # logits beyond it are cut off
-    eager: bool = False  # launches each kernel from Python even where graphs could serve
-    borrowed: bool = False  # see `lend`
-
-    @property
-    def model(self) -> Model:
-        return self.passes.model
-
-    @property
-    def stores(self) -> Sequence[LayerStorage]:
-        return self.passes.stores
+    page_tables: DevicePageTables
+    capacity: PassShape
+    max_model_len: int
+    state_slots: int
+    enforce_eager: bool = False
+    latest: LatestPass = field(init=False)
 
     @classmethod
     def load(
@@ -65,122 +70,145 @@ class ModelRunner:
         group: TensorParallelGroup | None = None,
         build: Callable[[Kernels, TensorParallelGroup], Model] | None = None,
         aux_layers: Sequence[int] = (),
+        stream: Stream | None = None,
     ) -> "ModelRunner":
-        """`build` makes the model, where that takes more than `checkpoint.load`. `taps` are for training."""
-        settings, group = resolved.settings, group or TensorParallelGroup()
+        """Load a checkpoint, size its cache by a profile run, and capture its graphs.
+
+        `build` makes the model, where that takes more than `checkpoint.load`. `aux_layers` are for training.
+        """
+        settings = resolved.settings
+        group = group or TensorParallelGroup()
         if checkpoint.ranks != group.size:
             raise StartupError(
                 f"{checkpoint.source.name} is to have {checkpoint.ranks} ranks, and leadout.LLM runs only "
                 "one. Use `leadout serve`, or leave tensor_parallel_size and draft_tensor_parallel_size at 1."
             )
         kernels = kernels or kernels_for(default_device(), checkpoint.dtype, settings.batch_invariant)
-        vocabulary = min(checkpoint.config.vocab_size, resolved.limits.vocabulary)
-        plan, is_target = CacheLayout(settings, checkpoint.max_model_len), checkpoint is resolved.target
-        whole_blocks = is_target or (
-            resolved.draft_network is not None and resolved.draft_network.draft_style == "block"
-        )
-        capacity = PassCapacity.of(settings, checkpoint.max_model_len, whole_blocks)
+        stream = stream or stream_for(kernels.device)
+        is_target = checkpoint is resolved.target
+        drafts_blocks = resolved.draft_network is not None and resolved.draft_network.draft_style == "block"
+        capacity = PassShape.largest(settings, checkpoint.max_model_len, is_target or drafts_blocks)
+        layout = CacheLayout(settings, checkpoint.max_model_len)
+        vocab_size = min(checkpoint.config.vocab_size, resolved.limits.vocabulary)
 
-        def allocate(room: CacheSize | None) -> list[LayerStorage]:
-            return [plan.allocate(each, checkpoint.cache_dtype, room, kernels) for each in model.cache_shapes]
+        def with_cache(size: CacheSize | None) -> ModelOnDevice:
+            storage = [
+                layout.allocate(shape, checkpoint.cache_dtype, size, kernels) for shape in model.cache_shapes
+            ]
+            return ModelOnDevice(model, kernels, stream, group, storage, vocab_size, aux_layers)
 
-        def rehearse() -> None:
+        def profile_run() -> None:
             group.barrier()  # however much later another rank's weights arrive
-            run_largest_passes(Passes(model, kernels, allocate(None), vocabulary, aux_layers), capacity)
+            run_largest_passes(Executor(with_cache(None)), capacity)
 
         with memory_budget_for(resolved, checkpoint, kernels.device) as budget:
             model = (build or checkpoint.load)(kernels, group)
             aux_layers = aux_layers or (resolved.aux_layers if is_target else model.aux_layers)
-            room, eager = (
-                CacheSize(*map(group.min_over_ranks, budget.cache_size(rehearse))),
-                settings.enforce_eager,
-            )
-            passes = _passes(model, kernels, allocate(room), vocabulary, aux_layers, capacity, eager)
+            size = CacheSize(*map(group.min_over_ranks, budget.cache_size(profile_run)))
+            executor = executor_for(with_cache(size), capacity, settings.enforce_eager)
         group.barrier()
-        if (
-            group.rank == 0
-            and room.state_slots < settings.max_num_seqs
-            and {*passes.kinds} - {FULL_ATTENTION}
-        ):
-            logger.info(_FEW_SEATS, checkpoint.source.name, room.state_slots, settings.max_num_seqs)
-        pool = plan.pool(
-            model.cache_shapes, room, budget.usual_size, resolved.prefix_lookahead_pages if is_target else 0
+
+        needs_state_slots = any(kind != FULL_ATTENTION for kind in executor.kinds)
+        if group.rank == 0 and needs_state_slots and size.state_slots < settings.max_num_seqs:
+            logger.info(_FEW_STATE_SLOTS, checkpoint.source.name, size.state_slots, settings.max_num_seqs)
+        lookahead_pages = resolved.prefix_lookahead_pages if is_target else 0
+        return cls(
+            executor,
+            layout.pool(model.cache_shapes, size, budget.usual_size, lookahead_pages),
+            DevicePageTables(stream, executor.kinds, capacity.sequences, capacity.pages),
+            capacity,
+            checkpoint.max_model_len,
+            size.state_slots,
+            settings.enforce_eager,
         )
-        return cls(passes, group, pool, capacity, kernels.device, checkpoint.max_model_len, vocabulary, eager)
 
-    def lend(self, model: Model, layers: Sequence[int] = ()) -> "ModelRunner":
-        """A runner for a `model` that keeps nothing, and reads these of this one's stores, if any.
+    @property
+    def loaded(self) -> ModelOnDevice:
+        return self.executor.loaded
 
-        It takes this runner's contexts as they stand: a run is one token, at the last cached position.
-        """
-        most, stores = self.capacity.sequences, [self.stores[layer] for layer in layers]
-        capacity, aux_layers = self.capacity._replace(tokens=most, draws=most), model.aux_layers
-        passes = _passes(
-            model, self.passes.kernels, stores, self.vocabulary, aux_layers, capacity, self.eager
+    @property
+    def stream(self) -> Stream:
+        return self.executor.loaded.stream
+
+    def sharing_cache(
+        self, model: Model, storage: Sequence[LayerStorage], capacity: PassShape
+    ) -> "ModelRunner":
+        """A runner for another model, on one rank, that works on some of this one's layers of cache."""
+        loaded = self.loaded._replace(
+            model=model, group=TensorParallelGroup(), storage=storage, aux_layers=model.aux_layers
         )
-        return replace(self, passes=passes, group=TensorParallelGroup(), capacity=capacity, borrowed=True)
+        return replace(self, executor=executor_for(loaded, capacity, self.enforce_eager), capacity=capacity)
 
-    def draw(self, runs: Sequence[Run]) -> list[Drawn]:
-        """One pass. The caller has reserved the pages, and commits whatever turns out to be right."""
-        self.group.broadcast((Passes.draw, feed := self._feed(runs)))
-        if any(run.tapped for run in runs):
-            feed = feed._replace(tapped=True)
-        tokens, confidences, *scores = map(iter, self.passes.draw(feed))
-        return [
-            Drawn(
-                [*islice(tokens, run.draws)],
-                [*islice(confidences, run.draws)],
-                [
-                    read_score(next(scores[0]), each.alternatives)
-                    for each in run.rules
-                    if each.alternatives is not None
-                ],
-                self.passes.features[start : start + len(run.tokens)].clone() if run.tapped else None,
-            )
-            for run, start in zip(runs, feed.starts, strict=False)
-        ]
+    def launch(
+        self,
+        batch: InputBatch,
+        runs: Sequence[Run],
+        input_format: InputFormat,
+        *,
+        hidden_states: Tensor | None = None,
+        processor: LogitsProcessor | None = None,
+        returns_hidden_states: bool = False,
+        costs: CostCurve | None = None,
+    ) -> None:
+        """Queue a pass whose pages are reserved. Its time corrects `costs`, and its tensors are `latest`."""
+        columns: list[int] = []
+        state_runs: list[StateRun] = []
+        num_tokens = 0
+        num_samples = 0
+        num_attended = 0
+        longest = 0
+        for run in runs:
+            sequence = run.sequence
+            end = run.max_end - run.position_offset
+            state_run = self.pool.prepare_pass(run.cache, end, sequence.num_unseen)
+            if state_run:
+                state_runs.append(state_run)
+            columns += (sequence.row, run.max_start, run.start_offset, run.max_end, run.end_offset)
+            columns += (run.position_offset, run.num_samples)
+            count = max(run.max_tokens, 1)
+            num_tokens += count
+            num_samples += run.num_samples
+            num_attended += count * (end - (count + 1) // 2)
+            longest = max(longest, end)
+        self.page_tables.update({run.sequence.row: run.cache for run in runs})
 
-    def logits(self, runs: Sequence[Run]) -> Tensor:
-        """A row for each draw, for the tests that compare a model with its oracle."""
-        self.group.broadcast((Passes.logits, feed := self._feed(runs)))
-        return self.passes.logits(feed)
+        shape = PassShape(num_tokens, len(runs), num_samples, -(-longest // PAGE_SIZE))
+        run_array = np.array(columns, np.int64).reshape(len(runs), NUM_RUN_COLUMNS)
+        state_array = np.array([value for state_run in state_runs for value in state_run], np.int64)
+
+        def run_pass() -> None:
+            device_runs = self.stream.upload(run_array)
+            fill = partial(self._fill, batch, device_runs, state_array, input_format)
+            output = self.executor.run(shape, fill, hidden_states, processor, returns_hidden_states)
+            self.latest = LatestPass(device_runs, output)
+
+        with self.stream.timer(partial(costs.observe, num_tokens, num_attended)) if costs else nullcontext():
+            self.stream.submit(run_pass)
 
     def follow(self) -> NoReturn:
-        """Runs each pass that rank 0 does. It raises EOFError when that has gone."""
-        while True:
-            run, feed = self.group.receive()
-            run(self.passes, feed)
+        """On a rank other than 0: run every pass that rank 0 does. Raises EOFError once that has gone."""
+        self.executor.follow()
 
     def measure_costs(self) -> CostCurve:
-        seats = (
-            self.pool.of_kind(RECURRENT).size if RECURRENT in self.passes.kinds else self.capacity.sequences
-        )
-        return time_passes(self.passes, self.group, self.capacity, seats, self.max_length)
+        """Time passes of several sizes. Call it before any sequence uses the cache."""
+        state_slots = self.state_slots if RECURRENT in self.executor.kinds else self.capacity.sequences
+        return time_passes(self.executor, self.capacity, state_slots, self.max_model_len)
 
-    def _feed(self, runs: Sequence[Run]) -> Feed:
-        layouts = {kind: self.pool.of_kind(kind).lay_out for kind in self.passes.kinds}
-        return Feed.of(runs, layouts, self.borrowed)
-
-
-def _passes(
-    model: Model,
-    kernels: Kernels,
-    stores: Sequence[LayerStorage],
-    vocabulary: int,
-    aux_layers: Sequence[int],
-    capacity: PassCapacity,
-    eager: bool,
-) -> Passes:
-    if eager or kernels.device.type != "cuda" or not (kernels.capturable and model.capturable):
-        return Passes(model, kernels, stores, vocabulary, aux_layers)
-    return GraphedPasses(model, kernels, stores, vocabulary, capacity, CudaCapture(), aux_layers)
-
-
-def draw_timed(
-    runner: ModelRunner, runs: Sequence[Run], costs: CostCurve, clock: Callable[[], float]
-) -> list[Drawn]:
-    """One pass, which also keeps `costs` current."""
-    tokens, attended, began = sum(len(run.tokens) for run in runs), sum(run.attended for run in runs), clock()
-    drawn = runner.draw(runs)
-    costs.observe(tokens, attended, clock() - began)
-    return drawn
+    def _fill(
+        self,
+        batch: InputBatch,
+        runs: Tensor,
+        state_array: np.ndarray,
+        input_format: InputFormat,
+        buffers: PassBuffers,
+    ) -> None:
+        """Build a pass's inputs on the device, from the sequences as they stand there."""
+        kernels = self.loaded.kernels.step
+        kernels.prepare_inputs(batch.state, runs, input_format, buffers.inputs)
+        for kind, page_tables in buffers.page_tables.items():
+            if kind == RECURRENT:
+                state_runs = self.stream.upload(state_array.reshape(len(runs), -1))
+                kernels.prepare_states(batch.state, runs, state_runs, buffers.inputs, page_tables)
+            else:
+                all_tables = self.page_tables.by_kind[kind]
+                kernels.prepare_pages(runs, buffers.inputs, all_tables, buffers.slots[kind], page_tables)

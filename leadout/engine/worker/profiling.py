@@ -1,21 +1,18 @@
-"""Passes of made-up tokens at start-up, which show how much memory and time the real ones will take."""
+"""Profile runs: passes of made-up tokens at start-up, which show the memory and time that real ones take."""
 
 import math
 import random
 import time
-from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import cycle
+from functools import partial
 
+import numpy as np
 import torch
 
-from leadout.distributed.group import TensorParallelGroup
-from leadout.engine.kv_cache.pages import CacheSlots, Context, paged
-from leadout.engine.kv_cache.spec import RECURRENT, LayerStorage, layer_kind
-from leadout.engine.request import GREEDY
-from leadout.engine.worker.input_batch import Feed, LayOut, Run
-from leadout.engine.worker.passes import PassCapacity, Passes
-from leadout.engine.worker.sampler import Rule
+from leadout.engine.kv_cache.spec import RECURRENT
+from leadout.engine.worker.executor import Executor
+from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
+from leadout.engine.worker.sampler import LogitsProcessor, SampleOptions
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import StateSlot
 from leadout.machine import quiet_cpu
@@ -24,56 +21,79 @@ from leadout.policy.costs import CostCurve
 _LONG_CONTEXT = 2048  # at which attention is timed
 
 
-def run_largest_passes(passes: Passes, capacity: PassCapacity) -> None:
-    """One that is tapped, and one that scores every token under a rule."""
-    runs = _made_up_runs(passes, capacity, capacity.tokens)
-    passes.draw(feed := Feed.of(runs, _scratch(passes.stores, 1, capacity.pages))._replace(tapped=True))
-    rule = Rule(depth=1.0, mask=b"\xff" * math.ceil(passes.vocabulary / 8), alternatives=0)
-    wanted = [*range(len(feed.token_ids))]
-    passes.draw(feed._replace(wanted=wanted, draws=feed.draws[:1] * len(wanted), rules=[rule] * len(wanted)))
+def run_largest_passes(executor: Executor, capacity: PassShape) -> None:
+    """Run one pass that returns hidden states, and one that masks and scores every token.
+
+    Every rank but 0 waits for its inputs, as it does in a real pass.
+    """
+    stream = executor.loaded.stream
+    mask = b"\xff" * math.ceil(executor.loaded.vocab_size / 8)
+    scored = [SampleOptions(grammar_mask=mask, num_logprobs=0)] * capacity.tokens
+    passes = (capacity, None), (capacity._replace(samples=len(scored)), LogitsProcessor(stream, None, scored))
+    for shape, processor in passes:
+        if executor.loaded.group.rank != 0:
+            executor.loaded.group.receive()
+        run_made_up_pass(executor, shape, processor=processor)
 
 
-def time_passes(
-    passes: Passes, group: TensorParallelGroup, capacity: PassCapacity, seats: int, max_length: int
-) -> CostCurve:
-    """On a cache that nobody is using yet. This also compiles the kernels."""
-    most = capacity._replace(sequences=min(seats, capacity.sequences))
+def time_passes(executor: Executor, capacity: PassShape, state_slots: int, max_model_len: int) -> CostCurve:
+    """Measure a model's cost curve, on a cache that nobody is using yet. This also compiles the kernels."""
 
     def time_pass(tokens: int, cached: int) -> float:
-        possible = min(tokens, most.tokens)  # no memory was set aside for more
-        runs, began = _made_up_runs(passes, most, possible, cached), time.perf_counter()
-        group.broadcast((Passes.draw, feed := Feed.of(runs, _scratch(passes.stores, seats))))
-        passes.draw(feed)
-        return (time.perf_counter() - began) * tokens / possible
+        possible = min(tokens, capacity.tokens)  # no memory was set aside for more
+        sequences = 1 if cached else min(possible, capacity.sequences, state_slots)
+        pages = math.ceil((cached + math.ceil(possible / sequences)) / PAGE_SIZE)
+        shape = PassShape(possible, sequences, min(possible, capacity.samples), pages)
+        started_at = time.perf_counter()
+        run_made_up_pass(executor, shape, cached, state_slots)
+        return (time.perf_counter() - started_at) * tokens / possible
 
     time_pass(1, 0)
-    with quiet_cpu() if passes.kernels.device.type == "cpu" else nullcontext():
-        return CostCurve.measure(time_pass, min(max_length, _LONG_CONTEXT))
+    on_cpu = executor.loaded.kernels.device.type == "cpu"
+    with quiet_cpu() if on_cpu else nullcontext():
+        return CostCurve.measure(time_pass, min(max_model_len, _LONG_CONTEXT))
 
 
-def _made_up_runs(passes: Passes, capacity: PassCapacity, tokens: int, cached: int = 0) -> list[Run]:
-    """One long sequence, or as many new ones as there is room for, with all the draws that they may have.
+def run_made_up_pass(
+    executor: Executor,
+    shape: PassShape,
+    cached: int = 0,
+    state_slots: int = 1,
+    processor: LogitsProcessor | None = None,
+) -> None:
+    """Run a pass whose sequences each follow `cached` tokens, and wait for it."""
+    stream = executor.loaded.stream
+    width = executor.loaded.model.input_hidden_size
+    hidden_states = stream.zeros(1, width, dtype=torch.float32) if width else None
+    fill = partial(_fill, executor, shape, cached, state_slots)
+    stream.submit(partial(executor.run, shape, fill, hidden_states, processor, returns_hidden_states=True))
+    stream.download(list)()
 
-    The tokens vary, or they would all go to the same experts, and a wide pass would seem cheaper than it is.
-    """
-    count = 1 if cached else min(tokens, capacity.sequences)
-    ids, context = random.Random(0).choices(range(passes.vocabulary), k=tokens), Context([], cached=cached)
-    shares = [ids[index::count] for index in range(count)]
-    runs = [Run(context, each, min(len(each), capacity.draws // count), GREEDY) for each in shares]
-    if width := passes.model.input_hidden_size:
-        zeros = torch.zeros(len(shares[0]), width, device=passes.kernels.device)
-        return [run._replace(features=zeros[: len(run.tokens)]) for run in runs]
-    return runs
 
+def _fill(executor: Executor, shape: PassShape, cached: int, state_slots: int, buffers: PassBuffers) -> None:
+    """Write made-up inputs. The sequences reserve nothing: they share the first page, and sample greedily."""
+    starts = [shape.tokens * index // shape.sequences for index in range(shape.sequences + 1)]
+    lengths = np.diff(starts).tolist()
+    positions = [cached + offset for length in lengths for offset in range(length)]
+    # The tokens vary, or they would all go to the same experts, and a wide pass would seem too cheap.
+    token_ids = random.Random(0).choices(range(executor.loaded.vocab_size), k=shape.tokens)
 
-def _scratch(stores: Sequence[LayerStorage], seats: int, pages: int = 0) -> dict[int, LayOut]:
-    """For made-up runs, which reserve nothing. They share the first page, in tables at least `pages` wide."""
-    slots = cycle(range(seats))
+    def write(buffer: torch.Tensor, values: object, padding: int = 0) -> None:
+        uploaded = executor.loaded.stream.upload(np.array(values, np.int64))
+        buffer.fill_(padding)
+        buffer[: len(uploaded)] = uploaded
 
-    def page(context: Context, positions: range) -> CacheSlots:
-        return paged([0] * max(math.ceil(positions.stop / PAGE_SIZE), pages), positions)
-
-    def seat(context: Context, positions: range) -> CacheSlots:
-        return [0] * len(positions), [*StateSlot(-1, next(slots), 0, len(positions))]
-
-    return {layer_kind(each.shape): seat if layer_kind(each.shape) == RECURRENT else page for each in stores}
+    inputs = buffers.inputs
+    buffers.packed.zero_()
+    inputs.sampling.top_ps.fill_(1)
+    write(inputs.token_ids, token_ids)
+    write(inputs.positions, positions)
+    write(inputs.starts, starts, padding=shape.tokens)
+    write(inputs.logits_indices, range(shape.samples))
+    for kind, page_tables in buffers.page_tables.items():
+        if kind == RECURRENT:
+            slots = [StateSlot(-1, index % state_slots, 0, length) for index, length in enumerate(lengths)]
+            write(page_tables, slots)
+        else:
+            page_tables.zero_()
+            write(buffers.slots[kind], [position % PAGE_SIZE for position in positions], padding=-1)

@@ -1,11 +1,11 @@
-"""Bias, penalties, min_p, grammars and logprobs: all that a request may ask for beyond a plain draw.
+"""Logits processors and logprobs: all that a request may ask for beyond a plain sample.
 
-Each row of logits is treated by itself, and by operations that do not depend on the rows beside it.
+They read a sequence's tokens on the device, so none waits for the host. Each row of logits is treated by
+itself, and by operations that do not depend on the rows beside it.
 """
 
 import math
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,111 +15,196 @@ from torch.nn.functional import pad
 
 from leadout.engine.request import LogitsOptions, TokenLogprobs
 from leadout.engine.sampling_params import MOST_ALTERNATIVES
+from leadout.engine.worker.stream import Stream
 
-# A ban is finite, so that a grammar that allows only an end token overrules min_tokens.
-_EXTREME, _BAN = 1e15, 1e24
+_MAX_REPETITION_PENALTY = 1e15
+_BAN = -1e24  # finite, so that a grammar that allows only an end token overrules min_tokens
 _ALIGNMENT = 16  # floats. The order of a sum on a GPU depends on how its row is aligned.
 
-Upload = Callable[[object, torch.dtype], Tensor]
+
+class SampleOptions(NamedTuple):
+    """What one row of logits needs, beyond its `SamplingMetadata`."""
+
+    row: int = 0  # of the input batch
+    max_position: int = 0  # of the token being sampled
+    logits_options: LogitsOptions | None = None
+    temperature: float = 0.0
+    grammar_mask: bytes | None = None  # a bit for each token, set if it is allowed
+    num_logprobs: int | None = None  # alternatives to list, if the token's logprob is wanted
+    scored_token: int = -1  # a token of the prompt, whose logprob is wanted in place of the sampled one's
 
 
-class Rule(NamedTuple):
-    """For one draw."""
+class _Processed(NamedTuple):
+    """A row of logits that has `LogitsOptions`."""
 
-    tokens: np.ndarray | None = None  # whose logits are changed
-    changes: np.ndarray | None = None  # for each of those: add, then shrink by a factor, then subtract
-    depth: float = math.inf  # tokens whose logits are further than this below the best are dropped
-    mask: bytes | None = None  # a bit for each token, set if it is allowed
-    alternatives: int | None = None  # to list in the token's `Score`, if it is to have one
-    given: int = -1  # a token of the prompt, which is scored in place of the one drawn
+    index: int  # type: ignore[assignment]  # within the chunk of logits
+    sample: SampleOptions
+    options: LogitsOptions
 
 
-class Tally:
-    """The tokens that a request has seen or biased, kept up as it grows so that a step need not count."""
+class LogitsProcessor:
+    """Applies the options of one pass's samples, a chunk of rows at a time. It runs as work on the stream."""
 
-    def __init__(
-        self, logits_options: LogitsOptions, temperature: float, vocabulary: int, offset: int = 0
-    ) -> None:
-        """`offset` is the number of the request's tokens that come before those it is shown."""
-        self._steering, self._offset, self._read = logits_options, offset, 0
-        self._depth = -temperature * math.log(logits_options.min_p) if logits_options.min_p else math.inf
-        self._slots: dict[int, int] = {}
-        self._tokens, self._in_prompt, self._in_reply = array("q"), array("f"), array("f")
-        bias = {token: value for token, value in logits_options.bias.items() if token < vocabulary}
-        self._biased, self._biases = self._place(bias), [*bias.values()]
-        self._ends = self._place(token for token in logits_options.end_tokens if token < vocabulary)
+    def __init__(self, stream: Stream, token_ids: Tensor | None, samples: Sequence[SampleOptions]) -> None:
+        """`token_ids` is the input batch's. Only samples with `logits_options` need it."""
+        self._stream = stream
+        self._token_ids = token_ids
+        self._samples = samples
 
-    def rules(self, tokens: Sequence[int], guesses: Sequence[int], draws: int) -> Iterator[Rule]:
-        """For the last `draws` of the places after `tokens` and after each guess."""
-        logits_options, guessed = self._steering, self._place(guesses)
-        if logits_options.repetition != 1 or logits_options.frequency or logits_options.presence:
-            self._catch_up(tokens)
-        changed, in_prompt = np.array(self._tokens), np.array(self._in_prompt)
-        repetition = min(max(logits_options.repetition, 1 / _EXTREME), _EXTREME)
-        for count in range(len(guesses) + 1 - draws, len(guesses) + 1):
-            in_reply, changes = np.array(self._in_reply), np.zeros((3, len(changed)), np.float32)
-            np.add.at(in_reply, guessed[:count], 1)
-            changes[0, self._biased] = self._biases
-            changes[1] = np.where(in_prompt + in_reply, repetition, 1)
-            changes[2] = logits_options.frequency * in_reply + logits_options.presence * np.sign(in_reply)
-            if self._offset + len(tokens) + count - logits_options.prompt_length < logits_options.min_tokens:
-                changes[2, self._ends] = _BAN
-            yield Rule(changed, changes, self._depth)
+    def apply(self, raw_logits: Tensor, positions: Tensor, rows: slice) -> Tensor:
+        """The logits to sample from, [rows, vocabulary]. `positions` are those of the tokens being sampled.
 
-    def _catch_up(self, tokens: Sequence[int]) -> None:
-        for at, slot in enumerate(self._place(tokens[self._read :]), self._offset + self._read):
-            (self._in_prompt if at < self._steering.prompt_length else self._in_reply)[slot] += 1
-        self._read = len(tokens)
+        The order is vLLM's: bias, repetition, the other penalties, bans, the grammar, and min_p.
+        """
+        samples = self._samples[rows]
+        processed = [
+            _Processed(index, sample, sample.logits_options)
+            for index, sample in enumerate(samples)
+            if sample.logits_options
+        ]
+        masks = {index: sample.grammar_mask for index, sample in enumerate(samples) if sample.grammar_mask}
+        if not processed and not masks:
+            return raw_logits
 
-    def _place(self, tokens: Iterable[int]) -> list[int]:
-        slots = []
-        for token in tokens:
-            slots.append(self._slots.setdefault(token, len(self._tokens)))
-            if slots[-1] == len(self._tokens):
-                self._tokens.append(token)
-                self._in_prompt.append(0)
-                self._in_reply.append(0)
-        return slots
+        # One more column takes the updates for padding, and for tokens that this model does not have.
+        logits = pad(raw_logits, (0, 1))
+        self._add_bias(logits, [row for row in processed if row.options.bias])
+        self._apply_penalties(logits, positions, [row for row in processed if _has_penalty(row.options)])
+        self._ban_early_ends(logits, positions, [row for row in processed if row.options.min_tokens])
+        self._ban_bad_words(logits, positions, [row for row in processed if row.options.bad_words])
+        logits = logits[:, :-1]
+        self._apply_masks(logits, masks)
+        self._apply_min_p(logits, [row for row in processed if row.options.min_p])
+        return logits
 
+    def logprobs(self, raw_logits: Tensor, sampled: Tensor, rows: slice) -> Tensor:
+        """A row for each sample that wants logprobs, for `read_logprobs`. float64 holds token ids exactly."""
+        samples = self._samples[rows]
+        wanted = [index for index, sample in enumerate(samples) if sample.num_logprobs is not None]
+        # Always as many alternatives, or the batch would decide how ties fall.
+        num_alternatives = min(MOST_ALTERNATIVES, raw_logits.shape[1])
+        if not wanted:
+            return raw_logits.new_empty(0, 3 + 2 * num_alternatives, dtype=torch.float64)
+        indices, scored_tokens = self._upload([wanted, [samples[index].scored_token for index in wanted]])
+        aligned = pad(raw_logits[indices], (0, -raw_logits.shape[1] % _ALIGNMENT), value=-math.inf)
+        logprobs = aligned.log_softmax(dim=1)
+        tokens = torch.where(scored_tokens < 0, sampled[indices], scored_tokens)[:, None]
+        own_logprobs = logprobs.gather(1, tokens)
+        ranks = 1 + (logprobs > own_logprobs).sum(dim=1, keepdim=True)
+        top_logprobs, top_tokens = logprobs.topk(num_alternatives)
+        columns = tokens, own_logprobs, ranks, top_tokens, top_logprobs
+        return torch.cat([column.double() for column in columns], dim=1)
 
-def steer(raw: Tensor, rules: Sequence[Rule], upload: Upload) -> Tensor:
-    """The logits to draw from. The order is vLLM's: grammar, bias, repetition, the other penalties, min_p."""
-    logits, vocabulary = raw.clone(memory_format=torch.contiguous_format), raw.shape[1]
-    if places := [
-        row * vocabulary + rule.tokens for row, rule in enumerate(rules) if rule.tokens is not None
-    ]:
-        changes = np.concatenate([rule.changes for rule in rules if rule.changes is not None], axis=1)
-        flat = upload(np.concatenate(places), torch.int64)
-        bias, factor, penalty = upload(changes, raw.dtype)
-        biased = logits.view(-1)[flat] + bias
-        logits.view(-1)[flat] = torch.where(biased > 0, biased / factor, biased * factor) - penalty
-    if masks := {row: np.frombuffer(rule.mask, np.uint8) for row, rule in enumerate(rules) if rule.mask}:
-        rows, packed = upload([*masks], torch.int64), upload(np.stack([*masks.values()]), torch.uint8)
-        bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=raw.device) & 1
-        logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, :vocabulary] == 0, -math.inf)
-    if any(rule.depth < math.inf for rule in rules):
-        floors = logits.amax(1) - upload([rule.depth for rule in rules], raw.dtype)
+    def _add_bias(self, logits: Tensor, rows: list[_Processed]) -> None:
+        if not rows:
+            return
+        places = [_place(logits, row.index, token) for row in rows for token in row.options.bias]
+        biases = [bias for row in rows for bias in row.options.bias.values()]
+        logits.view(-1).index_add_(0, self._upload(places), self._upload(biases, np.float32))
+
+    def _apply_penalties(self, logits: Tensor, positions: Tensor, rows: list[_Processed]) -> None:
+        """Penalise the tokens that each sequence has so far, its draft tokens before this sample included."""
+        if not rows:
+            return
+        assert self._token_ids is not None
+        spare_column = logits.shape[1] - 1
+        integers = [(row.index, row.sample.row, row.options.prompt_length) for row in rows]
+        indices, batch_rows, prompt_lengths = self._upload(integers).T
+        factors = [(_repetition(row.options), row.options.frequency, row.options.presence) for row in rows]
+        repetition, frequency, presence = self._upload(factors, np.float32).split(1, dim=1)
+
+        history = self._token_ids[:, : max(row.sample.max_position for row in rows)][batch_rows].long()
+        places = torch.arange(history.shape[1], device=logits.device)
+        is_seen = places < positions[indices, None]
+        tokens = torch.where(is_seen, history.clamp_(max=spare_column), spare_column)
+        is_generated = (places >= prompt_lengths[:, None]).to(logits.dtype)
+        counts = logits.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, tokens, is_generated)
+        counts = counts.gather(1, tokens)
+
+        # A token that occurs several times is given the same new value each time.
+        seen = logits[indices[:, None], tokens]
+        repeated = torch.where(seen > 0, seen / repetition, seen * repetition)
+        logits[indices[:, None], tokens] = repeated - (frequency * counts + presence * counts.sign())
+
+    def _ban_early_ends(self, logits: Tensor, positions: Tensor, rows: list[_Processed]) -> None:
+        """Ban the end tokens where the reply is shorter than `min_tokens`."""
+        bans = [
+            (row.index, _place(logits, row.index, token), row.options.prompt_length + row.options.min_tokens)
+            for row in rows
+            for token in row.options.end_tokens
+        ]
+        if bans:
+            indices, places, min_lengths = self._upload(bans).T
+            _ban(logits, places, positions[indices] < min_lengths)
+
+    def _ban_bad_words(self, logits: Tensor, positions: Tensor, rows: list[_Processed]) -> None:
+        """Ban the last token of each bad word whose other tokens end the reply so far."""
+        if not rows:
+            return
+        assert self._token_ids is not None
+        words = [(row, word) for row in rows for word in row.options.bad_words]
+        bans = [
+            (row.index, row.sample.row, row.options.prompt_length, _place(logits, row.index, word[-1]))
+            for row, word in words
+        ]
+        indices, batch_rows, prompt_lengths, places = self._upload(bans).T
+        # The tokens before each word's last, from the nearest back, and then -1.
+        longest = max(len(word) for _, word in words)
+        prefixes = self._upload(
+            [[*reversed(word[:-1]), *[-1] * (longest - len(word) + 1)] for _, word in words]
+        )
+
+        earlier = positions[indices, None] - 1 - torch.arange(longest, device=logits.device)
+        tokens = self._token_ids[batch_rows[:, None], earlier.clamp(min=0)]
+        matches = (tokens == prefixes) & (earlier >= prompt_lengths[:, None])
+        _ban(logits, places, (matches | (prefixes < 0)).all(dim=1))
+
+    def _apply_masks(self, logits: Tensor, masks: dict[int, bytes]) -> None:
+        if not masks:
+            return
+        indices = self._upload(list(masks))
+        packed = self._stream.upload(np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()]))
+        bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+        is_refused = bits.flatten(1)[:, : logits.shape[1]] == 0
+        logits[indices] = logits[indices].masked_fill_(is_refused, -math.inf)
+
+    def _apply_min_p(self, logits: Tensor, rows: list[_Processed]) -> None:
+        """Drop the tokens whose probability is below `min_p` times the best one's."""
+        if not rows:
+            return
+        max_gaps = [math.inf] * len(logits)
+        for row in rows:
+            max_gaps[row.index] = -row.sample.temperature * math.log(row.options.min_p)
+        floors = logits.amax(dim=1) - self._upload(max_gaps, np.float32)
         logits.masked_fill_(logits < floors[:, None], -math.inf)
-    return logits
+
+    def _upload(self, values: object, dtype: type = np.int64) -> Tensor:
+        return self._stream.upload(np.array(values, dtype))
 
 
-def score(raw: Tensor, drawn: Tensor, rules: Sequence[Rule], upload: Upload) -> Tensor:
-    """A row for each rule that wants a score, as `read_score` takes it. float64 holds token ids exactly."""
-    wanted = {row: rule.given for row, rule in enumerate(rules) if rule.alternatives is not None}
-    most = min(MOST_ALTERNATIVES, raw.shape[1])  # always, or the batch would decide how ties fall
-    if not wanted:
-        return raw.new_empty(0, 3 + 2 * most, dtype=torch.float64)
-    rows, given = upload([[*wanted], [*wanted.values()]], torch.int64)
-    logprobs = pad(raw[rows], (0, -raw.shape[1] % _ALIGNMENT), value=-math.inf).log_softmax(1)
-    tokens = torch.where(given < 0, drawn[rows], given)[:, None]
-    own, (best, alternatives) = logprobs.gather(1, tokens), logprobs.topk(most)
-    ranks = 1 + (logprobs > own).sum(1, keepdim=True)
-    return torch.cat([each.double() for each in (tokens, own, ranks, alternatives, best)], dim=1)
-
-
-def read_score(row: list[float], alternatives: int) -> TokenLogprobs:
+def read_logprobs(row: list[float], num_alternatives: int) -> TokenLogprobs:
+    """Unpack one row of `LogitsProcessor.logprobs` on the host."""
     token, logprob, rank, *rest = row
-    top = zip(map(int, rest[: len(rest) // 2]), rest[len(rest) // 2 :], strict=True)
-    return TokenLogprobs(
-        int(token), logprob, int(rank), sorted(top, key=lambda each: (-each[1], each[0]))[:alternatives]
-    )
+    top_tokens = map(int, rest[: len(rest) // 2])
+    alternatives = zip(top_tokens, rest[len(rest) // 2 :], strict=True)
+    best_first = sorted(alternatives, key=lambda alternative: (-alternative[1], alternative[0]))
+    return TokenLogprobs(int(token), logprob, int(rank), best_first[:num_alternatives])
+
+
+def _has_penalty(options: LogitsOptions) -> bool:
+    return options.repetition != 1 or options.frequency != 0 or options.presence != 0
+
+
+def _repetition(options: LogitsOptions) -> float:
+    """The repetition penalty, held to where a logit cannot overflow."""
+    return min(max(options.repetition, 1 / _MAX_REPETITION_PENALTY), _MAX_REPETITION_PENALTY)
+
+
+def _place(logits: Tensor, row: int, token: int) -> int:
+    """A token's index in the flattened logits. One that the model lacks goes to the row's spare column."""
+    width = logits.shape[1]
+    return row * width + min(token, width - 1)
+
+
+def _ban(logits: Tensor, places: Tensor, is_banned: Tensor) -> None:
+    logits.view(-1).index_add_(0, places, is_banned.to(logits.dtype) * _BAN)

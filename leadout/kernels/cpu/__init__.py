@@ -26,6 +26,7 @@ from leadout.kernels.cpu import (
 from leadout.kernels.cpu.activation import ACTIVATION_IDS, activate
 from leadout.kernels.cpu.allocator import STORAGE_DTYPES, SlabAllocator
 from leadout.kernels.cpu.linear import PackedWeight
+from leadout.kernels.cpu.step import CpuStepKernels
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
 from leadout.kernels.interface import (
@@ -45,6 +46,7 @@ from leadout.kernels.interface import (
     SamplingMetadata,
     quantized_bytes,
 )
+from leadout.kernels.step import StepKernels
 from leadout.machine import usable_cores
 
 _PANELS_PER_CHUNK = 32  # a weight is widened to float32 this many panels at a time, to be quantized
@@ -58,6 +60,7 @@ class CpuKernels:
 
     device = torch.device("cpu")
     capturable = False
+    step: StepKernels = CpuStepKernels()
 
     def __init__(self) -> None:
         self._threads = min(usable_cores(), numba.config.NUMBA_NUM_THREADS)

@@ -8,6 +8,7 @@ from leadout.kernels.gpu import attention, gated_delta, matmul, moe, norm, rope,
 from leadout.kernels.gpu.activation import activate
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.embedding import embed
+from leadout.kernels.gpu.step import GpuStepKernels
 from leadout.kernels.interface import (
     Activation,
     AttentionParams,
@@ -21,6 +22,7 @@ from leadout.kernels.interface import (
     Routes,
     SamplingMetadata,
 )
+from leadout.kernels.step import StepKernels
 
 
 class GpuKernels:
@@ -38,6 +40,7 @@ class GpuKernels:
         self._dtype = dtype
         self._batch_invariant = batch_invariant
         self._split_k_counters = torch.zeros(matmul.TARGET_PROGRAMS, dtype=torch.int32, device=gpu.device)
+        self.step: StepKernels = GpuStepKernels(gpu)
 
     def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
         data = self._upload(weight.view(self._gpu.storage_dtype(weight.dtype)))

@@ -130,6 +130,7 @@ class DFlashPrefill(Model):
 
     def __init__(self, network: DFlash) -> None:
         self.hidden_size = network.hidden_size
+        self.input_hidden_size = network.hidden_size
         self.cache_shapes = network.cache_shapes
         self._network = network
 

@@ -7,17 +7,17 @@ from operator import mul
 from statistics import fmean
 from typing import NamedTuple
 
-from leadout.policy.acceptance import CONFIDENCE_BINS, Acceptance, RequestBias, confidence_bin
-from leadout.policy.allocation import Pass
+from leadout.policy.acceptance import NUM_CONFIDENCE_BINS, Acceptance, confidence_bin
+from leadout.policy.allocation import StepModel
 from leadout.policy.costs import CostCurve
-from leadout.policy.planner import Order, Planner, Stream
+from leadout.policy.planner import DraftPlan, Planner, RequestView
 from leadout.tools.simulate.system import System
 
 _DRAFTER_DUTY = 1 / 3  # the fraction of its time for which a speculating target occupies its drafter
 _MIN_ACCEPTANCE = 0.001
 
 
-class DraftPlan(NamedTuple):
+class DraftedStep(NamedTuple):
     """What drafting amounts to in one step."""
 
     draft_tokens: float  # verified, as a mean over the drafting requests
@@ -60,34 +60,34 @@ class CachedPlanner:
         seconds = 0.0
         for position in range(max(block_sizes)):
             num_rows = sum(size > position for size in block_sizes)
-            seconds += self.draft_cost.guessing(position, num_rows, num_rows * context_length)
+            seconds += self.draft_cost.draft_seconds(position, num_rows, num_rows * context_length)
         return self._draft_delay + seconds
 
     def _should_draft(self, num_running: int, context_length: int, lag: int, tokens_left: int) -> bool:
         """Whether the planner would draft for a request whose drafter is `lag` tokens behind."""
-        stream = self._stream(max(context_length, lag), lag, tokens_left)
+        view = self._view(max(context_length, lag), lag, tokens_left)
         decode_pass = self._target_pass(num_running, context_length)
-        proposals, _ = self._new_planner().plan([stream] * num_running, decode_pass, decode_pass)
-        return any(proposal.size and not proposal.probe for proposal in proposals)
+        plan = self._new_planner().plan([view] * num_running, decode_pass, decode_pass, stops_early=False)
+        return any(plan.draft_sizes)
 
     def _plan_drafts(
         self, num_running: int, context_length: int, num_drafting: int, num_other_tokens: int
-    ) -> DraftPlan:
+    ) -> DraftedStep:
         """Plan a step in which `num_drafting` requests draft, beside `num_other_tokens` in the same pass."""
         # The requests are spread evenly over the stages of a reply.
-        streams = []
+        views = []
         for stage in range(1, num_drafting + 1):
             tokens_left = max(self._mean_reply_tokens * stage // num_drafting, 1)
-            streams.append(self._stream(context_length, 1, tokens_left))
+            views.append(self._view(context_length, 1, tokens_left))
         this_pass = self._target_pass(num_drafting + num_other_tokens, context_length)
         decode_pass = self._target_pass(num_running, context_length)
 
         planner = self._new_planner()
-        proposals, price = planner.plan(streams, this_pass, decode_pass)
-        drafted = _draft_lengths(proposals, self._acceptance)
+        plan = planner.plan(views, this_pass, decode_pass, stops_early=True)
+        drafted = _draft_lengths(plan, self._acceptance)
         confidences = [self._acceptance[:length] for length in drafted]
-        verified = planner.trim(streams, confidences, this_pass, price)
-        return DraftPlan(
+        verified = planner.trim(views, confidences, this_pass, plan.price)
+        return DraftedStep(
             draft_tokens=fmean(verified),
             tokens_per_step=fmean(self.tokens_per_step[length] for length in verified),
             draft_seconds=self._draft_seconds(drafted, context_length),
@@ -100,15 +100,15 @@ class CachedPlanner:
         planner.note_reply(self._mean_reply_tokens)
         return planner
 
-    def _stream(self, context_length: int, lag: int, tokens_left: int) -> Stream:
+    def _view(self, context_length: int, lag: int, tokens_left: int) -> RequestView:
         """A request as the planner sees it, with average acceptance and nothing to copy from its context."""
         max_block_size = self._policy.largest_block
-        return Stream(max_block_size, context_length, lag, 0, tokens_left, (), RequestBias(), RequestBias())
+        return RequestView(max_block_size, context_length, lag, 0, tokens_left)
 
-    def _target_pass(self, num_tokens: int, context_length: int) -> Pass:
+    def _target_pass(self, num_tokens: int, context_length: int) -> StepModel:
         """A forward pass of the target, before any draft token is added."""
         attended = num_tokens * context_length
-        return Pass(self.verify_cost, self.draft_cost, self._draft_delay, num_tokens, attended)
+        return StepModel(self.verify_cost, self.draft_cost, self._draft_delay, num_tokens, attended)
 
 
 class _KnownAcceptance(Acceptance):
@@ -119,25 +119,25 @@ class _KnownAcceptance(Acceptance):
     def __init__(self, by_position: list[float]) -> None:
         self._by_position = by_position
         self._by_confidence = []
-        for index in range(CONFIDENCE_BINS):
+        for index in range(NUM_CONFIDENCE_BINS):
             in_bin = [probability for probability in by_position if confidence_bin(probability) == index]
             self._by_confidence.append(fmean(in_bin) if in_bin else 0.0)
 
-    def by_position(self, bias: RequestBias) -> list[float]:
+    def by_position(self) -> list[float]:
         return self._by_position
 
-    def by_confidence(self, bias: RequestBias) -> list[float]:
+    def by_confidence(self) -> list[float]:
         return self._by_confidence
 
 
-def _draft_lengths(proposals: list[Order], confidences: list[float]) -> tuple[int, ...]:
+def _draft_lengths(plan: DraftPlan, confidences: list[float]) -> tuple[int, ...]:
     """How many tokens a drafter with these confidences would draft for each request before it stops early."""
-    lengths = [0] * len(proposals)
+    lengths = [0] * len(plan.draft_sizes)
     while True:
-        marginal_gains = [0.0] * len(proposals)
-        for index, proposal in enumerate(proposals):
-            if proposal.patience and lengths[index] < proposal.size:
-                marginal_gains[index] = proposal.patience.stake(confidences[: lengths[index]])
+        marginal_gains = [0.0] * len(plan.draft_sizes)
+        for index, thresholds in plan.thresholds.items():
+            if lengths[index] < plan.draft_sizes[index]:
+                marginal_gains[index] = thresholds.marginal_gain(confidences[: lengths[index]])
         if sum(marginal_gains) < 1:  # together they do not pay for another draft pass
             return tuple(lengths)
         for index, gain in enumerate(marginal_gains):

@@ -14,7 +14,7 @@ from tests.engine.test_graphs import Recorder, graphed
 from tests.passes import TOKENS, ranks
 
 PLAIN = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
-STEERED = replace(
+PROCESSED = replace(
     PLAIN,
     min_p=0.05,
     frequency_penalty=1.0,
@@ -24,7 +24,7 @@ STEERED = replace(
 )
 
 
-def blueprint_of(target, drafter, **settings):
+def resolve(target, drafter, **settings):
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=3)
     limits = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 16}
     return ResolvedConfig.resolve(
@@ -33,22 +33,23 @@ def blueprint_of(target, drafter, **settings):
 
 
 def replies(resolved, engine, block_size):
-    """The tokens and the scores of a plain request and a steered one, side by side."""
-    intake, results = InputProcessor(resolved.limits, resolved.matchers(), resolved.target.tokenizer()), {}
-    for params in PLAIN, STEERED:
-        (request,) = intake.requests(TOKENS, params)
+    """The tokens and the logprobs of a plain request and one with options, side by side."""
+    input_processor = InputProcessor(resolved.limits, resolved.matchers(), resolved.target.tokenizer())
+    results = {}
+    for params in PLAIN, PROCESSED:
+        (request,) = input_processor.requests(TOKENS, params)
         engine.add(request.decided(Decision(block_size, "")))
         results[request.id] = [], []
     while engine.scheduler.depth:
         for name, step in engine.step().items():
             results[name][0].extend(step.tokens)
             results[name][1].extend([*step.prompt_logprobs, *step.logprobs])
-    assert [(len(tokens), len(scores)) for tokens, scores in results.values()] == [(20, 0), (20, 43)]
+    assert [(len(tokens), len(logprobs)) for tokens, logprobs in results.values()] == [(20, 0), (20, 43)]
     return [*results.values()]
 
 
 def test_in_graphs(target, drafter):
-    resolved, kernels = blueprint_of(target, drafter), Recorder()
+    resolved, kernels = resolve(target, drafter), Recorder()
     engine = Engine.load(resolved, load=lambda *model: graphed(*model, kernels))
     kernels.replays = 0
     assert replies(resolved, engine, 3) == replies(resolved, Engine.load(resolved), 0)
@@ -57,6 +58,6 @@ def test_in_graphs(target, drafter):
 
 @pytest.mark.slow
 def test_over_two_ranks(target, drafter):
-    with ranks(resolved := blueprint_of(target, drafter, tensor_parallel_size=2)) as (runner, _):
+    with ranks(resolved := resolve(target, drafter, tensor_parallel_size=2)) as (runner, _):
         engine = Engine.load(resolved, load=lambda *_: runner)
         assert replies(resolved, engine, 3) == replies(resolved, engine, 0)

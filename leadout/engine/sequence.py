@@ -1,0 +1,108 @@
+"""A request inside the engine, with all of its state."""
+
+from dataclasses import dataclass, field
+
+from leadout.engine.kv_cache.sequence_cache import SequenceCache
+from leadout.engine.request import FinishReason, Request, TokenLogprobs
+from leadout.policy.acceptance import RequestBias
+from leadout.structured_output.guide import Guide
+
+
+@dataclass(slots=True)
+class DraftState:
+    """What speculation remembers of a sequence."""
+
+    # How far the drafter has come.
+    num_seen: int | None = None  # tokens that it has prefilled, once that has been looked up
+    in_step: bool = False  # it drafted for the sequence's last step, so it has next to nothing to catch up on
+    has_drafted: bool = False  # the target has verified some of its tokens
+
+    # Its cache, if it has one in this process.
+    cache: SequenceCache | None = None
+    position_offset: int = 0  # token i is at position i - position_offset of `cache`
+    # Set while the drafter is launched on tokens that the host has not seen. Once it has seen them, the cache
+    # reaches this far beyond them.
+    pending_offset: int | None = None
+
+    # The target's hidden states are buffered from this position on, for a drafter that reads them.
+    hidden_states_start: int | None = None
+    is_capturing: bool = False
+
+    # The latest n-gram match, as the fields of `SequenceState` have it.
+    match_start: int = 0
+    match_length: int = 0
+
+    drafter_bias: RequestBias = field(default_factory=RequestBias)
+    copy_bias: RequestBias = field(default_factory=RequestBias)
+
+
+class Sequence:
+    """One request's tokens, cache and progress.
+
+    `tokens` has what the host has seen. While a step is in flight, the device has up to `num_unseen` more.
+    """
+
+    def __init__(self, request: Request, arrival_time: float = 0.0) -> None:
+        self.request = request
+        self.tokens = [*request.prompt, *request.resumed]
+        self.num_unseen = 0
+        self.cache = SequenceCache(self.tokens, request.cache_salt)
+        self.draft = DraftState()
+        self.guide: Guide | None = None  # follows the request's grammar
+
+        self.row = -1  # of the input batch, while it is running
+        self.is_uploaded = False  # to that row
+        self.is_removed = False  # it has finished or was cancelled, so any late result is dropped
+
+        self.num_scored = 0  # prompt tokens whose logprobs a launched pass computes
+        self.prompt_logprobs: list[TokenLogprobs] = []  # held until its first output
+
+        self.arrival_time = arrival_time
+        self.start_time: float | None = None  # of its first pass
+        self.num_reused = 0  # prompt tokens that came from the prefix cache
+        self.num_preemptions = 0  # that no output has reported yet
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def min_generated(self) -> int:
+        """The reply's least length once the step in flight has ended, since that adds at least one token."""
+        return self.num_generated + (1 if self.num_unseen else 0)
+
+    @property
+    def max_left(self) -> int:
+        """The most tokens that further steps could add to the reply."""
+        return self.request.max_tokens - self.min_generated
+
+    @property
+    def max_computed(self) -> int:
+        """The most positions that the target ever computes. The reply's last token is never fed back."""
+        return len(self.request.prompt) + max(self.request.max_tokens, 1) - 1
+
+    @property
+    def num_uncomputed(self) -> int:
+        """The tokens that the target has yet to be launched on, apart from draft tokens."""
+        return 1 if self.num_unseen else len(self.tokens) - self.cache.num_computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.min_generated > 0 and self.num_uncomputed == 1
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it still owes the logprobs of its prompt."""
+        return self.request.prompt_logprobs is not None and self.min_generated == 0
+
+    def append(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
+        """Append sampled tokens, up to the one that ends the reply. Returns those, and why it ended."""
+        left = self.request.max_tokens - self.num_generated
+        for count, token in enumerate(tokens[:left], 1):
+            if token in self.request.end_tokens:
+                self.tokens += tokens[:count]
+                return tokens[:count], "stop"
+        self.tokens += tokens[:left]
+        if tokens and len(tokens) >= left:
+            return tokens[:left], "length"
+        return tokens, None

@@ -1,0 +1,52 @@
+"""Drafting one token a pass, each of which is fed back for the next."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+from leadout.engine.spec.model_proposer import ModelProposer
+from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.worker.run import Run
+
+
+class AutoregressiveProposer(ModelProposer):
+    """Runs passes until every block is full, or, if it stops early, until the next is not worth its time."""
+
+    def draft_next_token(self, block_starts: Mapping[ProposalRequest, int]) -> bool:
+        """Launch one pass for the requests that want another token. False if that would not pay.
+
+        Each request's block begins after so many of its draft tokens, which is 0 unless it drafts ahead.
+        """
+        gains = {request: self._marginal_gain(request, start) for request, start in block_starts.items()}
+        if sum(gains.values()) < 1:
+            return False
+        requests = [request for request, gain in gains.items() if gain > 0]
+        self._launch_next_token(requests, [self._next_run(request) for request in requests])
+        for request in requests:
+            request.num_drafted += 1
+        if self.stops_early:
+            self.collect(requests)
+        return True
+
+    def _draft(self, requests: list[ProposalRequest]) -> None:
+        block_starts = dict.fromkeys(requests, 0)
+        while self.draft_next_token(block_starts):
+            pass
+
+    @abstractmethod
+    def _next_run(self, request: ProposalRequest) -> Run:
+        """The run whose one sample is the request's next draft token."""
+
+    @abstractmethod
+    def _launch_next_token(self, requests: list[ProposalRequest], runs: list[Run]) -> None:
+        """Launch the pass of those runs."""
+
+    def _marginal_gain(self, request: ProposalRequest, block_start: int) -> float:
+        """Expected gain of one more draft token, as a fraction of one draft pass's cost."""
+        if request.num_drafted >= block_start + request.block_size:
+            return 0.0
+        sequence = request.sequence
+        if self.pages and len(sequence.tokens) + request.num_drafted > self.pages.limit(sequence):
+            return 0.0
+        if request.thresholds is None:
+            return 1.0
+        return request.thresholds.marginal_gain(request.confidences[block_start:])

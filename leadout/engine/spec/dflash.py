@@ -1,0 +1,68 @@
+"""`method: dflash`. One cheap pass turns hidden states into keys and values, and another fills in a block."""
+
+from dataclasses import replace
+from typing import cast
+
+from leadout.engine.spec.draft_pages import DFlashDraftPages
+from leadout.engine.spec.hidden_states import HiddenStateBuffer
+from leadout.engine.spec.model_proposer import ModelProposer
+from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.model_runner import ModelRunner
+from leadout.engine.worker.run import Run
+from leadout.kernels.step import InputFormat
+from leadout.models.drafters.dflash import DFlash, DFlashPrefill
+
+
+class DFlashProposer(ModelProposer):
+    """A block is the sequence's newest token and then masks. Each mask predicts the token in its place."""
+
+    keeps_kv_cache = True
+    pages: DFlashDraftPages
+    hidden_states: HiddenStateBuffer
+
+    def __init__(
+        self, runner: ModelRunner, batch: InputBatch, token_budget: int, hidden_states: HiddenStateBuffer
+    ) -> None:
+        super().__init__(runner, batch, token_budget)
+        network = cast(DFlash, runner.loaded.model)
+        self.hidden_states = hidden_states
+        self._num_masks = network.num_query_tokens - 1
+        self.pages = DFlashDraftPages(runner.pool, runner.max_model_len, self._num_masks)
+        self.costs = replace(
+            self.costs, block_rows=network.num_query_tokens, prefill_fraction=network.prefill_cost_fraction
+        )
+        vocab_size = runner.loaded.vocab_size
+        self.input_format = InputFormat(vocab_size, mask_token=network.mask_token, sample_offset=0)
+        self._prefill_format = InputFormat(vocab_size, ring_size=hidden_states.ring_size)
+        self._prefill_runner = runner.sharing_cache(
+            DFlashPrefill(network), runner.loaded.storage, runner.capacity._replace(samples=0)
+        )
+
+    def _launch_prefill(self, runs: list[Run]) -> None:
+        self._prefill_runner.launch(
+            self.batch, runs, self._prefill_format, hidden_states=self.hidden_states.tensor
+        )
+
+    def _draft(self, requests: list[ProposalRequest]) -> None:
+        context_runs = []
+        block_runs = []
+        for request in requests:
+            sequence = request.sequence
+            cache = sequence.draft.cache
+            assert cache is not None
+            offset = sequence.draft.position_offset
+            limit = self.pages.limit(sequence)
+            start = self.pages.computed_end(sequence)
+            context_runs.append(Run.of_newest(sequence, cache, range(-1, -1), limit, 0, offset, start))
+            # The block is always whole, since its length changes every token in it.
+            block = range(-1, self._num_masks)
+            block_runs.append(Run.of_newest(sequence, cache, block, limit, self._num_masks, offset))
+            request.num_drafted = min(request.block_size, limit - len(sequence.tokens))
+
+        context_runs = [run for run in context_runs if run.max_tokens]
+        if context_runs:
+            self._launch_prefill(context_runs)
+        for run in context_runs:
+            self.pages.advance_to_newest(run.sequence, -1)
+        self._launch_draft(block_runs)

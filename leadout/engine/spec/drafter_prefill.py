@@ -1,0 +1,195 @@
+"""Plans a drafter's prefill, in chunks beside the target's, so that no step waits for a whole prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from leadout.engine.sequence import Sequence
+from leadout.engine.spec.proposer import Proposer
+from leadout.engine.step_plan import ProposalRequest, ScheduledSequence, StepPlan
+from leadout.kernels.constants import PAGE_SIZE
+from leadout.policy.planner import PROBE_WINDOW
+
+
+class DrafterPrefill(ABC):
+    """Knows what the drafter has yet to see of each sequence, and adds its prefill to a step's plan."""
+
+    def __init__(self, proposer: Proposer) -> None:
+        self._proposer = proposer
+
+    @abstractmethod
+    def unseen(self, sequence: Sequence) -> range:
+        """The positions that the drafter must take in before it drafts, of those that the host has seen."""
+
+    @abstractmethod
+    def request_for(
+        self, sequence: Sequence, block_size: int, is_probe: bool = False
+    ) -> ProposalRequest | None:
+        """A request to catch up and draft, or None if the drafter cannot."""
+
+    @abstractmethod
+    def schedule(self, plan: StepPlan, may_pay: bool, is_worthwhile: Callable[[Sequence], bool]) -> None:
+        """Fit the plan's proposals to the drafter's budget, and add those that only prefill.
+
+        `may_pay` is false while the batch is so large that no draft token could gain anything.
+        `is_worthwhile` says whether a prompt that is left to the planner is likely to repay its prefill.
+        """
+
+    def can_draft(self, sequence: Sequence) -> bool:
+        return True
+
+    def commit(self, sequence: Sequence) -> None:
+        """Take note that a step of the sequence has been committed."""
+        return
+
+    def last_request(self, sequence: Sequence) -> ProposalRequest | None:
+        """The prefill, if any, that must be done before a sequence leaves the batch."""
+        return None
+
+    def _num_seen(self, sequence: Sequence) -> int:
+        if sequence.draft.num_seen is None:
+            sequence.draft.num_seen = self._proposer.num_cached(sequence)
+        return sequence.draft.num_seen
+
+
+class TokenPrefill(DrafterPrefill):
+    """For a draft model, which prefills up to `token_budget` tokens a step, as the target does."""
+
+    def __init__(self, proposer: Proposer, token_budget: int) -> None:
+        super().__init__(proposer)
+        self._token_budget = token_budget
+
+    def unseen(self, sequence: Sequence) -> range:
+        length = len(sequence.tokens)
+        if sequence.draft.in_step:
+            return range(length - 1, length)
+        return range(min(self._num_seen(sequence), length - 1), length)
+
+    def request_for(self, sequence: Sequence, block_size: int, is_probe: bool = False) -> ProposalRequest:
+        unseen = self.unseen(sequence)
+        skips_prefix = is_probe and len(unseen) > PROBE_WINDOW
+        start = unseen.stop - PROBE_WINDOW if skips_prefix else unseen.start
+        return ProposalRequest(
+            sequence, start, unseen.stop, block_size, is_probe=is_probe, skips_prefix=skips_prefix
+        )
+
+    def schedule(self, plan: StepPlan, may_pay: bool, is_worthwhile: Callable[[Sequence], bool]) -> None:
+        budget = self._token_budget
+        for scheduled in plan.scheduled:
+            if scheduled.proposal and not scheduled.proposal.is_probe:
+                budget -= self._fit_catch_up(scheduled, scheduled.proposal, budget)
+
+        # A prompt's last chunk is left to the first draft pass, so that it does not delay the first token.
+        for scheduled in plan.scheduled:
+            sequence = scheduled.sequence
+            decision = sequence.request.decision
+            if scheduled.samples_token or not decision.block_size:
+                continue
+            start = self._num_seen(sequence)
+            end = min(scheduled.end, start + budget)
+            if start < end and (not decision.revisable or is_worthwhile(sequence)):
+                scheduled.proposal = ProposalRequest(sequence, start, end)
+                budget -= end - start
+
+    def _fit_catch_up(self, scheduled: ScheduledSequence, request: ProposalRequest, budget: int) -> int:
+        """Put off drafting for a sequence that is further behind than `budget`. Returns the tokens spent."""
+        behind = request.end - 1 - request.start
+        if behind <= budget:
+            return behind
+        scheduled.num_draft_tokens = 0
+        scheduled.proposal = (
+            ProposalRequest(request.sequence, request.start, request.start + budget) if budget else None
+        )
+        return budget
+
+
+class HiddenStatePrefill(DrafterPrefill):
+    """For a drafter that reads the target's hidden states, of which the buffer keeps the last `window`.
+
+    The prompt of a request that was admitted to speculate goes to the drafter before the buffer overflows.
+    Any other stretch that leaves the buffer is lost to it.
+    """
+
+    def __init__(self, proposer: Proposer, window: int) -> None:
+        super().__init__(proposer)
+        self._window = window
+
+    def can_draft(self, sequence: Sequence) -> bool:
+        start = sequence.draft.hidden_states_start
+        return start is not None and (sequence.num_unseen > 0 or start < sequence.cache.num_computed)
+
+    def unseen(self, sequence: Sequence) -> range:
+        end = sequence.cache.num_computed
+        start = sequence.draft.hidden_states_start
+        if start is None:
+            return range(end, end)
+        return range(min(max(self._num_seen(sequence), start, end - self._window), end), end)
+
+    def request_for(
+        self, sequence: Sequence, block_size: int, is_probe: bool = False
+    ) -> ProposalRequest | None:
+        if not self.can_draft(sequence):
+            return None
+        unseen = self.unseen(sequence)
+        return ProposalRequest(sequence, unseen.start, unseen.stop, block_size, is_probe=is_probe)
+
+    def schedule(self, plan: StepPlan, may_pay: bool, is_worthwhile: Callable[[Sequence], bool]) -> None:
+        for scheduled in plan.scheduled:
+            sequence = scheduled.sequence
+            draft = sequence.draft
+            decision = sequence.request.decision
+            draft.is_capturing = may_pay if decision.revisable else decision.block_size > 0
+            scheduled.captures_hidden_states = draft.is_capturing
+            if not draft.is_capturing:
+                draft.hidden_states_start = None
+                continue
+            if (
+                not sequence.num_unseen
+            ):  # or else the commit of the step in flight tells where this one starts
+                self.commit(sequence)
+            if not scheduled.proposal and self._owes_prompt(sequence):
+                scheduled.proposal = self._prefill_before_overflow(scheduled)
+
+    def commit(self, sequence: Sequence) -> None:
+        draft = sequence.draft
+        if draft.is_capturing and draft.hidden_states_start is None:
+            draft.hidden_states_start = sequence.cache.num_computed
+
+    def last_request(self, sequence: Sequence) -> ProposalRequest | None:
+        """A page that the target keeps and the drafter lacks would be a gap when the prefix is next used."""
+        is_preempted = not sequence.is_removed
+        is_wanted = sequence.draft.has_drafted or (is_preempted and self._owes_prompt(sequence))
+        unseen = self.unseen(sequence)
+        if (
+            self._proposer.keeps_kv_cache
+            and is_wanted
+            and unseen.start // PAGE_SIZE < unseen.stop // PAGE_SIZE
+        ):
+            return _prefill_request(sequence, unseen.start, unseen.stop)
+        return None
+
+    def _owes_prompt(self, sequence: Sequence) -> bool:
+        """Whether the sequence was admitted to speculate, and the drafter lacks some of its prompt."""
+        request = sequence.request
+        is_admitted = self._proposer.keeps_kv_cache and request.decision.block_size > 0
+        return is_admitted and self.unseen(sequence).start < len(request.prompt)
+
+    def _prefill_before_overflow(self, scheduled: ScheduledSequence) -> ProposalRequest | None:
+        """The prefill that empties the buffer, if this step would otherwise push unseen states out of it."""
+        sequence = scheduled.sequence
+        unseen = self.unseen(sequence)
+        added = sequence.num_unseen + scheduled.num_tokens + scheduled.max_draft_tokens
+        if len(unseen) + added <= self._window:
+            return None
+        if scheduled.is_decode:
+            return _prefill_request(sequence, unseen.start, unseen.stop)
+        return _prefill_request(sequence, unseen.start, scheduled.end, follows_target=True)
+
+
+def _prefill_request(
+    sequence: Sequence, start: int, end: int, follows_target: bool = False
+) -> ProposalRequest | None:
+    """A request to prefill. The first draft pass takes the last hidden state, with the token after it."""
+    end = min(end, len(sequence.tokens) - 1)
+    if end <= start:
+        return None
+    return ProposalRequest(sequence, start, end, follows_target=follows_target)

@@ -1,0 +1,72 @@
+"""`method: eagle3` and `mtp`. They draft token by token, starting from the target's hidden states."""
+
+from leadout.engine.spec.autoregressive import AutoregressiveProposer
+from leadout.engine.spec.draft_pages import EagleDraftPages
+from leadout.engine.spec.hidden_states import HiddenStateBuffer
+from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.model_runner import ModelRunner
+from leadout.engine.worker.run import Run
+from leadout.kernels.step import InputFormat
+
+
+class _HiddenStateChain(AutoregressiveProposer):
+    """Each token goes in with the hidden state of the token before it."""
+
+    hidden_states: HiddenStateBuffer
+
+    def __init__(
+        self, runner: ModelRunner, batch: InputBatch, token_budget: int, hidden_states: HiddenStateBuffer
+    ) -> None:
+        super().__init__(runner, batch, token_budget)
+        self.hidden_states = hidden_states
+        self.input_format = InputFormat(
+            runner.loaded.vocab_size, hidden_state_offset=-1, ring_size=hidden_states.ring_size
+        )
+
+    def _launch_next_token(self, requests: list[ProposalRequest], runs: list[Run]) -> None:
+        self._launch_draft(runs, reads_hidden_states=True)
+        self.hidden_states.store_drafter_states(self.runner)
+
+
+class EagleProposer(_HiddenStateChain):
+    """EAGLE-3, and Qwen's MTP head.
+
+    What it cached for draft tokens is dropped, right or not, and computed again from the target's states.
+    """
+
+    keeps_kv_cache = True
+    pages: EagleDraftPages
+
+    def __init__(
+        self, runner: ModelRunner, batch: InputBatch, token_budget: int, hidden_states: HiddenStateBuffer
+    ) -> None:
+        super().__init__(runner, batch, token_budget, hidden_states)
+        self.pages = EagleDraftPages(runner.pool, runner.max_model_len)
+
+    def _next_run(self, request: ProposalRequest) -> Run:
+        sequence = request.sequence
+        draft = sequence.draft
+        assert draft.cache is not None
+        depth = request.num_drafted
+        max_start = self.pages.computed_end(sequence) if depth == 0 else None
+        limit = self.pages.limit(sequence)
+        offsets = range(depth - 1, depth)
+        return Run.of_newest(sequence, draft.cache, offsets, limit, 1, draft.position_offset, max_start)
+
+    def _launch_next_token(self, requests: list[ProposalRequest], runs: list[Run]) -> None:
+        super()._launch_next_token(requests, runs)
+        for request in requests:
+            if request.num_drafted == 0:
+                self.pages.advance_to_newest(request.sequence, 0)
+
+
+class SharedKVProposer(_HiddenStateChain):
+    """Gemma 4's assistant, which has no cache of its own and attends to the target's."""
+
+    def _next_run(self, request: ProposalRequest) -> Run:
+        sequence = request.sequence
+        depth = request.num_drafted
+        position_offset = depth + 1  # every token of the block stands at the target's last computed position
+        limit = sequence.max_computed + position_offset
+        return Run.of_newest(sequence, sequence.cache, range(depth - 1, depth), limit, 1, position_offset)

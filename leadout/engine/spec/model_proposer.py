@@ -1,0 +1,125 @@
+"""What the proposers that run a model in this process share: chunked prefill, and sampling draft tokens."""
+
+from abc import abstractmethod
+
+from leadout.engine.sequence import Sequence
+from leadout.engine.spec.draft_pages import DraftPages
+from leadout.engine.spec.proposer import Proposer
+from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.model_runner import ModelRunner
+from leadout.engine.worker.run import Run
+from leadout.engine.worker.sampler import LogitsProcessor, SampleOptions
+from leadout.kernels.step import InputFormat
+
+
+class InlineProposer(Proposer):
+    """A proposer whose draft tokens are made on the device, and stay there."""
+
+    def __init__(self, batch: InputBatch) -> None:
+        self.batch = batch
+        self.stops_early = batch.stream.is_synchronous
+
+    def collect(self, requests: list[ProposalRequest]) -> None:
+        if not any(request.is_unread for request in requests):
+            return
+        state = self.batch.state
+        wait = self.batch.stream.download(lambda: [state.draft_token_ids, state.draft_confidences])
+        tokens, confidences = wait()
+        for request in requests:
+            request.read(tokens, confidences)
+
+
+class ModelProposer(InlineProposer):
+    """Drafts by running a model through a `ModelRunner`."""
+
+    input_format: InputFormat
+
+    def __init__(self, runner: ModelRunner, batch: InputBatch, token_budget: int) -> None:
+        """`token_budget` is the most tokens that one pass prefills."""
+        super().__init__(batch)
+        self.runner = runner
+        self.costs = runner.measure_costs()
+        self._token_budget = token_budget
+
+    def submit(self, requests: list[ProposalRequest]) -> None:
+        if self.pages:
+            self._prefill(self.pages, requests)
+        drafting = [request for request in requests if request.block_size]
+        if drafting:
+            self._draft(drafting)
+
+    @abstractmethod
+    def _draft(self, requests: list[ProposalRequest]) -> None:
+        """Launch the passes that catch up on what is left of each sequence, and draft its block."""
+
+    def _launch_prefill(self, runs: list[Run]) -> None:
+        hidden_states = self.hidden_states.tensor if self.hidden_states else None
+        self.runner.launch(self.batch, runs, self.input_format, hidden_states=hidden_states, costs=self.costs)
+
+    def _launch_draft(self, runs: list[Run], reads_hidden_states: bool = False) -> None:
+        """Launch a pass, and append its samples to the sequences as draft tokens."""
+        self.runner.launch(
+            self.batch,
+            runs,
+            self.input_format,
+            hidden_states=self.hidden_states.tensor if self.hidden_states and reads_hidden_states else None,
+            processor=self._logits_processor(runs),
+            returns_hidden_states=reads_hidden_states,
+            costs=self.costs,
+        )
+        self.batch.stream.submit(self._append_drafts)
+
+    def _append_drafts(self) -> None:
+        runs, (inputs, samples, _) = self.runner.latest
+        kernels = self.runner.loaded.kernels.step
+        kernels.append_drafts(self.batch.state, runs, inputs, samples.tokens, samples.confidences)
+
+    def _logits_processor(self, runs: list[Run]) -> LogitsProcessor | None:
+        """A drafter that applies a request's penalties and biases too is right more often."""
+        if not any(run.sequence.request.logits_options for run in runs):
+            return None
+        samples = []
+        for run in runs:
+            request = run.sequence.request
+            options = SampleOptions(
+                run.sequence.row, run.max_end, request.logits_options, request.sampling.temperature
+            )
+            samples += [options] * run.num_samples
+        return LogitsProcessor(self.batch.stream, self.batch.state.token_ids, samples)
+
+    def _prefill(self, pages: DraftPages, requests: list[ProposalRequest]) -> None:
+        """Launch the requests that only prefill, and the others' catching up if it overfills one pass."""
+        ends: dict[Sequence, int] = {}
+        catching_up: dict[Sequence, int] = {}
+        for request in requests:
+            if request.block_size:
+                catching_up[request.sequence] = len(request.sequence.tokens) - 1
+            else:
+                ends[request.sequence] = request.end + pages.token_offset
+        if (
+            sum(max(end - pages.computed_end(sequence), 0) for sequence, end in catching_up.items())
+            > self._token_budget
+        ):
+            ends |= catching_up
+
+        while runs := self._next_chunks(pages, ends):
+            self._launch_prefill(runs)
+            for run in runs:
+                pages.advance(run.sequence, run.max_end)
+
+    def _next_chunks(self, pages: DraftPages, ends: dict[Sequence, int]) -> list[Run]:
+        """One pass's worth of the prefill that takes each sequence to its end in `ends`."""
+        runs = []
+        budget = self._token_budget
+        for sequence, end in ends.items():
+            start = pages.computed_end(sequence)
+            size = min(end - start, budget)
+            if size > 0:
+                draft = sequence.draft
+                assert draft.cache is not None
+                runs.append(
+                    Run.of_chunk(sequence, draft.cache, start, start + size, 0, draft.position_offset)
+                )
+                budget -= size
+        return runs

@@ -1,0 +1,47 @@
+"""The one interface through which the engine gets draft tokens, whatever the method and wherever it runs."""
+
+from abc import ABC, abstractmethod
+
+from leadout.engine.sequence import Sequence
+from leadout.engine.spec.draft_pages import DraftPages
+from leadout.engine.spec.hidden_states import HiddenStateBuffer
+from leadout.engine.step_plan import ProposalRequest
+from leadout.policy.costs import CostCurve
+
+
+class Proposer(ABC):
+    """Puts draft tokens after a sequence's tokens in the input batch.
+
+    Its state is only a cache: it may forget any sequence, and it may always draft fewer tokens, or none.
+    """
+
+    costs: CostCurve  # of its passes, which it keeps current
+    pages: DraftPages | None = None  # its cache, for the scheduler to reserve, if that is in this process
+    hidden_states: HiddenStateBuffer | None = None  # if it drafts from the target's hidden states
+    keeps_kv_cache = False  # so that it has a prompt to prefill
+    stops_early = False  # it shows the host each token's confidence as it drafts, and obeys `StopThresholds`
+    needs_host_tokens = False  # it cannot draft for a sequence that has a step in flight
+
+    @abstractmethod
+    def submit(self, requests: list[ProposalRequest]) -> None:
+        """Start on the requests, whose pages are reserved, and set each one's `num_drafted`.
+
+        Their draft tokens are in the input batch for any work that is queued afterwards.
+        """
+
+    @abstractmethod
+    def collect(self, requests: list[ProposalRequest]) -> None:
+        """Fill in the `tokens` and `confidences` of submitted requests, waiting for the device if need be."""
+
+    def num_cached(self, sequence: Sequence) -> int:
+        """How many of a new sequence's tokens its prefix cache probably holds."""
+        return 0
+
+    def release(self, sequence: Sequence) -> None:
+        """Forget a sequence that has left the batch."""
+        if self.pages:
+            self.pages.free(sequence)
+
+    def reset(self) -> None:
+        """Forget what it had cached, because the process that held that has been replaced."""
+        return

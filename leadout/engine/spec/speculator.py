@@ -1,0 +1,167 @@
+"""Speculation's part in a step: running the proposers around the target's pass, and learning from it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from leadout.engine.config import SpeculativeSettings
+from leadout.engine.sequence import DraftState, Sequence
+from leadout.engine.spec.block_sizes import BlockSizer
+from leadout.engine.spec.hidden_states import HiddenStateBuffer
+from leadout.engine.spec.ngram import NgramProposer
+from leadout.engine.spec.proposer import Proposer
+from leadout.engine.spec.statistics import SpeculationStats
+from leadout.engine.step_plan import DraftSource, ProposalRequest, ScheduledSequence, StepOutput, StepPlan
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.model_runner import ModelRunner
+from leadout.policy.costs import CostCurve
+from leadout.policy.planner import Planner
+
+
+class Speculator:
+    """Runs the drafter and the n-gram proposer. With `method: ngram` there is only the latter."""
+
+    def __init__(
+        self,
+        settings: SpeculativeSettings,
+        token_budget: int,
+        drafter: Proposer | None,
+        batch: InputBatch,
+        verify_costs: CostCurve,
+    ) -> None:
+        self.drafter = drafter
+        self._copier = NgramProposer(batch, settings.lookup_lengths)
+        self.planner = Planner(settings.num_speculative_tokens, settings.min_block_size, batch.stream.clock)
+        self.stats = SpeculationStats(self.planner, verify_costs)
+        self.sizer = BlockSizer(settings, token_budget, self.planner, drafter, verify_costs, self.stats.delay)
+        self._copy_first = settings.copy_first
+
+    @property
+    def drafter_costs(self) -> CostCurve:
+        return self.drafter.costs if self.drafter else CostCurve.free()
+
+    @property
+    def hidden_states(self) -> HiddenStateBuffer | None:
+        return self.drafter.hidden_states if self.drafter else None
+
+    def propose(self, plan: StepPlan) -> dict[ScheduledSequence, list[int]]:
+        """Launch the drafting for a step, and settle each block's size.
+
+        Returns the blocks of the sequences that have a grammar, which the host must check.
+        """
+        decodes = plan.decodes
+        if self.drafter:
+            self._run_drafter(self.drafter, plan, decodes)
+        copies = self._run_copier(decodes)
+
+        guided = [
+            scheduled for scheduled in decodes if scheduled.sequence.guide and scheduled.num_draft_tokens
+        ]
+        blocks = {}
+        for scheduled in guided:
+            if self.drafter and scheduled.proposal and scheduled.draft_source is DraftSource.DRAFTER:
+                self.drafter.collect(plan.proposals)
+                blocks[scheduled] = scheduled.proposal.tokens[: scheduled.num_draft_tokens]
+            elif scheduled in copies:
+                self._copier.collect([copies[scheduled]])
+                blocks[scheduled] = copies[scheduled].tokens
+        return blocks
+
+    def follow(self, plan: StepPlan, target: ModelRunner) -> None:
+        """Launch what comes after the target's pass: the n-gram search, and buffering its hidden states."""
+        if any(self._may_copy(scheduled.sequence) for scheduled in plan.scheduled):
+            self._copier.match(target)
+        if not self.hidden_states:
+            return
+        first_token = 0
+        for scheduled in plan.scheduled:
+            if scheduled.is_decode:
+                break
+            if scheduled.captures_hidden_states:
+                self._buffer_chunk(self.hidden_states, scheduled, target, first_token)
+            first_token += scheduled.num_tokens
+        if any(scheduled.captures_hidden_states for scheduled in plan.decodes):
+            self.hidden_states.store_decodes(target, first_token)
+
+    def learn(self, step: StepOutput) -> None:
+        """Update the statistics, and each sequence's draft state, once a step's tokens are committed."""
+        self.stats.learn(step, self.drafter.costs if self.drafter else None)
+        for output in step.sequences:
+            sequence = output.scheduled.sequence
+            sequence.draft.match_start = output.match_start
+            sequence.draft.match_length = output.match_length
+            if output.num_verified and output.scheduled.is_drafted:
+                sequence.draft.has_drafted = True
+            if self.sizer.prefill:
+                self.sizer.prefill.commit(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Forget a sequence that is leaving the batch. If it is only preempted, it keeps its biases."""
+        if self.drafter:
+            self.drafter.release(sequence)
+        if sequence.is_removed and sequence.num_generated > len(sequence.request.resumed) + 1:
+            self.planner.note_reply(sequence.num_generated)
+        sequence.draft = DraftState(
+            drafter_bias=sequence.draft.drafter_bias, copy_bias=sequence.draft.copy_bias
+        )
+
+    def reset_drafter(self, running: Iterable[Sequence]) -> None:
+        """Start afresh with a drafter that has been replaced by one that has seen nothing."""
+        if self.drafter:
+            self.drafter.reset()
+        for sequence in running:
+            sequence.draft.num_seen = None
+            sequence.draft.in_step = False
+
+    def _run_drafter(self, drafter: Proposer, plan: StepPlan, decodes: list[ScheduledSequence]) -> None:
+        """Make one call to the drafter for all that want it, or none if all bypass."""
+        requests = plan.proposals
+        if requests:
+            drafter.submit(requests)
+        for scheduled in decodes:
+            proposal = scheduled.proposal
+            num_drafted = proposal.num_drafted if proposal else 0
+            is_tail_probe = proposal is not None and proposal.skips_prefix
+            scheduled.sequence.draft.in_step = num_drafted > 0 and not is_tail_probe
+            if scheduled.draft_source is DraftSource.DRAFTER:
+                scheduled.num_draft_tokens = min(scheduled.num_draft_tokens, num_drafted)
+        if drafter.stops_early:
+            drafter.collect(requests)
+            self.sizer.trim()
+
+    def _run_copier(self, decodes: list[ScheduledSequence]) -> dict[ScheduledSequence, ProposalRequest]:
+        copies = {
+            scheduled: ProposalRequest(scheduled.sequence, 0, 0, scheduled.num_draft_tokens)
+            for scheduled in decodes
+            if scheduled.draft_source is DraftSource.CONTEXT and scheduled.num_draft_tokens
+        }
+        self._copier.submit(list(copies.values()))
+        for scheduled, request in copies.items():
+            scheduled.num_draft_tokens = request.num_drafted
+        return copies
+
+    def _may_copy(self, sequence: Sequence) -> bool:
+        decision = sequence.request.decision
+        if self.drafter:
+            return self._copy_first and decision.revisable
+        return decision.revisable or decision.block_size > 0
+
+    def _buffer_chunk(
+        self, buffer: HiddenStateBuffer, scheduled: ScheduledSequence, target: ModelRunner, first_token: int
+    ) -> None:
+        """Buffer a prefill chunk's hidden states. A drafter that prefills too takes a window at a time."""
+        assert self.drafter is not None
+
+        def store(start: int, end: int) -> None:
+            if start < end:
+                token = first_token + start - scheduled.start
+                buffer.store_chunk(target, token, scheduled.sequence.row, range(start, end))
+
+        stored_end = max(scheduled.start, scheduled.end - buffer.window)
+        request = scheduled.proposal
+        if request:
+            for start in range(request.start, request.end, buffer.window):
+                end = min(start + buffer.window, request.end)
+                store(max(start, scheduled.start), end)
+                self.drafter.submit([replace(request, start=start, end=end)])
+            stored_end = max(scheduled.start, request.end)
+        store(stored_end, scheduled.end)

@@ -1,0 +1,215 @@
+"""Carries out a `StepPlan`: it queues drafting, verifying and accepting, and later collects the results."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from leadout.engine.grammars import GrammarManager
+from leadout.engine.sequence import Sequence
+from leadout.engine.spec.speculator import Speculator
+from leadout.engine.step_plan import ScheduledSequence, SequenceOutput, StepOutput, StepPlan
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.model_runner import ModelRunner
+from leadout.engine.worker.run import Run
+from leadout.engine.worker.sampler import LogitsProcessor, SampleOptions, read_logprobs
+from leadout.kernels.step import InputFormat
+from leadout.policy.costs import CostCurve
+
+# Is given a sequence, a position, and the target's aux hidden states from there on, [tokens, width].
+HiddenStateObserver = Callable[[Sequence, int, np.ndarray], object]
+
+
+class _InFlight(NamedTuple):
+    """A step that has been launched."""
+
+    output: StepOutput  # without its sequences as yet
+    wait: Callable[[], list[np.ndarray]]  # for the arrays that `_select_results` names
+
+
+class StepRunner:
+    """Launches steps without waiting for them, and collects their results in the same order."""
+
+    def __init__(
+        self,
+        target: ModelRunner,
+        batch: InputBatch,
+        costs: CostCurve,
+        grammars: GrammarManager,
+        speculator: Speculator | None,
+        observer: HiddenStateObserver | None = None,
+    ) -> None:
+        """The `observer` sees the hidden states of every token that the target computes and keeps."""
+        self._target = target
+        self._batch = batch
+        self._stream = batch.stream
+        self._costs = costs
+        self._grammars = grammars
+        self._speculator = speculator
+        self._observer = observer
+        hidden_states = speculator.hidden_states if speculator else None
+        ring_size = hidden_states.ring_size if hidden_states else 1
+        self._input_format = InputFormat(target.loaded.vocab_size, ring_size=ring_size)
+        self._in_flight: deque[_InFlight] = deque()
+
+    @property
+    def num_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def in_flight(self) -> StepPlan | None:
+        """The plan of the latest step that has been launched and not collected."""
+        return self._in_flight[-1].output.plan if self._in_flight else None
+
+    def launch(self, plan: StepPlan) -> None:
+        """Queue a step behind any that is in flight. It settles each block's `num_draft_tokens`."""
+        output = StepOutput(plan)
+        for scheduled in plan.scheduled:
+            if not scheduled.sequence.is_uploaded:
+                self._batch.upload(scheduled.sequence)
+        if self._speculator:
+            with self._stream.timer(partial(setattr, output, "drafting_s")):
+                blocks = self._speculator.propose(plan)
+            self._apply_grammars(plan, blocks)
+        with self._stream.timer(partial(setattr, output, "verifying_s")):
+            self._verify(plan)
+        if self._speculator:
+            self._speculator.follow(plan, self._target)
+        self._in_flight.append(_InFlight(output, self._stream.download(self._select_results)))
+
+    def collect(self) -> StepOutput:
+        """Wait for the oldest step in flight, and unpack its results."""
+        output, wait = self._in_flight.popleft()
+        progress, sampled, draft_tokens, confidences, logprobs, *observed = wait()
+        rows = progress.T.tolist()
+        samples = sampled.tolist()
+        logprob_rows = iter(logprobs.tolist())
+        first_sample = 0
+        for index, scheduled in enumerate(output.plan.scheduled):
+            sequence = scheduled.sequence
+            prompt_logprobs = [next(logprob_rows) for _ in scheduled.tokens_to_score]
+            token_logprobs = list(_rows_for_new_tokens(scheduled, logprob_rows))
+            first_token = first_sample + len(scheduled.tokens_to_score)
+            first_sample += scheduled.num_samples
+            if sequence.is_removed:
+                continue
+
+            length, num_verified, match_start, match_length = rows[sequence.row]
+            old_length = len(sequence.tokens)
+            tokens = samples[first_token : first_token + length - old_length]
+            result = SequenceOutput(scheduled, old_length, tokens, num_verified, match_start, match_length)
+            _read_logprobs(result, prompt_logprobs, token_logprobs)
+            if scheduled.proposal and scheduled.proposal.is_unread:
+                scheduled.proposal.read(draft_tokens, confidences)
+            if self._observer:
+                starts, hidden_states = observed
+                start = old_length - 1 if scheduled.is_decode else scheduled.start
+                count = len(tokens) if scheduled.is_decode else scheduled.num_tokens
+                self._observer(sequence, start, hidden_states[starts[index] : starts[index] + count])
+            output.sequences.append(result)
+        return output
+
+    def _apply_grammars(self, plan: StepPlan, blocks: dict[ScheduledSequence, list[int]]) -> None:
+        """Cut each block to what its sequence's grammar allows, and add what the grammar then forces."""
+        if not self._grammars.guides:
+            return
+        self._grammars.check_drafts(blocks)
+        allowed = {}
+        for scheduled in plan.decodes:
+            guide = scheduled.sequence.guide
+            if guide:
+                allowed[scheduled.sequence] = guide.tokens[: scheduled.max_draft_tokens]
+                scheduled.num_draft_tokens = len(allowed[scheduled.sequence])
+        self._batch.upload_drafts(allowed)
+
+    def _verify(self, plan: StepPlan) -> None:
+        """Launch the target's pass over every prompt chunk, token and draft token, and then `accept`."""
+        captures = any(scheduled.captures_hidden_states for scheduled in plan.scheduled)
+        self._target.launch(
+            self._batch,
+            [_run_of(scheduled) for scheduled in plan.scheduled],
+            self._input_format,
+            processor=self._logits_processor(plan),
+            returns_hidden_states=captures or self._observer is not None,
+            costs=self._costs,
+        )
+        self._stream.submit(self._accept)
+
+    def _accept(self) -> None:
+        runs, (inputs, samples, _) = self._target.latest
+        self._target.loaded.kernels.step.accept(self._batch.state, runs, inputs, samples.tokens)
+
+    def _logits_processor(self, plan: StepPlan) -> LogitsProcessor | None:
+        if not any(_needs_processor(scheduled) for scheduled in plan.scheduled):
+            return None
+        samples = [options for scheduled in plan.scheduled for options in _sample_options(scheduled)]
+        return LogitsProcessor(self._stream, self._batch.state.token_ids, samples)
+
+    def _select_results(self) -> list[Tensor]:
+        state = self._batch.state
+        inputs, samples, hidden_states = self._target.latest.output
+        logprobs = samples.tokens[:0] if samples.logprobs is None else samples.logprobs
+        results = [
+            self._batch.progress,
+            samples.tokens,
+            state.draft_token_ids,
+            state.draft_confidences,
+            logprobs,
+        ]
+        if self._observer and hidden_states is not None:
+            results += [inputs.starts, hidden_states[: len(inputs.token_ids)].float()]
+        return results
+
+
+def _run_of(scheduled: ScheduledSequence) -> Run:
+    sequence = scheduled.sequence
+    if scheduled.is_decode:
+        offsets = range(-1, scheduled.num_draft_tokens)
+        return Run.of_newest(sequence, sequence.cache, offsets, sequence.max_computed, scheduled.num_samples)
+    return Run.of_chunk(sequence, sequence.cache, scheduled.start, scheduled.end, scheduled.num_samples)
+
+
+def _needs_processor(scheduled: ScheduledSequence) -> bool:
+    request = scheduled.sequence.request
+    has_options = bool(request.logits_options or request.grammar) or request.logprobs is not None
+    return bool(scheduled.tokens_to_score) or (scheduled.samples_token and has_options)
+
+
+def _sample_options(scheduled: ScheduledSequence) -> Iterator[SampleOptions]:
+    """The options of each of a sequence's rows of logits: for the prompt's tokens, and then for new ones."""
+    sequence = scheduled.sequence
+    request = sequence.request
+    for token in scheduled.tokens_to_score:
+        yield SampleOptions(num_logprobs=request.prompt_logprobs, scored_token=token)
+    max_length = len(sequence.tokens) + sequence.num_unseen
+    for depth in range(scheduled.max_new_tokens):
+        yield SampleOptions(
+            row=sequence.row,
+            max_position=max_length + depth,
+            logits_options=request.logits_options,
+            temperature=request.sampling.temperature,
+            grammar_mask=sequence.guide.masks[depth] if sequence.guide else None,
+            num_logprobs=request.logprobs,
+        )
+
+
+def _rows_for_new_tokens(
+    scheduled: ScheduledSequence, logprob_rows: Iterator[list[float]]
+) -> Iterator[list[float]]:
+    """Take the rows of logprobs that belong to a sequence's new tokens, accepted or not."""
+    if scheduled.sequence.request.logprobs is not None:
+        for _ in range(scheduled.max_new_tokens):
+            yield next(logprob_rows)
+
+
+def _read_logprobs(
+    output: SequenceOutput, prompt_rows: list[list[float]], token_rows: list[list[float]]
+) -> None:
+    request = output.scheduled.sequence.request
+    if request.prompt_logprobs is not None:
+        output.prompt_logprobs = [read_logprobs(row, request.prompt_logprobs) for row in prompt_rows]
+    if request.logprobs is not None:
+        output.logprobs = [read_logprobs(row, request.logprobs) for row in token_rows[: len(output.tokens)]]
