@@ -144,12 +144,13 @@ class Engine:
         engine_output = EngineOutput(
             tokens=output.tokens,
             drafted=output.num_verified,
-            copied=has_drafter and scheduled.draft_source is not DraftSource.DRAFTER,
+            copied=has_drafter and scheduled.draft_source in (DraftSource.CONTEXT, DraftSource.GRAMMAR),
             finish_reason=output.finish_reason,
             reused=sequence.num_reused,
             timing=StepTiming(step.drafting_s, step.verifying_s, queued_s, sequence.num_preemptions),
             logprobs=output.logprobs[: len(output.tokens)],
             prompt_logprobs=sequence.prompt_logprobs,
+            predicted=scheduled.draft_source is DraftSource.PREDICTION,
         )
         sequence.num_preemptions = 0
         sequence.prompt_logprobs = []

@@ -3,6 +3,7 @@
 import time
 from multiprocessing.connection import wait
 
+from leadout.engine.prediction import prediction_block_size
 from leadout.engine.sequence import Sequence
 from leadout.engine.step_plan import ScheduledSequence
 from leadout.policy.costs import CostCurve
@@ -32,11 +33,11 @@ class GrammarManager:
         if not request.grammar or sequence.guide:
             return
         assert self._matchers is not None
-        may_speculate = request.decision.revisable or request.decision.block_size > 0
+        max_draft_tokens = prediction_block_size(request, self._largest_block)
+        if request.decision.revisable or request.decision.block_size:
+            max_draft_tokens = max(max_draft_tokens, self._largest_block)
         reply = sequence.tokens[len(request.prompt) :]
-        sequence.guide = Guide(
-            self._matchers, request.grammar, reply, self._largest_block if may_speculate else 0
-        )
+        sequence.guide = Guide(self._matchers, request.grammar, reply, max_draft_tokens)
         self.guides[sequence] = sequence.guide
 
     def wait_for_masks(self, num_running: int) -> None:

@@ -7,9 +7,17 @@ from collections.abc import Callable
 from leadout.engine.config import EngineSettings
 from leadout.engine.grammars import GrammarManager
 from leadout.engine.kv_cache.pages import PagePool
+from leadout.engine.prediction import EXTRA_TOKENS_PER_STEP, prediction_block_size
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.speculator import Speculator
-from leadout.engine.step_plan import ScheduledSequence, SequenceOutput, StepOutput, StepPlan, grade
+from leadout.engine.step_plan import (
+    DraftSource,
+    ScheduledSequence,
+    SequenceOutput,
+    StepOutput,
+    StepPlan,
+    grade,
+)
 from leadout.kernels.constants import PAGE_SIZE
 
 
@@ -36,6 +44,7 @@ class Scheduler:
         self._clock = clock
         self._overlaps_steps = overlaps_steps
         self._token_budget = settings.token_budget
+        self._largest_block = settings.largest_block
         self._max_running = min(settings.max_num_seqs, settings.token_budget)
         self._free_rows = list(reversed(range(self._max_running)))  # of the input batch
         self._is_short_of_pages = False
@@ -65,6 +74,7 @@ class Scheduler:
         plan = StepPlan(
             self._divide_budget(), overlaps_next=self._overlaps_steps and not self._grammars.guides
         )
+        self._schedule_predictions(plan)
         if self._speculator and plan.scheduled:
             self._schedule_drafts(self._speculator, plan)
         if not plan.scheduled and not in_flight:
@@ -161,11 +171,33 @@ class Scheduler:
                 spare -= size - 1
         return prefills + decodes
 
+    def _schedule_predictions(self, plan: StepPlan) -> None:
+        """Give a block to each sequence whose reply is following its prediction."""
+        spare = EXTRA_TOKENS_PER_STEP
+        for scheduled in plan.scheduled:
+            sequence = scheduled.sequence
+            if not sequence.prediction:
+                continue
+            limit = prediction_block_size(sequence.request, self._largest_block)
+            if limit:
+                plan.overlaps_next = False  # the host follows the prediction, so it must see every token
+            if not limit or not scheduled.is_decode:
+                continue
+            tokens = sequence.prediction.propose(sequence.tokens, min(limit, self._largest_block + spare))
+            size = self._reserve_draft_tokens(sequence, len(tokens))
+            if size:
+                scheduled.draft_source = DraftSource.PREDICTION
+                scheduled.predicted_tokens = tokens[:size]
+                scheduled.max_draft_tokens = size
+                scheduled.num_draft_tokens = size
+                spare -= max(size - self._largest_block, 0)
+
     def _schedule_drafts(self, speculator: Speculator, plan: StepPlan) -> None:
         """Add draft tokens and the drafter's prefill. Both take only free pages, and never preempt."""
         for scheduled in plan.decodes:
-            wanted = speculator.sizer.max_block_size(scheduled.sequence)
-            scheduled.max_draft_tokens = self._reserve_draft_tokens(scheduled.sequence, wanted)
+            if not scheduled.predicted_tokens:
+                wanted = speculator.sizer.max_block_size(scheduled.sequence)
+                scheduled.max_draft_tokens = self._reserve_draft_tokens(scheduled.sequence, wanted)
         crowd = len(self.running) if self._is_short_of_pages else min(self.depth, self._max_running)
         speculator.sizer.plan(plan, crowd)
 

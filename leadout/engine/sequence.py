@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from leadout.engine.kv_cache.sequence_cache import SequenceCache
+from leadout.engine.prediction import PredictionCursor
 from leadout.engine.request import FinishReason, Request, TokenLogprobs
 from leadout.policy.acceptance import RequestBias
 from leadout.structured_output.guide import Guide
@@ -49,6 +50,7 @@ class Sequence:
         self.cache = SequenceCache(self.tokens, request.cache_salt)
         self.draft = DraftState()
         self.guide: Guide | None = None  # follows the request's grammar
+        self.prediction = PredictionCursor(request) if request.prediction else None
 
         self.row = -1  # of the input batch, while it is running
         self.is_uploaded = False  # to that row

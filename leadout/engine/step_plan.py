@@ -16,6 +16,7 @@ class DraftSource(Enum):
     DRAFTER = auto()
     CONTEXT = auto()  # copied from after an n-gram match
     GRAMMAR = auto()  # the only tokens that it allows
+    PREDICTION = auto()  # copied from the request's `prediction`
 
 
 @dataclass(eq=False, slots=True)
@@ -64,6 +65,7 @@ class ScheduledSequence:
     num_draft_tokens: int = 0  # to verify. The device may find fewer to copy, or have room for fewer.
     draft_source: DraftSource = DraftSource.DRAFTER
     proposal: ProposalRequest | None = None
+    predicted_tokens: list[int] = field(default_factory=list)  # the block, if it comes from the prediction
     could_copy: bool = False  # the planner weighed copying, so the result is used to grade the copy
     captures_hidden_states: bool = False
 
@@ -94,7 +96,7 @@ class StepPlan:
 
     scheduled: list[ScheduledSequence] = field(default_factory=list)
     # Whether the next step may be launched before this one is collected. It may not if the host must see the
-    # new tokens first: for a grammar, or for a drafter in another process, or where waiting costs nothing.
+    # new tokens first: for a grammar, a prediction or a drafter in another process, or if waiting is free.
     overlaps_next: bool = True
 
     @property

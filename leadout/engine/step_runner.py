@@ -70,10 +70,11 @@ class StepRunner:
         for scheduled in plan.scheduled:
             if not scheduled.sequence.is_uploaded:
                 self._batch.upload(scheduled.sequence)
+        blocks = {}
         if self._speculator:
             with self._stream.timer(partial(setattr, output, "drafting_s")):
                 blocks = self._speculator.propose(plan)
-            self._apply_grammars(plan, blocks)
+        self._upload_host_drafts(plan, blocks)
         with self._stream.timer(partial(setattr, output, "verifying_s")):
             self._verify(plan)
         if self._speculator:
@@ -112,18 +113,25 @@ class StepRunner:
             output.sequences.append(result)
         return output
 
-    def _apply_grammars(self, plan: StepPlan, blocks: dict[ScheduledSequence, list[int]]) -> None:
-        """Cut each block to what its sequence's grammar allows, and add what the grammar then forces."""
-        if not self._grammars.guides:
-            return
-        self._grammars.check_drafts(blocks)
-        allowed = {}
-        for scheduled in plan.decodes:
-            guide = scheduled.sequence.guide
-            if guide:
-                allowed[scheduled.sequence] = guide.tokens[: scheduled.max_draft_tokens]
-                scheduled.num_draft_tokens = len(allowed[scheduled.sequence])
-        self._batch.upload_drafts(allowed)
+    def _upload_host_drafts(self, plan: StepPlan, guided_blocks: dict[ScheduledSequence, list[int]]) -> None:
+        """Upload the blocks that the host decides: those from predictions, and those that a grammar checks.
+
+        A grammar cuts a block to what it allows, and adds what it then forces.
+        """
+        decodes = plan.decodes
+        predicted = {
+            scheduled: scheduled.predicted_tokens for scheduled in decodes if scheduled.predicted_tokens
+        }
+        self._grammars.check_drafts(guided_blocks | predicted)
+        drafts = {}
+        for scheduled in decodes:
+            sequence = scheduled.sequence
+            if sequence.guide:
+                drafts[sequence] = sequence.guide.tokens[: scheduled.max_draft_tokens]
+                scheduled.num_draft_tokens = len(drafts[sequence])
+            elif scheduled.predicted_tokens:
+                drafts[sequence] = scheduled.predicted_tokens
+        self._batch.upload_drafts(drafts)
 
     def _verify(self, plan: StepPlan) -> None:
         """Launch the target's pass over every prompt chunk, token and draft token, and then `accept`."""

@@ -15,6 +15,7 @@ from leadout.kernels.gpu.device import Gpu
 from leadout.policy.admission import Decision
 from leadout.policy.costs import CostCurve
 from tests.engine.test_methods import pair
+from tests.engine_runs import run_all, transcript
 from tests.late_stream import NoWaiting, late_device
 from tests.passes import CPU, ranks
 
@@ -59,26 +60,6 @@ def random_request(llm, chance):
     prompt = SHARED[: chance.randrange(71)] + chance.choices(range(1, 257), k=chance.randint(1, 30))
     params = replace(HOT, seed=chance.randrange(4), **chance.choice(OPTIONS))
     return llm._resolved.limits.admit(prompt, params)
-
-
-def transcript(outputs):
-    """All of a reply that must not depend on when its steps ran."""
-    tokens = [
-        pair
-        for output in outputs
-        for pair in zip(output.tokens, output.logprobs or output.tokens, strict=True)
-    ]
-    return tokens, [logprobs for output in outputs for logprobs in output.prompt_logprobs]
-
-
-def run_all(engine, requests):
-    outputs = {request.id: [] for request in requests}
-    for request in requests:
-        engine.add(request)
-    while engine.scheduler.depth:
-        for request_id, output in engine.step().items():
-            outputs[request_id].append(output)
-    return outputs
 
 
 def assert_idle(engine):

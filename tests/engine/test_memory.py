@@ -296,7 +296,9 @@ def test_recurrent_states_get_fewer_slots_than_max_num_seqs_rather_than_most_of_
     resolved = published("Qwen3.6-27B", fp8=True, max_num_seqs=256)
     slot_bytes = cache_bytes(resolved, CacheSize(0, 2)) - cache_bytes(resolved, CacheSize(0, 1))
     state_bytes = 144 * 2**20
-    assert 3 * state_bytes < slot_bytes < 3.2 * state_bytes  # a slot comes with two snapshots
+    # A slot comes with two snapshots, each with its convolution's inputs, and a log of 8 draft tokens.
+    channels = 2 * 16 * 128 + 48 * 128
+    assert slot_bytes == 3 * (state_bytes + 48 * 3 * channels * 4) + 48 * 8 * (channels + 2 * 48) * 4
     size = estimate(resolved)
     assert 32 < size.state_slots < 64
     assert size.pages * 16 >= 262_144

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +12,14 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
 from leadout import LLM, InvalidRequestError, SamplingParams, StartupError
 from leadout.engine.worker import executor
 from leadout.kernels.reference import gumbel_noise
+from leadout.policy.admission import Decision
+from tests.engine_runs import run_all
+from tests.late_stream import late_device
 from tests.scripted import gist
 from tests.tiny import END, random_llama, save
 
@@ -206,3 +211,26 @@ def test_a_bad_option_is_named(llm, options):
     with pytest.raises(InvalidRequestError, match=next(iter(options))) as refusal:
         llm.generate([PROMPT * 30], SamplingParams(**options))
     assert refusal.value.param == next(iter(options))
+
+
+@pytest.mark.parametrize("on_a_late_device", [False, True])
+def test_bad_words_against_transformers(target, drafter, on_a_late_device):
+    with late_device() if on_a_late_device else nullcontext():
+        pair = LLM(target, speculative_config={"model": drafter}, policy="fixed", dtype="float32")
+    model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    request = pair._resolved.limits.admit(PROMPT, SamplingParams(temperature=0, max_tokens=24, min_tokens=24))
+    words = []
+    for start, end in (2, 3), (4, 6), (9, 12), (15, 17), (0, 0):
+        options = request.logits_options._replace(bad_words=tuple(words))
+        outputs = run_all(pair._engine, [replace(request, logits_options=options, decision=Decision(4, ""))])
+        reply = [token for output in outputs[request.id] for token in output.tokens]
+        banned = [list(word) for word in words] or None
+        expected = model.generate(
+            torch.tensor([PROMPT]),
+            do_sample=False,
+            min_new_tokens=24,
+            max_new_tokens=24,
+            bad_words_ids=banned,
+        )
+        assert reply == expected[0, len(PROMPT) :].tolist()
+        words.append(tuple(reply[start:end]))

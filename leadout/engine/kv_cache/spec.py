@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from leadout.engine import prediction
 from leadout.engine.config import EngineSettings
 from leadout.engine.kv_cache.allocator import PageAllocator
 from leadout.engine.kv_cache.hybrid import HybridPool, LayerPool
@@ -150,8 +151,8 @@ class CacheLayout:
 
     @property
     def _max_draft_tokens(self) -> int:
-        """The most unverified tokens that a sequence has cached: one block, and one drafted ahead."""
-        return 2 * self.settings.largest_block + 2
+        """The most unverified tokens that a sequence has cached: two blocks, or one of a prediction."""
+        return max(2 * self.settings.largest_block + 2, prediction.MIN_BLOCK_SIZE)
 
     @property
     def _prefill_pages(self) -> int:

@@ -23,6 +23,7 @@ from leadout.kernels.interface import (
     SamplingMetadata,
     StateSlot,
 )
+from leadout.kernels.step import InputFormat, PassInputs, SequenceState
 
 # The most shared memory that one program may have, by architecture.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
@@ -173,6 +174,29 @@ def _launch_sampling(gpu: Gpu) -> None:
         GpuKernels(gpu, bfloat16).sample(gpu.empty(16, vocab_size), metadata)
 
 
+def _launch_step_kernels(gpu: Gpu) -> None:
+    kernels = GpuKernels(gpu, bfloat16).step
+    floats = gpu.empty(16)
+    integers = gpu.empty(16, dtype=int64)
+    matrix = gpu.empty(16, 32, dtype=int64)
+    narrow_matrix = gpu.empty(16, 4096, dtype=torch.int32)
+    state = SequenceState._make([integers] * len(SequenceState._fields))._replace(
+        token_ids=narrow_matrix,
+        draft_token_ids=matrix,
+        draft_confidences=gpu.empty(16, 32),
+        temperatures=floats,
+        top_ps=floats,
+    )
+    metadata = SamplingMetadata(floats, integers, floats, integers, integers)
+    inputs = PassInputs(integers, integers, integers, integers, integers, metadata)
+    kernels.prepare_inputs(state, matrix, InputFormat(151936), inputs)
+    kernels.prepare_pages(matrix, inputs, narrow_matrix, integers, matrix)
+    kernels.prepare_states(state, matrix, matrix, inputs, matrix)
+    kernels.append_drafts(state, matrix, inputs, integers, floats)
+    kernels.accept(state, matrix, inputs, integers)
+    kernels.match_context(state, matrix, 2, 8)
+
+
 LAUNCHES = {
     "product": _launch_matmuls,
     "fp8": _launch_fp8_matmuls,
@@ -182,4 +206,5 @@ LAUNCHES = {
     "experts": _launch_moe,
     "delta": _launch_gated_delta,
     "sampling": _launch_sampling,
+    "step": _launch_step_kernels,
 }

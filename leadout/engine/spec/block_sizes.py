@@ -59,6 +59,8 @@ class BlockSizer:
         revisable = []
         for scheduled in plan.decodes:
             sequence = scheduled.sequence
+            if scheduled.predicted_tokens:
+                continue
             if sequence.guide and sequence.guide.tokens:
                 scheduled.draft_source = DraftSource.GRAMMAR
                 scheduled.num_draft_tokens = min(len(sequence.guide.tokens), scheduled.max_draft_tokens)

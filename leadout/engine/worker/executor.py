@@ -1,7 +1,7 @@
 """Runs one pass of a model on its device, on every rank: from flat inputs to sampled tokens."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -16,6 +16,7 @@ from leadout.kernels.interface import Kernels, SamplingMetadata
 from leadout.kernels.step import PassInputs
 from leadout.models.interface import Inputs, LayerCache, Model
 
+_RECENT_SHAPES = 8  # whose input buffers are kept, since decoding repeats a few
 _MAX_LOGITS = 1 << 24  # computed at once for a logits processor, which may score a whole prompt
 _ROW_ALIGNMENT = 16  # of such a chunk, so that Triton sees no pointer that is less aligned than usual
 
@@ -55,6 +56,8 @@ class Executor:
         self.loaded = loaded
         self._layer_kinds = [layer_kind(layer.shape) for layer in loaded.storage]
         self.kinds = sorted(set(self._layer_kinds))
+        allocate = partial(PassBuffers.allocate, kinds=self.kinds, device=loaded.kernels.device)
+        self._recent_buffers = lru_cache(_RECENT_SHAPES)(allocate)
 
     def run(
         self,
@@ -92,7 +95,7 @@ class Executor:
             stream.submit(partial(self.run, shape, lambda buffers: None, processor=processor))
 
     def _buffers_for(self, shape: PassShape) -> PassBuffers:
-        return PassBuffers.allocate(shape, self.kinds, self.loaded.kernels.device)
+        return self._recent_buffers(shape)
 
     def _broadcast(self, shape: PassShape, buffers: PassBuffers, has_processor: bool) -> None:
         """Give the other ranks this pass's shape from the host, and its inputs from device to device."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from leadout.engine import prediction
 from leadout.engine.config import EngineSettings
 from leadout.engine.kv_cache.spec import RECURRENT
 from leadout.kernels.constants import PAGE_SIZE
@@ -31,6 +32,8 @@ class PassShape(NamedTuple):
         sequences = min(settings.max_num_seqs, settings.token_budget)
         if whole_blocks:
             draft_tokens = sequences * settings.largest_block
+            if settings.largest_block < prediction.MIN_BLOCK_SIZE:
+                draft_tokens += prediction.EXTRA_TOKENS_PER_STEP
             tokens = settings.token_budget + draft_tokens
         else:
             # A drafter gives each sequence a token even when a prompt has spent the budget.
