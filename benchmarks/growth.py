@@ -12,20 +12,25 @@ from leadout.tools.bench.figures import busy_time
 from leadout.tools.bench.servers import Arm
 from leadout.tools.bench.workloads import built_in
 
-MODEL, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
-CONTEXTS, STREAMS = (400, 4000), (8, 80)
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXTS = (400, 4000)
+STREAMS = (8, 80)
 REPLY = {"max_tokens": 32, "ignore_eos": True}
 
 
 def main() -> None:
     target = ResolvedConfig.resolve(EngineSettings(MODEL)).target
-    config, weight_bytes = target.config, target.cache_spec.weight_bytes
-    width, layers = config.hidden_size, config.num_hidden_layers
+    config = target.config
+    weight_bytes = target.cache_spec.weight_bytes
+    width = config.hidden_size
+    layers = config.num_hidden_layers
     cached_bytes = 4 * layers * width * config.num_key_value_heads // config.num_attention_heads  # a token
     layer_weights = weight_bytes / 2 - width * config.vocab_size
 
     with serving(f"--model={MODEL}", f"--draft-model={DRAFTER}") as served:
-        auto, bypass = Arm("auto", served.server), Arm("bypass", served.server, 0)
+        auto = Arm("auto", served.server)
+        bypass = Arm("bypass", served.server, 0)
         send_requests(auto, built_in("mix").take(1, 0))
         print("| context | s to the first token | GFLOP | ms a token | MB read | MB gained | MB of KV |")
         for length in CONTEXTS:
@@ -42,10 +47,11 @@ def main() -> None:
         print("\n| streams | s for all | mean latency, s | MB gained |")
         for streams in STREAMS:
             # The same eight prompts, so that the work is in proportion. No prefix is shared.
-            before, bodies = served.memory(), built_in("mix").take(8, 0) * (streams // 8)
+            bodies = built_in("mix").take(8, 0) * (streams // 8)
+            before = served.memory()
             replies = send_requests(auto, [body | REPLY for body in bodies])
             print(
-                f"| {streams} | {busy_time(replies):.1f} | {fmean(each.latency for each in replies):.1f} "
+                f"| {streams} | {busy_time(replies):.1f} | {fmean(reply.latency for reply in replies):.1f} "
                 f"| {(served.memory() - before) / 1e6:.0f} |",
                 flush=True,
             )

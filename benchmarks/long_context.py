@@ -20,7 +20,8 @@ from leadout.engine.resolved_config import ResolvedConfig
 from leadout.machine import return_freed_memory
 from tests.families import FULL, LINEAR, save_family
 
-LENGTHS, REPLY_TOKENS = (2_000, 5_000, 10_000, 20_000), 200
+LENGTHS = (2_000, 5_000, 10_000, 20_000)
+REPLY_TOKENS = 200
 MODELS = {"hybrid": [LINEAR, LINEAR, LINEAR, FULL] * 2, "attention alone": [FULL] * 2}
 SHAPE = {
     "hidden_size": 256,
@@ -46,31 +47,37 @@ class Subject:
             self._engine = Engine.load(ResolvedConfig.resolve(EngineSettings(folder, max_num_seqs=1)))
         self._gained = 0
 
-    def ask(self, prompt: list[int]) -> None:
+    def submit(self, prompt: list[int]) -> None:
+        """Start a request, and the timing of it."""
         self._engine.add(Request(prompt, REPLY_TOKENS, Sampling(1.0, 0, 1.0, 0)))
-        self._unread, self._reading = len(prompt), 0.0
-        self._decoding: list[float] = []
-        self._begun = False
+        self._prefill_tokens = len(prompt)
+        self._prefill_s = 0.0
+        self._decode_times: list[float] = []
+        self._is_decoding = False
 
     def step(self) -> bool:
-        """False once the reply has ended."""
+        """Time one step. False once the reply has ended."""
         if not self._engine.scheduler.depth:
             return False
-        resident, began = _resident(), time.perf_counter()
-        steps = self._engine.step()
-        seconds = time.perf_counter() - began
+        resident = _resident()
+        started_at = time.perf_counter()
+        outputs = self._engine.step()
+        seconds = time.perf_counter() - started_at
         self._gained += _resident() - resident
-        if self._begun:
-            self._decoding.append(seconds)
-        else:
-            self._reading += seconds
-            for step in steps.values():
-                self._begun, self._unread = True, self._unread - step.reused
+        if self._is_decoding:
+            self._decode_times.append(seconds)
+            return True
+        self._prefill_s += seconds
+        for output in outputs.values():
+            self._is_decoding = True
+            self._prefill_tokens -= output.reused
         return True
 
     def figures(self) -> str:
-        reading, decoding = 1e3 * self._reading / self._unread, 1e3 * statistics.median(self._decoding)
-        return f"{reading:.3f} | {decoding:.2f} | {self._gained / 1e6:.0f}"
+        """The last request's cells of the table."""
+        prefill_ms = 1e3 * self._prefill_s / self._prefill_tokens
+        decode_ms = 1e3 * statistics.median(self._decode_times)
+        return f"{prefill_ms:.3f} | {decode_ms:.2f} | {self._gained / 1e6:.0f}"
 
 
 def _resident() -> int:
@@ -79,13 +86,13 @@ def _resident() -> int:
 
 
 if __name__ == "__main__":
-    lengths = [*map(int, sys.argv[1:])] or LENGTHS
+    lengths = [int(length) for length in sys.argv[1:]] or LENGTHS
     text = random.Random(0).choices(range(1, 257), k=max(lengths))
     subjects = {name: Subject(layers) for name, layers in MODELS.items()}
     print("| model | context | ms a prompt token | ms a reply token | MB gained |\n|---|---|---|---|---|")
     for length in lengths:
         for subject in subjects.values():
-            subject.ask(text[:length])  # it extends the last prompt, so only the new stretch is read
+            subject.submit(text[:length])  # it extends the last prompt, so only the new stretch is prefilled
         # They step in turn, so that the host's noise falls on both alike.
         while sum(subject.step() for subject in subjects.values()):
             pass

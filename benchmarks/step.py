@@ -21,7 +21,8 @@ from leadout.engine.spec.model_proposer import ModelProposer
 from leadout.kernels.cpu import dense_layer, linear, matmul, norm, quantization, sampling
 from leadout.tools.bench.workloads import built_in
 
-TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KERNELS = {
     "layers": [(dense_layer, "forward")],
     "head": [(linear, "multiply")],
@@ -72,16 +73,17 @@ class Profile:
                     key: self.seconds.get(key, 0) + self._step.get(key, 0)
                     for key in self.seconds | self._step
                 }
-                self.counts.update(steps=1, tokens=sum(len(each.tokens) for each in steps.values()))
+                self.counts.update(steps=1, tokens=sum(len(output.tokens) for output in steps.values()))
             return steps
 
         return timed
 
 
 def print_rates(llm: LLM) -> None:
-    """Of plain decoding and of prefill. Like the limits, each is the best of a few tries."""
+    """Print the rates of plain decoding and of prefill. Each is the best of a few tries."""
     target = ResolvedConfig.resolve(EngineSettings(TARGET)).target
-    weight_bytes, table = target.cache_spec.weight_bytes, target.config.vocab_size * target.config.hidden_size
+    weight_bytes = target.cache_spec.weight_bytes
+    embedding_size = target.config.vocab_size * target.config.hidden_size
 
     def seconds(prompt: int, reply: int) -> float:
         def once() -> None:
@@ -90,11 +92,9 @@ def print_rates(llm: LLM) -> None:
 
         return min(timeit.repeat(once, number=1, repeat=4))
 
-    reading, multiplying = (
-        8 * weight_bytes / seconds(1, 8),
-        128 * (weight_bytes - 2 * table) / seconds(128, 1),
-    )
-    print(f"Decoding reads {reading / 1e9:.1f} GB/s, and prefill does {multiplying / 1e9:.0f} GFLOP/s.")
+    bytes_per_s = 8 * weight_bytes / seconds(1, 8)
+    flops = 128 * (weight_bytes - 2 * embedding_size) / seconds(128, 1)
+    print(f"Decoding reads {bytes_per_s / 1e9:.1f} GB/s, and prefill does {flops / 1e9:.0f} GFLOP/s.")
 
 
 def main() -> None:
@@ -103,7 +103,8 @@ def main() -> None:
         print_limits()
         print_rates(llm)
     for name, size in ("bypass", 0), ("auto", None):
-        profile, params = Profile(), SamplingParams(max_tokens=32, temperature=0, block_size=size)
+        profile = Profile()
+        params = SamplingParams(max_tokens=32, temperature=0, block_size=size)
         with ExitStack() as patches:
             patches.enter_context(patch.object(Engine, "step", profile.stepping(Engine.step)))
             patches.enter_context(
@@ -114,7 +115,8 @@ def main() -> None:
                     patches.enter_context(patch.object(*place, profile.kernel(kind, getattr(*place))))
             for body in built_in("mix").take(5 if size is None else 1, 0):
                 llm.chat(body["messages"], params, progress=False)
-        steps, total = profile.counts["steps"], sum(profile.seconds.values())
+        steps = profile.counts["steps"]
+        total = sum(profile.seconds.values())
         print(
             f"\n{name}: {1e3 * total / steps:.1f} ms and {profile.counts['tokens'] / steps:.2f} tokens a step"
         )

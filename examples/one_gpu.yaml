@@ -1,4 +1,4 @@
-# One GPU, shared by an 8B target and its 1B drafter. The models are gated, so set HF_TOKEN.
+# One GPU, for an 8B target and its 1B drafter. The models are gated, so set HF_TOKEN.
 # `leadout check examples/one_gpu.yaml` says whether they fit your GPU.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
@@ -13,11 +13,9 @@ applications:
       gpu_memory_utilization: 0.95 # for both models and both caches
       speculative_config:
         model: meta-llama/Llama-3.2-1B-Instruct
-        placement: shared
+        placement: inline
     deployments:
       - name: Router
         user_config: {policy: auto}
       - name: Target
-        autoscaling_config: {min_replicas: 1, max_replicas: 1}
-      - name: Drafter
         autoscaling_config: {min_replicas: 1, max_replicas: 1}

@@ -1,6 +1,6 @@
 """Tiny random drafters, each saved in its published layout by the package that is also its oracle.
 
-An oracle takes the tokens so far, the anchor last, and the guesses. It returns the logits of each guess.
+An oracle takes the tokens so far, and the draft tokens. It returns the logits of each draft token.
 """
 
 import json
@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from tests import families
 from tests.families import FULL, LINEAR, SLIDING, WINDOW, edit_config, edit_tensors, randomise
 
-GUESSES = 4
+BLOCK_SIZE = 4
 
 
 class Pair(NamedTuple):
@@ -35,7 +35,7 @@ def make_pair(kind, family, folder, **options):
     (folder / "drafter").mkdir()
     oracle = KINDS[kind](families.random_model(family, **shape), folder / "drafter", **options)
     named = {"method": "mtp"} if kind == "mtp" else {"model": str(folder / "drafter")}
-    return Pair(target, named | {"num_speculative_tokens": GUESSES}, torch.no_grad()(oracle))
+    return Pair(target, named | {"num_speculative_tokens": BLOCK_SIZE}, torch.no_grad()(oracle))
 
 
 def read(target, tokens, **options):
@@ -70,12 +70,12 @@ def dflash(target, folder, scale=1.0, **keys):
     model = randomise(DFlashDraftModel(config).eval(), seed=1)
     model.save_pretrained(folder)
 
-    def oracle(tokens, guesses):
-        block = torch.tensor([[tokens[-1], *[200] * GUESSES]])
+    def oracle(tokens, draft_tokens):
+        block = torch.tensor([[tokens[-1], *[200] * BLOCK_SIZE]])
         hidden = model(
             target_hidden=extract_context_feature(read(target, tokens[:-1]).hidden_states, [0, layers - 1]),
             noise_embedding=target.get_input_embeddings().weight[block] * scale,
-            position_ids=torch.arange(len(tokens) + GUESSES)[None],
+            position_ids=torch.arange(len(tokens) + BLOCK_SIZE)[None],
         )
         return model.compute_logits(hidden, target.lm_head)[0, 1:]
 
@@ -105,7 +105,7 @@ def eagle3(target, folder, original=False, model_type="llama", layers=1, rows=10
         **variants,
     )
     model = randomise(package.Eagle3DraftModel(config).eval(), seed=1)
-    for each in model.layers:  # sharp attention would magnify rounding at each guess of a chain
+    for each in model.layers:  # sharp attention would magnify rounding at each token of a chain
         each.self_attn.q_proj.weight.mul_(0.2)
     ids = torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0))[:rows].sort().values
     tensors = {name: each for name, each in model.state_dict().items() if not name.startswith("verifier")}
@@ -121,15 +121,15 @@ def eagle3(target, folder, original=False, model_type="llama", layers=1, rows=10
     else:
         save(folder, json.loads(config.to_json_string()), tensors)
 
-    def oracle(tokens, guesses):
-        """Its later steps are fed the tokens that follow, so the guesses are put there."""
+    def oracle(tokens, draft_tokens):
+        """Its later steps are fed the tokens that follow, so the draft tokens are put there."""
         states, steps = read(target, tokens[:-1]).hidden_states, []
-        features = torch.cat([states[1], states[2], states[1]], dim=-1)
-        features = torch.nn.functional.pad(features, (0, 0, 0, len(guesses)))
-        shifted = torch.tensor([[*tokens[1:], *guesses]])
+        hidden_states = torch.cat([states[1], states[2], states[1]], dim=-1)
+        hidden_states = torch.nn.functional.pad(hidden_states, (0, 0, 0, len(draft_tokens)))
+        shifted = torch.tensor([[*tokens[1:], *draft_tokens]])
         with model.lm_head.register_forward_hook(lambda _, __, out: steps.append(out[0, len(tokens) - 2])):
-            model(features, shifted, torch.zeros_like(shifted), ttt_steps=len(guesses))
-        return torch.full((len(guesses), vocabulary), -torch.inf).index_copy_(1, ids, torch.stack(steps))
+            model(hidden_states, shifted, torch.zeros_like(shifted), ttt_steps=len(draft_tokens))
+        return torch.full((len(draft_tokens), vocabulary), -torch.inf).index_copy_(1, ids, torch.stack(steps))
 
     return oracle
 
@@ -139,14 +139,14 @@ def medusa(target, folder, blocks=1):
 
     base = MagicMock(lm_head=target.lm_head, dtype=torch.float32, device="cpu")
     with patch.object(medusa_model, "AutoTokenizer"):
-        heads = randomise(medusa_model.MedusaModel(base, GUESSES + 1, blocks).medusa_head, seed=1)
+        heads = randomise(medusa_model.MedusaModel(base, BLOCK_SIZE + 1, blocks).medusa_head, seed=1)
     save(
         folder, {"medusa_num_heads": 2, "medusa_num_layers": blocks}, heads.state_dict(), "medusa_lm_head.pt"
     )
 
-    def oracle(tokens, guesses):
+    def oracle(tokens, draft_tokens):
         last = read(target, tokens[:-1]).hidden_states[-1][0, -1]
-        return torch.stack([head(last) for head in heads[:GUESSES]])
+        return torch.stack([head(last) for head in heads[:BLOCK_SIZE]])
 
     return oracle
 
@@ -174,10 +174,10 @@ def mtp(target, folder):
         folder, **{"text_config": keys["text_config"] | declared} if "text_config" in keys else declared
     )
 
-    def oracle(tokens, guesses):
+    def oracle(tokens, draft_tokens):
         states, logits = read(target, tokens[:-1]).hidden_states[-1], []
-        for count in range(len(guesses)):
-            shifted = torch.tensor([[*tokens[1:], *guesses[:count]]])
+        for count in range(len(draft_tokens)):
+            shifted = torch.tensor([[*tokens[1:], *draft_tokens[:count]]])
             positions = torch.arange(shifted.shape[1])[None]
             last = model.forward_layer(0, states, positions[None], None, input_ids=shifted)[:, -1:]
             states = torch.cat([states, last], dim=1)
@@ -201,11 +201,11 @@ def assistant(target, folder, **keys):
         model.masked_embedding.token_ordering.copy_(order)
     model.save_pretrained(folder)
 
-    def oracle(tokens, guesses):
+    def oracle(tokens, draft_tokens):
         out = read(target, tokens[:-1], return_shared_kv_states=True)
         state, shared, logits = out.hidden_states[-1][:, -1:], dict(out.shared_kv_states), []
         shared[SLIDING] = tuple(each[:, :, -WINDOW:] for each in shared[SLIDING])  # it would see one more
-        for token in [tokens[-1], *guesses[:-1]]:
+        for token in [tokens[-1], *draft_tokens[:-1]]:
             both = torch.cat([target.get_input_embeddings()(torch.tensor([[token]])), state], dim=-1)
             at = torch.tensor([[len(tokens) - 1]])
             step = model(inputs_embeds=both, position_ids=at, shared_kv_states=shared)

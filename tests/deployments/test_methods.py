@@ -10,8 +10,7 @@ import pytest
 import yaml
 
 from leadout import LLM, SamplingParams
-from tests.drafters import GUESSES as BLOCK_SIZE
-from tests.drafters import make_pair
+from tests.drafters import BLOCK_SIZE, make_pair
 from tests.serving import BIN, eventually, finish, serving, with_faults
 
 pytestmark = pytest.mark.slow

@@ -9,12 +9,12 @@ from torch.testing import assert_close
 
 from leadout import LLM, SamplingParams
 from leadout.kernels.reference import gumbel_noise
-from tests.drafters import GUESSES, make_pair
+from tests.drafters import BLOCK_SIZE, make_pair
 
 rng = random.Random(0)
-PROMPT = rng.choices(range(1, 257), k=150)  # longer than a window, a pass, and the features that are kept
-PARAMS = SamplingParams(temperature=2, seed=5, max_tokens=17, ignore_eos=True, block_size=GUESSES)
-ACCEPTED = [2, 0, GUESSES, 1]
+PROMPT = rng.choices(range(1, 257), k=150)  # longer than a window, a pass, and the buffer of hidden states
+PARAMS = SamplingParams(temperature=2, seed=5, max_tokens=17, ignore_eos=True, block_size=BLOCK_SIZE)
+ACCEPTED = [2, 0, BLOCK_SIZE, 1]
 
 CASES = {
     "dflash": ("dflash", "qwen3_5", {}),
@@ -47,7 +47,7 @@ CASES = {
 
 
 def rounds(llm, prompt, monkeypatch):
-    """The reply, and the drafter's (tokens, guesses, logits) in rounds that accept as many as ACCEPTED."""
+    """The reply, and the drafter's (tokens, draft, logits) in rounds that accept as many as ACCEPTED."""
     truth = prompt + llm.generate([prompt], replace(PARAMS, block_size=0, cache_salt="truth"))[0].token_ids
     drafter = llm._engine.speculator.drafter
     kernels = llm._engine.target.loaded.kernels
@@ -58,11 +58,11 @@ def rounds(llm, prompt, monkeypatch):
         submit(requests)
         drafter.collect(requests)
         (request,) = requests
-        if request.block_size < GUESSES or len(seen) == len(ACCEPTED):
+        if request.block_size < BLOCK_SIZE or len(seen) == len(ACCEPTED):
             return
         right, known = ACCEPTED[len(seen)], len(request.sequence.tokens)
         seen.append((list(request.sequence.tokens), request.tokens, torch.cat(logits)))
-        told = [token if at < right else token + 1 for at, token in enumerate(truth[known:][:GUESSES])]
+        told = [token if at < right else token + 1 for at, token in enumerate(truth[known:][:BLOCK_SIZE])]
         request.tokens = [token % 257 for token in told]
         drafter.batch.upload_drafts({request.sequence: request.tokens})
 
@@ -86,8 +86,10 @@ def test_logits_at_first_after_rejections_and_after_a_prefix_hit(case, tmp_path,
     for prompt, hit in (PROMPT, False), ([*PROMPT[:144], 7, 8, 9], True), ([*PROMPT, 1, 2], True):
         reply, seen = rounds(llm, prompt, monkeypatch)
         assert bool(reply.cached_tokens) == hit
-        for tokens, guesses, logits in seen:
-            expected = pair.oracle(tokens, guesses)
+        for tokens, draft_tokens, logits in seen:
+            expected = pair.oracle(tokens, draft_tokens)
             assert_close(logits, expected, atol=1e-3, rtol=0)
-            noise = torch.stack([gumbel_noise(PARAMS.seed, len(tokens) + at, 257) for at in range(GUESSES)])
-            assert guesses == (logits / PARAMS.temperature + noise).argmax(1).tolist()
+            noise = torch.stack(
+                [gumbel_noise(PARAMS.seed, len(tokens) + at, 257) for at in range(BLOCK_SIZE)]
+            )
+            assert draft_tokens == (logits / PARAMS.temperature + noise).argmax(1).tolist()

@@ -17,7 +17,7 @@ from leadout.engine.spec.loading import load_standalone_drafter
 from leadout.engine.spec.remote import Draft, DraftRequest
 from leadout.policy.allocation import StepModel
 from leadout.policy.planner import DraftPlan
-from tests.drafters import GUESSES, make_pair
+from tests.drafters import BLOCK_SIZE, make_pair
 from tests.families import edit_config, edit_tensors, save_family
 from tests.serving import eventually
 
@@ -46,7 +46,10 @@ READERS.append(("assistant", "gemma4"))
 def pair(kind, family, folder):
     if kind == "draft_model":
         drafter = save_family(family, folder / "drafter", blur=0.05)
-        return save_family(family, folder / "target"), {"model": drafter, "num_speculative_tokens": GUESSES}
+        return save_family(family, folder / "target"), {
+            "model": drafter,
+            "num_speculative_tokens": BLOCK_SIZE,
+        }
     if kind == "ngram":
         return save_family(family, folder), {"method": "ngram", "prompt_lookup_max": 1}
     return make_pair(kind, family, folder)[:2]
@@ -66,7 +69,7 @@ def test_the_text_is_that_of_no_drafter(kind, family, tmp_path):
     llm = LLM(target, speculative_config=speculative, **SMALL)
     for params in HOT, replace(HOT, temperature=0, repetition_penalty=1.2, max_tokens=40):
         expected = tokens(plain.generate(PROMPTS, params))
-        for block_size in GUESSES, None:
+        for block_size in BLOCK_SIZE, None:
             replies = llm.generate(PROMPTS, replace(params, block_size=block_size))
             assert tokens(replies) == expected
             if block_size and params is HOT:
@@ -106,7 +109,7 @@ def captures_hidden_states(plans):
 
 
 def test_company_changes_no_draft(reader):
-    params = replace(HOT, block_size=GUESSES)
+    params = replace(HOT, block_size=BLOCK_SIZE)
     alone = [reader.generate([each], replace(params, cache_salt=str(each)))[0] for each in PROMPTS]
     crowd = reader.generate(PROMPTS, [replace(params, cache_salt=f"crowd {each}") for each in PROMPTS])
     assert [each.speculation.accepted_per_position for each in crowd] == [
@@ -150,7 +153,7 @@ def test_after_a_long_bypass_it_resumes_from_a_window_and_the_target_prefills_no
 @pytest.mark.parametrize("kind", ["dflash", "eagle3"])
 def test_preemption_and_a_socket_change_no_draft(kind, tmp_path):
     target, speculative = pair(kind, "llama", tmp_path)
-    llm, params = LLM(target, speculative_config=speculative, **SMALL), replace(HOT, block_size=GUESSES)
+    llm, params = LLM(target, speculative_config=speculative, **SMALL), replace(HOT, block_size=BLOCK_SIZE)
     inline = llm.generate(PROMPTS, params)
 
     drafter, remote = load_standalone_drafter(llm._resolved), SocketDraftClient()

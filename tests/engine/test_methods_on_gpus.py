@@ -17,7 +17,7 @@ from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
 from leadout.policy.costs import CostCurve
-from tests.drafters import GUESSES, make_pair
+from tests.drafters import BLOCK_SIZE, make_pair
 from tests.passes import CPU, TOKENS, ranks
 
 FAMILIES = {
@@ -27,7 +27,7 @@ FAMILIES = {
     "mtp": "qwen3_5",
     "assistant": "gemma4",
 }
-HOT = SamplingParams(temperature=4, seed=3, max_tokens=20, ignore_eos=True, block_size=GUESSES)
+HOT = SamplingParams(temperature=4, seed=3, max_tokens=20, ignore_eos=True, block_size=BLOCK_SIZE)
 SMALL = {"max_model_len": 64, "max_num_batched_tokens": 16, "max_num_seqs": 3}
 
 
@@ -39,7 +39,7 @@ def drafts(llm, prompts, params=HOT):
     speculator.learn = lambda step: (steps.append(step), learn(step))
     llm.generate(prompts, params)
     proposals = [output.scheduled.proposal for step in steps for output in step.sequences]
-    return [proposal.tokens for proposal in proposals if proposal and proposal.block_size == GUESSES]
+    return [proposal.tokens for proposal in proposals if proposal and proposal.block_size == BLOCK_SIZE]
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

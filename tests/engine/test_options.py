@@ -86,7 +86,7 @@ def test_every_token_is_the_draw_from_transformers_processed_logits(llm, oracle,
             at
         ]
     assert reply.speculation.accepted >= reply.speculation.drafted - 8, (
-        "the drafter must steer as the target does"
+        "the drafter must process its logits as the target does"
     )
 
 

@@ -90,8 +90,8 @@ def test_the_text_is_the_same_with_speculation_on_and_off(target, drafter):
         while engine.scheduler.depth:
             for size, step in engine.step().items():
                 replies[size].append(step.tokens)
-    plain, guessed = ([token for step in steps for token in step] for steps in replies.values())
-    assert guessed == plain
+    plain, speculated = ([token for step in steps for token in step] for steps in replies.values())
+    assert speculated == plain
     assert len(replies["3"]) < len(replies["0"])
 
 
