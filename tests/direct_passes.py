@@ -10,8 +10,8 @@ from leadout.engine.kv_cache.pages import UNBOUNDED
 from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.request import GREEDY, Sampling
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
 from leadout.engine.worker.run import Run
-from leadout.engine.worker.sampler import LogitsProcessor, SampleOptions
 from leadout.kernels.step import InputFormat
 
 

@@ -105,6 +105,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out for good. The result of any step that it has in flight will be dropped."""
+        if sequence.is_removed:
+            return
         sequence.is_removed = True
         self._grammars.release(sequence)
         if sequence in self.running:

@@ -13,9 +13,9 @@ from leadout.engine.sequence import Sequence
 from leadout.engine.spec.speculator import Speculator
 from leadout.engine.step_plan import ScheduledSequence, SequenceOutput, StepOutput, StepPlan
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions, read_logprobs
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.run import Run
-from leadout.engine.worker.sampler import LogitsProcessor, SampleOptions, read_logprobs
 from leadout.kernels.step import InputFormat
 from leadout.policy.costs import CostCurve
 

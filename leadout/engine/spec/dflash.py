@@ -35,7 +35,7 @@ class DFlashProposer(ModelProposer):
         vocab_size = runner.loaded.vocab_size
         self.input_format = InputFormat(vocab_size, mask_token=network.mask_token, sample_offset=0)
         self._prefill_format = InputFormat(vocab_size, ring_size=hidden_states.ring_size)
-        self._prefill_runner = runner.sharing_cache(
+        self._prefill_runner = runner.with_shared_kv_cache(
             DFlashPrefill(network), runner.loaded.storage, runner.capacity._replace(samples=0)
         )
 

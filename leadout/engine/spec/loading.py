@@ -53,7 +53,7 @@ def load_proposer(
         storage = [target.loaded.storage[layer] for layer in network.shared_kv_layers(target.loaded.model)]
         rows = target.capacity.sequences
         capacity = target.capacity._replace(tokens=rows, samples=rows)
-        runner = target.sharing_cache(_load_network(resolved, kernels, target), storage, capacity)
+        runner = target.with_shared_kv_cache(_load_network(resolved, kernels, target), storage, capacity)
         return SharedKVProposer(runner, batch, budget, hidden_states)
     return _network_proposer(resolved, _load_network_runner(resolved, target), batch, hidden_states)
 

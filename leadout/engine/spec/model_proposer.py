@@ -7,9 +7,9 @@ from leadout.engine.spec.draft_pages import DraftPages
 from leadout.engine.spec.proposer import Proposer
 from leadout.engine.step_plan import ProposalRequest
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.run import Run
-from leadout.engine.worker.sampler import LogitsProcessor, SampleOptions
 from leadout.kernels.step import InputFormat
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.kv_cache.spec import LayerStorage, layer_kind
+from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
-from leadout.engine.worker.sampler import LogitsProcessor, SampleOptions
 from leadout.engine.worker.stream import Stream
 from leadout.kernels.interface import Kernels, SamplingMetadata
 from leadout.kernels.step import PassInputs

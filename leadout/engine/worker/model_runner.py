@@ -1,6 +1,7 @@
 """A loaded model with its cache. It launches passes over the input batch, and never waits for them."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -18,12 +19,12 @@ from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.worker.cuda_graph import executor_for
 from leadout.engine.worker.executor import Executor, ModelOnDevice, PassOutput
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.logits_processor import LogitsProcessor
 from leadout.engine.worker.memory_budget import memory_budget_for
 from leadout.engine.worker.page_tables import DevicePageTables
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
 from leadout.engine.worker.profiling import run_largest_passes, time_passes
 from leadout.engine.worker.run import Run
-from leadout.engine.worker.sampler import LogitsProcessor
 from leadout.engine.worker.stream import Stream, stream_for
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device, kernels_for
@@ -50,7 +51,10 @@ class LatestPass(NamedTuple):
 
 @dataclass(eq=False)
 class ModelRunner:
-    """With several ranks, each has one. The engine drives that of rank 0, and the others `follow`."""
+    """Runs one model's forward passes, and owns its KV cache.
+
+    Each tensor-parallel rank has one. The engine drives that of rank 0, and the others `follow`.
+    """
 
     executor: Executor
     pool: PagePool
@@ -74,7 +78,8 @@ class ModelRunner:
     ) -> "ModelRunner":
         """Load a checkpoint, size its cache by a profile run, and capture its graphs.
 
-        `build` makes the model, where that takes more than `checkpoint.load`. `aux_layers` are for training.
+        `build` makes the model, where that takes more than `checkpoint.load`. `aux_layers` overrides which
+        layers' hidden states a pass can return, and only training passes it.
         """
         settings = resolved.settings
         group = group or TensorParallelGroup()
@@ -130,10 +135,10 @@ class ModelRunner:
     def stream(self) -> Stream:
         return self.executor.loaded.stream
 
-    def sharing_cache(
+    def with_shared_kv_cache(
         self, model: Model, storage: Sequence[LayerStorage], capacity: PassShape
     ) -> "ModelRunner":
-        """A runner for another model, on one rank, that works on some of this one's layers of cache."""
+        """Return a single-rank runner for a drafter that uses `storage`, some of this runner's KV cache."""
         loaded = self.loaded._replace(
             model=model, group=TensorParallelGroup(), storage=storage, aux_layers=model.aux_layers
         )
@@ -150,7 +155,11 @@ class ModelRunner:
         returns_hidden_states: bool = False,
         costs: CostCurve | None = None,
     ) -> None:
-        """Queue a pass whose pages are reserved. Its time corrects `costs`, and its tensors are `latest`."""
+        """Queue one forward pass over `runs`, a span of tokens for each sequence, whose pages are reserved.
+
+        `hidden_states` is the buffer that a drafter's inputs point into. The pass's duration updates `costs`,
+        and its outputs go to `self.latest`.
+        """
         columns: list[int] = []
         state_runs: list[StateRun] = []
         num_tokens = 0
@@ -165,14 +174,14 @@ class ModelRunner:
                 state_runs.append(state_run)
             columns += (sequence.row, run.max_start, run.start_offset, run.max_end, run.end_offset)
             columns += (run.position_offset, run.num_samples)
-            count = max(run.max_tokens, 1)
+            count = max(run.max_tokens, 1)  # a graph has room for no more sequences than tokens
             num_tokens += count
             num_samples += run.num_samples
-            num_attended += count * (end - (count + 1) // 2)
+            num_attended += count * (end - (count + 1) // 2)  # query-key pairs under a causal mask
             longest = max(longest, end)
         self.page_tables.update({run.sequence.row: run.cache for run in runs})
 
-        shape = PassShape(num_tokens, len(runs), num_samples, -(-longest // PAGE_SIZE))
+        shape = PassShape(num_tokens, len(runs), num_samples, math.ceil(longest / PAGE_SIZE))
         run_array = np.array(columns, np.int64).reshape(len(runs), NUM_RUN_COLUMNS)
         state_array = np.array([value for state_run in state_runs for value in state_run], np.int64)
 

@@ -11,8 +11,8 @@ import torch
 
 from leadout.engine.kv_cache.spec import RECURRENT
 from leadout.engine.worker.executor import Executor
+from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
-from leadout.engine.worker.sampler import LogitsProcessor, SampleOptions
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import StateSlot
 from leadout.machine import quiet_cpu
