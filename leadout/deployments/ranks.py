@@ -175,7 +175,7 @@ def _cause(call: Future[Any]) -> str:
     """The error that ended a worker's call, on one line and without Ray's traceback."""
     error = call.exception()
     cause = getattr(error, "cause", None) or error
-    return " ".join(str(cause).split())
+    return " ".join(str(cause).split()) or type(cause).__name__
 
 
 def _exit_after_rank_failure(rank: int, call: Future[Any]) -> NoReturn:

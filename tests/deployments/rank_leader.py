@@ -27,7 +27,9 @@ class FailingWorker(ranks.RankWorker):
 class Leader:
     def logits(self, resolved):
         self.ranks = ranks.Ranks()
-        return logits_of(self.ranks.load(resolved, resolved.target))
+        # Dropping the runner would close its connection, which the other rank takes for a failure.
+        self.runner = self.ranks.load(resolved, resolved.target)
+        return logits_of(self.runner)
 
     def start_up_error(self, resolved):
         ranks.RankWorker = FailingWorker
