@@ -10,6 +10,7 @@ import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
 from leadout.loader.hub import Source
+from leadout.structured_output.matcher_pool import MatcherPool
 from leadout.text.chat import chat_prompt
 from leadout.text.parser import merge_tool_calls
 from leadout.text.tokenizer import Tokenizer
@@ -220,3 +221,11 @@ def _byte_vocabulary():
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend.to_str()
+
+
+def matcher_pool(name, folder):
+    """A pool of real matcher processes for a family's tokenizer."""
+    family = FAMILIES[name]
+    text, loaded = _vocabulary(family.ends, family.special, family.added)
+    (folder / "tokenizer.json").write_text(text)
+    return MatcherPool(folder, loaded.vocab_size, frozenset(loaded.eos_tokens))
