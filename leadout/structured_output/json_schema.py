@@ -38,6 +38,7 @@ def simplify_schema(schema: Schema, strict: bool) -> Schema:
     simplified = _simplify(schema, strict, unions)
     for union in unions:
         _require_tag(union, simplified)
+        del union["discriminator"]  # llguidance cannot follow a recursive reference beside any other keyword
     return simplified
 
 

@@ -17,7 +17,7 @@ START_FAILURE = "its process could not be started"
 TOO_COMPLEX = "it is too complex or too deeply nested"
 
 _MAX_ERROR_LENGTH = 400  # characters
-_QUOTED_SOURCE_LINE = re.compile(r"(?m)^ *\d* \|.*$")
+_QUOTED_SOURCE_LINE = re.compile(r"(?m)^ *(\d* \|.*|\^+ *)$")
 
 
 def receive_masks(connection: Connection) -> MaskResponse | str:

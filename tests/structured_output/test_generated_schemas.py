@@ -99,7 +99,7 @@ def test_a_call_is_held_to_a_generated_schema(pools, name, model, value, strict)
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "string", "pattern": "^(?=a).+$"}, "pattern"),
         ({"type": "object", "propertyNames": {"maxLength": 2}}, "propertyNames"),
-        ({"type": "integer", "minimum": 5, "maximum": 1}, "minimum"),  # which only compiling finds
+        ({"type": "integer", "minimum": 5, "maximum": 1}, "Unsatisfiable"),  # which only compiling finds
     ],
 )
 def test_only_a_strict_tool_is_refused_and_the_error_names_it(pools, name, schema, keyword):
@@ -109,7 +109,7 @@ def test_only_a_strict_tool_is_refused_and_the_error_names_it(pools, name, schem
     with pytest.raises(InvalidRequestError, match=f"strict tool g .*{keyword}") as refusal:
         tools_grammar(pools, name, tools)
     assert refusal.value.param == "tools"
-    assert not any(internal in str(refusal.value) for internal in ("%json", "rule_", "start:"))
+    assert not any(internal in str(refusal.value) for internal in ("%json", "rule_", "start:", "^"))
 
     tools[1]["function"]["strict"] = False
     grammar = tools_grammar(pools, name, tools)
