@@ -15,7 +15,7 @@ from leadout import SamplingParams
 from tests.api.conftest import THINKING_TEMPLATE
 from tests.api.in_process import KEY, ORIGIN, parse_events
 from tests.api.protocols import HELLO, PROTOCOLS
-from tests.serving import BIN, eventually, finish, serving
+from tests.serving import BIN, eventually, finish, serving, with_faults
 
 TABLE = [{"max_depth": 1, "block_size": 8}, {"max_depth": 3, "block_size": 3}]
 
@@ -25,10 +25,9 @@ def server(tmp_path_factory, target, drafter):
     """`leadout serve` on the CPU, with a Drafter actor, a table policy and an API key."""
     args = {"model": target, "speculative_config": {"model": drafter}, "chat_template": THINKING_TEMPLATE}
     router = {"user_config": {"policy": "table", "table": TABLE, "cors_origins": [ORIGIN]}}
-    env = os.environ | {"LEADOUT_API_KEY": KEY}
-    with serving(
-        tmp_path_factory.mktemp("server"), args, "--num-gpus", "0", env=env, Router=router
-    ) as server:
+    folder = tmp_path_factory.mktemp("server")
+    env = with_faults(folder) | {"LEADOUT_API_KEY": KEY}
+    with serving(folder, args, "--num-gpus", "0", env=env, Router=router) as server:
         yield server
 
 
@@ -99,9 +98,11 @@ def test_the_key_and_the_origins_are_in_force_and_the_key_is_shown_nowhere(serve
 def test_the_table_gives_smaller_blocks_as_the_queue_grows_and_then_bypasses(server):
     eventually(server.idle)
     drafted_before = server.metric("spec_decode_num_draft_tokens_total")
-    streams = [server.complete(max_tokens=2000, stream=True) for _ in range(5)]
+    with server.holding([server.status()["targets"][0]["pid"]]):
+        streams = [server.complete(max_tokens=400, stream=True) for _ in range(5)]
     for stream in streams:
-        next(stream), next(stream), next(stream)
+        for _ in range(3):
+            next(stream)
     status = server.status()
     assert (status["targets"][0]["running"], status["drafters"][0]["running"]) == (5, 3)
     reports = [finish(stream)[1] for stream in streams]
@@ -120,7 +121,12 @@ def test_a_client_that_leaves_frees_its_pages(server, stream, n):
         server.send(client, max_tokens=4000, n=n, stream=stream)
         eventually(lambda: server.status()["drafters"][0]["kv_pages_used"])
     most_pages = []
-    eventually(lambda: most_pages.append(server.status()["targets"][0]["kv_pages_used"]) or server.idle())
+
+    def is_idle():
+        most_pages.append(server.status()["targets"][0]["kv_pages_used"])
+        return server.idle()
+
+    eventually(is_idle)
     assert max(most_pages) < n * 4000 / 16 / 2  # it was cut short, rather than left to finish
     assert server.metric("e2e_request_latency_seconds_count") == finished
 

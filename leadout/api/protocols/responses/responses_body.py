@@ -1,5 +1,6 @@
 """The body of a Responses request, which is served as the chat that it amounts to."""
 
+import json
 from collections.abc import Mapping
 from functools import cached_property
 from typing import ClassVar, Literal
@@ -83,6 +84,7 @@ class ResponsesBody(GenerationBody):
 
     def to_request(self) -> GenerationRequest:
         self._check_input()
+        self._check_echoed_fields()
         fields = self.shared_fields() | self.given("stop", "parallel_tool_calls", "chat_template_kwargs")
         fields["messages"] = to_chat_messages(self.instructions, self.input)
         fields["max_tokens"] = self.max_output_tokens
@@ -110,6 +112,14 @@ class ResponsesBody(GenerationBody):
                 )
         if isinstance(self.input, list) and len(self.input) > _MAX_ITEMS:
             raise InvalidRequestError(f"input has more than {_MAX_ITEMS} items.", "input")
+
+    def _check_echoed_fields(self) -> None:
+        """Refuse NaN and Infinity where the response would repeat them, since it would then not be JSON."""
+        for name, value in self._echoed_fields().items():
+            try:
+                json.dumps(value, allow_nan=False)
+            except ValueError as error:
+                raise InvalidRequestError(f"{name} holds a number that is not finite.", name) from error
 
     def _echoed_fields(self) -> Json:
         """The options that a response object repeats, with OpenAI's defaults where it requires a value."""
