@@ -9,7 +9,7 @@ from typing import TypeVar
 from leadout.api.generation_request import Conversation, GenerationRequest, RawPrompt
 from leadout.engine.input_processor import InputProcessor
 from leadout.engine.reply import Reply
-from leadout.engine.request import MOST_PROMPT_LOGPROBS
+from leadout.engine.request import MAX_LISTED_LOGPROBS
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import ContextLengthError, InvalidRequestError, UnknownModelError
@@ -86,11 +86,11 @@ def _check_logprobs_size(request: GenerationRequest, replies: Sequence[Reply]) -
     params = request.params
     if params.prompt_logprobs is not None:
         num_prompt_tokens = sum(len(reply.request.prompt) for reply in replies)
-        if num_prompt_tokens * (1 + params.prompt_logprobs) > MOST_PROMPT_LOGPROBS:
-            message = f"The prompts' logprobs would list more than {MOST_PROMPT_LOGPROBS} tokens."
+        if num_prompt_tokens * (1 + params.prompt_logprobs) > MAX_LISTED_LOGPROBS:
+            message = f"The prompts' logprobs would list more than {MAX_LISTED_LOGPROBS} tokens."
             raise InvalidRequestError(message, "prompt_logprobs" if params.logprobs is None else "logprobs")
     if params.logprobs is not None and len(replies) > 1 and not request.stream:
         max_tokens = sum(reply.request.max_tokens for reply in replies)
-        if max_tokens * (1 + params.logprobs) > MOST_PROMPT_LOGPROBS:
-            message = f"logprobs could list over {MOST_PROMPT_LOGPROBS} tokens. Stream, or lower max_tokens."
+        if max_tokens * (1 + params.logprobs) > MAX_LISTED_LOGPROBS:
+            message = f"logprobs could list over {MAX_LISTED_LOGPROBS} tokens. Stream, or lower max_tokens."
             raise InvalidRequestError(message, "logprobs")

@@ -13,7 +13,7 @@ from leadout.policy.admission import Decision
 
 FinishReason = Literal["stop", "length", "error"]
 
-MOST_PROMPT_LOGPROBS = 1 << 21  # tokens and alternatives, over all choices
+MAX_LISTED_LOGPROBS = 1 << 21  # tokens and alternatives, over all choices
 NEUTRAL: dict[str, Any] = {
     "temperature": 1.0,
     "top_k": 0,
@@ -215,9 +215,9 @@ class Limits:
         self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
         if params.prompt_logprobs is None:
             return
-        if params.n * len(prompt) * (1 + params.prompt_logprobs) > MOST_PROMPT_LOGPROBS:
+        if params.n * len(prompt) * (1 + params.prompt_logprobs) > MAX_LISTED_LOGPROBS:
             raise InvalidRequestError(
-                f"prompt_logprobs would list more than {MOST_PROMPT_LOGPROBS} tokens. Ask for fewer "
+                f"prompt_logprobs would list more than {MAX_LISTED_LOGPROBS} tokens. Ask for fewer "
                 "alternatives or choices.",
                 "prompt_logprobs",
             )

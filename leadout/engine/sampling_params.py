@@ -8,7 +8,7 @@ from leadout.errors import InvalidRequestError
 from leadout.structured_output.params import StructuredOutputsParams
 
 MAX_CHOICES = 128
-MOST_ALTERNATIVES = 20  # vLLM's max_logprobs
+MAX_LOGPROBS = 20  # alternatives listed beside a token
 _MAX_LISTED_TOKENS = 4096
 _MAX_STOP_STRINGS = 64
 _MAX_BAD_WORDS = 128
@@ -59,8 +59,8 @@ class SamplingParams:
         self._check_logits_processors()
         self._check_stopping()
         self._check_integer("n", 1, MAX_CHOICES)
-        self._check_integer("logprobs", 0, MOST_ALTERNATIVES)
-        self._check_integer("prompt_logprobs", 0, MOST_ALTERNATIVES)
+        self._check_integer("logprobs", 0, MAX_LOGPROBS)
+        self._check_integer("prompt_logprobs", 0, MAX_LOGPROBS)
         self._check_integer("block_size", 0)
         self._check_integer("truncate_prompt_tokens", -1)
         if self.truncate_prompt_tokens == 0:

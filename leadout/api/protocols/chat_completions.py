@@ -20,7 +20,7 @@ from leadout.engine.reply_events import (
     ToolCallStart,
 )
 from leadout.engine.request import TokenLogprobs
-from leadout.engine.sampling_params import MOST_ALTERNATIVES
+from leadout.engine.sampling_params import MAX_LOGPROBS
 from leadout.errors import InvalidRequestError
 from leadout.text.messages import MAX_MESSAGES
 
@@ -63,7 +63,7 @@ class ChatBody(OpenAIBody, ConversationFields):
 
     max_completion_tokens: Integer | None = Field(None, ge=NO_LIMIT, lt=2**63)
     logprobs: bool | None = None
-    top_logprobs: Integer | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+    top_logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     include_reasoning: bool | None = None
 
     @classmethod

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from leadout.engine.request import LogitsOptions, TokenLogprobs
-from leadout.engine.sampling_params import MOST_ALTERNATIVES
+from leadout.engine.sampling_params import MAX_LOGPROBS
 from leadout.engine.worker.stream import Stream
 
 _MAX_REPETITION_PENALTY = 1e15
@@ -82,7 +82,7 @@ class LogitsProcessor:
         samples = self._samples[rows]
         wanted = [index for index, sample in enumerate(samples) if sample.num_logprobs is not None]
         # Always as many alternatives, or the batch would decide how ties fall.
-        num_alternatives = min(MOST_ALTERNATIVES, raw_logits.shape[1])
+        num_alternatives = min(MAX_LOGPROBS, raw_logits.shape[1])
         if not wanted:
             return raw_logits.new_empty(0, 3 + 2 * num_alternatives, dtype=torch.float64)
         indices, scored_tokens = self._upload([wanted, [samples[index].scored_token for index in wanted]])

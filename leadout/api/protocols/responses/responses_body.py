@@ -15,7 +15,7 @@ from leadout.api.protocols.openai_body import JsonSchema, ResponseFormat
 from leadout.api.protocols.responses.input_items import to_chat_messages
 from leadout.api.protocols.responses.responses_writer import ResponsesWriter
 from leadout.api.protocols.responses.toolset import Toolset
-from leadout.engine.sampling_params import MOST_ALTERNATIVES
+from leadout.engine.sampling_params import MAX_LOGPROBS
 from leadout.errors import InvalidRequestError
 
 _MAX_ITEMS = 16384  # a turn can take several: reasoning, text, a call and its output
@@ -65,7 +65,7 @@ class ResponsesBody(GenerationBody):
     reasoning: Reasoning | None = None
     text: TextConfig | None = None
     include: Items[str] | None = None
-    top_logprobs: Integer | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+    top_logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     metadata: Json | None = None
     chat_template_kwargs: Json | None = None
     previous_response_id: str | None = None
