@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import string
 
 import jsonschema
 import openai
@@ -259,3 +260,22 @@ def test_the_async_client_gets_the_same(server):
         "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == plain.choices[0].message.content
     )
     assert counts == sorted(counts) and counts[-1] == plain.usage.completion_tokens
+
+
+def test_an_old_file_as_prediction_gives_the_new_one_at_copying_speed(server):
+    letters = {str(token): 100 for token in byte_tokenizer().encode(string.ascii_letters)}
+    options = {"max_tokens": 300, "logit_bias": letters, "temperature": 2}
+    new_file = chat(server, **options).choices[0].message.content
+    old_file = new_file[:150] + "0123456789" + new_file[155:]
+    reply = chat(server, **options, prediction={"type": "content", "content": old_file})
+    assert reply.choices[0].message.content == new_file
+    assert reply.speculation["steps"] <= 300 / 5
+    details = reply.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens == reply.speculation["copied"] > 200
+    assert 0 < details.rejected_prediction_tokens < 30
+
+
+def test_a_bad_word_is_never_written(server):
+    letters = {str(token): 100 for token in byte_tokenizer().encode("ab")}
+    assert "ab" in server.complete(logit_bias=letters).choices[0].text
+    assert "ab" not in server.complete(logit_bias=letters, extra_body={"bad_words": ["ab"]}).choices[0].text

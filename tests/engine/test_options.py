@@ -163,6 +163,13 @@ def test_the_generation_config_gives_defaults_and_end_tokens(llm, folder, tmp_pa
         LLM(config.parent)
 
 
+def test_a_completion_names_its_prompt(llm):
+    from_text, from_tokens = llm.generate(["Once", PROMPT], SamplingParams(max_tokens=1))
+    (from_chat,) = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1))
+    assert (from_text.prompt, from_tokens.prompt) == ("Once", None)
+    assert from_chat.prompt == "user: Hi<end>assistant: "
+
+
 def test_special_tokens_are_shown_only_if_asked_for(llm):
     params = replace(SEEDED, max_tokens=2, logit_bias={END: 100})
     hidden, shown = llm.generate([PROMPT] * 2, [params, replace(params, skip_special_tokens=False)])
@@ -204,6 +211,9 @@ def test_extreme_values_still_draw_a_token_that_is_allowed(llm, temperature, rep
         {"structured_outputs": {"regex": "a"}},
         {"skip_special_tokens": "no"},
         {"cache_salt": 1},
+        {"bad_words": "word"},
+        {"truncate_prompt_tokens": 0},
+        {"prediction": [1]},
     ],
     ids=lambda options: str(options)[:40],
 )

@@ -123,7 +123,7 @@ def test_record_train_and_switch_with_no_failed_request_and_no_changed_text(lear
     with serving(tmp_path, {"model": learnable_target}, Router=router) as server:
         texts = [ask(body)[0] for body in asked]
         eventually(lambda: path.read_text().count("\n") == len(asked))
-        assert [each.reply["text"] for each in stream_prompts(path, pytest.fail)] == texts
+        assert [line.reply["text"] for line in stream_prompts(path, pytest.fail)] == texts
         config, out = tmp_path / "config.yaml", tmp_path / "out"
         said = leadout("train", "--config", config, "--prompts", path, "--out", out, "--max-minutes", "0.7")
         tree = yaml.safe_load(config.read_text())
