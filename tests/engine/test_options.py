@@ -60,7 +60,7 @@ def oracle(folder):
         logit_bias=st.dictionaries(st.sampled_from([END, 7, 41, 200]), st.floats(-8, 8), min_size=1),
     )
 )
-def test_every_token_is_the_draw_from_transformers_processed_logits(llm, oracle, params):
+def test_every_token_is_sampled_from_transformers_processed_logits(llm, oracle, params):
     (reply,) = llm.generate([PROMPT], params, progress=False)
     before = transformers.LogitsProcessorList(
         [
@@ -99,10 +99,10 @@ def test_logprobs_are_the_models_own_whatever_the_options(llm, oracle):
         zip(listed, tokens, oracle(reply)[:-1].log_softmax(1), strict=True)
     ):
         best = theirs.topk(3 if at < len(PROMPT) - 1 else 20).indices.tolist()
-        assert [*ours] == [*dict.fromkeys([token, *best])]
-        for each, (logprob, rank, _) in ours.items():
-            assert logprob == pytest.approx(theirs[each].item(), abs=3e-4)
-            assert rank == 1 + (theirs > theirs[each]).sum()
+        assert list(ours) == list(dict.fromkeys([token, *best]))
+        for listed_token, (logprob, rank, _) in ours.items():
+            assert logprob == pytest.approx(theirs[listed_token].item(), abs=3e-4)
+            assert rank == 1 + (theirs > theirs[listed_token]).sum()
 
 
 def test_prompt_logprobs_under_a_cached_prefix_with_no_reply_and_a_few_rows_at_a_time(llm, monkeypatch):
@@ -133,8 +133,8 @@ def test_a_prompts_logprobs_are_bit_for_bit_those_of_the_reply_that_it_holds(llm
 def test_choices_differ_follow_from_the_seed_and_begin_with_the_only_one(llm):
     def texts(**options):
         (reply,) = llm.generate([PROMPT], replace(SEEDED, **options))
-        assert [each.index for each in reply.outputs] == [*range(options["n"])]
-        return [tuple(each.token_ids) for each in reply.outputs]
+        assert [choice.index for choice in reply.outputs] == list(range(options["n"]))
+        return [tuple(choice.token_ids) for choice in reply.outputs]
 
     four = texts(n=4)
     assert (texts(n=1), texts(n=3, block_size=0)) == (four[:1], four[:3])
@@ -178,7 +178,7 @@ def test_special_tokens_are_shown_only_if_asked_for(llm):
 
 @pytest.mark.parametrize("temperature", [0, 1e-5, 1e300])
 @pytest.mark.parametrize("repetition_penalty", [1e-320, 1e300])
-def test_extreme_values_still_draw_a_token_that_is_allowed(llm, temperature, repetition_penalty):
+def test_extreme_values_still_sample_a_token_that_is_allowed(llm, temperature, repetition_penalty):
     extremes = {"min_p": 1e-320, "top_p": 1e-320, "top_k": 2**63 - 1, "logit_bias": {END: 100, 7: -100}}
     params = SamplingParams(
         temperature=temperature, repetition_penalty=repetition_penalty, min_tokens=16, **extremes
