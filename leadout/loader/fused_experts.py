@@ -51,7 +51,12 @@ def _split(name: str, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTe
     is_gpt_oss = f"{prefix}.{fused_projection}_proj_bias" in tensors
     weight = tensors.get(name.removesuffix(suffix))
     if suffix in SCALE_SUFFIXES and weight:
-        _check_scales_divide(fused, weight, len(projections), is_gpt_oss)
+        if is_gpt_oss:
+            raise StartupError(
+                f"{fused.path}: {fused.key} holds FP8 scales, which are not supported for gpt-oss's experts. "
+                "Use a checkpoint whose experts are MXFP4 or unquantized."
+            )
+        _check_scales_divide(fused, weight, len(projections))
 
     num_experts = fused.shape[0]
     if not num_experts:
@@ -83,12 +88,15 @@ def _view(fused: Tensor, *, expert: int, index: int, count: int, suffix: str, is
     return rows[index::count]
 
 
-def _check_scales_divide(
-    scales: StoredTensor, weight: StoredTensor, num_projections: int, is_gpt_oss: bool
-) -> None:
-    """Refuse FP8 scales of which one would cover rows of both gate and up."""
+def _check_scales_divide(scales: StoredTensor, weight: StoredTensor, num_projections: int) -> None:
+    """Refuse FP8 scales of which one would cover rows of both gate and up.
+
+    `weight` is [experts, outputs, inputs]. `scales` has a row for each output, or for each block of outputs.
+    """
+    if num_projections == 1:
+        return
     outputs = weight.shape[-2]
     scale_rows = scales.shape[1]
-    straddles = num_projections > 1 and outputs not in (scale_rows, scale_rows * SCALE_BLOCK)
-    if is_gpt_oss or straddles:
+    rows_cover_outputs_exactly = outputs in (scale_rows, scale_rows * SCALE_BLOCK)
+    if not rows_cover_outputs_exactly or scale_rows % num_projections:
         raise StartupError(f"{scales.path}: the scales in {scales.key} do not divide between gate and up.")

@@ -85,13 +85,38 @@ def test_an_index_that_names_no_files(tmp_path, index):
         check(tmp_path)
 
 
-def test_scales_that_straddle_gate_and_up_are_refused(tmp_path):
-    weight = torch.zeros(2, 400, 8).to(torch.float8_e4m3fn)
-    tensors = {"experts.gate_up_proj": weight, "experts.gate_up_proj_scale_inv": torch.ones(2, 4, 1)}
-    path = tmp_path / "model.safetensors"
+def save_fused_fp8(folder, projection, outputs, scale_rows, bias=False):
+    """Save one fused FP8 projection of two experts, and return the file's path."""
+    name = f"experts.{projection}_proj"
+    tensors = {
+        name: torch.zeros(2, outputs, 8).to(torch.float8_e4m3fn),
+        f"{name}_scale_inv": torch.ones(2, scale_rows, 1),
+    }
+    if bias:
+        tensors[f"{name}_bias"] = torch.zeros(2, outputs)
+    path = folder / "model.safetensors"
     save_file(tensors, path)
+    return path
+
+
+@pytest.mark.parametrize(("outputs", "scale_rows"), [(400, 4), (1408, 11), (128, 1)])
+def test_scales_that_straddle_gate_and_up_are_refused(tmp_path, outputs, scale_rows):
     with pytest.raises(StartupError, match="do not divide between gate and up"):
-        TensorFiles([path])
+        TensorFiles([save_fused_fp8(tmp_path, "gate_up", outputs, scale_rows)])
+
+
+@pytest.mark.parametrize(
+    ("projection", "outputs", "scale_rows"),
+    [("gate_up", 1536, 12), ("gate_up", 1408, 1408), ("down", 1408, 11)],
+)
+def test_scales_that_each_cover_one_projection_are_accepted(tmp_path, projection, outputs, scale_rows):
+    TensorFiles([save_fused_fp8(tmp_path, projection, outputs, scale_rows)])
+
+
+@pytest.mark.parametrize("projection", ["gate_up", "down"])
+def test_fp8_experts_of_gpt_oss_are_refused(tmp_path, projection):
+    with pytest.raises(StartupError, match="not supported for gpt-oss's experts"):
+        TensorFiles([save_fused_fp8(tmp_path, projection, 256, 2, bias=True)])
 
 
 def test_ranks_that_would_cut_an_mxfp4_block_are_refused(tmp_path):
