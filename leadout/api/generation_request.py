@@ -59,3 +59,4 @@ class GenerationRequest:
     constraint_param: str  # the client's name for `params.structured_outputs`
     # The first prompt with its options, as a chat or completion body. Only a recording calls for it.
     replay_body: Callable[[], dict[str, Any]]
+    prompt_logprobs_param: str = "prompt_logprobs"  # the client's name for `params.prompt_logprobs`

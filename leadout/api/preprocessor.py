@@ -36,11 +36,17 @@ class Preprocessor:
         self._tokenize_threads = ThreadPoolExecutor(2)  # few, since these calls read any text to its end
 
     async def run_for_generation(self, work: Callable[[], T]) -> T:
-        """Run work that stops reading a prompt once it is well over the context."""
+        """Run `work` on the large thread pool, which prepares generation requests.
+
+        Such work stops tokenizing a prompt that is well over the context, so many can run at once.
+        """
         return await asyncio.wrap_future(self._request_threads.submit(work))
 
     async def run_for_tokenization(self, work: Callable[[], T]) -> T:
-        """Run work that reads a whole text, however long."""
+        """Run `work` on the small thread pool, which serves the tokenization routes.
+
+        Such work tokenizes a whole text however long it is, so the pool's size bounds the memory in use.
+        """
         return await asyncio.wrap_future(self._tokenize_threads.submit(work))
 
     def require_model(self, name: str | None) -> None:
@@ -88,7 +94,7 @@ def _check_logprobs_size(request: GenerationRequest, replies: Sequence[Reply]) -
         num_prompt_tokens = sum(len(reply.request.prompt) for reply in replies)
         if num_prompt_tokens * (1 + params.prompt_logprobs) > MAX_LISTED_LOGPROBS:
             message = f"The prompts' logprobs would list more than {MAX_LISTED_LOGPROBS} tokens."
-            raise InvalidRequestError(message, "prompt_logprobs" if params.logprobs is None else "logprobs")
+            raise InvalidRequestError(message, request.prompt_logprobs_param)
     if params.logprobs is not None and len(replies) > 1 and not request.stream:
         max_tokens = sum(reply.request.max_tokens for reply in replies)
         if max_tokens * (1 + params.logprobs) > MAX_LISTED_LOGPROBS:

@@ -119,6 +119,7 @@ def test_a_bad_option_of_a_chat(server, name, value):
         ({"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 4000}, 400, "logprobs"),
         ({"prompt": "a", "model": "m" * 5000}, 404, "model"),
         ({"prompt": ["a" * 4000] * 30, "echo": True, "logprobs": 20}, 400, "logprobs"),
+        ({"prompt": ["a" * 4000] * 30, "prompt_logprobs": 20, "logprobs": 0}, 400, "prompt_logprobs"),
     ],
     ids=brief,
 )

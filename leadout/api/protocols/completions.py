@@ -1,6 +1,7 @@
 """The adapter for OpenAI's Completions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from leadout.api.body import Integer, Items, Json
@@ -50,7 +51,10 @@ class CompletionBody(OpenAIBody):
 
         add_special_tokens = self.add_special_tokens is not False
         prompts = [RawPrompt(prompt, add_special_tokens, self.suffix) for prompt in self.batch]
-        return self._build_request(prompts, **options)
+        request = self._build_request(prompts, **options)
+        if "prompt_logprobs" in options:  # the client asked for them with `echo` and `logprobs`
+            return replace(request, prompt_logprobs_param="logprobs")
+        return request
 
     def writer(self, context: ResponseContext) -> ResponseWriter:
         return CompletionWriter(self, context)
