@@ -225,7 +225,7 @@ def _closed_loop(
                     request = next(requests)
                     depth = engine.scheduler.depth + 1
                     arrival = Arrival(depth, PROMPT_TOKENS, request.max_tokens, block_size, engine.forecast())
-                    request = request.decided(policy.decide(arrival))
+                    request = request.with_decision(policy.decide(arrival))
                 engine.add(request)
             tokens += sum(len(output.tokens) for output in engine.step().values())
         return tokens

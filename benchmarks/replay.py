@@ -174,7 +174,7 @@ class Replay:
         arrival = Arrival(
             depth, len(recorded.prompt), REPLY_TOKENS, self._block_size, self._engine.forecast()
         )
-        self._engine.add(request.decided(SETTINGS.policy().decide(arrival)))
+        self._engine.add(request.with_decision(SETTINGS.policy().decide(arrival)))
         return request.id
 
     def _clock(self) -> float:

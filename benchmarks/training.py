@@ -58,7 +58,7 @@ def tokens_per_step(
         reply = example.tokens[example.prompt_length :]
         request = Request(prompt, len(reply), example.sampling, cache_salt=cache_salt or uuid.uuid4().hex)
         decision = fixed_policy.decide(Arrival(1, len(prompt), len(reply), block_size, None))
-        engine.add(request.decided(decision))
+        engine.add(request.with_decision(decision))
         generated: list[int] = []
         while engine.scheduler.depth:
             is_counted = len(generated) > skip_tokens

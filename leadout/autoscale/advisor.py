@@ -1,4 +1,7 @@
-"""Turns what Serve reports of each deployment into a replica count. The time comes with the reports."""
+"""Recommends a replica count for each deployment, from the metrics in Serve's autoscaling contexts.
+
+Nothing here reads a clock. The time comes from the contexts, so the simulator can run the same code.
+"""
 
 import math
 from collections import defaultdict, deque
@@ -25,12 +28,16 @@ class TargetLoad(TypedDict):
 
 
 class Advisor:
-    """Recommends replica counts. It remembers only minutes of demand, so a new one may always take over."""
+    """Recommends replica counts that fit the load and stay within `max_gpus`.
+
+    Its only state is each deployment's recent peak of demand, and since when more targets have been wanted.
+    Both build up again within one of Serve's delays, so nothing is saved for a restart of Serve's controller.
+    """
 
     def __init__(self, max_gpus: float) -> None:
         self._max_gpus = max_gpus
         self._peaks: dict[str, _SlidingMaximum] = defaultdict(_SlidingMaximum)
-        self._targets_due_since: float | None = None
+        self._upscale_wanted_since: float | None = None  # None while there are enough targets
 
     def advise(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, Recommendation]:
         """Recommend a count for each deployment that autoscales, by its name."""
@@ -52,23 +59,19 @@ class Advisor:
             recommendations["Drafter"] = for_drafters._replace(replicas=max(for_drafters.replicas, 1))
         return recommendations
 
-    def proposal(self, context: "AutoscalingContext", recommendation: Recommendation) -> float:
-        """Return the number to hand Serve, which goes on to apply its scaling factors and delays.
+    def count_to_request(self, context: "AutoscalingContext", replicas: int) -> float:
+        """Return the count to request from Serve for a recommendation of `replicas`.
 
-        For an overdue recommendation, this also takes the delays out of `context`.
+        Serve scales up to `ceil(running + upscaling_factor * (requested - running))`. That is cancelled here
+        where it would do harm: when the count is to stay as it is while replicas start, and when the factor
+        could take it past `max_gpus`.
         """
-        config = _config(context)
-        if recommendation.overdue:
-            # The context lasts one tick, so the deployment's own delays stay as they are.
-            context.config = config.model_copy(update=dict.fromkeys(_DELAYS, 0.0))
-
         running = context.current_num_replicas
-        replicas = recommendation.replicas
-        factor = config.get_upscaling_factor()
+        factor = _config(context).get_upscaling_factor()
         is_holding = replicas == context.target_num_replicas
         could_exceed_max_gpus = factor > 1 and self._max_gpus < math.inf
         if 0 < running < replicas and (is_holding or could_exceed_max_gpus):
-            # Serve multiplies the distance from the running count by the factor, and rounds up. Undo that.
+            # Aim half a replica low, so that Serve rounds up to `replicas` despite any floating-point error.
             return running + (replicas - running - 0.5) / factor
         return replicas
 
@@ -83,14 +86,17 @@ class Advisor:
             drafters = self._pool(drafter, demand, _metric_max(target, "drafter_gpus"))
 
         now = target.current_time or 0.0
-        overdue = False
-        if counts.targets_due(targets, drafters, self._max_gpus).replicas <= targets.desired:
-            self._targets_due_since = None
-        elif self._targets_due_since is None:
-            self._targets_due_since = now
+        # New targets may need GPUs that drafters hold. Serve would wait one delay to stop the drafters and
+        # another to start the targets, so both are skipped once more targets have been wanted for a whole
+        # upscale delay.
+        skip_delay = False
+        if counts.targets_wanted(targets, drafters, self._max_gpus).replicas <= targets.desired:
+            self._upscale_wanted_since = None
+        elif self._upscale_wanted_since is None:
+            self._upscale_wanted_since = now
         else:
-            overdue = now - self._targets_due_since > _config(target).upscale_delay_s
-        return counts.replica_counts(targets, drafters, self._max_gpus, overdue)
+            skip_delay = now - self._upscale_wanted_since > _config(target).upscale_delay_s
+        return counts.replica_counts(targets, drafters, self._max_gpus, skip_delay)
 
     def _by_own_load(
         self, context: "AutoscalingContext", label: str, requests: float | None
@@ -118,6 +124,14 @@ class Advisor:
             recent_peak=recent_peak,
             gpus_per_replica=gpus_per_replica,
         )
+
+
+def remove_delays(context: "AutoscalingContext") -> None:
+    """Set the delays in `context.config` to zero, so that Serve applies the next count at once.
+
+    A context lasts one tick, so the deployment's own delays stay as they are.
+    """
+    context.config = _config(context).model_copy(update=dict.fromkeys(_DELAYS, 0.0))
 
 
 class _Sample(NamedTuple):

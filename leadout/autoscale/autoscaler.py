@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from leadout.autoscale.advisor import Advisor
+from leadout.autoscale.advisor import Advisor, remove_delays
 from leadout.autoscale.journal import ChangePublisher, Journal
 
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ class Autoscaler:
     def __call__(self, contexts: Mapping[Any, "AutoscalingContext"]) -> tuple[dict[Any, float], None]:
         """Return a replica count for each deployment id, and no state for Serve to keep."""
         try:
-            proposals = self._proposals({context.deployment_name: context for context in contexts.values()})
+            counts = self._counts_to_request(
+                {context.deployment_name: context for context in contexts.values()}
+            )
         except Exception:
             # Raising would stall the whole application's updates. Serve calls this up to ten times a second,
             # so only the first failure in a row is logged.
@@ -39,14 +41,18 @@ class Autoscaler:
             self._failing = True
             return {key: context.target_num_replicas for key, context in contexts.items()}, None
         self._failing = False
-        return {key: proposals[context.deployment_name] for key, context in contexts.items()}, None
+        return {key: counts[context.deployment_name] for key, context in contexts.items()}, None
 
-    def _proposals(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, float]:
+    def _counts_to_request(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, float]:
+        """Return the count to request for each deployment, by its name, and publish any change."""
         recommendations = self._advisor.advise(contexts)
         for change in self._journal.changes(contexts, recommendations):
             application = contexts[change["deployment"]].app_name or ""
             self._publisher.publish(application, change)
-        return {
-            name: self._advisor.proposal(contexts[name], recommendation)
-            for name, recommendation in recommendations.items()
-        }
+
+        counts = {}
+        for name, recommendation in recommendations.items():
+            if recommendation.skip_delay:
+                remove_delays(contexts[name])
+            counts[name] = self._advisor.count_to_request(contexts[name], recommendation.replicas)
+        return counts

@@ -23,7 +23,7 @@ class Recommendation(NamedTuple):
 
     replicas: int
     reason: str
-    overdue: bool = False  # it has waited out a delay already, so Serve must add none
+    skip_delay: bool = False  # it has waited out a delay already, so Serve must add none
 
 
 class ReplicaPool(NamedTuple):
@@ -92,7 +92,7 @@ def drafter_demand(drafting: float, capacity: float, depth: float) -> Demand:
     return Demand(0, "no requests")
 
 
-def targets_due(targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float) -> Recommendation:
+def targets_wanted(targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float) -> Recommendation:
     """The count of targets if they could have every GPU but those of the drafters' minimum."""
     available_gpus = max_gpus - drafters.min_replicas * drafters.gpus_per_replica
     reason = f"{targets.recommend().reason}; max_gpus is {max_gpus:g}"
@@ -100,26 +100,27 @@ def targets_due(targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float) ->
 
 
 def replica_counts(
-    targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float, overdue: bool = False
+    targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float, skip_delay: bool = False
 ) -> tuple[Recommendation, Recommendation]:
     """Recommend counts of targets and of drafters, within `max_gpus`. Targets come first.
 
     Each pool grows only into GPUs that the other has given up, so Serve may apply the two in either order.
-    `overdue` says that more targets have been due for a whole upscale delay.
+    `skip_delay` says that more targets have been wanted for a whole upscale delay. Drafters that are in their
+    way then stop at once, and the targets start without a second delay.
     """
-    due = targets_due(targets, drafters, max_gpus)
+    wanted = targets_wanted(targets, drafters, max_gpus)
     gpus_for_targets = max_gpus - drafters.desired * drafters.gpus_per_replica
     most_targets = max(targets.replicas_that_fit(gpus_for_targets), targets.desired, targets.min_replicas)
-    for_targets = Recommendation(min(due.replicas, most_targets), due.reason, overdue)
+    for_targets = Recommendation(min(wanted.replicas, most_targets), wanted.reason, skip_delay)
 
-    gpus_for_drafters = max_gpus - max(due.replicas, targets.desired) * targets.gpus_per_replica
+    gpus_for_drafters = max_gpus - max(wanted.replicas, targets.desired) * targets.gpus_per_replica
     most_drafters = max(drafters.replicas_that_fit(gpus_for_drafters), drafters.min_replicas)
     gpu_ceiling = Recommendation(most_drafters, f"targets come first within max_gpus {max_gpus:g}")
-    if overdue and most_drafters < drafters.desired:
-        return for_targets, gpu_ceiling._replace(overdue=True)
+    if skip_delay and most_drafters < drafters.desired:
+        return for_targets, gpu_ceiling._replace(skip_delay=True)
 
     # A target uses one drafter at a time, so any more would idle.
     target_ceiling = Recommendation(
-        due.replicas, f"{drafters.recommend().reason}; at most one for each target"
+        wanted.replicas, f"{drafters.recommend().reason}; at most one for each target"
     )
     return for_targets, drafters.recommend(target_ceiling, gpu_ceiling)

@@ -100,7 +100,7 @@ class LLM:
         forecast = self._engine.forecast()
         groups = []
         for prompt, params in zip(prompts, all_params, strict=True):
-            groups.append(self._admit(prompt, params, depth, forecast))
+            groups.append(self._build_replies(prompt, params, depth, forecast))
 
         errors = self._run({reply.request.id: reply for replies in groups for reply in replies}, progress)
 
@@ -110,17 +110,21 @@ class LLM:
             completions.append(build_completion(self._prompt_text(prompt), replies, errors, decode_token))
         return completions
 
-    def _admit(
+    def _build_replies(
         self, prompt: Prompt | ChatPrompt, params: SamplingParams, depth: int, forecast: Forecast | None
     ) -> list[Reply]:
-        """Build an empty reply for each choice of a prompt, with the policy's decision on its request."""
+        """Build an empty reply for each choice of a prompt, with the policy's decision on its request.
+
+        `depth` is the queue depth that the policy decides by: the number of choices in the whole batch.
+        """
         tokenized = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         replies = []
         for request in self._input_processor.requests(tokenized, params):
             arrival = Arrival(depth, len(request.prompt), request.max_tokens, params.block_size, forecast)
-            decided = request.decided(self._policy.decide(arrival))
+            decision = self._policy.decide(arrival)
+            request = request.with_decision(decision)
             parser = prompt.parser() if isinstance(prompt, ChatPrompt) else None
-            replies.append(Reply(decided, params, self._tokenizer, self._resolved.method, parser))
+            replies.append(Reply(request, params, self._tokenizer, self._resolved.method, parser))
         return replies
 
     def _prompt_text(self, prompt: Prompt | ChatPrompt) -> str | None:

@@ -81,7 +81,7 @@ class Reply:
 
     def set_decision(self, decision: Decision) -> None:
         """Record the decision of the target that admitted the request."""
-        self.request = self.request.decided(decision)
+        self.request = self.request.with_decision(decision)
         self.speculation.block_size = decision.block_size
         self.speculation.reason = decision.reason
 

@@ -69,8 +69,8 @@ class Request:
     prompt_logprobs: int | None = None
     prediction: Sequence[int] = ()  # tokens that the sender expects the reply to repeat
 
-    def decided(self, decision: Decision) -> "Request":
-        """This request, with the decision that was made at its admission."""
+    def with_decision(self, decision: Decision) -> "Request":
+        """Return a copy of this request that carries the policy's decision on whether it speculates."""
         return replace(self, decision=decision)
 
     def choices(self, n: int) -> list["Request"]:

@@ -30,7 +30,7 @@ def time_steps(settings: EngineSettings, example: Example) -> list[float]:
         prompt = example.tokens[:prompt_length]
         request = Request(prompt, min(max_tokens, max_model_len - prompt_length), example.sampling)
         decision = settings.policy("fixed").decide(Arrival(1, prompt_length, max_tokens, block_size, None))
-        step_seconds.append(_median_step_seconds(engine, request.decided(decision)))
+        step_seconds.append(_median_step_seconds(engine, request.with_decision(decision)))
     return step_seconds
 
 

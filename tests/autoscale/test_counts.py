@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leadout.autoscale.counts import Demand, ReplicaPool, drafter_demand, replica_counts, targets_due
+from leadout.autoscale.counts import Demand, ReplicaPool, drafter_demand, replica_counts, targets_wanted
 
 pools = st.builds(
     ReplicaPool,
@@ -18,8 +18,8 @@ pools = st.builds(
 
 
 @given(pools, pools, st.integers(8, 16) | st.just(math.inf), st.booleans())
-def test_counts_stay_within_the_bounds_and_the_gpus(targets, drafters, max_gpus, overdue):
-    for_targets, for_drafters = replica_counts(targets, drafters, max_gpus, overdue)
+def test_counts_stay_within_the_bounds_and_the_gpus(targets, drafters, max_gpus, skip_delay):
+    for_targets, for_drafters = replica_counts(targets, drafters, max_gpus, skip_delay)
     assert targets.min_replicas <= for_targets.replicas <= targets.max_replicas
     assert drafters.min_replicas <= for_drafters.replicas <= drafters.max_replicas
     assert (
@@ -30,9 +30,9 @@ def test_counts_stay_within_the_bounds_and_the_gpus(targets, drafters, max_gpus,
 
 @given(pools, pools, st.integers(8, 16))
 def test_drafters_above_their_minimum_never_keep_a_target_out(targets, drafters, max_gpus):
-    _, yielded = replica_counts(targets, drafters, max_gpus, overdue=True)
+    _, yielded = replica_counts(targets, drafters, max_gpus, skip_delay=True)
     for_targets, _ = replica_counts(targets, drafters._replace(desired=yielded.replicas), max_gpus)
-    assert for_targets.replicas == targets_due(targets, drafters, max_gpus).replicas
+    assert for_targets.replicas == targets_wanted(targets, drafters, max_gpus).replicas
 
 
 @given(pools)

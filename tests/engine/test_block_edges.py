@@ -147,7 +147,7 @@ def test_a_cancel_at_any_stage_followed_at_once_by_the_same_request(pair, block_
     engine = pair._engine
     drafter = engine.speculator.drafter
     (request,) = pair._input_processor.requests(PROMPT, EVERYTHING)
-    expected, request = steps_of(engine, request), request.decided(Decision(block_size, ""))
+    expected, request = steps_of(engine, request), request.with_decision(Decision(block_size, ""))
     for stage, reached in {
         "queued": lambda sequence: True,
         "in prefill": lambda sequence: sequence.cache.num_computed,

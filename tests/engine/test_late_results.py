@@ -91,7 +91,7 @@ def test_requests_that_come_end_are_cancelled_and_are_preempted_at_random(models
             request = coming.pop()
             outputs[request.id] = []
             engine.add(
-                request.decided(
+                request.with_decision(
                     Decision(chance.randint(0, largest_block), "", revisable=chance.random() < 0.3)
                 )
             )
@@ -127,7 +127,7 @@ def test_the_drafter_proposes_what_it_does_when_the_host_waits(models):
     for number, prompt in enumerate(prompts):
         for block_size, penalty in (largest_block, 1.0), (2, 1.5):
             params = replace(HOT, repetition_penalty=penalty, cache_salt=f"{number} {block_size}")
-            request = late._resolved.limits.admit(prompt, params).decided(Decision(block_size, ""))
+            request = late._resolved.limits.admit(prompt, params).with_decision(Decision(block_size, ""))
             steps = [
                 [(output.tokens, output.drafted) for output in run_all(llm._engine, [request])[request.id]]
                 for llm in (waiting, late)
@@ -139,7 +139,7 @@ def test_the_next_step_is_launched_before_the_last_is_collected(models):
     _, late, stream = models
     engine = late._engine
     params = replace(HOT, repetition_penalty=1.2, logprobs=1)
-    engine.add(late._resolved.limits.admit([1, 2, 3], params).decided(Decision(2, "")))
+    engine.add(late._resolved.limits.admit([1, 2, 3], params).with_decision(Decision(2, "")))
     engine.step()
     for _ in range(8):
         waits = stream.num_waits
@@ -173,7 +173,7 @@ def test_over_two_ranks(kind, family, tmp_path):
     with late_device(2) as stream, ranks(resolved) as (first_rank, _):
         engine = Engine.load(resolved, load=lambda *_: first_rank)
         plain = run_all(engine, requests)
-        speculated = run_all(engine, [request.decided(Decision(3, "")) for request in requests])
+        speculated = run_all(engine, [request.with_decision(Decision(3, "")) for request in requests])
     assert first_rank.stream is stream
     assert [transcript(outputs) for outputs in speculated.values()] == [
         transcript(outputs) for outputs in plain.values()
@@ -210,7 +210,7 @@ def test_the_gpu_back_end_waits_once_a_step(kind, family, tmp_path, monkeypatch)
 
     engine = llm._engine
     options = replace(HOT, repetition_penalty=1.2, logprobs=1, min_p=0.1, min_tokens=30, logit_bias={1: 1})
-    engine.add(llm._resolved.limits.admit([0] * 3, options).decided(Decision(2, "")))
+    engine.add(llm._resolved.limits.admit([0] * 3, options).with_decision(Decision(2, "")))
     engine.add(Request([0] * 4, 40, Sampling(1.0, 0, 1.0, 0), decision=Decision(2, "", revisable=True)))
     engine.step()
     stream.num_waits = 0

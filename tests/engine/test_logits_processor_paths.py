@@ -38,7 +38,7 @@ def replies(resolved, engine, block_size):
     results = {}
     for params in PLAIN, PROCESSED:
         (request,) = input_processor.requests(TOKENS, params)
-        engine.add(request.decided(Decision(block_size, "")))
+        engine.add(request.with_decision(Decision(block_size, "")))
         results[request.id] = [], []
     while engine.scheduler.depth:
         for name, step in engine.step().items():

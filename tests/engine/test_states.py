@@ -54,7 +54,7 @@ def changed(resolved, **settings):
 def serve(engine, requests, block_size=0):
     steps = {request.id: [] for request in requests}
     for request in requests:
-        engine.add(request.decided(Decision(block_size, "")))
+        engine.add(request.with_decision(Decision(block_size, "")))
     while engine.scheduler.depth:
         for request_id, step in engine.step().items():
             steps[request_id].append(step)

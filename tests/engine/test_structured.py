@@ -177,7 +177,7 @@ def test_a_stalled_grammar_holds_up_no_other_stream_and_a_killed_one_is_started_
             if step := engine.step().get(slow.id):
                 reply.add(step)
 
-    engine.add(slow.decided(Decision(4, "")))
+    engine.add(slow.with_decision(Decision(4, "")))
     run_until(lambda: reply.tokens)
     matchers = psutil.Process(llm._input_processor.matchers._server.pid).children()
     for sign in signal.SIGSTOP, signal.SIGKILL:

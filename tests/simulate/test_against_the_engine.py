@@ -68,7 +68,7 @@ def seconds_on_the_engine(system, requests, streams):
             arrival = Arrival(
                 engine.scheduler.depth + 1, prompt_tokens, reply_tokens, None, engine.forecast()
             )
-            engine.add(request.decided(system.policy.decide(arrival)))
+            engine.add(request.with_decision(system.policy.decide(arrival)))
         if not engine.scheduler.depth:
             return clock.now()
         engine.step()

@@ -58,7 +58,11 @@ def check_rope_and_cache(gpu: Gpu) -> str:
 
 
 def check_attention(gpu: Gpu) -> str:
-    """Check a batch that mixes prefill, verification and decoding."""
+    """Check attention against the reference, and that it is batch invariant.
+
+    The batch mixes prefill, verification and decoding. Parts of it are then run in batches of other shapes,
+    and must give the same bits.
+    """
     longest = NUM_KV_SPLITS * PARTITION_SIZE + 70  # so that a split has a second partition
     # (heads, the KV cache's dtype, the length of the sequence that decodes)
     layers = [
@@ -71,7 +75,8 @@ def check_attention(gpu: Gpu) -> str:
             layers += [(heads, torch.float16, longest), (heads, FLOAT8, longest)]
 
     errors = []
-    query_lengths = {0: 37, 1: 17, 2: 1}  # rows 0 to 36, 37 to 53, and 54
+    # {sequence: how many of its last tokens are queries}. These are rows 0 to 36, 37 to 53, and 54.
+    query_lengths = {0: 37, 1: 17, 2: 1}
     for heads, cache_dtype, decode_length in layers:
         dtype = torch.float32 if cache_dtype == torch.float32 else cases.narrow_dtype(gpu)
         qkv = heads.random_qkv(37, PARTITION_SIZE + 9, decode_length)
@@ -79,9 +84,12 @@ def check_attention(gpu: Gpu) -> str:
         reference = AttentionHarness(REFERENCE, qkv, heads.kv_heads, cache_dtype)
         batched = tested.attend(query_lengths, padding=3)
         errors.append(checked_error(batched, reference.attend(query_lengths, padding=3), TOLERANCE[dtype]))
+        # Sequence 1 verifies its 17 tokens with no other sequence in the batch.
         assert_same_bits(tested.attend({1: 17}), batched[37:54])
-        # In the batch, this token shared a tile with tokens that reach the next partition.
+        # The fifth of those tokens is decoded alone, as if the 12 after it did not exist yet. In the batch,
+        # it shared a tile with tokens that reach the next partition.
         assert_same_bits(tested.attend({1: 1}, skip_last=12), batched[41:42])
+        # The token that sequence 2 decoded is verified, as the second of two.
         assert_same_bits(tested.attend({2: 2})[1:], batched[54:55])
     return report_agreement(errors)
 
@@ -115,8 +123,15 @@ def check_sliding_windows(gpu: Gpu) -> str:
 
 
 def check_gated_delta(gpu: Gpu) -> str:
-    """Check one prefill, then that a rejected draft token, a replay and a snapshot all keep its bits."""
-    shape = DeltaShape(16, 48, 128, 128, 4) if cases.is_real(gpu) else DeltaShape(1, 2, 6, 5, 4)
+    """Check the Gated DeltaNet kernel against the reference, and that speculation does not change its output.
+
+    One prefill of 22 tokens gives the expected rows. The same tokens are then run over several passes, with
+    a rejected draft token, replays of accepted ones and a start from a snapshot, and must give the same bits.
+    """
+    if cases.is_real(gpu):
+        shape = DeltaShape(key_heads=16, value_heads=48, key_size=128, value_size=128, conv_kernel_size=4)
+    else:
+        shape = DeltaShape(key_heads=1, value_heads=2, key_size=6, value_size=5, conv_kernel_size=4)
     x = torch.randn(23, shape.channels + 2 * shape.value_heads)
     rejected = x[22:]
     tested = DeltaHarness(GpuKernels(gpu, torch.float32), shape)

@@ -7,12 +7,18 @@ from typing import Any
 from ray.serve import autoscaling_policy as serve
 from ray.serve.config import AutoscalingContext
 
-from leadout.autoscale.advisor import Advisor
+from leadout.autoscale.advisor import Advisor, remove_delays
 from leadout.autoscale.journal import Change, Journal
 from leadout.tools.simulate.system import System
 
 
-class Controller:
+class SimulatedServeController:
+    """Decides the replica counts of a simulation, as Serve's controller does those of a cluster.
+
+    The simulation calls `tick` every `interval` seconds, and starts or stops replicas to match
+    `desired_replicas`. `changes` collects what the autoscaler's journal records.
+    """
+
     def __init__(self, system: System) -> None:
         self.interval = system.scaling["Target"].metrics_interval_s
         self.changes: list[Change] = []
@@ -36,16 +42,18 @@ class Controller:
         advice = self._advisor.advise(contexts)
         self.changes += self._journal.changes(contexts, advice)
         for name, context in contexts.items():
-            proposed = self._advisor.proposal(context, advice[name])
-            self.desired_replicas[name] = self._apply_serve_rules(name, context, proposed, now)
+            if advice[name].skip_delay:
+                remove_delays(context)
+            requested = self._advisor.count_to_request(context, advice[name].replicas)
+            self.desired_replicas[name] = self._apply_serve_rules(name, context, requested, now)
 
-    def _apply_serve_rules(self, name: str, context: Any, proposed: float, now: float) -> int:
-        """Turn the autoscaler's proposal into a replica count, as Serve does after it calls a policy."""
+    def _apply_serve_rules(self, name: str, context: Any, requested: float, now: float) -> int:
+        """Apply Serve's scaling factors, delays and bounds to the count that the autoscaler requests."""
         config = context.config or self._scaling[name]
         num_running = context.current_num_replicas
         count = serve._get_cold_start_scale_up_replicas(context)
         if not count:
-            count = serve._apply_scaling_factors(proposed, num_running, config)
+            count = serve._apply_scaling_factors(requested, num_running, config)
         if num_running or not count:  # Serve does not delay scaling up from zero
             current = self.desired_replicas[name]
             count, _ = serve._apply_delay_logic(max(count, 0), current, config, self._delay_states[name], now)

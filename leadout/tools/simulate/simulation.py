@@ -12,7 +12,7 @@ from typing import NamedTuple
 from leadout.errors import LeadoutError
 from leadout.policy.routing import LoadTable
 from leadout.tools.simulate.cached_planner import CachedPlanner
-from leadout.tools.simulate.controller import Controller
+from leadout.tools.simulate.controller import SimulatedServeController
 from leadout.tools.simulate.system import System
 from leadout.tools.simulate.target import SimulatedTarget
 from leadout.tools.simulate.trace import TraceRequest
@@ -34,7 +34,7 @@ class Simulation:
             raise LeadoutError(
                 f"a request has {longest} tokens, and the profile's KV cache holds {system.profile.kv_tokens}"
             )
-        self.controller = Controller(system)
+        self.controller = SimulatedServeController(system)
         self.now = 0.0
         self.num_generated_tokens = 0
         self.num_refused = 0
