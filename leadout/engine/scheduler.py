@@ -105,14 +105,13 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out for good. The result of any step that it has in flight will be dropped."""
-        if sequence.is_removed:
-            return
         sequence.is_removed = True
         self._grammars.release(sequence)
         if sequence in self.running:
             self._evict(sequence)
-        else:
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
+            self._pool.free(sequence.cache)  # which holds pages only if Ctrl-C interrupted its admission
 
     def _reserve_for_running(self, may_preempt: bool) -> bool:
         """Reserve each running sequence's next position. False if that would take a preemption, and may not.
@@ -147,8 +146,8 @@ class Scheduler:
             if not sequence.num_generated:
                 sequence.num_reused = sequence.cache.num_computed
             sequence.row = self._free_rows.pop()
-            self._grammars.start(sequence)
             self.running.append(self.waiting.popleft())
+            self._grammars.start(sequence)
             num_tokens += sequence.num_uncomputed
 
     def _divide_budget(self) -> list[ScheduledSequence]:

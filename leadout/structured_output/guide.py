@@ -5,7 +5,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from leadout.structured_output.matcher_pool import MatcherPool
-from leadout.structured_output.protocol import MaskRequest, receive_masks, summarize_error
+from leadout.structured_output.protocol import START_FAILURE, MaskRequest, receive_masks, summarize_error
 
 _RESPONSE_LIMIT_S = 5.0  # of CPU time, after which a grammar has failed
 
@@ -73,7 +73,7 @@ class Guide:
         try:
             self.connection = self._matchers.start_matcher(self._grammar, first_request, _RESPONSE_LIMIT_S)
         except OSError as error:
-            self._fail(f"its process could not be started: {error.strerror}")
+            self._fail(f"{START_FAILURE}: {error.strerror}")
             return
         self.num_unanswered = 1
         self.asked_at = time.monotonic()

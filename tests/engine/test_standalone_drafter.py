@@ -93,3 +93,20 @@ def test_a_probe_prefills_only_the_tail_and_changes_no_later_draft(model):
     assert model.propose([request_for([*tokens, 5])]) == [afresh(model, [*tokens, 5])]
     model.release("a")
     assert model.pages.pool.used == 0
+
+
+def test_a_block_is_no_larger_than_the_drafter_was_built_for(model):
+    """In a rolling restart, a Target may have a larger `num_speculative_tokens`."""
+    (draft,) = model.propose([request_for([1, 2], size=40)])
+    assert len(draft.tokens) == 8
+    assert len(list(model.draft_ahead(["a"]))) == 9
+    model.release("a")
+
+
+def test_it_does_not_draft_ahead_for_a_request_whose_cache_has_gone(model):
+    model.propose([request_for([3] * 90)])
+    model.propose([request_for([4] * 90, request="b")])
+    model.release("b")
+    assert list(model.draft_ahead(["a"])) == []
+    model.release("a")
+    assert model.pages.pool.used == 0

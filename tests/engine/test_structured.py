@@ -56,7 +56,7 @@ def llm(tmp_path_factory):
 
 @pytest.fixture
 def patient(monkeypatch):
-    """So that what is guessed does not depend on how busy the machine is."""
+    """So that what is drafted does not depend on how busy the machine is."""
     monkeypatch.setattr(grammars, "_MIN_WAIT_S", 60)
     monkeypatch.setattr(grammars, "_MIN_WAIT_ALONE_S", 60)
 
@@ -85,12 +85,12 @@ def test_choices_regexes_and_objects(llm, seed, choices):
     assert isinstance(json.loads(anything.text), dict)
 
 
-def test_forced_tokens_are_guesses_that_cost_no_drafting(llm, patient):
+def test_forced_tokens_are_draft_tokens_that_cost_no_drafting(llm, patient):
     drafter = script_of(llm)
     drafter.tokens, drafter.asked = [1], 0
     (reply,) = llm.generate("Hi", held_to(block_size=8, choice=["x" * 27]))
     assert (reply.speculation.steps, reply.speculation.accepted, drafter.asked) == (3, 24, 0)
-    # After a guess that is allowed, what the grammar forces replaces those that are not.
+    # After a draft token that is allowed, what the grammar forces replaces those that are not.
     drafter.tokens = llm._tokenizer.encode("a")
     (reply,) = llm.generate(
         "Hi", replace(held_to(block_size=8, regex="[ab]{2}forced"), logit_bias={drafter.tokens[0]: 99})
@@ -155,7 +155,7 @@ def test_a_grammar_that_fails_mid_reply_fails_only_its_own_request(llm, monkeypa
     assert llm._engine.pool.used == 0
 
 
-def test_a_guess_that_breaks_the_grammar_does_not_fail_the_reply(llm, monkeypatch, patient):
+def test_a_draft_token_that_breaks_the_grammar_does_not_fail_the_reply(llm, monkeypatch, patient):
     monkeypatch.setattr(guide, "_RESPONSE_LIMIT_S", 0.2)
     script_of(llm).tokens = trap = llm._tokenizer.encode("x")
     params = held_to(block_size=4, regex="[ab]{6}|[ab]x((a{1000}){1000}){1000}")

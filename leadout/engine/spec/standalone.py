@@ -98,11 +98,13 @@ class StandaloneDrafter:
         old_length = len(sequence.tokens)
         new_tokens = request.tokens[old_length:]
         sequence.tokens += new_tokens
+        # In a rolling restart, a Target may ask for a larger block than this drafter has room for.
+        block_size = min(request.block_size, self._batch.largest_block)
         proposal = ProposalRequest(
             sequence,
             request.start,
             request.end,
-            request.block_size,
+            block_size,
             request.thresholds,
             skips_prefix=request.skips_prefix,
         )
@@ -126,8 +128,13 @@ class StandaloneDrafter:
         return proposal
 
     def _can_go_on(self, proposal: ProposalRequest) -> bool:
-        """Whether a block has been drafted, and its sequence is still on the device."""
-        return proposal.num_drafted > 0 and proposal.sequence.is_uploaded and not proposal.skips_prefix
+        """Whether a block has been drafted, and its sequence has lost neither its row nor its cache since."""
+        sequence = proposal.sequence
+        if not proposal.num_drafted or proposal.skips_prefix:
+            return False
+        if not sequence.is_uploaded or sequence.draft.cache is None:
+            return False
+        return self.pages.computed_end(sequence) >= len(sequence.tokens) - 1
 
     def _assign_row(self, sequence: Sequence) -> None:
         if sequence not in self._in_batch:

@@ -24,6 +24,7 @@ class InputBatch:
     def __init__(self, stream: Stream, settings: EngineSettings, max_model_len: int) -> None:
         self.stream = stream
         self.max_model_len = max_model_len
+        self.largest_block = settings.largest_block
         self.num_rows = min(settings.max_num_seqs, settings.token_budget)
         max_draft_tokens = 2 * settings.largest_block + 2  # a block, and one that is drafted ahead
 
