@@ -74,6 +74,7 @@ class Body(JsonObject):
 
     @classmethod
     def _explain(cls, error: ValidationError, raw: bytes) -> InvalidRequestError:
+        """Turn pydantic's error into an InvalidRequestError that names the one field most likely at fault."""
         # A union reports each of its branches. The one that got furthest is the one that was meant.
         faults = error.errors(include_url=False, include_input=False)
         fault = max(faults, key=lambda fault: len(fault["loc"]))

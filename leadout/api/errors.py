@@ -53,6 +53,7 @@ class ApiError:
 
     @classmethod
     def from_exception(cls, error: Exception) -> "ApiError":
+        """Choose the HTTP status for an exception. An unexpected one is a 500 that hides its message."""
         match error:
             case UnknownModelError():
                 return cls(404, str(error), error.param, "model_not_found")
@@ -81,7 +82,7 @@ class ApiError:
         return {"error": error}
 
     def anthropic_body(self) -> dict[str, Any]:
-        """Anthropic's errors have no `param` or `code`, so the message has to carry both."""
+        """Return the error in Anthropic's shape. That has no `param` or `code`, so the message has both."""
         message = self.message
         if self.param and self.param not in message:
             message = f"{self.param}: {message}"

@@ -79,6 +79,7 @@ class Generation:
         self._changed.set()
 
     async def _follow_backend(self, index: int) -> None:
+        """Run choice `index` on the backend, and feed its events to its reply until that finishes."""
         reply = self._replies[index]
         request = replace(reply.request, id=f"{self._stats.id}-{index}")
         stream = self._backend.generate(request, self._block_size, refusable=index == 0)

@@ -32,6 +32,8 @@ _STREAM_HEADERS = [
 
 @dataclass(frozen=True)
 class _PreparedRequest:
+    """A parsed and tokenized request, with an empty reply for each choice, and its response's writer."""
+
     request: GenerationRequest
     replies: list[Reply]
     writer: ResponseWriter
@@ -51,6 +53,7 @@ class GenerationHandler(Response):
         self._streaming_writer: ResponseWriter | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one request. An error after a stream has begun is sent as the stream's last event."""
         try:
             with RequestStats(self._service.metrics) as stats:
                 raw = await self._body_type.read(Request(scope, receive).stream())
@@ -104,6 +107,7 @@ class GenerationHandler(Response):
         return body
 
     async def _send_stream(self, generation: Generation, prepared: _PreparedRequest, send: Send) -> bytes:
+        """Stream a generation's events, with keep-alives in the pauses. Returns the last part, unsent."""
         writer = prepared.writer
         interval_s = self._service.keep_alive_interval_s
         has_prompt_logprobs = prepared.request.params.prompt_logprobs is not None
@@ -125,7 +129,10 @@ class GenerationHandler(Response):
 
 
 async def _encode(write: Callable[[], str], on_thread: bool) -> bytes:
-    """Call a writer. Logprobs can run to millions of entries, which would hold up the other streams."""
+    """Call a writer, on another thread if `on_thread`, and return its text as bytes.
+
+    Logprobs can run to millions of entries, and writing those on the event loop would hold up other streams.
+    """
     text = await asyncio.to_thread(write) if on_thread else write()
     return text.encode()
 

@@ -139,6 +139,7 @@ class Metrics:
         return family
 
     def _gauges(self, status: Mapping[str, Any]) -> Iterator[Metric]:
+        """Yield the gauges of the whole system, computed from the body of /status."""
         targets = status["targets"]
         running = sum(target["running"] for target in targets)
         yield self._gauge("num_requests_running", "Requests in the targets' batches.", running)

@@ -69,7 +69,10 @@ class Preprocessor:
         return replies
 
     def _with_infill_end_tokens(self, request: GenerationRequest) -> SamplingParams:
-        """The request's options. An infill also ends at tokens that the model's config may not list."""
+        """Return the request's options, with the infill end tokens as stop tokens if it has a `suffix`.
+
+        The model's config may not list those among its EOS tokens.
+        """
         params = request.params
         if not any(isinstance(prompt, RawPrompt) and prompt.suffix for prompt in request.prompts):
             return params

@@ -92,6 +92,7 @@ class _ChoiceStats:
         self._num_tokens = 0
 
     def record(self, output: EngineOutput) -> None:
+        """Count an engine output in the metrics, after the choice's reply has taken it."""
         now = time.monotonic()
         num_new_tokens = len(self.reply.tokens) - self._num_tokens  # none beyond a stop string
         self._metrics.generation_tokens.inc(num_new_tokens)

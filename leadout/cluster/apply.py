@@ -78,6 +78,10 @@ class ApplyCommand:
         self._report_result(config)
 
     def _update(self, config: Config, running: RunningApplication) -> None:
+        """Report what a config changes in the running application, and submit it unless this is a dry run.
+
+        It asks first if that would cause an outage or revoke an API key.
+        """
         for line in running.changes(config) or ["Nothing in the application changes."]:
             self._progress.report(line)
         old_keys = load_api_keys()

@@ -15,6 +15,8 @@ _TIMEOUT_S = 10
 
 
 class Endpoint(NamedTuple):
+    """The address of the application's HTTP proxy, and whether this machine can reach it."""
+
     host: str
     port: int
     route_prefix: str  # with no slash at its end

@@ -160,6 +160,7 @@ def _resource_limits(ray_resources: dict[str, int], size: PodSize) -> dict[str, 
 
 
 def _pod_spec(plan: ClusterPlan, options: KubeRayOptions, limits: dict[str, str]) -> Tree:
+    """Build the spec of a pod with one Ray container, whose resource requests equal its `limits`."""
     shared_memory = {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_GIB}Gi"}
     volumes = [{"name": "shared-mem", "emptyDir": shared_memory}]
     mounts = [{"name": "shared-mem", "mountPath": "/dev/shm"}]

@@ -53,7 +53,10 @@ class ClusterPlan:
     """A config placed for a cluster that does not exist yet, with the head and the workers that it needs."""
 
     def __init__(self, config: Config, grace_period_s: int | None = None) -> None:
-        """`grace_period_s` is how long a container gets to stop. By default it follows the drain limit."""
+        """Place a config, and plan its nodes.
+
+        `grace_period_s` is how long a container gets to stop. By default it follows the drain limit.
+        """
         _refuse_secrets(config)
         self.config = place(config, config.max_gpus or 1)
         self.config.http_options["host"] = "0.0.0.0"

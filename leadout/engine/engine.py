@@ -100,12 +100,12 @@ class Engine:
         return self.speculator.sizer.forecast(self._settings.max_num_seqs) if self.speculator else None
 
     def reset_drafter(self) -> None:
-        """Note that the `DraftClient` now reaches a drafter that has seen nothing."""
+        """Forget what the remote drafter had cached, because another process has replaced it."""
         if self.speculator:
             self.speculator.reset_drafter(self.scheduler.running)
 
     def longest_step(self) -> float:
-        """Seconds that a step could take with the requests now running, by the timed costs."""
+        """Estimate the most seconds that one step could take with the requests now running."""
         running = list(self.scheduler.running)  # a copy, since another thread reads this
         lengths = [len(sequence.tokens) for sequence in running]
         tokens = self._settings.token_budget + len(lengths) * self._settings.largest_block
@@ -125,6 +125,7 @@ class Engine:
         return self._runner.num_in_flight > may_stay
 
     def _report(self, step: StepOutput) -> dict[str, EngineOutput]:
+        """Return a committed step's outputs by request id, and forget the requests that it finished."""
         outputs = {}
         for output in step.sequences:
             request_id = output.scheduled.sequence.request.id
@@ -135,7 +136,7 @@ class Engine:
         return outputs
 
     def _engine_output(self, output: SequenceOutput, step: StepOutput) -> EngineOutput:
-        """A sequence's new tokens, with what it has held since its last output."""
+        """Build a sequence's output for one step. Prompt logprobs and preemptions are reported only once."""
         scheduled = output.scheduled
         sequence = scheduled.sequence
         assert sequence.start_time is not None

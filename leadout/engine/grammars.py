@@ -20,7 +20,7 @@ class GrammarManager:
     """Starts a `Guide` for each sequence that has a grammar, and waits a bounded time for their masks."""
 
     def __init__(self, matchers: MatcherPool | None, largest_block: int, costs: CostCurve) -> None:
-        """`costs` are those of the target's passes."""
+        """Start with no guides. `costs` are the target's, and set how long a step waits for a mask."""
         self._costs = costs
         self._matchers = matchers
         self._largest_block = largest_block
@@ -41,7 +41,7 @@ class GrammarManager:
         self.guides[sequence] = sequence.guide
 
     def wait_for_masks(self, num_running: int) -> None:
-        """Give the grammars a moment to say what may come next. One that has not said has no `masks`."""
+        """Wait briefly for the mask of each grammar's next token. A guide that is late has no `masks`."""
         if not self.guides:
             return
         pass_s = self._costs.seconds(num_running)
@@ -55,7 +55,7 @@ class GrammarManager:
             wait(pending, _MIN_WAIT_ALONE_S)
 
     def check_drafts(self, drafts: dict[ScheduledSequence, list[int]]) -> None:
-        """Have each grammar cut a draft where it would refuse it, and add what is then forced.
+        """Have each grammar cut a block at the first token that it refuses, and append any that it forces.
 
         The result is each guide's `tokens`, which stay empty if it does not answer in time.
         """
@@ -75,10 +75,14 @@ class GrammarManager:
             guide.close()
 
     def _pending(self) -> list[Guide]:
+        """Return the guides that are waiting for a response from their matcher process."""
         return [guide for guide in self.guides.values() if guide.num_unanswered]
 
     def _receive(self) -> None:
-        """Read responses until the wait is over. It counts from the asking, so a slow one delays one step."""
+        """Read the matchers' responses until all have come, or the wait is over.
+
+        The wait counts from when the latest request was sent, so one slow response delays only one step.
+        """
         while pending := self._pending():
             deadline = max(guide.asked_at for guide in pending) + self._wait_s
             connections = [guide.connection for guide in pending if guide.connection]

@@ -87,7 +87,7 @@ class InputProcessor:
         return tuple(sorted(sequences))
 
     def _encode_prediction(self, text: str) -> tuple[int, ...]:
-        """Tokenize as much of a prediction as the context could hold. It is only a hint, so the rest goes."""
+        """Tokenize as much of a prediction as the context could hold, and drop the rest."""
         context = self.limits.context
         tokens = self._encode(text[: context * _MAX_CHARACTERS_PER_TOKEN], "prediction")
         return tuple(token for token in tokens[:context] if token < self.limits.vocabulary)

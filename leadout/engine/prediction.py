@@ -3,13 +3,16 @@
 from leadout.engine.request import Request
 
 MIN_BLOCK_SIZE = 8  # a prediction's blocks may be this long even if a drafter's are shorter, or there is none
-EXTRA_TOKENS_PER_STEP = 32  # in all, by which they may be longer than a drafter's
+EXTRA_TOKENS_PER_STEP = 32  # by how many tokens a step's predicted blocks, together, may exceed a drafter's
 
-_MATCH_LENGTHS = range(8, 1, -1)  # of the reply's end, by which its place is found again
+_MATCH_LENGTHS = range(8, 1, -1)  # of the n-grams that find the reply's position again, longest first
 
 
 class PredictionCursor:
-    """Where the reply has come to in the predicted text. After an edit it looks for its place again."""
+    """Tracks the reply's position in the predicted tokens, and proposes those that come next.
+
+    Where the reply departs from the prediction, an n-gram search finds the position again.
+    """
 
     def __init__(self, request: Request) -> None:
         self._prediction = request.prediction
@@ -34,7 +37,10 @@ class PredictionCursor:
         return list(self._prediction[self._position : self._position + size])
 
     def _find_place(self, reply_end: list[int]) -> None:
-        """Move to the longest match of the reply's end: the next one if there is one, or else the last."""
+        """Move the cursor to just after the longest match of the reply's last tokens, if there is one.
+
+        Of several such matches it takes the first ahead of the cursor, or else the last in the prediction.
+        """
         ending = _as_text(reply_end)
         for length in _MATCH_LENGTHS:
             if length > len(ending):
@@ -59,5 +65,5 @@ def prediction_block_size(request: Request, largest_block: int) -> int:
 
 
 def _as_text(tokens: list[int]) -> str:
-    """One character for each token, because `str.find` is fast."""
+    """Encode tokens as a string with one character for each, so that the fast `str.find` can search them."""
     return "".join(map(chr, tokens))

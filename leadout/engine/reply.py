@@ -124,6 +124,7 @@ class Reply:
         return self._cut_at_stop_string(self._detokenizer.add(token))
 
     def _cut_at_stop_string(self, text: str) -> str:
+        """Return the text that the stop checker releases. Stop strings count only after `min_tokens`."""
         if len(self.tokens) <= self._params.min_tokens:
             return text
         text = self._stop_checker.add(text)

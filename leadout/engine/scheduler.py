@@ -22,7 +22,9 @@ from leadout.kernels.constants import PAGE_SIZE
 
 
 class Scheduler:
-    """First come, first served. When pages run out the newest sequence is preempted, and recomputed later.
+    """Plans each step, first come, first served, and commits its results to the sequences and their pages.
+
+    When pages run out, the newest running sequence is preempted, and recomputed later.
 
     While a step is in flight, it reserves pages as if all of that step's draft tokens will be accepted.
     """
@@ -36,7 +38,11 @@ class Scheduler:
         clock: Callable[[], float],
         overlaps_steps: bool,
     ) -> None:
-        """Without `overlaps_steps`, every step is committed before the next is scheduled."""
+        """Start with no sequences.
+
+        With `overlaps_steps`, a step may be scheduled while the one before is still in flight, as in vLLM's
+        async scheduling. Without it, every step is committed before the next is scheduled.
+        """
         self._pool = pool
         self._grammars = grammars
         self._speculator = speculator
@@ -114,9 +120,10 @@ class Scheduler:
             self._pool.free(sequence.cache)  # which holds pages only if Ctrl-C interrupted its admission
 
     def _reserve_for_running(self, may_preempt: bool) -> bool:
-        """Reserve each running sequence's next position. False if that would take a preemption, and may not.
+        """Reserve pages for each running sequence's next position, preempting the newest if they run out.
 
-        Nothing is preempted while a step is in flight, since its rejected draft tokens may free enough pages.
+        Returns False if pages ran out and `may_preempt` is false. That is so while a step is in flight, since
+        its rejected draft tokens may free enough pages.
         """
         placed = 0
         while placed < len(self.running):
@@ -131,7 +138,11 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
-        """Start waiting sequences. Each needs room for its whole prompt, so that no prefill is wasted."""
+        """Move waiting sequences to `running`, while there are rows, token budget and pages for them.
+
+        Each starts from its longest cached prefix. It needs pages for its whole prompt, so that no prefill is
+        wasted.
+        """
         self._is_short_of_pages = False
         num_tokens = sum(sequence.num_uncomputed for sequence in self.running) if self.waiting else 0
         while self.waiting and self._free_rows and num_tokens < self._token_budget:
@@ -151,7 +162,10 @@ class Scheduler:
             num_tokens += sequence.num_uncomputed
 
     def _divide_budget(self) -> list[ScheduledSequence]:
-        """Give each running sequence one token, and the rest of the budget to prompts in their order."""
+        """Divide the token budget: one token for each running sequence, and the rest to prompts in order.
+
+        Returns the prefill chunks, then the decodes. A decode whose grammar has no mask yet is left out.
+        """
         self._grammars.wait_for_masks(len(self.running))
         prefills = []
         decodes = []
@@ -173,7 +187,7 @@ class Scheduler:
         return prefills + decodes
 
     def _schedule_predictions(self, plan: StepPlan) -> None:
-        """Give a block to each sequence whose reply is following its prediction."""
+        """Take draft tokens from the request's `prediction`, for each decode whose reply is following it."""
         spare = EXTRA_TOKENS_PER_STEP
         for scheduled in plan.scheduled:
             sequence = scheduled.sequence
@@ -194,7 +208,10 @@ class Scheduler:
                 spare -= max(size - self._largest_block, 0)
 
     def _schedule_drafts(self, speculator: Speculator, plan: StepPlan) -> None:
-        """Add draft tokens and the drafter's prefill. Both take only free pages, and never preempt."""
+        """Add draft tokens and the drafter's prefill to the plan, and reserve their pages.
+
+        They never preempt a sequence. A proposal for which the drafter has no pages is dropped.
+        """
         for scheduled in plan.decodes:
             if not scheduled.predicted_tokens:
                 wanted = speculator.sizer.max_block_size(scheduled.sequence)
@@ -222,6 +239,10 @@ class Scheduler:
         return size
 
     def _commit_sequence(self, output: SequenceOutput) -> None:
+        """Append one sequence's new tokens, and bring its KV cache, the drafter's and its grammar up to date.
+
+        It also cuts `output.tokens` at the end of the reply, and sets `output.finish_reason`.
+        """
         scheduled = output.scheduled
         sequence = scheduled.sequence
         sequence.prompt_logprobs += output.prompt_logprobs
@@ -243,6 +264,7 @@ class Scheduler:
             sequence.guide.advance(output.tokens)
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Free a running sequence's pages, and put it at the front of the queue to be recomputed."""
         self._evict(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
@@ -259,7 +281,7 @@ class Scheduler:
         sequence.is_uploaded = False
 
     def _flush_to_drafter(self, speculator: Speculator, sequence: Sequence) -> None:
-        """Let the drafter prefill what it could not get again once the sequence's row is reused."""
+        """Have the drafter prefill a leaving sequence's buffered hidden states, before its row is reused."""
         drafter = self._drafter
         request = speculator.sizer.prefill.last_request(sequence) if speculator.sizer.prefill else None
         if drafter is None or request is None:
@@ -269,6 +291,7 @@ class Scheduler:
 
 
 def _prefill_chunk(sequence: Sequence, size: int) -> ScheduledSequence:
+    """Schedule the next `size` uncomputed tokens of a sequence. Only its last chunk samples a token."""
     start = sequence.cache.num_computed
     scheduled = ScheduledSequence(sequence, False, start, size, samples_token=size == sequence.num_uncomputed)
     if sequence.scores_prompt:  # less any tokens that were scored before a preemption
@@ -277,7 +300,11 @@ def _prefill_chunk(sequence: Sequence, size: int) -> ScheduledSequence:
 
 
 def _wait_for_host_tokens(plan: StepPlan) -> None:
-    """For a drafter that needs the host's tokens: while it is in use, no step is launched ahead."""
+    """Adapt a plan to a drafter that can draft only from tokens that the host has seen.
+
+    If a sequence drafts in this step or is about to, the next step may not overlap this one. A sequence that
+    already has a step in flight loses its proposal.
+    """
     for scheduled in plan.scheduled:
         sequence = scheduled.sequence
         drafts_now = scheduled.proposal is not None and scheduled.proposal.block_size > 0

@@ -11,7 +11,7 @@ from leadout.structured_output.guide import Guide
 
 @dataclass(slots=True)
 class DraftState:
-    """What speculation remembers of a sequence."""
+    """The state of speculation for one sequence: the drafter's progress, its n-gram match and its biases."""
 
     # How far the drafter has come.
     num_seen: int | None = None  # tokens that it has prefilled, once that has been looked up
@@ -21,8 +21,8 @@ class DraftState:
     # Its cache, if it has one in this process.
     cache: SequenceCache | None = None
     position_offset: int = 0  # token i is at position i - position_offset of `cache`
-    # Set while the drafter is launched on tokens that the host has not seen. Once it has seen them, the cache
-    # reaches this far beyond them.
+    # Set while the drafter is launched on tokens that the host has not seen. Once the host has seen them,
+    # `cache` is computed up to the sequence's length plus this.
     pending_offset: int | None = None
 
     # The target's hidden states are buffered from this position on, for a drafter that reads them.
@@ -85,16 +85,17 @@ class Sequence:
 
     @property
     def num_uncomputed(self) -> int:
-        """The tokens that the target has yet to be launched on, apart from draft tokens."""
+        """How many tokens the target has yet to be launched on, apart from draft tokens."""
         return 1 if self.num_unseen else len(self.tokens) - self.cache.num_computed
 
     @property
     def is_decoding(self) -> bool:
+        """Whether prefill is over, so that the next pass takes only the newest token and any draft tokens."""
         return self.min_generated > 0 and self.num_uncomputed == 1
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether it still owes the logprobs of its prompt."""
+        """Whether the request wants `prompt_logprobs`, and the prefill that computes them is not over."""
         return self.request.prompt_logprobs is not None and self.min_generated == 0
 
     def append(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:

@@ -36,7 +36,7 @@ class ProposalRequest:
     # Filled in by the proposer. The lists are empty until the host has seen the draft.
     num_drafted: int = 0
     tokens: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)  # from 0 to 1; the planner learns their worth
+    confidences: list[float] = field(default_factory=list)  # the drafter's own, from 0 to 1, for each token
 
     @property
     def is_unread(self) -> bool:
@@ -44,7 +44,10 @@ class ProposalRequest:
         return len(self.tokens) < self.num_drafted
 
     def read(self, draft_token_ids: np.ndarray, draft_confidences: np.ndarray) -> None:
-        """Take its unread draft tokens from downloads of those fields of `SequenceState`."""
+        """Append the draft tokens and confidences that the host has not seen yet.
+
+        The arguments are downloads of the `SequenceState` fields of the same names, [rows, draft tokens].
+        """
         unread = slice(len(self.tokens), self.num_drafted)
         self.tokens += draft_token_ids[self.sequence.row, unread].tolist()
         self.confidences += draft_confidences[self.sequence.row, unread].tolist()
@@ -57,17 +60,17 @@ class ScheduledSequence:
     sequence: Sequence
     is_decode: bool
     start: int  # its first position. For a decode with a step in flight, the device has moved on from here.
-    num_tokens: int  # of that chunk, or 1 for a decode
+    num_tokens: int  # of the prefill chunk, or 1 for a decode
     samples_token: bool  # false for a chunk that stops short of the prompt's end
     tokens_to_score: list[int] = field(default_factory=list)  # prompt tokens whose logprobs the chunk gives
 
-    max_draft_tokens: int = 0  # that pages are reserved for
+    max_draft_tokens: int = 0  # how many draft tokens the target's pages are reserved for
     num_draft_tokens: int = 0  # to verify. The device may find fewer to copy, or have room for fewer.
     draft_source: DraftSource = DraftSource.DRAFTER
     proposal: ProposalRequest | None = None
     predicted_tokens: list[int] = field(default_factory=list)  # the block, if it comes from the prediction
-    could_copy: bool = False  # the planner weighed copying, so the result is used to grade the copy
-    captures_hidden_states: bool = False
+    could_copy: bool = False  # the planner considered n-gram drafting, so the result grades its tokens too
+    captures_hidden_states: bool = False  # the target's hidden states are to be buffered for the drafter
 
     @property
     def end(self) -> int:
@@ -86,7 +89,7 @@ class ScheduledSequence:
 
     @property
     def num_samples(self) -> int:
-        """Its rows of logits."""
+        """The rows of logits that it needs: one for each prompt token to score, and for each new token."""
         return len(self.tokens_to_score) + self.max_new_tokens
 
 

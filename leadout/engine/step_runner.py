@@ -42,7 +42,10 @@ class StepRunner:
         speculator: Speculator | None,
         observer: HiddenStateObserver | None = None,
     ) -> None:
-        """The `observer` sees the hidden states of every token that the target computes and keeps."""
+        """Start with no step in flight. `costs` are the target's, and each of its passes updates them.
+
+        An `observer` is given the hidden states of every token that the target computes and keeps.
+        """
         self._target = target
         self._batch = batch
         self._stream = batch.stream
@@ -65,7 +68,11 @@ class StepRunner:
         return self._in_flight[-1].output.plan if self._in_flight else None
 
     def launch(self, plan: StepPlan) -> None:
-        """Queue a step behind any that is in flight. It settles each block's `num_draft_tokens`."""
+        """Queue a step behind any that is in flight: draft, verify, accept, and download the results.
+
+        It sets each `num_draft_tokens` in `plan` to its final value, since a drafter may give fewer tokens
+        than were planned.
+        """
         output = StepOutput(plan)
         for scheduled in plan.scheduled:
             if not scheduled.sequence.is_uploaded:
@@ -116,6 +123,8 @@ class StepRunner:
     def _upload_host_drafts(self, plan: StepPlan, guided_blocks: dict[ScheduledSequence, list[int]]) -> None:
         """Upload the blocks that the host decides: those from predictions, and those that a grammar checks.
 
+        `guided_blocks` has the proposed draft tokens of the sequences that have a grammar.
+
         A grammar cuts a block to what it allows, and adds what it then forces.
         """
         decodes = plan.decodes
@@ -147,16 +156,19 @@ class StepRunner:
         self._stream.submit(self._accept)
 
     def _accept(self) -> None:
+        """Append the target's samples to each sequence on the device, up to the first rejection."""
         runs, (inputs, samples, _) = self._target.latest
         self._target.loaded.kernels.step.accept(self._batch.state, runs, inputs, samples.tokens)
 
     def _logits_processor(self, plan: StepPlan) -> LogitsProcessor | None:
+        """Build the logits processor for the target's pass, or return None if no sequence needs one."""
         if not any(_needs_processor(scheduled) for scheduled in plan.scheduled):
             return None
         samples = [options for scheduled in plan.scheduled for options in _sample_options(scheduled)]
         return LogitsProcessor(self._stream, self._batch.state.token_ids, samples)
 
     def _select_results(self) -> list[Tensor]:
+        """Return the tensors to download after a step, in the order in which `collect` unpacks them."""
         state = self._batch.state
         inputs, samples, hidden_states = self._target.latest.output
         logprobs = samples.tokens[:0] if samples.logprobs is None else samples.logprobs
@@ -173,6 +185,7 @@ class StepRunner:
 
 
 def _run_of(scheduled: ScheduledSequence) -> Run:
+    """Return the span of tokens that the target computes: a chunk, or the newest token and its drafts."""
     sequence = scheduled.sequence
     if scheduled.is_decode:
         offsets = range(-1, scheduled.num_draft_tokens)
@@ -216,6 +229,7 @@ def _rows_for_new_tokens(
 def _read_logprobs(
     output: SequenceOutput, prompt_rows: list[list[float]], token_rows: list[list[float]]
 ) -> None:
+    """Fill in an output's logprobs from its downloaded rows, leaving out those of rejected tokens."""
     request = output.scheduled.sequence.request
     if request.prompt_logprobs is not None:
         output.prompt_logprobs = [read_logprobs(row, request.prompt_logprobs) for row in prompt_rows]

@@ -68,10 +68,10 @@ class WeightLoader:
         return self._files.read(name).to(self.kernels.device, dtype, copy=True)
 
     def ignore(self, prefix: str) -> None:
-        """Nothing to do: it mattered when the files were checked."""
+        """Do nothing, since unused tensors were dealt with when the files were checked."""
 
     def tie(self, copy: str, original: str) -> None:
-        """Nothing to do: it mattered when the files were checked."""
+        """Do nothing, since tied weights were compared when the files were checked."""
 
     def _quantize(self, rows: Rows, weight: Tensor) -> Matrix | None:
         """Quantize a float weight, [experts, outputs, inputs]. Returns None if it is to stay as it is."""
@@ -110,5 +110,5 @@ class WeightLoader:
 
 
 def _concatenate_rows(parts: list[Tensor]) -> Tensor:
-    """`torch.cat`, which spares a single contiguous part the copy."""
+    """Concatenate tensors by rows. A single contiguous one is returned without a copy."""
     return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()

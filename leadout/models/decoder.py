@@ -82,7 +82,7 @@ class Decoder(Model):
     def forward_from_embeddings(
         self, x: Tensor, inputs: Inputs, aux_layers: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """`forward`, with the input embeddings `x`, [tokens, hidden size], given."""
+        """Run the layers as `forward` does, but from the input embeddings `x`, [tokens, hidden size]."""
         num_layers = len(self.layers)
         layer_arguments = [] if self._fused else self._layer_arguments(x, inputs)
         residual = torch.zeros_like(x)

@@ -105,6 +105,7 @@ class _DryRunMode(KernelMode):
     def attention(
         self, module: Any, queries: Tensor, keys: Tensor, values: Tensor, *mask: Any, **options: Any
     ) -> Any:
+        """Record a layer's cache shape and attention parameters, or refuse attention that we cannot run."""
         if any(torch.is_tensor(argument) and argument.ndim > 2 for argument in (*mask, *options.values())):
             raise NotImplementedError("it adds a mask or a bias of its own to attention, as ALiBi does")
         if not getattr(module, "is_causal", True) or options.get("is_causal") is False:

@@ -73,6 +73,10 @@ class KernelMode(TorchFunctionMode):
         self._attention_layers = iter(attention_layers)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch function batch-invariantly: on our kernels, in fixed tiles, or as it is.
+
+        Raises NotImplementedError for one whose result would depend on the batch.
+        """
         name = function.__name__
         kwargs = kwargs or {}
 

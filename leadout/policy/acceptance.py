@@ -50,7 +50,10 @@ class Outcome(NamedTuple):
 
 @dataclass(slots=True)
 class _Rate:
-    """A running mean whose evidence ages. The mean stays put meanwhile, but news then moves it further."""
+    """A running mean of hits, whose weight of evidence decays with time.
+
+    The mean itself does not decay. But the older the evidence, the further new trials move it.
+    """
 
     mean: float = 0.0
     evidence: float = 0.0
@@ -90,7 +93,7 @@ class Acceptance:
         return (self._num_graded + _INITIAL_EVIDENCE) / (self._num_graded + 3 * _INITIAL_EVIDENCE)
 
     def by_position(self) -> list[float]:
-        """The probability at each position. One that has not been tried lately is like the one before it."""
+        """Return the acceptance at each position. With little evidence, it tends to the previous one's."""
         now = self._clock()
         probabilities = [self._positions[0].mean]
         for rate in self._positions[1:]:
@@ -98,7 +101,7 @@ class Acceptance:
         return probabilities
 
     def by_confidence(self) -> list[float]:
-        """The probability in each confidence bin. Until it has been tried, a drafter is taken at its word."""
+        """Return the acceptance in each confidence bin. With little evidence, it tends to that confidence."""
         now = self._clock()
         return [
             rate.blended_with((index + 0.5) / NUM_CONFIDENCE_BINS, now)

@@ -60,8 +60,8 @@ class StepModel:
     verify: CostCurve
     draft: CostCurve
     delay: float  # of a call to the drafter, beyond its passes
-    tokens: int
-    attended: int
+    tokens: int  # in the target's pass
+    attended: int  # query-key pairs in that pass
 
     @property
     def saturated(self) -> bool:
@@ -114,10 +114,11 @@ class StepModel:
     def token_costs(
         self, candidates: Candidates, peers: int, price: float, share: float | None = None
     ) -> np.ndarray:
-        """What each further draft token costs its request, in tokens at `price`: [requests, positions].
+        """Return what each further draft token costs its request, [requests, positions].
 
-        It supposes that `peers` requests take the same number. Each bears `share` of the fixed cost of a
-        draft pass, or by default an equal share.
+        A cost is in tokens: the time that the draft token adds, multiplied by `price`. It supposes that
+        `peers` requests take the same number. Each bears `share` of the fixed cost of a draft pass, or by
+        default an equal share.
         """
         sizes = np.arange(candidates.probabilities.shape[1] + 1)
         attended = peers * candidates.contexts[:, None]
@@ -132,7 +133,11 @@ class StepModel:
     def _drafting_seconds(
         self, positions: np.ndarray, contexts: np.ndarray, drafted: np.ndarray
     ) -> np.ndarray:
-        """The drafter's time for the first 1, 2, ... of some tokens, of which it makes the `drafted`."""
+        """Return the drafter's cumulative time as candidate tokens are added to the step one by one.
+
+        Each argument has an entry for each token, in that order: its position in its block, its request's
+        context length, and whether the drafter makes it.
+        """
         in_pass = (positions[:, None] == np.arange(positions.max() + 1)) & drafted[:, None]
         rows = in_pass.cumsum(axis=0)[np.arange(len(positions)), positions]  # of its pass, counting itself
         added = self.draft.draft_seconds_of(positions, rows, contexts)

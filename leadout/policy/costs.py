@@ -21,7 +21,11 @@ _SHAPE_LEARNING_RATE = 0.05
 
 @dataclass
 class CostCurve:
-    """Seconds by the tokens in a pass: linear between the timed sizes, and proportional beyond them."""
+    """Predicts the seconds of one model's pass from its number of tokens.
+
+    It is linear between the timed `sizes`, and proportional beyond them. Wherever a method takes `attended`,
+    that is the number of query-key pairs in the pass.
+    """
 
     sizes: list[int]
     times: list[float]
@@ -63,7 +67,7 @@ class CostCurve:
         return self.level * (without_attention + self.per_attended * attended)
 
     def seconds_of(self, tokens: np.ndarray, attended: np.ndarray | int = 0) -> np.ndarray:
-        """`seconds`, for arrays that broadcast together."""
+        """Predict the seconds of many passes at once, as `seconds` does. The arrays broadcast together."""
         within = np.interp(tokens, self.sizes, self.times, left=0.0)
         beyond = np.maximum(tokens * (1 / self.sizes[-1]), 1.0)
         return self.level * (within * beyond + self.per_attended * attended)
@@ -85,7 +89,7 @@ class CostCurve:
     def draft_seconds_of(
         self, positions: np.ndarray, requests: np.ndarray, attended: np.ndarray | int = 0
     ) -> np.ndarray:
-        """`draft_seconds`, for arrays that broadcast together."""
+        """Predict many draft passes at once, as `draft_seconds` does. The arrays broadcast together."""
         if not self.block_rows:
             return self.seconds_of(requests, attended) * (positions >= 0)
         return self.seconds_of(requests * self.block_rows, attended * self.block_rows) * (positions == 0)
@@ -115,7 +119,7 @@ class CostCurve:
 
 @dataclass
 class Delay:
-    """What a call to the drafter takes beyond its own passes: the hop, and waiting behind other targets."""
+    """A running estimate of what a call to the drafter takes beyond its passes: transport and queueing."""
 
     seconds: float = 0.0
 

@@ -24,6 +24,7 @@ class RecentStats:
     def note_step(
         self, blocks: int, verified: int, accepted: int, seconds: float, plain_seconds: float
     ) -> None:
+        """Fade the sums by a step's `seconds`, and add the step. `blocks` is its number of decodes."""
         kept = 0.5 ** (seconds / _HALF_LIFE_S)
         self.blocks = kept * self.blocks + blocks
         self.verified = kept * self.verified + verified
@@ -48,7 +49,11 @@ class Payoff:
         self._saved_s = 0.0
 
     def note_step(self, seconds: float, saved_s: float) -> None:
-        """`saved_s` is what the drafter's accepted tokens would have taken, less what all of them cost."""
+        """Add a step of `seconds`, and review the drafter if a period has ended.
+
+        `saved_s` is the time that its accepted tokens would have taken without it, less what drafting and
+        verifying cost. It is negative if the drafter lost time.
+        """
         self._spent_s += seconds
         self._saved_s += saved_s
         if self._spent_s < _REVIEW_PERIOD_S:

@@ -72,7 +72,12 @@ class DraftPlan(NamedTuple):
 
 
 class Planner:
-    """Spends each step's time where it buys the most tokens. docs/architecture.md gives the formula."""
+    """Chooses the draft tokens of each step, to generate the most tokens a second.
+
+    docs/architecture.md gives the formula. Three terms recur here. The "price" of time is the tokens a second
+    that the batch can reach, which a draft token must beat for the time that it adds. To "copy" is to draft
+    from an n-gram match. A "probe" drafts one token while drafting is off, only to measure acceptance.
+    """
 
     def __init__(self, largest_block: int, smallest_block: int, clock: Callable[[], float]) -> None:
         self._largest_block = largest_block
@@ -89,8 +94,9 @@ class Planner:
     ) -> DraftPlan:
         """Choose each request's source of draft tokens, and their number.
 
-        `steady` is the step once every prompt now in hand is decoding, and it sets the price of time.
-        If the drafter `stops_early`, its sizes are upper limits, and `trim` has the last word.
+        `step` models this step, with its prefill chunks. `steady` models a step once every prompt now in hand
+        is decoding, and it sets the price of time. If the drafter `stops_early`, its sizes are upper limits,
+        and `trim` chooses the final ones.
         """
         nothing = [0] * len(views)
         if not views or steady.saturated:
@@ -117,9 +123,9 @@ class Planner:
         step: StepModel,
         price: float,
     ) -> list[int]:
-        """How many tokens to verify for each request, now that the drafter's `confidences` are known.
+        """Return how many draft tokens to verify for each request, given the drafter's `confidences`.
 
-        For a request that has none, it is how many to copy.
+        For a request that has no confidences, it is how many tokens to copy.
         """
         requests = RequestArrays(views, self._typical_reply)
         candidates = self._copy_candidates(requests)
@@ -172,7 +178,11 @@ class Planner:
     def _choose_sources(
         self, requests: RequestArrays, probabilities: np.ndarray, steady: StepModel, trust: float
     ) -> tuple[Candidates, float]:
-        """Each request's candidates, from the drafter or copied, and the rate that they reach together."""
+        """Choose between the drafter and copying for each request. Returns the candidates and their rate.
+
+        `probabilities` are those of the drafter's tokens, [requests, positions], and `trust` is as in
+        `Acceptance`. The rate is the tokens a second that the candidates reach together.
+        """
         copies = self._copy_candidates(requests)
         can_copy = requests.copy_limits > 0
         drafts = copies._replace(
@@ -228,7 +238,11 @@ class Planner:
         step: StepModel,
         price: float,
     ) -> tuple[list[int], dict[int, StopThresholds]]:
-        """Size limits and thresholds by which a sure drafter goes beyond `sizes`, and an unsure one stops."""
+        """Return each request's limit on draft tokens, and the thresholds at which its drafter stops early.
+
+        A limit may exceed the planned size in `sizes`, so that a confident drafter can go on. The thresholds
+        are keyed by the index of each request that drafts.
+        """
         drafting = sizes.nonzero()[0].tolist()
         to_join, to_run = (
             break_even_survival(
@@ -247,7 +261,11 @@ class Planner:
         return limits.tolist(), thresholds
 
     def _choose_probe(self, requests: RequestArrays, steady: StepModel) -> int | None:
-        """The request to try the drafter on, if the budget allows and good news could make drafting pay."""
+        """Return the index of the request to probe the drafter on, or None for no probe in this step.
+
+        Each call adds to the time budget for probes. There is a probe only if the budget covers it, and a
+        good result could make drafting pay. It goes to the request on which the drafter is least behind.
+        """
         cost_s = steady.draft.seconds(PROBE_WINDOW) / max(steady.draft.level, 1.0)
         earned_s = _PROBE_TIME_SHARE * steady.verify.seconds(steady.tokens, steady.attended)
         self._probe_credit_s = min(self._probe_credit_s + earned_s, cost_s)
@@ -273,7 +291,10 @@ class Planner:
         return Candidates(probabilities, requests.contexts, np.zeros(num_requests, bool), requests.weights)
 
     def _rates_in_unison(self, step: StepModel, depths: np.ndarray, context: int) -> np.ndarray:
-        """Tokens a second, [depths, block sizes from 0], if so many typical requests all draft alike."""
+        """Predict the tokens a second at each queue depth and block size, [depths, largest block + 1].
+
+        It supposes that every request has typical acceptance, `context` tokens and the same block size.
+        """
         survival = np.cumprod([1.0, *self.typical_acceptance()])
         peers = depths[:, None]
         attended = peers * context

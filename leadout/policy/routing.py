@@ -91,6 +91,7 @@ class LoadTable:
         return matches
 
     def _move(self, request_id: str, target: str | None) -> None:
+        """Count a request against `target` in place of its previous one, or against none. Hold the lock."""
         previous = self._target_by_request.pop(request_id, None)
         if previous is not None:
             self._depth_by_target[previous] -= 1
@@ -102,9 +103,10 @@ class LoadTable:
 
 
 class CoolDowns:
-    """The targets that failed lately. Their queues empty, which would make them every request's first choice.
+    """Tracks the targets that failed within the last `duration_s`, so that requests can avoid them.
 
-    One thread may start cool-downs while others read them.
+    A failed target's queue empties, which would otherwise make it every request's first choice. One thread
+    may start cool-downs while others read them.
     """
 
     def __init__(self, duration_s: float) -> None:

@@ -69,6 +69,7 @@ class ArgumentGrammar(ABC):
         return self._free_members(others)
 
     def _declared_members(self, declared: dict[str, Schema], required: set[str]) -> str:
+        """Match the `declared` properties in a fixed order, of which all but the `required` may be absent."""
         keys = [key for key, schema in declared.items() if schema is not False or key in required]
         # Both match the members from some key on: `first` if none came before, and `later` after a separator.
         first = '""'

@@ -14,7 +14,10 @@ class Guide:
     """Follows one reply through its grammar, and holds the masks for its next tokens."""
 
     def __init__(self, matchers: MatcherPool, grammar: str, reply: list[int], max_draft_tokens: int) -> None:
-        """`reply` has the tokens that were generated before, if the request has failed over."""
+        """Start a matcher process for `grammar`, and ask it for the first masks.
+
+        `reply` has the tokens that were generated before, if the request has failed over.
+        """
         self._matchers = matchers
         self._grammar = grammar
         self._reply = list(reply)
@@ -79,7 +82,10 @@ class Guide:
         self.asked_at = time.monotonic()
 
     def _fail(self, cause: str) -> None:
-        """Try again without draft tokens, since one may have led where the reply would not go, or give up."""
+        """Handle a matcher's failure: restart it once without draft tokens, and after that set `error`.
+
+        A draft token may have led the grammar where the reply itself would not go.
+        """
         self.close()
         if self.max_draft_tokens:
             self.max_draft_tokens = 0

@@ -67,6 +67,7 @@ def _simplify(schema: Schema, strict: bool, unions: list[dict[str, Any]]) -> Sch
 
 
 def _constrains_nothing(keyword: str, schema: dict[str, Any]) -> bool:
+    """Whether `keyword` can be dropped from `schema`: it has no effect there, or is an unknown format."""
     value = schema[keyword]
     match keyword:
         case "format":

@@ -36,9 +36,10 @@ class Matcher:
     def respond(
         self, emitted: Sequence[int], draft_tokens: Sequence[int], max_tokens: int
     ) -> tuple[list[int], list[bytes]] | str:
-        """Advance by `emitted`. Return up to `max_tokens` that may follow with their masks, or else an error.
+        """Consume the `emitted` tokens, and return (tokens that may follow, masks), or an error message.
 
-        They are the draft tokens for as long as those are allowed, and then whatever the grammar forces.
+        The tokens, at most `max_tokens`, are the draft tokens for as long as those are allowed, and then
+        whatever the grammar forces. There is a mask before each of them, and one after the last.
         """
         self._matcher.consume_tokens(list(emitted))
         tokens: list[int] = []

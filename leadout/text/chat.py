@@ -194,6 +194,7 @@ def _starting_field(
 def _reply_format(
     tokenizer: Tokenizer, selection: ToolSelection, starts_in: TextField | None, parallel_calls: bool
 ) -> ReplyFormat:
+    """Describe how to parse the reply, from the model's markers and the tools that it may call."""
     markers = []
     if tokenizer.reasoning_format:
         markers.append(tokenizer.reasoning_format.close)

@@ -34,6 +34,7 @@ def _count_turns(message: Any) -> int:
 
 
 def _normalize_message(given: Mapping[str, Any], index: int) -> Message:
+    """Validate message `index` of a request, and return a copy in the form that chat templates expect."""
     where = f"messages.{index}"
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
         raise InvalidRequestError(f"{where} needs a role, one of {', '.join(_ROLES)}.", "messages")

@@ -52,6 +52,7 @@ def select_tools(
 
 
 def _validate_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, Function]:
+    """Check each tool's name and parameters, and return the functions by name, without their null keys."""
     by_name: dict[str, Function] = {}
     for index, tool in enumerate(tools):
         name = _function_name(tool)

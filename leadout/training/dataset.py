@@ -32,6 +32,8 @@ _LOG_INTERVAL_S = 30
 
 
 class DatasetBuilder:
+    """Fills the feature cache with the target's replies to the prompts, and their hidden states."""
+
     def __init__(
         self,
         resolved: ResolvedConfig,
@@ -42,7 +44,10 @@ class DatasetBuilder:
         folder: OutputFolder,
         log: Callable[[str], object],
     ) -> None:
-        """`engine_settings` are those to generate with. `source` identifies the target and the prompts."""
+        """Prepare to build the dataset.
+
+        `engine_settings` are those to generate with. `source` identifies the target and the prompts.
+        """
         self._resolved = resolved
         self._engine_settings = engine_settings
         self._options = options

@@ -36,6 +36,8 @@ _MAX_BATCH_SIZE = 32
 
 
 class DrafterDesign(NamedTuple):
+    """The drafter to train: its method, its network's config and the sizes of a training step."""
+
     method: str
     config: dict[str, Any]  # its config.json
     drafter: Checkpoint  # that config as the server reads it, which can build the network
@@ -46,7 +48,10 @@ class DrafterDesign(NamedTuple):
 
 
 class DrafterDesigner:
-    """Settles the method, block size and layer ids at once, and the network's shape in `design`."""
+    """Chooses the drafter to train.
+
+    The method, block size and layer ids are settled on construction, and the network's shape in `design`.
+    """
 
     def __init__(self, resolved: ResolvedConfig, options: TrainingOptions, device: torch.device) -> None:
         self._target = resolved.target

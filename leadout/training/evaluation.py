@@ -88,6 +88,8 @@ class _Replay:
 
 
 class Evaluator:
+    """Measures the acceptance of a drafter in training, by replaying examples as speculative decoding."""
+
     def __init__(self, drafter: TrainableDrafter) -> None:
         self._drafter = drafter
         self._kernels = kernels_for(drafter.device, drafter.target.checkpoint.dtype)

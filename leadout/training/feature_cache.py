@@ -54,6 +54,8 @@ class Example(NamedTuple):
 
 
 class FeatureCache:
+    """A SQLite file of training examples, with the target's hidden states for their tokens."""
+
     def __init__(
         self, path: Path, source: dict[str, Any], layer_ids: Sequence[int], hidden_size: int
     ) -> None:

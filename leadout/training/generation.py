@@ -96,6 +96,8 @@ def _store_example(cache: FeatureCache, prompt: TrainingPrompt, partial_page: Te
 
 
 class _UntimedRunner(ModelRunner):
+    """A model runner that does not time its passes at start-up."""
+
     def measure_costs(self) -> CostCurve:
         """Skip the profile run. Without a drafter, nothing is planned from its timings."""
         return CostCurve([1], [1.0])

@@ -43,6 +43,8 @@ class Workers(Protocol):
 
 
 class TrainingJob:
+    """One run of `leadout train`: it builds the dataset, trains a drafter and reports on it."""
+
     def __init__(
         self,
         settings: EngineSettings,
@@ -50,7 +52,11 @@ class TrainingJob:
         started_at: float,
         workers: Workers | None = None,
     ) -> None:
-        """`settings` describe the target, and the job's time limit counts from the Unix time `started_at`."""
+        """Check the options against the target, which `settings` describe.
+
+        The job's time limit counts from the Unix time `started_at`. Without `workers`, it trains in this
+        process.
+        """
         self._options = options
         self._workers = workers
         self._device = default_device()

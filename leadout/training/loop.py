@@ -68,6 +68,7 @@ class TrainingLoop:
             self._load_checkpoint()
 
     def run(self) -> None:
+        """Take optimizer steps until the deadline, with a checkpoint at intervals and at the end."""
         plan = self._plan
         folder = self._folder
         started_at = folder.elapsed

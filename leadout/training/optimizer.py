@@ -26,6 +26,8 @@ _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 class Optimizer:
+    """Updates matrices with Muon and vectors with Adam, at rates relative to their initial magnitudes."""
+
     def __init__(self, parameters: Sequence[Tensor], fine_tuning: bool) -> None:
         self.num_steps = 0
         self._parameters = parameters

@@ -22,7 +22,10 @@ class OutputFolder:
     """A run's files, and its clock, which is stored so that a resumed run gets only the time left."""
 
     def __init__(self, path: Path, identity: dict[str, Any], started_at: float) -> None:
-        """`identity` holds all that must be unchanged for a run to resume. `started_at` is a Unix time."""
+        """Describe the folder at `path`, without touching it.
+
+        `identity` holds all that must be unchanged for a run to resume. `started_at` is a Unix time.
+        """
         self.path = path
         self.work_dir = path / "unfinished"
         self.checkpoint_path = self.work_dir / "state.pt"

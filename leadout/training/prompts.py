@@ -21,6 +21,8 @@ _MIN_PROMPTS_READ = 256
 
 
 class TrainingPrompt(NamedTuple):
+    """One prompt of the file, tokenized as the server would have done it."""
+
     location: str  # in the prompt file
     reply: Reply  # empty until the target generates it
     recorded_tokens: list[int]  # the target's own reply, if the file is a recording of it

@@ -30,7 +30,10 @@ class TrainableWeights:
         initial: Weights | None,
         initializer: Initializer,
     ) -> None:
-        """The `frozen` tensors are not trained. The rest come from `initial`, or else from `initializer`."""
+        """Start with no parameters.
+
+        The `frozen` tensors are not trained. The rest come from `initial`, or else from `initializer`.
+        """
         self.kernels = cast(Kernels, kernels)
         self.group = TensorParallelGroup()
         self.dtype = torch.float32

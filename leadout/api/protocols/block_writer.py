@@ -82,6 +82,7 @@ class BlockWriter(ResponseWriter):
         return text
 
     def _add(self, events: EventsByChoice) -> None:
+        """Add the choice's new events to its blocks, starting a new block wherever the kind changes."""
         for event in events.get(0, []):
             match event:
                 case NewToken(logprobs=TokenLogprobs() as entry):

@@ -72,7 +72,7 @@ class OpenAIWriter(ResponseWriter):
         return data_event(error.openai_body())
 
     def collect(self, events: EventsByChoice) -> None:
-        """Nothing need be kept, since the replies hold all that a whole response shows."""
+        """Do nothing, since the replies hold all that a response that is not streamed shows."""
 
     def whole(self) -> str:
         # One choice at a time, since no other thread runs while JSON is being encoded.
@@ -87,6 +87,7 @@ class OpenAIWriter(ResponseWriter):
         return f'{to_json(fields).removesuffix("}")},"choices":[{",".join(choices)}]}}'
 
     def _choice_chunks(self, index: int, events: Sequence[ReplyEvent]) -> list[Json]:
+        """Return the stream's chunks for one choice's new events, with its opening and closing ones."""
         chunks = []
         if index not in self._opened:
             self._opened.add(index)

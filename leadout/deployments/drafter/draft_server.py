@@ -15,10 +15,13 @@ from leadout.engine.spec.standalone import StandaloneDrafter
 
 
 class DraftServer:
-    """One thread accepts connections, and another runs the drafter for all of them."""
+    """Serves a drafter on a socket. One thread accepts connections, and another drafts for all of them."""
 
     def __init__(self, drafter: StandaloneDrafter, host: str, overlap: bool) -> None:
-        """With `overlap`, it drafts ahead while the targets verify. That pays only on a device of its own."""
+        """Listen on a free port of `host`, and start both threads.
+
+        With `overlap`, it drafts ahead while the targets verify. That pays only on a device of its own.
+        """
         self._drafter = drafter
         self._overlap = overlap
         self._listener, self.address = open_listener(host)
@@ -45,13 +48,14 @@ class DraftServer:
         return sum(len(requests) for requests in list(self._tokens.values()))
 
     def _accept(self) -> None:
-        """Each client is greeted on a thread of its own, so that one that stalls holds up no other."""
+        """Accept connections for ever. Each is greeted on its own thread, so a stall holds up no other."""
         while True:
             with suppress(ConnectionError):
                 client, _ = self._listener.accept()
                 threading.Thread(target=self._greet, args=[client], daemon=True).start()
 
     def _greet(self, client: socket.socket) -> None:
+        """Authenticate a client, send it the drafter's costs, and hand it to the serving thread."""
         with suppress(OSError, EOFError, AuthenticationError):
             connection = authenticate(client, self.address.key)
             connection.send(Proposed([], self._drafter.costs))
@@ -59,6 +63,7 @@ class DraftServer:
             self._wake_up_writer.send_bytes(b"")
 
     def _serve(self) -> None:
+        """Answer requests for ever, batching those of all the Targets that have a message waiting."""
         last_answered: list[str] = []
         while True:
             if self._overlap:
@@ -126,5 +131,8 @@ class DraftServer:
 
 
 def _unique_id(connection: Connection, request_id: str) -> str:
-    """A request that moves to a new connection starts afresh, whatever becomes of the old one."""
+    """Return the drafter's id for a request, which is unique to its connection.
+
+    So a request that moves to a new connection starts afresh, whatever becomes of the old one.
+    """
     return f"{connection.fileno()}/{request_id}"

@@ -193,6 +193,7 @@ class Dispatcher:
             raise
 
     async def _receive_answer(self, state: _RequestState, stream: TargetStream) -> Acknowledgement | Refusal:
+        """Wait for a Target to acknowledge or refuse a request, skipping its heartbeats."""
         time_left_s = state.placement_deadline - self._clock()
         message = await self._receive(stream, min(time_left_s, self._timeouts.acknowledgement_s))
         while isinstance(message, Heartbeat):

@@ -86,7 +86,10 @@ class Overview:
         return all_counts
 
     async def _check_start_up(self, seconds_since_output: Callable[[], float]) -> bool:
-        """Start-up is over once a Target works, and all that work have any Drafter that they can expect."""
+        """Return the health of a Router that is starting up, and record when start-up is over.
+
+        It is over once a Target works, and either every working Target has a Drafter or none is expected.
+        """
         result = await broadcast(self._targets, "status", self._timeouts.control_call_s)
         working = [target for target in result.answers if _is_working(target)]
         if not working:

@@ -90,6 +90,7 @@ class Router:
             await asyncio.sleep(_PUBLISH_PERIOD_S)
 
     async def _abort_before_kill(self) -> None:
+        """Wait for this replica to drain, and fail its remaining requests just before Serve kills it."""
         seconds_left = await wait_for_drain()
         await asyncio.sleep(seconds_left - _ABORT_MARGIN_S)
         self._dispatcher.abort_all()

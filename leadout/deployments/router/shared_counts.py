@@ -41,6 +41,7 @@ class SharedCounts:
         return entries
 
     def _choose_key(self) -> str:
+        """Return the key of this Router's entry: a dead Router's that it takes over, or else a new one."""
         for key, entry in self._entries.read().items():
             owner = entry.get(_OWNER)
             if owner is None:

@@ -47,7 +47,7 @@ class _DrafterConnection:
             self._connection.send(Release(request_id))
 
     def _expected_seconds(self, requests: list[DraftRequest], messages: list[DraftRequest]) -> float:
-        """The drafter's time, if its prefix cache has none of the tokens that are new to it."""
+        """Estimate the drafter's time for a call, if its prefix cache has none of the new tokens."""
         tokens = 0
         attended = 0
         for request, message in zip(requests, messages, strict=True):
@@ -61,6 +61,7 @@ class _DrafterConnection:
         return self.costs.seconds(tokens, attended) + drafting_s
 
     def _receive(self, timeout_s: float) -> list[Draft] | None:
+        """Wait up to `timeout_s` for the drafter's answer. If it is late, note that and return None."""
         self._is_overdue = not self._connection.poll(timeout_s)
         if self._is_overdue:
             return None
@@ -70,7 +71,10 @@ class _DrafterConnection:
 
 
 class SocketDraftClient:
-    """A `DraftClient`. The engine's thread drafts through it, while another may `connect` it elsewhere."""
+    """A `DraftClient` that reaches a Drafter replica over a socket, and returns empty drafts without one.
+
+    The engine's thread drafts through it, while another thread may `connect` it elsewhere.
+    """
 
     def __init__(self) -> None:
         self._connection: _DrafterConnection | None = None
@@ -78,12 +82,16 @@ class SocketDraftClient:
 
     @property
     def address(self) -> Address | None:
-        """That of the drafter, while the connection works."""
+        """The drafter's address, or None if there is no working connection."""
         connection = self._working_connection()
         return connection.address if connection else None
 
     def connect(self, address: Address | None) -> None:
-        """Change drafter. The old connection closes, and frees its requests, once the engine lets go."""
+        """Connect to the drafter at `address`, or to none.
+
+        The old connection closes once the engine's thread has let go of it, and its drafter then frees its
+        requests.
+        """
         if address is None:
             old_connection = self._working_connection()
             if old_connection:

@@ -83,6 +83,7 @@ class EngineThread:
             self.call_between_steps(partial(self._engine.remove, request.id))
 
     def _run(self) -> None:
+        """Run queued commands and engine steps for ever. An exception ends the whole process."""
         try:
             while True:
                 # An idle engine sleeps here until a command gives it work.

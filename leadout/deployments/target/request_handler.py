@@ -55,6 +55,7 @@ class RequestHandler:
                 del self.requests_by_router[message.router]
 
     def _refusal_reason(self, message: GenerateRequest) -> RefusalReason | None:
+        """Return why this Target will not run a request, or None if it will."""
         num_tokens = len(message.request.prompt) + len(message.request.resumed)
         too_long = num_tokens >= self._resolved.limits.context
         if message.target_identity != self._resolved.target_identity or too_long or self._thread.hung:
@@ -82,6 +83,7 @@ class RequestHandler:
         return replace(request, max_tokens=max_tokens, decision=policy.decide(arrival))
 
     async def _run(self, request: Request, message: GenerateRequest) -> AsyncGenerator[TargetMessage, None]:
+        """Add a request to the engine, and yield its acknowledgement and then its outputs."""
         # The request joins the queue before anything is awaited, so that the next one sees the true depth.
         with self._thread.running(request) as queue:
             yield Acknowledgement(self._name, request.decision)

@@ -124,6 +124,7 @@ class Target:
                 await asyncio.sleep(self._timeouts.drafter_check_s)
 
     async def _update_connection(self, drafters: DeploymentHandle, rng: random.Random) -> None:
+        """List the compatible Drafters, and connect to another if `choose_drafter` prefers it."""
         listing = await broadcast(drafters, "info", self._timeouts.control_call_s)
         compatible = [info for info in listing.answers if info.pair_identity == self._resolved.pair_identity]
         current = self._drafter.address

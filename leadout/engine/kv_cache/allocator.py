@@ -11,7 +11,10 @@ class PageAllocator:
     """
 
     def __init__(self, size: int, usual_size: int | None = None) -> None:
-        """Pages beyond `usual_size` go only to running sequences, and never to keeping a prefix."""
+        """Create `size` blank pages.
+
+        Once `usual_size` pages are held or cached, cached ones are evicted before any blank one is taken.
+        """
         self._usual_size = min(usual_size or size, size)
         self.ref_counts: Counter[int] = Counter()  # of the pages that are held
         self.by_digest: dict[bytes, int] = {}

@@ -40,7 +40,10 @@ class LayerPool(Protocol):
 
 
 class HybridPool(PagePool):
-    """Keeps full pages and the `layer_pools` in step. If no layer has full pages, they are only counted."""
+    """A page pool that passes each call on to the `layer_pools` of sliding-window and recurrent layers.
+
+    If no layer has full attention, its own pages have no memory behind them, and are only bookkeeping.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class HybridPool(PagePool):
 
     @property
     def used(self) -> int:
-        """The share of `size` that is taken of the scarcest kind."""
+        """How full the fullest kind of layer's pool is, expressed as a number of pages out of `size`."""
         shares = [math.ceil(self.size * pool.used / pool.size) for pool in self.layer_pools.values()]
         return max(super().used, *shares)
 

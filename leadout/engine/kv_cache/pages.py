@@ -26,12 +26,15 @@ class StateRun(NamedTuple):
 
 
 class PagePool:
-    """The pages of a model whose layers all attend to every token."""
+    """Allocates the KV cache pages of a model that has only full attention, with prefix caching."""
 
     def __init__(
         self, size: int, prefix_caching: bool, usual_size: int | None = None, lookahead_pages: int = 0
     ) -> None:
-        """A cached prefix is reused only if `lookahead_pages` further pages match too."""
+        """Create a pool of `size` pages, of which the prefix cache may fill `usual_size`.
+
+        A cached prefix is reused only if `lookahead_pages` further pages match too.
+        """
         self.size = size
         self.allocator = PageAllocator(size, usual_size)
         self._prefix_caching = prefix_caching
@@ -65,14 +68,16 @@ class PagePool:
         return True
 
     def prepare_pass(self, cache: SequenceCache, end: int, num_unseen: int) -> StateRun | None:
-        """Get ready for a pass that computes reserved positions up to `end`.
+        """Prepare a sequence's cache for a pass that computes reserved positions up to `end`.
 
-        By the time that it runs, up to `num_unseen` tokens may have followed `cache.tokens`.
+        Full attention needs nothing. In a `HybridPool`, sliding windows take their pages here, and recurrent
+        layers return their `StateRun`. By the time that the pass runs, up to `num_unseen` tokens may have
+        followed `cache.tokens`.
         """
         return None
 
     def commit(self, cache: SequenceCache, num_computed: int) -> None:
-        """Record that the first `num_computed` positions are right, and publish the pages that they fill."""
+        """Mark the first `num_computed` positions as valid, and add full pages to the prefix cache."""
         cache.num_computed = num_computed
         table = cache.full
         while self._prefix_caching and table.num_published < cache.num_certain // PAGE_SIZE:
@@ -80,17 +85,17 @@ class PagePool:
             table.num_published += 1
 
     def trim(self, cache: SequenceCache) -> None:
-        """Give back the room of rejected draft tokens. No launched pass of this sequence may need it."""
+        """Free the pages that only rejected draft tokens needed. The sequence must have no pass in flight."""
         self._shrink(cache, math.ceil(max(cache.num_computed, len(cache.tokens)) / PAGE_SIZE))
 
     def free(self, cache: SequenceCache) -> None:
-        """Give back everything. Published pages stay in the prefix cache."""
+        """Release all of a sequence's pages. Those that are published stay in the prefix cache."""
         self._shrink(cache, 0)
         cache.num_computed = 0
         cache.full.num_published = 0
 
     def _matching_pages(self, cache: SequenceCache, limit: int) -> int:
-        """The longest cached prefix of full-attention pages, of at most `limit` tokens."""
+        """Return the length, in pages, of the longest cached prefix of at most `limit` tokens."""
         if not self._prefix_caching:
             return 0
         max_pages = min(limit // PAGE_SIZE + self._lookahead_pages, len(cache.tokens) // PAGE_SIZE)
@@ -100,6 +105,7 @@ class PagePool:
         return max(pages - self._lookahead_pages, 0)
 
     def _adopt(self, cache: SequenceCache, num_pages: int) -> None:
+        """Share the first `num_pages` pages from the prefix cache, and count their positions as computed."""
         cache.full.pages += [self.allocator.share(cache.digest(page)) for page in range(num_pages)]
         cache.full.num_published = num_pages
         cache.num_computed = num_pages * PAGE_SIZE

@@ -7,14 +7,15 @@ from leadout.kernels.constants import PAGE_SIZE
 
 
 class StateSlotPool:
-    """Hands out state slots and snapshots. Its calls are those of a `LayerPool`.
+    """The `LayerPool` of recurrent layers: a state slot for each sequence, and snapshots for prefix caching.
 
-    A snapshot is as large as thousands of tokens' pages, so few are kept: where a prompt parts from earlier
-    ones, shortly before its end, and at the latest page, from which the next turn of a chat goes on.
+    A snapshot is a copy of the state at the end of a page. It is as large as thousands of tokens' pages, so
+    few are kept: where a prompt diverges from earlier ones, shortly before its end, and at the latest page,
+    from which the next turn of a chat goes on.
     """
 
     def __init__(self, size: int, allocator: PageAllocator, lookahead_pages: int) -> None:
-        """The snapshots that `allocator` numbers are stored after the `size` slots."""
+        """Create `size` free slots. Snapshot i, as `allocator` numbers it, is stored in slot `size + i`."""
         self.size = size
         self.allocator = allocator
         self._lookahead_pages = lookahead_pages
@@ -34,6 +35,7 @@ class StateSlotPool:
         return pages
 
     def adopt(self, cache: SequenceCache, num_pages: int, common_pages: int) -> None:
+        """Start from the snapshot after `num_pages`, if that is not 0, and choose where to take new ones."""
         state = cache.recurrent
         if common_pages > num_pages + 1:
             state.wanted_snapshots.append(common_pages)
@@ -50,6 +52,7 @@ class StateSlotPool:
             cache.recurrent.slot = self._free_slots.pop()
 
     def prepare_pass(self, cache: SequenceCache, end: int, num_unseen: int) -> StateRun:
+        """Return where a pass reads and writes the sequence's state, with a new snapshot if one is wanted."""
         state = cache.recurrent
         if state.pending_end is not None:
             # An earlier draft pass of this step takes the state through all of the sequence's tokens.
@@ -72,6 +75,7 @@ class StateSlotPool:
         return run
 
     def commit(self, cache: SequenceCache) -> None:
+        """Record how far the state has advanced, publish new snapshots, and evict those that they replace."""
         state = cache.recurrent
         # The host has now seen the tokens that a pending pass was launched on. If they go beyond its end, the
         # model's context is used up, and the pass may have been empty.
@@ -88,7 +92,7 @@ class StateSlotPool:
             self.allocator.evict(state.recent_snapshots.popleft())
 
     def trim(self, cache: SequenceCache) -> None:
-        """Draft tokens take no room of their own: each slot has a log for them."""
+        """Do nothing. Draft tokens go to the slot's replay log, so rejected ones leave nothing to free."""
 
     def free(self, cache: SequenceCache) -> None:
         self._release_snapshots(cache.recurrent)
@@ -97,7 +101,11 @@ class StateSlotPool:
         cache.recurrent = RecurrentState()
 
     def _choose_snapshot(self, cache: SequenceCache, max_certain: int) -> int:
-        """After how many pages the next pass should take its one snapshot, or 0 for none."""
+        """Return after how many pages the next pass should take its one snapshot, or 0 for none.
+
+        `max_certain` is the most tokens, apart from draft tokens, that the state can have taken in after that
+        pass.
+        """
         state = cache.recurrent
         passed = range(state.num_stored // PAGE_SIZE + 1, max_certain // PAGE_SIZE + 1)
         if not passed or self.allocator.is_exhausted:
@@ -110,6 +118,11 @@ class StateSlotPool:
         return 0
 
     def _publish(self, cache: SequenceCache, snapshot: int, num_pages: int) -> None:
+        """Add the snapshot after `num_pages` to the prefix cache.
+
+        Later snapshots of the sequence evict it, unless it is one of the `wanted_snapshots` or the last
+        before such a one.
+        """
         state = cache.recurrent
         digest = cache.digest(num_pages - 1)
         if digest in self.allocator.by_digest:

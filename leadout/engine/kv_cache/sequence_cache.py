@@ -27,11 +27,9 @@ class PageTable:
 class WindowPageTable(PageTable):
     """The page table of sliding-window layers."""
 
-    first_held: int = (
-        0  # the pages before this index have slid out of the window, and their entries are stale
-    )
+    first_held: int = 0  # the pages before this index have left the window, and their entries are stale
     num_claimed: int = 0  # pages that are set aside for it, whether or not it has taken them
-    restart_points: list[range] = field(default_factory=list)  # windows that a later request may start from
+    restart_points: list[range] = field(default_factory=list)  # pages that a later request may start from
 
 
 @dataclass(slots=True)
@@ -51,9 +49,10 @@ class RecurrentState:
 
 @dataclass(eq=False, slots=True)
 class SequenceCache:
-    """Some tokens, and the pages and states that hold the first `num_computed` of them.
+    """One sequence's part of one model's KV cache: its page tables and its recurrent state.
 
-    The tokens are certain. Anything that is computed beyond them came of draft tokens.
+    They hold the first `num_computed` positions. `tokens` has no draft tokens, so any position that is
+    computed beyond it may yet be rejected.
     """
 
     tokens: list[int]
@@ -71,7 +70,7 @@ class SequenceCache:
         return min(self.num_computed, len(self.tokens))
 
     def digest(self, page: int) -> bytes:
-        """Name a full page by the salt and every token up to its end.
+        """Return a full page's key in the prefix cache: a hash of the salt and every token up to its end.
 
         A collision would leak one user's text to another, hence SHA-256.
         """
@@ -88,7 +87,10 @@ class SequenceCache:
         del self._digests[self.num_computed // PAGE_SIZE :]
 
     def disregard_pending_pass(self) -> None:
-        """Rely on nothing from the pass in flight. Once a reply has ended, the device may skip that."""
+        """Forget that a pass in flight will advance the recurrent state.
+
+        It is for a reply that has ended, since the device may then skip the sequence in that pass.
+        """
         self.recurrent.pending_end = None
 
     def mark_not_uploaded(self) -> None:

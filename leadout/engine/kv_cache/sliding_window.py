@@ -9,13 +9,16 @@ from leadout.kernels.constants import PAGE_SIZE
 
 
 class WindowPool:
-    """The pages of the layers that have one length of window. Its calls are those of a `LayerPool`.
+    """The `LayerPool` of the sliding-window layers that have one length of window.
 
-    A sequence claims the pages that it may hold between passes, which are at most `span`, and takes them only
-    as it runs. Beyond the `size` that can be claimed, the allocator has enough for one pass's prefill chunks.
+    To reserve, a sequence only claims a number of pages: those that it may hold between passes, which are at
+    most `span`. It allocates them in `prepare_pass`. Beyond the `size` pages that can be claimed, the
+    allocator has enough for one pass's prefill chunks.
 
-    Pages that have slid out are the first to be evicted, or one long text would flush all other windows.
-    Spared are the windows where a prompt started, parted from earlier ones and ended, and the last one.
+    Pages that have slid out of the window are the first to be evicted from the prefix cache, or one long text
+    would flush all other windows. The exceptions are the windows that a later request is likely to start
+    from: at the end of the reused prefix, where the prompt diverged from earlier ones, at the prompt's end,
+    and the latest.
     """
 
     def __init__(
@@ -33,7 +36,7 @@ class WindowPool:
         self._window = window
         self._span = span
         self._prefix_caching = prefix_caching
-        self._slack = 1 + lookahead_pages  # by how many pages a later request may start short of such a place
+        self._slack = 1 + lookahead_pages  # how many pages before a kept window a later request may start
 
     def max_reservable(self, cache: SequenceCache) -> int:
         pages = self.size - self.used + self._table(cache).num_claimed
@@ -50,6 +53,7 @@ class WindowPool:
         return pages
 
     def adopt(self, cache: SequenceCache, num_pages: int, common_pages: int) -> None:
+        """Share the cached pages of the window that ends at `num_pages`, and choose which windows to keep."""
         table = self._table(cache)
         table.first_held = self._first_page(num_pages * PAGE_SIZE)
         table.pages = [0] * table.first_held
@@ -73,6 +77,7 @@ class WindowPool:
             pages.append(self.allocator.allocate())
 
     def commit(self, cache: SequenceCache) -> None:
+        """Publish the pages that are full, and release those that have slid out of the window."""
         table = self._table(cache)
         while self._prefix_caching and table.num_published < cache.num_certain // PAGE_SIZE:
             self.allocator.publish(table.pages[table.num_published], cache.digest(table.num_published))
@@ -110,6 +115,7 @@ class WindowPool:
         return max(position - self._window, 0) // PAGE_SIZE
 
     def _claim(self, table: WindowPageTable, num_pages: int) -> None:
+        """Set a sequence's claim to `num_pages`, or to `span` if that is less, and update `used`."""
         num_pages = min(num_pages, self._span)
         self.used += num_pages - table.num_claimed
         table.num_claimed = num_pages

@@ -83,8 +83,10 @@ def generate(engine: Engine, requests: Sequence[Request]) -> list[list[EngineOut
 
 
 class _UntimedRunner(ModelRunner):
+    """A model runner that does not time its passes at start-up."""
+
     def measure_costs(self) -> CostCurve:
-        """Block sizes are fixed here, and in the interpreter the timing would take longer than the test."""
+        """Return a made-up curve. Block sizes are fixed here, and timing is slow in the interpreter."""
         return CostCurve([1], [1.0])
 
 

@@ -54,7 +54,7 @@ def race(shape: models.Shape, gpu: Gpu) -> str:
 
 
 def _bandwidth(gpu: Gpu) -> float:
-    """In bytes a second: the better of reading and of copying."""
+    """Measure the GPU's memory bandwidth in bytes a second: the better of reading and of copying."""
     source, copy = gpu.empty(2, _PROBE_BYTES // 4).zero_()
     copying_s = _seconds(lambda: [copy.copy_(source) for _ in range(_PROBE_REPEATS)]) / 2
     reading_s = _seconds(lambda: [source.sum() for _ in range(_PROBE_REPEATS)])

@@ -9,12 +9,16 @@ from leadout.engine.worker.run import Run
 
 
 class AutoregressiveProposer(ModelProposer):
-    """Runs passes until every block is full, or, if it stops early, until the next is not worth its time."""
+    """A proposer that drafts one token a pass, and feeds it back for the next.
+
+    It runs passes until every block is full or, if it `stops_early`, until the next is not worth its time.
+    """
 
     def draft_next_token(self, block_starts: Mapping[ProposalRequest, int]) -> bool:
-        """Launch one pass for the requests that want another token. False if that would not pay.
+        """Launch one pass for the requests that want another token. Returns False if that would not pay.
 
-        Each request's block begins after so many of its draft tokens, which is 0 unless it drafts ahead.
+        `block_starts` gives the number of each request's draft tokens that come before its block. That is 0
+        unless a standalone drafter is drafting ahead of the target.
         """
         gains = {request: self._marginal_gain(request, start) for request, start in block_starts.items()}
         if sum(gains.values()) < 1:
@@ -38,7 +42,7 @@ class AutoregressiveProposer(ModelProposer):
 
     @abstractmethod
     def _launch_next_token(self, requests: list[ProposalRequest], runs: list[Run]) -> None:
-        """Launch the pass of those runs."""
+        """Launch the pass that drafts one token for each request. `runs` has the `_next_run` of each."""
 
     def _marginal_gain(self, request: ProposalRequest, block_start: int) -> float:
         """Expected gain of one more draft token, as a fraction of one draft pass's cost."""

@@ -14,7 +14,7 @@ from leadout.policy.planner import Planner, RequestView
 
 
 class _Planned(NamedTuple):
-    """The sequences that the planner decided for in a step, and what it went by."""
+    """The sequences whose blocks the planner chose in this step, and its inputs, which `trim` uses again."""
 
     scheduled: list[ScheduledSequence]
     views: list[RequestView]
@@ -23,7 +23,11 @@ class _Planned(NamedTuple):
 
 
 class BlockSizer:
-    """Carries out each request's admission decision, or whatever the planner revises it to."""
+    """Sets the source and size of each block in a step's plan.
+
+    A request keeps the block size that it was admitted with, unless its decision is `revisable`. Then the
+    planner chooses one in every step.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,11 @@ class BlockSizer:
         self.demand = 0  # requests that wanted the drafter in the last step
 
     def max_block_size(self, sequence: Sequence) -> int:
-        """The most draft tokens that a decoding sequence could use. Its first step follows its admission."""
+        """Return the most draft tokens that a decoding sequence could use in this step.
+
+        That is the block size that it was admitted with, unless the planner may revise it, which it may from
+        the second decode on.
+        """
         decision = sequence.request.decision
         if decision.revisable and sequence.min_generated > 1:
             return self._largest_block
@@ -108,6 +116,10 @@ class BlockSizer:
     def _set_planned_blocks(
         self, revisable: list[ScheduledSequence], step: StepModel, steady: StepModel
     ) -> None:
+        """Have the planner choose the blocks of the `revisable` decodes, and write its choices to them.
+
+        `step` and `steady` are as in `Planner.plan`.
+        """
         views = [self._view(scheduled.sequence, scheduled.max_draft_tokens) for scheduled in revisable]
         stops_early = self._drafter is not None and self._drafter.stops_early
         choice = self._planner.plan(views, step, steady, stops_early)
@@ -126,6 +138,7 @@ class BlockSizer:
     def _ask_drafter(
         self, scheduled: ScheduledSequence, size: int, thresholds: StopThresholds | None = None
     ) -> None:
+        """Give a decode a proposal for `size` draft tokens, if the drafter can draft for its sequence."""
         assert self.prefill is not None
         scheduled.proposal = self.prefill.request_for(scheduled.sequence, size) if size else None
         if scheduled.proposal:
@@ -155,7 +168,11 @@ class BlockSizer:
         )
 
     def _step_model(self, plan: StepPlan, counts_all_tokens: bool) -> StepModel:
-        """The target's pass with the tokens that are settled so far, or else with one for each sequence."""
+        """Build the cost model of a plan's step, to which the planner adds draft tokens.
+
+        With `counts_all_tokens`, the target's pass has the prefill chunks and the draft tokens that are
+        settled so far. Without, it has one token for each sequence, as when all of them decode.
+        """
         tokens = 0
         attended = 0
         for scheduled in plan.scheduled:

@@ -15,7 +15,11 @@ from leadout.models.drafters.dflash import DFlash, DFlashPrefill
 
 
 class DFlashProposer(ModelProposer):
-    """A block is the sequence's newest token and then masks. Each mask predicts the token in its place."""
+    """Drafts a whole block in one pass of a DFlash network.
+
+    The pass takes the sequence's newest token and then mask tokens. Each mask predicts the token in its
+    place.
+    """
 
     keeps_kv_cache = True
     pages: DFlashDraftPages

@@ -11,7 +11,11 @@ from leadout.kernels.step import InputFormat
 
 
 class DraftModelProposer(AutoregressiveProposer):
-    """Its cache keeps the draft tokens that the target accepts, so it catches up on two tokens at most."""
+    """Drafts with a small language model that has a KV cache of its own.
+
+    The cache keeps the draft tokens that the target accepts, so after a step in which it drafted, it is at
+    most two tokens behind.
+    """
 
     keeps_kv_cache = True
     pages: TokenDraftPages

@@ -25,7 +25,10 @@ class DraftPages(ABC):
         self._holders: OrderedDict[Sequence, SequenceCache] = OrderedDict()  # least recently used first
 
     def reserve(self, request: ProposalRequest, spared: Container[Sequence]) -> bool:
-        """Make room for a request without evicting the `spared`. False if there is none."""
+        """Reserve the drafter's pages for a request, and return whether there was room.
+
+        If pages run out, it frees those of the least recently used sequences that are not in `spared`.
+        """
         sequence = request.sequence
         cache = self._attach(request)
         self._holders[sequence] = cache
@@ -76,7 +79,10 @@ class DraftPages(ABC):
             self.advance(sequence, len(sequence.tokens) + offset)
 
     def commit(self, sequence: Sequence, valid_end: int) -> None:
-        """Take in a sequence's new tokens. The draft tokens from index `valid_end` on were wrong."""
+        """Add a sequence's new tokens to the drafter's cache, and roll it back past rejected draft tokens.
+
+        `valid_end` is the index of the first draft token that was wrong. A probe's cache is freed instead.
+        """
         cache = self._holders.get(sequence)
         if cache is None:
             return
@@ -118,12 +124,13 @@ class DraftPages(ABC):
         return block_size - 1
 
     def _add_tokens(self, sequence: Sequence, cache: SequenceCache) -> None:
+        """Append to `cache.tokens` the tokens of the sequence that it does not have yet."""
         first = len(cache.tokens) + sequence.draft.position_offset
         cache.tokens += sequence.tokens[first : len(sequence.tokens) + self.end_offset]
 
 
 class TokenDraftPages(DraftPages):
-    """For a draft model, which can rebuild its cache from tokens."""
+    """The pages of a draft model, which can rebuild its cache from tokens alone."""
 
     def num_reusable(self, sequence: Sequence) -> int:
         """How many of a sequence's tokens the prefix cache could supply."""
@@ -147,9 +154,10 @@ class TokenDraftPages(DraftPages):
 
 
 class HiddenStateDraftPages(DraftPages):
-    """For a drafter that reads the target's hidden states, of which only a window is buffered.
+    """The pages of a drafter that reads the target's hidden states, of which only a window is buffered.
 
-    It cannot rebuild all that it has missed. Its cache then lacks that stretch, and what follows comes next.
+    Such a drafter cannot prefill positions that have left the buffer. Its cache leaves them out:
+    `position_offset` grows by the gap, so that later tokens follow straight on from the cached ones.
     """
 
     def _attach(self, request: ProposalRequest) -> SequenceCache:
@@ -176,13 +184,16 @@ class HiddenStateDraftPages(DraftPages):
 
 
 class EagleDraftPages(HiddenStateDraftPages):
-    """A position takes the target's hidden state there, and the token after it."""
+    """The pages of an EAGLE drafter, whose position p takes the target's hidden state p and token p + 1."""
 
     token_offset = 1
 
 
 class DFlashDraftPages(HiddenStateDraftPages):
-    """A position takes the target's hidden state there. The newest token has none, and opens the block."""
+    """The pages of a DFlash drafter, whose position p takes only the target's hidden state p.
+
+    The newest token has no hidden state yet, so it is not cached. It is the first token of the block.
+    """
 
     end_offset = -1
 

@@ -38,7 +38,7 @@ class DrafterPrefill(ABC):
         return True
 
     def commit(self, sequence: Sequence) -> None:
-        """Take note that a step of the sequence has been committed."""
+        """Update a sequence's draft state, after one of its steps has been committed."""
         return
 
     def last_request(self, sequence: Sequence) -> ProposalRequest | None:
@@ -46,13 +46,14 @@ class DrafterPrefill(ABC):
         return None
 
     def _num_seen(self, sequence: Sequence) -> int:
+        """Return how many of a sequence's tokens the drafter has prefilled, or has in its prefix cache."""
         if sequence.draft.num_seen is None:
             sequence.draft.num_seen = self._proposer.num_cached(sequence)
         return sequence.draft.num_seen
 
 
 class TokenPrefill(DrafterPrefill):
-    """For a draft model, which prefills up to `token_budget` tokens a step, as the target does."""
+    """Plans a draft model's prefill, of up to `token_budget` tokens a step, like the target's."""
 
     def __init__(self, proposer: Proposer, token_budget: int) -> None:
         super().__init__(proposer)
@@ -91,7 +92,10 @@ class TokenPrefill(DrafterPrefill):
                 budget -= end - start
 
     def _fit_catch_up(self, scheduled: ScheduledSequence, request: ProposalRequest, budget: int) -> int:
-        """Put off drafting for a sequence that is further behind than `budget`. Returns the tokens spent."""
+        """Fit a proposal's catch-up prefill into `budget` tokens, and return how many of them it takes.
+
+        A sequence that is further behind than that only prefills in this step, and drafts in a later one.
+        """
         behind = request.end - 1 - request.start
         if behind <= budget:
             return behind
@@ -103,7 +107,7 @@ class TokenPrefill(DrafterPrefill):
 
 
 class HiddenStatePrefill(DrafterPrefill):
-    """For a drafter that reads the target's hidden states, of which the buffer keeps the last `window`.
+    """Plans the prefill of a drafter that reads the target's hidden states, of which a `window` is buffered.
 
     The prompt of a request that was admitted to speculate goes to the drafter before the buffer overflows.
     Any other stretch that leaves the buffer is lost to it.
@@ -142,20 +146,24 @@ class HiddenStatePrefill(DrafterPrefill):
             if not draft.is_capturing:
                 draft.hidden_states_start = None
                 continue
-            if (
-                not sequence.num_unseen
-            ):  # or else the commit of the step in flight tells where this one starts
+            # With a step in flight, only its commit tells where this step starts.
+            if not sequence.num_unseen:
                 self.commit(sequence)
             if not scheduled.proposal and self._owes_prompt(sequence):
                 scheduled.proposal = self._prefill_before_overflow(scheduled)
 
     def commit(self, sequence: Sequence) -> None:
+        """Record the position from which hidden states are buffered, if capturing has just begun."""
         draft = sequence.draft
         if draft.is_capturing and draft.hidden_states_start is None:
             draft.hidden_states_start = sequence.cache.num_computed
 
     def last_request(self, sequence: Sequence) -> ProposalRequest | None:
-        """A page that the target keeps and the drafter lacks would be a gap when the prefix is next used."""
+        """Return the prefill that completes the drafter's last full pages of a leaving sequence, if any.
+
+        A page that the target has cached and the drafter has not would be a gap when the prefix is next used,
+        since the target computes no hidden states for a cached prefix.
+        """
         is_preempted = not sequence.is_removed
         is_wanted = sequence.draft.has_drafted or (is_preempted and self._owes_prompt(sequence))
         unseen = self.unseen(sequence)
@@ -188,7 +196,11 @@ class HiddenStatePrefill(DrafterPrefill):
 def _prefill_request(
     sequence: Sequence, start: int, end: int, follows_target: bool = False
 ) -> ProposalRequest | None:
-    """A request to prefill. The first draft pass takes the last hidden state, with the token after it."""
+    """Return a request to prefill from `start` up to `end`, or None if that is empty.
+
+    It stops short of the newest token's position. The first draft pass takes the hidden state before that
+    token, together with the token.
+    """
     end = min(end, len(sequence.tokens) - 1)
     if end <= start:
         return None

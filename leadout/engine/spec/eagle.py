@@ -11,7 +11,10 @@ from leadout.kernels.step import InputFormat
 
 
 class _HiddenStateChain(AutoregressiveProposer):
-    """Each token goes in with the hidden state of the token before it."""
+    """A proposer whose model takes each token together with the hidden state of the token before it.
+
+    For a block's first draft token that state is the target's. For the later ones it is the drafter's own.
+    """
 
     hidden_states: HiddenStateBuffer
 
@@ -30,7 +33,7 @@ class _HiddenStateChain(AutoregressiveProposer):
 
 
 class EagleProposer(_HiddenStateChain):
-    """EAGLE-3, and Qwen's MTP head.
+    """Drafts with EAGLE-3 or Qwen's MTP head, which have a KV cache of their own.
 
     What it cached for draft tokens is dropped, right or not, and computed again from the target's states.
     """
@@ -62,7 +65,7 @@ class EagleProposer(_HiddenStateChain):
 
 
 class SharedKVProposer(_HiddenStateChain):
-    """Gemma 4's assistant, which has no cache of its own and attends to the target's."""
+    """Drafts with Gemma 4's assistant, which has no KV cache of its own and attends to the target's."""
 
     def _next_run(self, request: ProposalRequest) -> Run:
         sequence = request.sequence

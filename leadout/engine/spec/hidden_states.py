@@ -34,7 +34,7 @@ class HiddenStateBuffer:
         self.tensor = self._stream.zeros(batch.num_rows * self.ring_size + 1, width, dtype=torch.float32)
 
     def store_decodes(self, target: ModelRunner, first_token: int) -> None:
-        """Buffer the hidden states of the target's latest pass, from one of its tokens to its end."""
+        """Buffer the decodes' hidden states, which start at `first_token` of the target's latest pass."""
 
         def store() -> None:
             inputs, _, hidden_states = target.latest.output
@@ -82,12 +82,13 @@ class HiddenStateBuffer:
         )
 
     def download(self, stretches: list[tuple[int, range]]) -> list[np.ndarray]:
-        """Wait for the hidden states of some rows' positions."""
+        """Wait for the hidden states of each (row, positions), and return them as [positions, width] each."""
         wait = self._stream.download(
             lambda: [self.tensor.index_select(0, self._indices(*stretch)) for stretch in stretches]
         )
         return wait()
 
     def _indices(self, row: int, positions: range) -> Tensor:
+        """Return the indices in `tensor` of some positions of one row's ring."""
         in_ring = np.arange(positions.start, positions.stop) % self.ring_size
         return self._stream.upload(row * self.ring_size + in_ring)

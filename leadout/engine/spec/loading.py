@@ -87,7 +87,10 @@ def _network_proposer(
 
 
 def _projecting_buffer(resolved: ResolvedConfig, kernels: Kernels, batch: InputBatch) -> HiddenStateBuffer:
-    """The target's end of a drafter that reads hidden states, wherever that runs."""
+    """Build the target's buffer of hidden states, which projects them to the drafter's width as it stores.
+
+    It is on the target's device, even if the drafter runs in another process.
+    """
     checkpoint = resolved.drafter
     network = resolved.draft_network
     assert checkpoint is not None and network is not None

@@ -17,7 +17,10 @@ from leadout.policy.costs import CostCurve
 
 
 class MedusaProposer(InlineProposer):
-    """Its costs are those of one head, by the requests in a pass."""
+    """Drafts with Medusa's heads, each of which predicts one position from the target's last hidden state.
+
+    Its `costs` give the time of one head, by the number of requests.
+    """
 
     hidden_states: HiddenStateBuffer
 
@@ -36,6 +39,7 @@ class MedusaProposer(InlineProposer):
             request.num_drafted = request.block_size
 
     def _draft(self, row_array: np.ndarray, num_heads: int) -> None:
+        """Sample `num_heads` draft tokens for each of these rows, and write them to the input batch."""
         state = self.batch.state
         rows = self.batch.stream.upload(row_array)
         positions, tokens, confidences = self._sample(rows, num_heads)
@@ -61,6 +65,7 @@ class MedusaProposer(InlineProposer):
         return positions, tokens.view_as(positions), confidences.view_as(positions)
 
     def _time_one_head(self, num_requests: int, cached: int) -> float:
+        """Return the seconds that one head takes for `num_requests`. It has no use for `cached`."""
         stream = self.batch.stream
         rows = np.arange(min(num_requests, self.batch.num_rows))
         started_at = time.perf_counter()

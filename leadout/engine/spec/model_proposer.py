@@ -36,7 +36,7 @@ class ModelProposer(InlineProposer):
     input_format: InputFormat
 
     def __init__(self, runner: ModelRunner, batch: InputBatch, token_budget: int) -> None:
-        """`token_budget` is the most tokens that one pass prefills."""
+        """Time the model's passes. `token_budget` is the most tokens that one pass prefills."""
         super().__init__(batch)
         self.runner = runner
         self.costs = runner.measure_costs()
@@ -76,7 +76,10 @@ class ModelProposer(InlineProposer):
         kernels.append_drafts(self.batch.state, runs, inputs, samples.tokens, samples.confidences)
 
     def _logits_processor(self, runs: list[Run]) -> LogitsProcessor | None:
-        """A drafter that applies a request's penalties and biases too is right more often."""
+        """Build a draft pass's logits processor, or return None if no request has `logits_options`.
+
+        A drafter that applies the same penalties and biases as the target is right more often.
+        """
         if not any(run.sequence.request.logits_options for run in runs):
             return None
         samples = []
@@ -89,7 +92,11 @@ class ModelProposer(InlineProposer):
         return LogitsProcessor(self.batch.stream, self.batch.state.token_ids, samples)
 
     def _prefill(self, pages: DraftPages, requests: list[ProposalRequest]) -> None:
-        """Launch the requests that only prefill, and the others' catching up if it overfills one pass."""
+        """Launch the drafter's prefill passes, each of at most `token_budget` tokens.
+
+        They serve the requests that only prefill. Requests that draft catch up in their first draft pass,
+        unless together they are more than one pass behind, in which case they are prefilled here too.
+        """
         ends: dict[Sequence, int] = {}
         catching_up: dict[Sequence, int] = {}
         for request in requests:

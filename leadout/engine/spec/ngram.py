@@ -16,10 +16,13 @@ from leadout.policy.costs import CostCurve
 
 
 class NgramProposer(Proposer):
-    """Matches and copies on the device. The host learns of each match with the step's tokens."""
+    """Drafts by prompt lookup: it copies the tokens that followed an earlier match of the sequence's end.
+
+    Matching and copying run on the device. The host learns of each match with the step's tokens.
+    """
 
     def __init__(self, batch: InputBatch, lengths: range) -> None:
-        """`lengths` are those of the n-grams to match."""
+        """Match n-grams of any of these `lengths`."""
         self.costs = CostCurve.free()
         self._batch = batch
         self._lengths = lengths
@@ -45,13 +48,17 @@ class NgramProposer(Proposer):
             self._batch.stream.submit(partial(self._copy, np.array(rows, np.int64), size))
 
     def collect(self, requests: list[ProposalRequest]) -> None:
-        """The host repeats the copy, so none of the sequences may have a step in flight."""
+        """Fill in the requests' tokens and confidences, by repeating the copy on the host.
+
+        None of the sequences may have a step in flight.
+        """
         for request in requests:
             sequence = request.sequence
             request.tokens = copied_tokens(sequence, len(sequence.tokens), request.num_drafted)
             request.confidences = copy_confidences(sequence, request.num_drafted)
 
     def _copy(self, row_array: np.ndarray, size: int) -> None:
+        """Copy `size` draft tokens from after the match of each row that has one, on the device."""
         state = self._batch.state
         rows = self._batch.stream.upload(row_array)
         lengths = state.num_tokens[rows, None]
@@ -70,5 +77,5 @@ def copied_tokens(sequence: Sequence, length: int, size: int) -> list[int]:
 
 
 def copy_confidences(sequence: Sequence, size: int) -> list[float]:
-    """The confidence in each of those tokens. Each one that is accepted lengthens the match."""
+    """Return the confidence in each of `size` copied tokens. It rises as accepted ones lengthen the match."""
     return [copy_confidence(sequence.draft.match_length + offset) for offset in range(size)]

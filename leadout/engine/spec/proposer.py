@@ -43,5 +43,5 @@ class Proposer(ABC):
             self.pages.free(sequence)
 
     def reset(self) -> None:
-        """Forget what it had cached, because the process that held that has been replaced."""
+        """Forget what the drafter had cached, because its process has been replaced."""
         return

@@ -65,7 +65,11 @@ class RemoteProposer(Proposer):
         cache_pages: int,
         hidden_states: HiddenStateBuffer | None = None,
     ) -> None:
-        """The drafter is taken to have a prefix cache of about `cache_pages`."""
+        """Draft through `client`.
+
+        `cache_pages` is the assumed size of the drafter's prefix cache, from which `num_cached` estimates
+        what it still holds.
+        """
         self.client = client
         self.hidden_states = hidden_states
         self._batch = batch
@@ -90,9 +94,10 @@ class RemoteProposer(Proposer):
         )
 
     def collect(self, requests: list[ProposalRequest]) -> None:
-        """The draft tokens came through the host, which has them already."""
+        """Do nothing, since `submit` has filled in the requests already."""
 
     def num_cached(self, sequence: Sequence) -> int:
+        """Estimate how many of a new sequence's tokens the drafter has cached, from the pages sent to it."""
         if self.hidden_states:
             return 0
         pages = 0
@@ -101,6 +106,7 @@ class RemoteProposer(Proposer):
         return pages * PAGE_SIZE
 
     def release(self, sequence: Sequence) -> None:
+        """Tell the drafter that a sequence has left, and remember which of its pages the drafter has seen."""
         self.client.release(sequence.request.id)
         # From the end, so that a prefix outlives what follows it, as in the drafter's own cache.
         for page in reversed(range((sequence.draft.num_seen or 0) // PAGE_SIZE)):
@@ -114,6 +120,7 @@ class RemoteProposer(Proposer):
         self._sent_pages.clear()
 
     def _messages(self, requests: list[ProposalRequest]) -> list[DraftRequest]:
+        """Build each request's message, with its hidden states if the drafter reads them."""
         messages = [_message(request) for request in requests]
         if not self.hidden_states:
             return messages

@@ -18,7 +18,11 @@ from leadout.policy.planner import Planner
 
 
 class Speculator:
-    """Runs the drafter and the n-gram proposer. With `method: ngram` there is only the latter."""
+    """Gets each step's draft tokens from the drafter and the n-gram proposer, and learns from the results.
+
+    The scheduler plans a step's blocks through `sizer`. `propose` is called before the target's pass,
+    `follow` after it, and `learn` once the step is committed. With `method: ngram` there is no drafter.
+    """
 
     def __init__(
         self,
@@ -105,7 +109,7 @@ class Speculator:
         )
 
     def reset_drafter(self, running: Iterable[Sequence]) -> None:
-        """Start afresh with a drafter that has been replaced by one that has seen nothing."""
+        """Mark every running sequence as unseen by the drafter, because its process has been replaced."""
         if self.drafter:
             self.drafter.reset()
         for sequence in running:
@@ -113,7 +117,10 @@ class Speculator:
             sequence.draft.in_step = False
 
     def _run_drafter(self, drafter: Proposer, plan: StepPlan, decodes: list[ScheduledSequence]) -> None:
-        """Make one call to the drafter for all that want it, or none if all bypass."""
+        """Submit the step's proposals to the drafter in one call, and cut each block to what was drafted.
+
+        If the drafter `stops_early`, this waits for its confidences and chooses the block sizes again.
+        """
         requests = plan.proposals
         if requests:
             drafter.submit(requests)
@@ -129,6 +136,7 @@ class Speculator:
             self.sizer.trim()
 
     def _run_copier(self, decodes: list[ScheduledSequence]) -> dict[ScheduledSequence, ProposalRequest]:
+        """Launch n-gram drafting for the decodes that copy from their context, and return their requests."""
         copies = {
             scheduled: ProposalRequest(scheduled.sequence, 0, 0, scheduled.num_draft_tokens)
             for scheduled in decodes
@@ -140,6 +148,7 @@ class Speculator:
         return copies
 
     def _may_copy(self, sequence: Sequence) -> bool:
+        """Whether a sequence might use n-gram drafting in a later step, and so needs its match found."""
         decision = sequence.request.decision
         if self.drafter:
             return self._copy_first and decision.revisable
@@ -148,7 +157,11 @@ class Speculator:
     def _buffer_chunk(
         self, buffer: HiddenStateBuffer, scheduled: ScheduledSequence, target: ModelRunner, first_token: int
     ) -> None:
-        """Buffer a prefill chunk's hidden states. A drafter that prefills too takes a window at a time."""
+        """Buffer the target's hidden states of a prefill chunk, which starts at `first_token` of its pass.
+
+        The buffer holds only one window. If the drafter is to prefill the chunk, it is therefore run on each
+        window before the next is stored. Otherwise only the last window is stored.
+        """
         assert self.drafter is not None
 
         def store(start: int, end: int) -> None:

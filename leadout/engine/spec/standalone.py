@@ -71,6 +71,7 @@ class StandaloneDrafter:
             self._free_row(proposal.sequence)
 
     def _propose_batch(self, requests: list[DraftRequest]) -> list[Draft]:
+        """Draft for at most one input batch of requests. One that is too long or lacks pages may get none."""
         # In a rolling restart, a Target with a longer context than this drafter's may be asking.
         proposals = {
             request.request_id: self._take_in(request)
@@ -92,7 +93,11 @@ class StandaloneDrafter:
         return drafts
 
     def _take_in(self, request: DraftRequest) -> ProposalRequest:
-        """Bring a request's sequence up to date, on the host and on the device."""
+        """Bring a request's sequence up to date on the host and on the device, and return its new proposal.
+
+        If all of the sequence's new tokens had been drafted ahead, the proposal starts with the draft tokens
+        that follow them.
+        """
         previous = self._proposals.get(request.request_id) or _first_proposal(request)
         sequence = previous.sequence
         old_length = len(sequence.tokens)
@@ -137,6 +142,7 @@ class StandaloneDrafter:
         return self.pages.computed_end(sequence) >= len(sequence.tokens) - 1
 
     def _assign_row(self, sequence: Sequence) -> None:
+        """Give a sequence a row of the input batch, taking the least recently used one's if none is free."""
         if sequence not in self._in_batch:
             if not self._free_rows:
                 self._free_row(next(iter(self._in_batch)))

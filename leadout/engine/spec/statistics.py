@@ -19,7 +19,10 @@ class SpeculationStats:
         self._payoff = Payoff()
 
     def learn(self, step: StepOutput, drafter_costs: CostCurve | None) -> None:
-        """`drafter_costs` is None if tokens are only ever copied."""
+        """Update the acceptance estimates, the drafter's delay and the operator's figures from one step.
+
+        `drafter_costs` is None if there is no drafter, so that all draft tokens come from n-gram matches.
+        """
         decodes = [output for output in step.sequences if output.scheduled.is_decode]
         if not decodes:
             return
@@ -69,7 +72,11 @@ class SpeculationStats:
     def _account(
         self, num_decodes: int, outputs: list[SequenceOutput], drafting_s: float
     ) -> tuple[int, int, float, float]:
-        """Draft tokens verified and accepted, then the seconds for as many tokens with and without them."""
+        """Return (verified, accepted, spent_s, plain_s) for `outputs`, in a step of `num_decodes` decodes.
+
+        The first two count draft tokens. `spent_s` is the step's estimated time with those draft tokens, and
+        `plain_s` is the time that plain decoding would take to generate as many tokens.
+        """
         verified = sum(output.num_verified for output in outputs)
         accepted = sum(len(output.tokens) - 1 for output in outputs)
         spent_s = self._verify_costs.seconds(num_decodes + verified) + drafting_s

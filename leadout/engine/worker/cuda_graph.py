@@ -29,7 +29,10 @@ _BUCKETS = (
 
 
 class GraphExecutor(Executor):
-    """Captures its graphs as it is built. A pass that none has room for is launched from Python."""
+    """Runs passes by replaying CUDA graphs, which it captures as it is built.
+
+    A pass that is too large for every graph runs eagerly.
+    """
 
     def __init__(self, loaded: ModelOnDevice, capacity: PassShape) -> None:
         super().__init__(loaded)
@@ -64,6 +67,7 @@ class GraphExecutor(Executor):
             }
 
     def _buffers_for(self, shape: PassShape) -> PassBuffers:
+        """Return the graphs' fixed buffers, cut to the smallest buckets that hold `shape`, if any do."""
         if not shape.fits_in(self._capacity):
             return super()._buffers_for(shape)
         tokens = self._token_buckets[bisect_left(self._token_buckets, shape.tokens)]
@@ -93,10 +97,14 @@ class GraphExecutor(Executor):
         return Samples(self._tokens[:size], self._confidences[:size])
 
     def _narrow(self, tokens: int, samples: int) -> PassBuffers:
-        """The fixed buffers as the graphs of two buckets see them. Every sequence counts for a token."""
+        """Return views of the fixed buffers for a bucket of tokens and a bucket of samples.
+
+        They have room for no more sequences than tokens, since a pass counts at least one token for each.
+        """
         return self._buffers.narrowed(tokens, min(tokens, self._capacity.sequences), samples)
 
     def _run_layers(self, tokens: int) -> None:
+        """Run the layers on the fixed buffers, for a bucket of `tokens`. A layer graph records this."""
         model = self.loaded.model
         hidden_states = self._input_hidden_states[:tokens] if model.input_hidden_size else None
         inputs = self._model_inputs(self._views(tokens, 0), hidden_states)
@@ -110,6 +118,7 @@ class GraphExecutor(Executor):
             torch.cat(aux, dim=1, out=self._aux_hidden_states[:tokens])
 
     def _run_head(self, samples: int) -> None:
+        """Run the head and the sampler for a bucket of `samples`. This is what a head graph records."""
         inputs = self._views(0, samples).inputs
         logits = self._logits(self._hidden, inputs.logits_indices)
         tokens, confidences = self.loaded.kernels.sample(logits, inputs.sampling)
@@ -126,6 +135,9 @@ def executor_for(loaded: ModelOnDevice, capacity: PassShape, enforce_eager: bool
 
 
 def _buckets_up_to(largest: int) -> list[int]:
-    """Beyond the last bucket, the device is busy for longer than Python takes to launch its work."""
+    """Return the sizes to capture graphs for, ending with `largest` or the last of `_BUCKETS`.
+
+    A larger pass needs no graph: the device is busy for longer than Python takes to launch its work.
+    """
     largest = min(largest, _BUCKETS[-1])
     return [*(size for size in _BUCKETS if size < largest), largest]

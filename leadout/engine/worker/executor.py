@@ -50,7 +50,10 @@ class PassOutput(NamedTuple):
 
 
 class Executor:
-    """Launches each of a pass's kernels from Python. Its methods run as work on the stream."""
+    """Runs a model's passes eagerly, launching each kernel from Python.
+
+    Its methods run as work on the stream.
+    """
 
     def __init__(self, loaded: ModelOnDevice) -> None:
         self.loaded = loaded
@@ -67,7 +70,7 @@ class Executor:
         processor: LogitsProcessor | None = None,
         returns_hidden_states: bool = False,
     ) -> PassOutput:
-        """Run one pass, whose inputs `fill` writes.
+        """Run the layers and the sampler for one pass. `fill` writes the pass's inputs to its buffers.
 
         `hidden_states` is the buffer that a drafter's inputs point into.
         """
@@ -122,6 +125,7 @@ class Executor:
         return hidden, torch.cat(aux, dim=1) if aux else None
 
     def _model_inputs(self, buffers: PassBuffers, hidden_states: Tensor | None) -> Inputs:
+        """Pair each layer's cache with the batch of its kind, as the model's `forward` takes them."""
         batches = {kind: buffers.batch(kind) for kind in self.kinds}
         cache = [
             LayerCache(batches[kind], layer.tensors)

@@ -16,9 +16,10 @@ _ALIGNMENT = 16  # elements. Triton compiles another kernel for a pointer that i
 
 
 class InputBatch:
-    """Has a row for each running sequence. The target and an inline drafter share it.
+    """The `SequenceState` on the device, with a row for each running sequence.
 
-    A sequence is uploaded once. After that the step kernels append to its row, and the host only follows.
+    The target and an inline drafter share it. A sequence is uploaded once. After that the step kernels append
+    to its row, and the host learns of the new tokens from each step's download.
     """
 
     def __init__(self, stream: Stream, settings: EngineSettings, max_model_len: int) -> None:
@@ -55,7 +56,10 @@ class InputBatch:
         return self.counters[:4]
 
     def upload(self, sequence: Sequence, start: int = 0) -> None:
-        """Write a sequence to its row, with no draft tokens. The row has its tokens before `start`."""
+        """Write a sequence's tokens and sampling settings to its row, and clear its draft tokens.
+
+        The tokens before `start` are skipped, since the row has them already.
+        """
         row = sequence.row
         sampling = sequence.request.sampling
         tokens = np.array(sequence.tokens[start:], np.int32)

@@ -46,7 +46,10 @@ class LogitsProcessor:
     """Applies the options of one pass's samples, a chunk of rows at a time. It runs as work on the stream."""
 
     def __init__(self, stream: Stream, token_ids: Tensor | None, samples: Sequence[SampleOptions]) -> None:
-        """`token_ids` is the input batch's. Only samples with `logits_options` need it."""
+        """Take the options of each of a pass's samples.
+
+        `token_ids` is the input batch's, [rows, width]. It may be None if no sample has `logits_options`.
+        """
         self._stream = stream
         self._token_ids = token_ids
         self._samples = samples
@@ -78,7 +81,11 @@ class LogitsProcessor:
         return logits
 
     def logprobs(self, raw_logits: Tensor, sampled: Tensor, rows: slice) -> Tensor:
-        """A row for each sample that wants logprobs, for `read_logprobs`. float64 holds token ids exactly."""
+        """Compute a row of logprobs for each sample in `rows` that wants them, for `read_logprobs` to unpack.
+
+        A row holds the token, its logprob, its rank, the top tokens, and then their logprobs. It is float64,
+        which holds token ids exactly.
+        """
         samples = self._samples[rows]
         wanted = [index for index, sample in enumerate(samples) if sample.num_logprobs is not None]
         # Always as many alternatives, or the batch would decide how ties fall.
@@ -160,6 +167,7 @@ class LogitsProcessor:
         _ban(logits, places, (matches | (prefixes < 0)).all(dim=1))
 
     def _apply_masks(self, logits: Tensor, masks: dict[int, bytes]) -> None:
+        """Set the logits that a grammar refuses to -inf. `masks` has a bit for each token, by row."""
         if not masks:
             return
         indices = self._upload(list(masks))
@@ -207,4 +215,5 @@ def _place(logits: Tensor, row: int, token: int) -> int:
 
 
 def _ban(logits: Tensor, places: Tensor, is_banned: Tensor) -> None:
+    """Add a large negative number to the flattened logits at `places`, wherever `is_banned`."""
     logits.view(-1).index_add_(0, places, is_banned.to(logits.dtype) * _BAN)

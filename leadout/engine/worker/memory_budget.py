@@ -31,12 +31,12 @@ class GpuMemory:
         self.total = torch.cuda.get_device_properties(device).total_memory
 
     def held(self) -> int:
-        """What this process's tensors take."""
+        """Return the bytes that this process's tensors take."""
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self.device)
 
     def free(self) -> int:
-        """What no process has taken."""
+        """Return the bytes that no process has taken."""
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self.device)
         return free

@@ -23,7 +23,7 @@ class DevicePageTables:
         }
 
     def update(self, caches: Mapping[int, SequenceCache]) -> None:
-        """Upload the pages that each row's cache has gained since its last update."""
+        """Upload the page table entries that are new since the last update. `caches` is keyed by row."""
         for kind, device_table in self.by_kind.items():
             places: list[int] = []
             pages: list[int] = []

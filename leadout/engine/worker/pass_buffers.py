@@ -28,7 +28,11 @@ class PassShape(NamedTuple):
 
     @classmethod
     def largest(cls, settings: EngineSettings, max_model_len: int, whole_blocks: bool) -> "PassShape":
-        """The most that one engine puts in a pass. A model with `whole_blocks` takes a block in one pass."""
+        """Return the largest pass that an engine with these settings can give a model.
+
+        `whole_blocks` is true of a model that takes a whole block in one pass: the target, or a drafter such
+        as DFlash.
+        """
         sequences = min(settings.max_num_seqs, settings.token_budget)
         if whole_blocks:
             draft_tokens = sequences * settings.largest_block
@@ -58,7 +62,7 @@ class PassBuffers:
 
     @classmethod
     def allocate(cls, shape: PassShape, kinds: Sequence[int], device: torch.device) -> "PassBuffers":
-        """Buffers of zeros, of exactly this shape."""
+        """Allocate zeroed buffers of exactly this shape. `kinds` are the model's kinds of layer."""
         sizes = [shape.sequences + 1] + [shape.samples] * 6 + [shape.tokens] * (3 + len(kinds))
         sizes_and_gaps = [length for size in sizes for length in (size, -size % _ALIGNMENT)]
         packed = torch.zeros(sum(sizes_and_gaps), dtype=torch.int64, device=device)
@@ -100,5 +104,5 @@ class PassBuffers:
 
 
 def _as_floats(words: Tensor) -> Tensor:
-    """As many float32 numbers, in the first half of the same memory."""
+    """View the first half of an int64 tensor's memory as a float32 tensor of the same length."""
     return words.view(torch.float32)[: len(words)]

@@ -22,7 +22,7 @@ _LONG_CONTEXT = 2048  # at which attention is timed
 
 
 def run_largest_passes(executor: Executor, capacity: PassShape) -> None:
-    """Run one pass that returns hidden states, and one that masks and scores every token.
+    """Run the two passes that take the most memory: a full one, and one that masks and scores every token.
 
     Every rank but 0 waits for its inputs, as it does in a real pass.
     """

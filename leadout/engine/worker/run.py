@@ -32,7 +32,7 @@ class Run(NamedTuple):
         num_samples: int = 0,
         position_offset: int = 0,
     ) -> "Run":
-        """A prefill chunk: tokens that the host has seen."""
+        """Return the run of a prefill chunk: the tokens from `start` up to `end`, which the host has seen."""
         return cls(sequence, cache, start, -1, end, 0, num_samples, position_offset)
 
     @classmethod
@@ -46,7 +46,9 @@ class Run(NamedTuple):
         position_offset: int = 0,
         max_start: int | None = None,
     ) -> "Run":
-        """The tokens at `offsets` from the sequence's end, short of index `limit`. Its newest is at -1.
+        """Return the run of the tokens at `offsets` from the sequence's end, stopping short of index `limit`.
+
+        The newest token is at offset -1, and the first draft token at 0.
 
         With a `max_start`, the run begins there if that is earlier, so that a drafter can catch up.
         """

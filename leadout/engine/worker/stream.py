@@ -19,7 +19,7 @@ class _Timer(NamedTuple):
 
 
 class Stream:
-    """A CPU's stream, which runs each piece of work as it is submitted. Other devices override `_` methods.
+    """Queues work for a device. This base class is the CPU's, which runs work as soon as it is submitted.
 
     Work may run at any time before a later download is waited for. So it must use only tensors, and values
     that the host does not change afterwards.
@@ -108,7 +108,10 @@ class CudaStream(Stream):
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
     def capture(self, work: Work) -> Work:
-        """The graphs share their working memory, so none may leave a result there."""
+        """Record work as a CUDA graph, and return a function that replays it.
+
+        All graphs share one memory pool, so the work must copy its results to buffers outside it.
+        """
         self._capture_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._capture_stream):
             work()  # compiles kernels and connects ranks, which cannot be done during a capture

@@ -62,7 +62,7 @@ class _Eagle3Projection(HiddenStateProjection):
 
 
 class Eagle3(DraftNetwork):
-    """From the hidden state at one position and the token at the next, it predicts the token after.
+    """The EAGLE-3 network, which predicts token i + 2 from hidden state i and token i + 1.
 
     Its first layer's attention takes the two concatenated. Its LM head may cover only part of the vocabulary.
     """

@@ -21,7 +21,11 @@ _WEIGHTS_MAPPER = WeightsMapper({"medusa_head.": ""}, skip_prefixes=("model.",))
 
 
 class Medusa(DraftNetwork):
-    """Each head is some residual blocks, "<head>.<block>.linear", and then an LM head, "<head>.<blocks>"."""
+    """Medusa's heads, each of which predicts one draft position from the target's final hidden state.
+
+    A head is some residual blocks, stored as "<head>.<block>.linear", and then an LM head, stored as
+    "<head>.<number of blocks>".
+    """
 
     draft_style = "heads"
     hidden_state_window = 1

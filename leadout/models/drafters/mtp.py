@@ -26,7 +26,7 @@ def declares_mtp_head(target_config: Any) -> bool:
 
 
 class Qwen3_5MTP(DraftNetwork):
-    """From the final hidden state at one position and the token at the next, it predicts the token after."""
+    """Qwen's MTP head, which predicts token i + 2 from final hidden state i and token i + 1."""
 
     draft_style = "autoregressive"
     prefix_lookahead_pages = 1

@@ -34,6 +34,8 @@ class Mismatch(BaseModel):
 
 
 class TextCheck(BaseModel):
+    """How many replies were compared with another to the same request, and those that differed."""
+
     compared: int = 0
     mismatches: list[Mismatch] = []
 
@@ -49,6 +51,8 @@ class RequestRecord(RequestResult):
 
 
 class BenchReport(BaseModel):
+    """The results of one benchmark run. It is the top level of the JSON report."""
+
     format_version: int = FORMAT_VERSION
     created: datetime
     complete: bool

@@ -100,6 +100,7 @@ class BenchRun:
                 raise LeadoutError(f"{arm.server.url} failed the warm-up request: {result.error}")
 
     async def _measure_all(self, session: aiohttp.ClientSession, progress: Progress) -> None:
+        """Measure every arm in every cell, once for each repeat, and append to `measurements`."""
         rounds = list(product(range(self.settings.repeats), self.cells))
         total = len(self.arms) * sum(len(self._bodies(cell, repeat)) for repeat, cell in rounds)
         task = progress.add_task("", total=total)

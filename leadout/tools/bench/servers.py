@@ -89,7 +89,10 @@ class Server(BaseModel):
             raise LeadoutError(f"cannot reach {self.url}: {describe_error(error)}") from error
 
     async def find_refused_fields(self, session: aiohttp.ClientSession, example: Body) -> None:
-        """Set `refused_fields`. A server that refuses the optional fields together is offered each alone."""
+        """Probe which of the optional request fields the server refuses, and set `refused_fields`.
+
+        They are offered together first, and each alone only if that fails.
+        """
         probe = warm_up_body(example) | {"max_tokens": 1, "seed": 0, "ignore_eos": False}
 
         async def refuses(*fields: str) -> bool:

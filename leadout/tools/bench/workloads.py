@@ -13,6 +13,8 @@ from leadout.prompt_file import Body, chat_body, read_prompts
 
 @dataclass(frozen=True)
 class Workload:
+    """A named set of request bodies to measure with."""
+
     name: str
     bodies: list[Body]
     min_requests: int = 1  # in a measurement, unless --requests says otherwise

@@ -74,6 +74,7 @@ def window_seconds(requests: Sequence[TraceRequest]) -> float:
 
 
 def _simulate_arm(arm: str, system: System, requests: Sequence[TraceRequest]) -> ArmResult:
+    """Simulate one system on the trace, and summarize its latencies and GPU use under the name `arm`."""
     simulation = Simulation(system, requests).run()
     latencies = np.array(simulation.latencies)
     window_of_request = np.array(simulation.arrival_times) // window_seconds(requests)

@@ -28,6 +28,8 @@ class ReplicaCounts(NamedTuple):
 
 
 class Simulation:
+    """Plays a trace of requests through a simulated system, recording latencies and replica counts."""
+
     def __init__(self, system: System, requests: Sequence[TraceRequest]) -> None:
         longest = max(request.prompt_tokens + request.reply_tokens for request in requests)
         if longest > system.profile.kv_tokens:

@@ -21,6 +21,8 @@ _DEFAULT_DEPLOYMENTS = [
 
 @dataclass(frozen=True)
 class System:
+    """The deployment to simulate: its settings, its policy, its scaling and the costs of its hardware."""
+
     profile: CostProfile
     settings: EngineSettings
     policy: Policy

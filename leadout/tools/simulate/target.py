@@ -24,6 +24,8 @@ _MAX_STRETCH_STEPS = 64  # since attention costs more as contexts grow
 
 @dataclass(eq=False, slots=True)
 class SimulatedSequence:
+    """One request's progress on a simulated target."""
+
     request: TraceRequest
     decision: Decision
     load_entry: AbstractContextManager[None]  # in the Router's load table, to be exited when it finishes
@@ -46,6 +48,8 @@ class SimulatedSequence:
 
 
 class SimulatedTarget:
+    """A Target replica in simulated time, which advances by stretches: runs of steps with one batch."""
+
     def __init__(self, system: System, planner: CachedPlanner) -> None:
         self.planner = planner
         self.has_drafter = False

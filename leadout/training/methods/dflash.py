@@ -22,6 +22,8 @@ _ATTENTION_BIAS_GAIN = 3
 
 
 class TrainableDFlash(TrainableDrafter):
+    """Trains DFlash: one pass caches the context, and another fills in the block after every anchor."""
+
     def forward(self, examples: Sequence[Example], anchors: Sequence[Tensor]) -> Tensor:
         network = self._build_network(examples)
         inputs = TreeInputs(network, examples, anchors)

@@ -16,6 +16,8 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "
 
 
 class TrainableDraftModel(TrainableDrafter):
+    """Trains a draft model. One causal pass over each example gives the blocks of all its anchors."""
+
     def forward(self, examples: Sequence[Example], anchors: Sequence[Tensor]) -> Tensor:
         network = self._build_network(examples)
         inputs = TreeInputs(network, examples, anchors)

@@ -12,6 +12,8 @@ from leadout.training.output_folder import OutputFolder
 
 
 class TrainableEagle3(TrainableDrafter):
+    """Trains EAGLE-3, with a pass for each draft position that takes the last pass's hidden states."""
+
     def forward(self, examples: Sequence[Example], anchors: Sequence[Tensor]) -> Tensor:
         network = self._build_network(examples)
         inputs = TreeInputs(network, examples, anchors)

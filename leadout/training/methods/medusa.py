@@ -11,6 +11,8 @@ from leadout.training.output_folder import OutputFolder
 
 
 class TrainableMedusa(TrainableDrafter):
+    """Trains the residual blocks of Medusa's heads. Their LM heads stay frozen."""
+
     def forward(self, examples: Sequence[Example], anchors: Sequence[Tensor]) -> Tensor:
         network = self._build_network([])
         # The heads take the hidden state that the anchor was sampled from.

@@ -53,6 +53,10 @@ class TreeInputs:
         token_shift: int,
         hidden_states: Tensor | None,
     ) -> Inputs:
+        """Build a pass's inputs from each example's row positions, and the anchor of each of those rows.
+
+        A row takes the token that is `token_shift` after its position.
+        """
         token_ids = []
         for example, example_positions in zip(self._examples, positions, strict=True):
             # A block may run past the end of its reply. The loss leaves those rows out.

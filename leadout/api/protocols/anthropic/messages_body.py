@@ -86,7 +86,10 @@ class MessagesBody(GenerationBody):
         return ChatBody.from_translation(fields)
 
     def _conversation_fields(self) -> dict[str, Any]:
-        """The messages. A last one from the assistant is a prefill: the reply goes on from its text."""
+        """Translate `system` and `messages` into a chat body's fields.
+
+        If the last message is the assistant's, the reply continues its text.
+        """
         messages = to_chat_messages(self.system, self.messages)
         if not messages or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
             return {"messages": messages}
@@ -95,6 +98,7 @@ class MessagesBody(GenerationBody):
         return {"messages": messages, "continue_final_message": True}
 
     def _tool_fields(self) -> dict[str, Any]:
+        """Translate `tools` and `tool_choice` into a chat body's fields."""
         functions = []
         for tool in self.tools or []:
             # A tool of any other type is defined by Anthropic, and comes with no schema.

@@ -14,7 +14,7 @@ _SIGNATURE = "leadout"
 
 
 class MessagesWriter(BlockWriter):
-    """Each block is one content block."""
+    """Writes a reply as a message of Anthropic's Messages, with a content block for each `Block`."""
 
     def __init__(self, context: ResponseContext) -> None:
         super().__init__(context)
@@ -103,7 +103,7 @@ class MessagesWriter(BlockWriter):
         return "max_tokens"
 
     def _usage(self) -> Json:
-        """The counts so far. Unlike OpenAI's, Anthropic's input_tokens leaves out those from the cache."""
+        """Return the token counts so far. Unlike OpenAI's, Anthropic's input_tokens omits cached ones."""
         reply = self._reply
         return {
             "input_tokens": len(reply.request.prompt) - reply.cached_tokens,

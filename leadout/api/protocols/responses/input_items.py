@@ -46,6 +46,7 @@ def to_chat_messages(instructions: str | None, items: str | Sequence[Json]) -> l
 
 
 def _add_item(history: HistoryBuilder, item: Json, location: str) -> None:
+    """Add one input item to the chat history. `location` names it in an error."""
     item_type = item.get("type") or "message"
     if item_type == "message":
         if item.get("role") not in _ROLES:

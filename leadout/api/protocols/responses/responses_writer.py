@@ -18,7 +18,7 @@ _CUSTOM_INPUT_GROWTH = 1.02
 
 
 class ResponsesWriter(BlockWriter):
-    """Each block is one output item."""
+    """Writes a reply as a response of OpenAI's Responses, with an output item for each `Block`."""
 
     def __init__(self, context: ResponseContext, toolset: Toolset, echoed_fields: Json) -> None:
         super().__init__(context)
@@ -151,6 +151,7 @@ class ResponsesWriter(BlockWriter):
         return item | {"type": "function_call", "arguments": block.text}
 
     def _response(self, status: str) -> Json:
+        """Return the response object as it stands, with this status and no usage."""
         sampling = self._reply.request.sampling
         return {
             "id": f"resp_{self._context.request_id}",
@@ -172,6 +173,7 @@ class ResponsesWriter(BlockWriter):
         }
 
     def _final_response(self) -> Json:
+        """Return the response object of a finished reply, with its usage and its speculation report."""
         reply = self._reply
         if reply.finish_reason == "length":
             response = self._response("incomplete")
