@@ -70,7 +70,7 @@ def record() -> dict[str, Any]:
 
     def record_replies(temperature: float) -> Iterator[Recorded]:
         requests = [
-            resolved.limits.admit(
+            resolved.limits.build_request(
                 prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=REPLY_TOKENS)
             )
             for seed, prompt in enumerate(prompts)

@@ -47,7 +47,7 @@ def run_pass(runner, chunks, **options):
         known = [0] * start + list(tokens)
         num_certain = min(len(cache.tokens), end)
         request = SimpleNamespace(sampling=sampling)
-        sequence = _Row(row=row, request=request, tokens=known[:num_certain], num_unseen=0)
+        sequence = _Row(row=row, request=request, tokens=known[:num_certain], num_in_flight=0)
         batch.upload(sequence)
         batch.upload_drafts({sequence: known[num_certain:]})
         cache.mark_not_uploaded()

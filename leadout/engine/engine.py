@@ -122,7 +122,7 @@ class Engine:
     def _must_collect(self, plan: StepPlan) -> bool:
         """Whether to wait for the oldest step now. One that has just been launched may stay in flight."""
         may_stay = 1 if plan.scheduled and plan.overlaps_next else 0
-        return self._runner.num_in_flight > may_stay
+        return self._runner.num_steps_in_flight > may_stay
 
     def _report(self, step: StepOutput) -> dict[str, EngineOutput]:
         """Return a committed step's outputs by request id, and forget the requests that it finished."""
@@ -161,7 +161,7 @@ class Engine:
         """Add an error for each request whose grammar has failed, once its last tokens have been reported."""
         for sequence, error in self.grammars.failures().items():
             request_id = sequence.request.id
-            if request_id not in outputs and not sequence.num_unseen:
+            if request_id not in outputs and not sequence.num_in_flight:
                 outputs[request_id] = EngineOutput([], 0, False, "error", sequence.num_reused, error=error)
                 self.remove(request_id)
         return outputs

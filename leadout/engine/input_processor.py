@@ -40,7 +40,7 @@ class InputProcessor:
             prompt = chat.tokens
             prompt_param = "messages"
         tokens = self._truncate(prompt, params)
-        request = self.limits.admit(tokens, params, prompt_param, self._encode_bad_words(params))
+        request = self.limits.build_request(tokens, params, prompt_param, self._encode_bad_words(params))
 
         grammar = resolve_grammar(self.matchers, params.structured_outputs, chat, constraint_param)
         if grammar:

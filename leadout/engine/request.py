@@ -131,7 +131,7 @@ class Limits:
     end_tokens: frozenset[int]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the options that a request leaves unset
 
-    def admit(
+    def build_request(
         self,
         prompt: Sequence[int],
         params: SamplingParams,

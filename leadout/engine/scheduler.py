@@ -97,7 +97,7 @@ class Scheduler:
             if not scheduled.is_decode:
                 self._pool.commit(sequence.cache, scheduled.end)
                 sequence.num_scored += len(scheduled.tokens_to_score)
-            sequence.num_unseen += scheduled.max_new_tokens
+            sequence.num_in_flight += scheduled.max_new_tokens
 
     def commit(self, step: StepOutput) -> None:
         """Append a step's tokens to their sequences, commit their pages, and remove those that end."""
@@ -128,7 +128,7 @@ class Scheduler:
         placed = 0
         while placed < len(self.running):
             sequence = self.running[placed]
-            length = min(len(sequence.tokens) + sequence.num_unseen, sequence.max_computed)
+            length = min(len(sequence.tokens) + sequence.num_in_flight, sequence.max_computed)
             if self._pool.reserve(sequence.cache, length):
                 placed += 1
             elif may_preempt:
@@ -171,7 +171,7 @@ class Scheduler:
         decodes = []
         spare = self._token_budget - len(self.running)
         for sequence in self.running:
-            if sequence.num_unseen and sequence.max_left <= 0:
+            if sequence.num_in_flight and sequence.max_left <= 0:
                 continue  # the step in flight ends it
             lacks_mask = sequence.guide is not None and not sequence.guide.masks
             if sequence.is_decoding:
@@ -216,8 +216,8 @@ class Scheduler:
             if not scheduled.predicted_tokens:
                 wanted = speculator.sizer.max_block_size(scheduled.sequence)
                 scheduled.max_draft_tokens = self._reserve_draft_tokens(scheduled.sequence, wanted)
-        crowd = len(self.running) if self._is_short_of_pages else min(self.depth, self._max_running)
-        speculator.sizer.plan(plan, crowd)
+        num_decoding = len(self.running) if self._is_short_of_pages else min(self.depth, self._max_running)
+        speculator.sizer.plan(plan, num_decoding)
 
         drafter = self._drafter
         if drafter and drafter.needs_host_tokens:
@@ -231,7 +231,7 @@ class Scheduler:
     def _reserve_draft_tokens(self, sequence: Sequence, wanted: int) -> int:
         """Reserve the target's pages for up to `wanted` draft tokens. Returns how many there is room for."""
         wanted = min(wanted, sequence.max_left - 1)
-        max_length = len(sequence.tokens) + sequence.num_unseen
+        max_length = len(sequence.tokens) + sequence.num_in_flight
         if self._pool.reserve(sequence.cache, min(max_length + wanted, sequence.max_computed)):
             return wanted
         size = self._pool.max_reservable(sequence.cache) - max_length
@@ -248,14 +248,14 @@ class Scheduler:
         sequence.prompt_logprobs += output.prompt_logprobs
         if not scheduled.samples_token:
             return
-        sequence.num_unseen -= scheduled.max_new_tokens
+        sequence.num_in_flight -= scheduled.max_new_tokens
         output.tokens, output.finish_reason = sequence.append(output.tokens)
         if output.finish_reason:
             sequence.cache.disregard_pending_pass()
 
         # The newest token has not been through the model.
         self._pool.commit(sequence.cache, max(len(sequence.tokens) - 1, output.old_length))
-        if not sequence.num_unseen:
+        if not sequence.num_in_flight:
             self._pool.trim(sequence.cache)
         if self._drafter and self._drafter.pages:
             num_right = sum(grade(scheduled.proposal.tokens, output.tokens[:-1])) if scheduled.proposal else 0
@@ -313,5 +313,5 @@ def _wait_for_host_tokens(plan: StepPlan) -> None:
         )
         if drafts_now or drafts_next:
             plan.overlaps_next = False
-        if drafts_now and sequence.num_unseen:
+        if drafts_now and sequence.num_in_flight:
             scheduled.proposal = None

@@ -14,8 +14,10 @@ class DraftState:
     """The state of speculation for one sequence: the drafter's progress, its n-gram match and its biases."""
 
     # How far the drafter has come.
-    num_seen: int | None = None  # tokens that it has prefilled, once that has been looked up
-    in_step: bool = False  # it drafted for the sequence's last step, so it has next to nothing to catch up on
+    num_prefilled: int | None = None  # tokens that it has prefilled, once that has been looked up
+    drafted_last_step: bool = (
+        False  # it drafted for the sequence's last step, so it has next to nothing to catch up on
+    )
     has_drafted: bool = False  # the target has verified some of its tokens
 
     # Its cache, if it has one in this process.
@@ -40,13 +42,13 @@ class DraftState:
 class Sequence:
     """One request's tokens, cache and progress.
 
-    `tokens` has what the host has seen. While a step is in flight, the device has up to `num_unseen` more.
+    `tokens` has what the host has seen. While a step is in flight, the device has up to `num_in_flight` more.
     """
 
     def __init__(self, request: Request, arrival_time: float = 0.0) -> None:
         self.request = request
         self.tokens = [*request.prompt, *request.resumed]
-        self.num_unseen = 0
+        self.num_in_flight = 0
         self.cache = SequenceCache(self.tokens, request.cache_salt)
         self.draft = DraftState()
         self.guide: Guide | None = None  # follows the request's grammar
@@ -71,7 +73,7 @@ class Sequence:
     @property
     def min_generated(self) -> int:
         """The reply's least length once the step in flight has ended, since that adds at least one token."""
-        return self.num_generated + (1 if self.num_unseen else 0)
+        return self.num_generated + (1 if self.num_in_flight else 0)
 
     @property
     def max_left(self) -> int:
@@ -86,7 +88,7 @@ class Sequence:
     @property
     def num_uncomputed(self) -> int:
         """How many tokens the target has yet to be launched on, apart from draft tokens."""
-        return 1 if self.num_unseen else len(self.tokens) - self.cache.num_computed
+        return 1 if self.num_in_flight else len(self.tokens) - self.cache.num_computed
 
     @property
     def is_decoding(self) -> bool:

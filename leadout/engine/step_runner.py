@@ -59,7 +59,7 @@ class StepRunner:
         self._in_flight: deque[_InFlight] = deque()
 
     @property
-    def num_in_flight(self) -> int:
+    def num_steps_in_flight(self) -> int:
         return len(self._in_flight)
 
     @property
@@ -85,7 +85,7 @@ class StepRunner:
         with self._stream.timer(partial(setattr, output, "verifying_s")):
             self._verify(plan)
         if self._speculator:
-            self._speculator.follow(plan, self._target)
+            self._speculator.after_target_pass(plan, self._target)
         self._in_flight.append(_InFlight(output, self._stream.download(self._select_results)))
 
     def collect(self) -> StepOutput:
@@ -205,7 +205,7 @@ def _sample_options(scheduled: ScheduledSequence) -> Iterator[SampleOptions]:
     request = sequence.request
     for token in scheduled.tokens_to_score:
         yield SampleOptions(num_logprobs=request.prompt_logprobs, scored_token=token)
-    max_length = len(sequence.tokens) + sequence.num_unseen
+    max_length = len(sequence.tokens) + sequence.num_in_flight
     for depth in range(scheduled.max_new_tokens):
         yield SampleOptions(
             row=sequence.row,

@@ -96,7 +96,7 @@ class Planner:
 
         `step` models this step, with its prefill chunks. `steady` models a step once every prompt now in hand
         is decoding, and it sets the price of time. If the drafter `stops_early`, its sizes are upper limits,
-        and `trim` chooses the final ones.
+        and `resize_by_confidence` chooses the final ones.
         """
         nothing = [0] * len(views)
         if not views or steady.saturated:
@@ -116,7 +116,7 @@ class Planner:
         limits, thresholds = self._stop_thresholds(requests, candidates, draft_sizes, step, price)
         return DraftPlan(limits, copy_sizes, thresholds, None, price)
 
-    def trim(
+    def resize_by_confidence(
         self,
         views: Sequence[RequestView],
         confidences: Sequence[Sequence[float]],
@@ -143,7 +143,7 @@ class Planner:
         """Whether a request that is still in prefill is likely to repay the drafter's prefill too."""
         if steady.saturated:
             return False
-        rates = self._rates_in_unison(steady, np.array([steady.tokens]), view.context)[0]
+        rates = self._rates_by_depth_and_block_size(steady, np.array([steady.tokens]), view.context)[0]
         saving_s = 1 / rates[0] - _MARGIN_TO_START / rates[self._smallest_block :].max()
         requests = RequestArrays([view], self._typical_reply)
         return bool(self._repays_prefill(requests, steady, saving_s, self.drafted.trust)[0])
@@ -152,7 +152,9 @@ class Planner:
         """The best block size for a typical request at each queue depth, for admission to decide by."""
         sizes = []
         savings = []
-        for rates in self._rates_in_unison(empty, np.arange(1, max_depth + 1), _TYPICAL_CONTEXT).tolist():
+        for rates in self._rates_by_depth_and_block_size(
+            empty, np.arange(1, max_depth + 1), _TYPICAL_CONTEXT
+        ).tolist():
             size = max(range(self._smallest_block, len(rates)), key=rates.__getitem__)
             if rates[size] < _MARGIN_TO_START * rates[0]:
                 break
@@ -290,7 +292,7 @@ class Planner:
             probabilities *= self._positions < requests.copy_limits[:, None]
         return Candidates(probabilities, requests.contexts, np.zeros(num_requests, bool), requests.weights)
 
-    def _rates_in_unison(self, step: StepModel, depths: np.ndarray, context: int) -> np.ndarray:
+    def _rates_by_depth_and_block_size(self, step: StepModel, depths: np.ndarray, context: int) -> np.ndarray:
         """Predict the tokens a second at each queue depth and block size, [depths, largest block + 1].
 
         It supposes that every request has typical acceptance, `context` tokens and the same block size.

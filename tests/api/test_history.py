@@ -73,7 +73,7 @@ def respond(family, body, tokens):
     prompt = tokenize(family, body)
     params = SamplingParams()
     limits = Limits(vocabulary=10**6, context=10**6, end_tokens=frozenset())
-    reply = Reply(limits.admit(prompt.tokens, params), params, tokenizer, None, prompt.parser())
+    reply = Reply(limits.build_request(prompt.tokens, params), params, tokenizer, None, prompt.parser())
     writer = body.writer(ResponseContext("id", "tiny", [reply], tokenizer, limits.context))
     writer.collect({0: reply.add(EngineOutput(tokens, 0, False, "length", 0))})
     return json.loads(writer.whole())

@@ -22,7 +22,7 @@ class Models:
         self.resolved = self.replicas[0][0]
 
     def request(self, seed=1, max_tokens=24, prompt=PROMPT):
-        return self.resolved.limits.admit(prompt, self._params(seed, max_tokens))
+        return self.resolved.limits.build_request(prompt, self._params(seed, max_tokens))
 
     def expected(self, request):
         """The reply of an undisturbed engine with no drafter."""

@@ -103,7 +103,7 @@ def test_characters_of_several_bytes_and_a_grammar_that_finishes_mid_block(llm, 
 def test_pieces_join_to_the_same_reply_however_the_steps_are_cut(llm, parts, data):
     tokens = BYTES.encode("".join(parts))
     params = SamplingParams(stop="STOP", ignore_eos=True, skip_special_tokens=data.draw(st.booleans()))
-    reply = Reply(llm._resolved.limits.admit(PROMPT, params), params, llm._tokenizer, None)
+    reply = Reply(llm._resolved.limits.build_request(PROMPT, params), params, llm._tokenizer, None)
     pieces = []
     while not reply.finish_reason:
         size = data.draw(st.integers(1, 9))
@@ -151,7 +151,7 @@ def test_a_cancel_at_any_stage_followed_at_once_by_the_same_request(pair, block_
     for stage, reached in {
         "queued": lambda sequence: True,
         "in prefill": lambda sequence: sequence.cache.num_computed,
-        "while it drafts": lambda sequence: sequence.draft.in_step,
+        "while it drafts": lambda sequence: sequence.draft.drafted_last_step,
     }.items():
         engine.add(request)
         while not reached(engine._sequences[request.id]):

@@ -59,7 +59,7 @@ def models(request, tmp_path_factory):
 def random_request(llm, chance):
     prompt = SHARED[: chance.randrange(71)] + chance.choices(range(1, 257), k=chance.randint(1, 30))
     params = replace(HOT, seed=chance.randrange(4), **chance.choice(OPTIONS))
-    return llm._resolved.limits.admit(prompt, params)
+    return llm._resolved.limits.build_request(prompt, params)
 
 
 def assert_idle(engine):
@@ -101,7 +101,7 @@ def test_requests_that_come_end_are_cancelled_and_are_preempted_at_random(models
             outputs[request_id].append(output)
         if engine.scheduler.running and chance.random() < (0.02 if cancelled_in_flight else 0.2):
             sequence = chance.choice(engine.scheduler.running)
-            cancelled_in_flight += sequence.num_unseen > 0
+            cancelled_in_flight += sequence.num_in_flight > 0
             cancelled.add(sequence.request.id)
             engine.remove(sequence.request.id)
 
@@ -127,7 +127,9 @@ def test_the_drafter_proposes_what_it_does_when_the_host_waits(models):
     for number, prompt in enumerate(prompts):
         for block_size, penalty in (largest_block, 1.0), (2, 1.5):
             params = replace(HOT, repetition_penalty=penalty, cache_salt=f"{number} {block_size}")
-            request = late._resolved.limits.admit(prompt, params).with_decision(Decision(block_size, ""))
+            request = late._resolved.limits.build_request(prompt, params).with_decision(
+                Decision(block_size, "")
+            )
             steps = [
                 [(output.tokens, output.drafted) for output in run_all(llm._engine, [request])[request.id]]
                 for llm in (waiting, late)
@@ -139,11 +141,11 @@ def test_the_next_step_is_launched_before_the_last_is_collected(models):
     _, late, stream = models
     engine = late._engine
     params = replace(HOT, repetition_penalty=1.2, logprobs=1)
-    engine.add(late._resolved.limits.admit([1, 2, 3], params).with_decision(Decision(2, "")))
+    engine.add(late._resolved.limits.build_request([1, 2, 3], params).with_decision(Decision(2, "")))
     engine.step()
     for _ in range(8):
         waits = stream.num_waits
-        assert engine.step() and engine._runner.num_in_flight == 1
+        assert engine.step() and engine._runner.num_steps_in_flight == 1
         assert stream.num_waits == waits + 1
     engine.remove(next(iter(engine._sequences)))
 
@@ -210,7 +212,7 @@ def test_the_gpu_back_end_waits_once_a_step(kind, family, tmp_path, monkeypatch)
 
     engine = llm._engine
     options = replace(HOT, repetition_penalty=1.2, logprobs=1, min_p=0.1, min_tokens=30, logit_bias={1: 1})
-    engine.add(llm._resolved.limits.admit([0] * 3, options).with_decision(Decision(2, "")))
+    engine.add(llm._resolved.limits.build_request([0] * 3, options).with_decision(Decision(2, "")))
     engine.add(Request([0] * 4, 40, Sampling(1.0, 0, 1.0, 0), decision=Decision(2, "", revisable=True)))
     engine.step()
     stream.num_waits = 0

@@ -228,7 +228,9 @@ def test_bad_words_against_transformers(target, drafter, on_a_late_device):
     with late_device() if on_a_late_device else nullcontext():
         pair = LLM(target, speculative_config={"model": drafter}, policy="fixed", dtype="float32")
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
-    request = pair._resolved.limits.admit(PROMPT, SamplingParams(temperature=0, max_tokens=24, min_tokens=24))
+    request = pair._resolved.limits.build_request(
+        PROMPT, SamplingParams(temperature=0, max_tokens=24, min_tokens=24)
+    )
     words = []
     for start, end in (2, 3), (4, 6), (9, 12), (15, 17), (0, 0):
         options = request.logits_options._replace(bad_words=tuple(words))

@@ -67,7 +67,7 @@ def test_the_reply_is_the_same_with_any_prediction(tmp_path, family, drafts, on_
             max_num_batched_tokens=32,
         )
     params = SamplingParams(seed=1, max_tokens=70, ignore_eos=True, logprobs=0, repetition_penalty=1.1)
-    plain = llm._resolved.limits.admit([1, 2, 3], params)
+    plain = llm._resolved.limits.build_request([1, 2, 3], params)
     (outputs,) = run_all(llm._engine, [plain]).values()
     reply = [token for output in outputs for token in output.tokens]
 

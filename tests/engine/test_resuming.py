@@ -39,7 +39,9 @@ def run(engine, request):
 @settings(max_examples=25)
 @given(seed=st.integers(0, 99), cut=st.integers(0, 39), block_size=st.integers(0, 8), revisable=st.booleans())
 def test_it_goes_on_from_any_token_with_the_same_text(resolved, engine, seed, cut, block_size, revisable):
-    request = resolved.limits.admit([seed, 7, 9], SamplingParams(seed=seed, max_tokens=40, ignore_eos=True))
+    request = resolved.limits.build_request(
+        [seed, 7, 9], SamplingParams(seed=seed, max_tokens=40, ignore_eos=True)
+    )
     whole = run(engine, request)
     decision = Decision(block_size, "", revisable=revisable)
     assert run(engine, replace(request, resumed=whole[:cut], decision=decision)) == whole[cut:]

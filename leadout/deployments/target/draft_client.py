@@ -26,12 +26,12 @@ class _DrafterConnection:
         greeting: Proposed = self._connection.recv()
         self.costs = greeting.costs
         self._num_sent: dict[str, int] = {}
-        self._is_overdue = False
+        self._answer_is_late = False
         self._cool_down_ends_at = 0.0
 
     def propose(self, requests: list[DraftRequest]) -> list[Draft] | None:
         """Send the requests and wait for their drafts. None if those are late, or earlier ones still are."""
-        if self._is_overdue and (time.monotonic() < self._cool_down_ends_at or self._receive(0) is None):
+        if self._answer_is_late and (time.monotonic() < self._cool_down_ends_at or self._receive(0) is None):
             return None
         messages = []
         for request in requests:
@@ -62,8 +62,8 @@ class _DrafterConnection:
 
     def _receive(self, timeout_s: float) -> list[Draft] | None:
         """Wait up to `timeout_s` for the drafter's answer. If it is late, note that and return None."""
-        self._is_overdue = not self._connection.poll(timeout_s)
-        if self._is_overdue:
+        self._answer_is_late = not self._connection.poll(timeout_s)
+        if self._answer_is_late:
             return None
         answer: Proposed = self._connection.recv()
         self.costs = answer.costs
@@ -95,7 +95,7 @@ class SocketDraftClient:
         if address is None:
             old_connection = self._working_connection()
             if old_connection:
-                _lose(old_connection)
+                _mark_broken(old_connection)
             self._connection = None
             return
         connection = _DrafterConnection(address)
@@ -110,7 +110,7 @@ class SocketDraftClient:
                 drafts = connection.propose(requests)
                 self.costs = connection.costs
             except (OSError, EOFError):
-                _lose(connection)
+                _mark_broken(connection)
         return drafts or [Draft([], []) for _ in requests]
 
     def release(self, request_id: str) -> None:
@@ -119,13 +119,13 @@ class SocketDraftClient:
             try:
                 connection.release(request_id)
             except OSError:
-                _lose(connection)
+                _mark_broken(connection)
 
     def _working_connection(self) -> _DrafterConnection | None:
         connection = self._connection
         return connection if connection and not connection.is_broken else None
 
 
-def _lose(connection: _DrafterConnection) -> None:
+def _mark_broken(connection: _DrafterConnection) -> None:
     connection.is_broken = True
     logger.warning("Lost the drafter. Decoding goes on without it until one is back.")

@@ -42,7 +42,7 @@ class RequestHandler:
             yield Refusal(self._name, reason)
             return
 
-        request = self._admit(message)
+        request = self._with_decision(message)
         run = self._run_quarantined if message.quarantined else self._run
         self.requests_by_router[message.router] += 1
         try:
@@ -65,7 +65,7 @@ class RequestHandler:
             return "full"
         return None
 
-    def _admit(self, message: GenerateRequest) -> Request:
+    def _with_decision(self, message: GenerateRequest) -> Request:
         """Decide a request's block size, and fit it to this replica's limits.
 
         In a rolling restart, those may be lower than the Router's.

@@ -30,7 +30,7 @@ class LayerPool(Protocol):
     def reserve(self, cache: SequenceCache, num_pages: int) -> None:
         """Make room for a length that `max_reservable` allows."""
 
-    def prepare_pass(self, cache: SequenceCache, end: int, num_unseen: int) -> StateRun | None: ...
+    def prepare_pass(self, cache: SequenceCache, end: int, num_in_flight: int) -> StateRun | None: ...
 
     def commit(self, cache: SequenceCache) -> None: ...
 
@@ -76,10 +76,10 @@ class HybridPool(PagePool):
         for pool in self.layer_pools.values():
             pool.adopt(cache, num_pages, common_pages)
 
-    def prepare_pass(self, cache: SequenceCache, end: int, num_unseen: int) -> StateRun | None:
+    def prepare_pass(self, cache: SequenceCache, end: int, num_in_flight: int) -> StateRun | None:
         state_run = None
         for pool in self.layer_pools.values():
-            state_run = pool.prepare_pass(cache, end, num_unseen) or state_run
+            state_run = pool.prepare_pass(cache, end, num_in_flight) or state_run
         return state_run
 
     def commit(self, cache: SequenceCache, num_computed: int) -> None:

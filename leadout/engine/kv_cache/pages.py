@@ -67,11 +67,11 @@ class PagePool:
         self._grow(cache, math.ceil(length / PAGE_SIZE))
         return True
 
-    def prepare_pass(self, cache: SequenceCache, end: int, num_unseen: int) -> StateRun | None:
+    def prepare_pass(self, cache: SequenceCache, end: int, num_in_flight: int) -> StateRun | None:
         """Prepare a sequence's cache for a pass that computes reserved positions up to `end`.
 
         Full attention needs nothing. In a `HybridPool`, sliding windows take their pages here, and recurrent
-        layers return their `StateRun`. By the time that the pass runs, up to `num_unseen` tokens may have
+        layers return their `StateRun`. By the time that the pass runs, up to `num_in_flight` tokens may have
         followed `cache.tokens`.
         """
         return None

@@ -51,7 +51,7 @@ class StateSlotPool:
         if cache.recurrent.slot < 0:
             cache.recurrent.slot = self._free_slots.pop()
 
-    def prepare_pass(self, cache: SequenceCache, end: int, num_unseen: int) -> StateRun:
+    def prepare_pass(self, cache: SequenceCache, end: int, num_in_flight: int) -> StateRun:
         """Return where a pass reads and writes the sequence's state, with a new snapshot if one is wanted."""
         state = cache.recurrent
         if state.pending_end is not None:
@@ -59,7 +59,7 @@ class StateSlotPool:
             return StateRun(state.slot, state.slot, UNBOUNDED)
 
         run = StateRun(state.source, state.slot, state.num_stored)
-        max_certain = min(end, len(cache.tokens) + num_unseen)
+        max_certain = min(end, len(cache.tokens) + num_in_flight)
         num_pages = self._choose_snapshot(cache, max_certain)
         if num_pages:
             snapshot = self.allocator.allocate()

@@ -71,7 +71,7 @@ class WindowPool:
         table = self._table(cache)
         self._claim(table, max(table.num_claimed, num_pages))
 
-    def prepare_pass(self, cache: SequenceCache, end: int, num_unseen: int) -> None:
+    def prepare_pass(self, cache: SequenceCache, end: int, num_in_flight: int) -> None:
         pages = self._table(cache).pages
         while len(pages) * PAGE_SIZE < end:
             pages.append(self.allocator.allocate())

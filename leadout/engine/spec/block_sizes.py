@@ -14,7 +14,7 @@ from leadout.policy.planner import Planner, RequestView
 
 
 class _Planned(NamedTuple):
-    """The sequences whose blocks the planner chose in this step, and its inputs, which `trim` uses again."""
+    """The sequences whose blocks the planner chose in this step, and its inputs, kept for resizing them."""
 
     scheduled: list[ScheduledSequence]
     views: list[RequestView]
@@ -59,10 +59,10 @@ class BlockSizer:
             return self._largest_block
         return decision.block_size
 
-    def plan(self, plan: StepPlan, crowd: int) -> None:
+    def plan(self, plan: StepPlan, num_decoding: int) -> None:
         """Set the source, the size and the proposal of each block, within the pages that are reserved.
 
-        `crowd` is how many sequences will be decoding together once the prompts in hand are prefilled.
+        `num_decoding` is how many sequences will be decoding together once the prompts in hand are prefilled.
         """
         revisable = []
         for scheduled in plan.decodes:
@@ -81,7 +81,7 @@ class BlockSizer:
                 scheduled.num_draft_tokens = scheduled.max_draft_tokens
 
         step = self._step_model(plan, counts_all_tokens=True)
-        steady = self._step_model(plan, counts_all_tokens=False).resized(crowd)
+        steady = self._step_model(plan, counts_all_tokens=False).resized(num_decoding)
         self._planned = None
         if revisable and not steady.saturated:
             self._set_planned_blocks(revisable, step, steady)
@@ -90,13 +90,13 @@ class BlockSizer:
         if self.prefill:
             self.prefill.schedule(
                 plan,
-                may_pay=not steady.saturated,
+                drafting_can_pay=not steady.saturated,
                 is_worthwhile=lambda sequence: self._planner.is_prefill_worthwhile(
                     self._view(sequence, 0), steady
                 ),
             )
 
-    def trim(self) -> None:
+    def resize_by_confidence(self) -> None:
         """Choose the planned blocks' sizes again, now that the drafter's confidences are known."""
         planned = self._planned
         if planned is None or not any(scheduled.proposal for scheduled in planned.scheduled):
@@ -104,7 +104,7 @@ class BlockSizer:
         confidences = [
             scheduled.proposal.confidences if scheduled.proposal else [] for scheduled in planned.scheduled
         ]
-        sizes = self._planner.trim(planned.views, confidences, planned.step, planned.price)
+        sizes = self._planner.resize_by_confidence(planned.views, confidences, planned.step, planned.price)
         for scheduled, block, size in zip(planned.scheduled, confidences, sizes, strict=True):
             scheduled.draft_source = DraftSource.DRAFTER if block else DraftSource.CONTEXT
             scheduled.num_draft_tokens = size
@@ -152,8 +152,8 @@ class BlockSizer:
         lag = 1
         if self.prefill and self.prefill.can_draft(sequence):
             draft_limit = limit
-            if not draft.in_step:
-                lag = max(len(sequence.tokens) - self.prefill.unseen(sequence).start, 1)
+            if not draft.drafted_last_step:
+                lag = max(len(sequence.tokens) - self.prefill.unprefilled(sequence).start, 1)
         return RequestView(
             draft_limit,
             len(sequence.tokens),

@@ -39,7 +39,7 @@ class DraftPages(ABC):
         if request.block_size:
             if len(sequence.tokens) - offset >= self.max_model_len:
                 return False
-            end = len(sequence.tokens) + sequence.num_unseen + self._draft_positions(request.block_size)
+            end = len(sequence.tokens) + sequence.num_in_flight + self._draft_positions(request.block_size)
             length = min(end - offset, self.max_model_len)
         else:
             length = request.end + self.token_offset - offset
@@ -69,11 +69,11 @@ class DraftPages(ABC):
         end = min(end, self.limit(sequence))
         self.pool.commit(self._holders[sequence], end - draft.position_offset)
         if not self._is_probe(sequence):
-            draft.num_seen = min(end, len(sequence.tokens)) - self.token_offset
+            draft.num_prefilled = min(end, len(sequence.tokens)) - self.token_offset
 
     def advance_to_newest(self, sequence: Sequence, offset: int) -> None:
         """Record that the drafter has been launched up to the sequence's end plus `offset`."""
-        if sequence.num_unseen:
+        if sequence.num_in_flight:
             sequence.draft.pending_offset = offset
         else:
             self.advance(sequence, len(sequence.tokens) + offset)
@@ -96,7 +96,7 @@ class DraftPages(ABC):
         else:  # the step in flight has drafted from these tokens already
             self.advance(sequence, len(sequence.tokens) + draft.pending_offset)
             draft.pending_offset = None
-        if not sequence.num_unseen:
+        if not sequence.num_in_flight:
             self.pool.trim(cache)
 
     def free(self, sequence: Sequence) -> None:
@@ -108,8 +108,8 @@ class DraftPages(ABC):
         draft = sequence.draft
         draft.cache = None
         draft.pending_offset = None
-        draft.num_seen = None
-        draft.in_step = False
+        draft.num_prefilled = None
+        draft.drafted_last_step = False
 
     @abstractmethod
     def _attach(self, request: ProposalRequest) -> SequenceCache:

@@ -17,7 +17,7 @@ class DrafterPrefill(ABC):
         self._proposer = proposer
 
     @abstractmethod
-    def unseen(self, sequence: Sequence) -> range:
+    def unprefilled(self, sequence: Sequence) -> range:
         """The positions that the drafter must take in before it drafts, of those that the host has seen."""
 
     @abstractmethod
@@ -27,10 +27,12 @@ class DrafterPrefill(ABC):
         """A request to catch up and draft, or None if the drafter cannot."""
 
     @abstractmethod
-    def schedule(self, plan: StepPlan, may_pay: bool, is_worthwhile: Callable[[Sequence], bool]) -> None:
+    def schedule(
+        self, plan: StepPlan, drafting_can_pay: bool, is_worthwhile: Callable[[Sequence], bool]
+    ) -> None:
         """Fit the plan's proposals to the drafter's budget, and add those that only prefill.
 
-        `may_pay` is false while the batch is so large that no draft token could gain anything.
+        `drafting_can_pay` is false while the batch is so large that no draft token could gain anything.
         `is_worthwhile` says whether a prompt that is left to the planner is likely to repay its prefill.
         """
 
@@ -47,9 +49,9 @@ class DrafterPrefill(ABC):
 
     def _num_seen(self, sequence: Sequence) -> int:
         """Return how many of a sequence's tokens the drafter has prefilled, or has in its prefix cache."""
-        if sequence.draft.num_seen is None:
-            sequence.draft.num_seen = self._proposer.num_cached(sequence)
-        return sequence.draft.num_seen
+        if sequence.draft.num_prefilled is None:
+            sequence.draft.num_prefilled = self._proposer.num_cached(sequence)
+        return sequence.draft.num_prefilled
 
 
 class TokenPrefill(DrafterPrefill):
@@ -59,21 +61,23 @@ class TokenPrefill(DrafterPrefill):
         super().__init__(proposer)
         self._token_budget = token_budget
 
-    def unseen(self, sequence: Sequence) -> range:
+    def unprefilled(self, sequence: Sequence) -> range:
         length = len(sequence.tokens)
-        if sequence.draft.in_step:
+        if sequence.draft.drafted_last_step:
             return range(length - 1, length)
         return range(min(self._num_seen(sequence), length - 1), length)
 
     def request_for(self, sequence: Sequence, block_size: int, is_probe: bool = False) -> ProposalRequest:
-        unseen = self.unseen(sequence)
-        skips_prefix = is_probe and len(unseen) > PROBE_WINDOW
-        start = unseen.stop - PROBE_WINDOW if skips_prefix else unseen.start
+        unprefilled = self.unprefilled(sequence)
+        skips_prefix = is_probe and len(unprefilled) > PROBE_WINDOW
+        start = unprefilled.stop - PROBE_WINDOW if skips_prefix else unprefilled.start
         return ProposalRequest(
-            sequence, start, unseen.stop, block_size, is_probe=is_probe, skips_prefix=skips_prefix
+            sequence, start, unprefilled.stop, block_size, is_probe=is_probe, skips_prefix=skips_prefix
         )
 
-    def schedule(self, plan: StepPlan, may_pay: bool, is_worthwhile: Callable[[Sequence], bool]) -> None:
+    def schedule(
+        self, plan: StepPlan, drafting_can_pay: bool, is_worthwhile: Callable[[Sequence], bool]
+    ) -> None:
         budget = self._token_budget
         for scheduled in plan.scheduled:
             if scheduled.proposal and not scheduled.proposal.is_probe:
@@ -119,9 +123,9 @@ class HiddenStatePrefill(DrafterPrefill):
 
     def can_draft(self, sequence: Sequence) -> bool:
         start = sequence.draft.hidden_states_start
-        return start is not None and (sequence.num_unseen > 0 or start < sequence.cache.num_computed)
+        return start is not None and (sequence.num_in_flight > 0 or start < sequence.cache.num_computed)
 
-    def unseen(self, sequence: Sequence) -> range:
+    def unprefilled(self, sequence: Sequence) -> range:
         end = sequence.cache.num_computed
         start = sequence.draft.hidden_states_start
         if start is None:
@@ -133,23 +137,25 @@ class HiddenStatePrefill(DrafterPrefill):
     ) -> ProposalRequest | None:
         if not self.can_draft(sequence):
             return None
-        unseen = self.unseen(sequence)
-        return ProposalRequest(sequence, unseen.start, unseen.stop, block_size, is_probe=is_probe)
+        unprefilled = self.unprefilled(sequence)
+        return ProposalRequest(sequence, unprefilled.start, unprefilled.stop, block_size, is_probe=is_probe)
 
-    def schedule(self, plan: StepPlan, may_pay: bool, is_worthwhile: Callable[[Sequence], bool]) -> None:
+    def schedule(
+        self, plan: StepPlan, drafting_can_pay: bool, is_worthwhile: Callable[[Sequence], bool]
+    ) -> None:
         for scheduled in plan.scheduled:
             sequence = scheduled.sequence
             draft = sequence.draft
             decision = sequence.request.decision
-            draft.is_capturing = may_pay if decision.revisable else decision.block_size > 0
+            draft.is_capturing = drafting_can_pay if decision.revisable else decision.block_size > 0
             scheduled.captures_hidden_states = draft.is_capturing
             if not draft.is_capturing:
                 draft.hidden_states_start = None
                 continue
             # With a step in flight, only its commit tells where this step starts.
-            if not sequence.num_unseen:
+            if not sequence.num_in_flight:
                 self.commit(sequence)
-            if not scheduled.proposal and self._owes_prompt(sequence):
+            if not scheduled.proposal and self._drafter_lacks_prompt(sequence):
                 scheduled.proposal = self._prefill_before_overflow(scheduled)
 
     def commit(self, sequence: Sequence) -> None:
@@ -165,32 +171,32 @@ class HiddenStatePrefill(DrafterPrefill):
         since the target computes no hidden states for a cached prefix.
         """
         is_preempted = not sequence.is_removed
-        is_wanted = sequence.draft.has_drafted or (is_preempted and self._owes_prompt(sequence))
-        unseen = self.unseen(sequence)
+        is_wanted = sequence.draft.has_drafted or (is_preempted and self._drafter_lacks_prompt(sequence))
+        unprefilled = self.unprefilled(sequence)
         if (
             self._proposer.keeps_kv_cache
             and is_wanted
-            and unseen.start // PAGE_SIZE < unseen.stop // PAGE_SIZE
+            and unprefilled.start // PAGE_SIZE < unprefilled.stop // PAGE_SIZE
         ):
-            return _prefill_request(sequence, unseen.start, unseen.stop)
+            return _prefill_request(sequence, unprefilled.start, unprefilled.stop)
         return None
 
-    def _owes_prompt(self, sequence: Sequence) -> bool:
+    def _drafter_lacks_prompt(self, sequence: Sequence) -> bool:
         """Whether the sequence was admitted to speculate, and the drafter lacks some of its prompt."""
         request = sequence.request
         is_admitted = self._proposer.keeps_kv_cache and request.decision.block_size > 0
-        return is_admitted and self.unseen(sequence).start < len(request.prompt)
+        return is_admitted and self.unprefilled(sequence).start < len(request.prompt)
 
     def _prefill_before_overflow(self, scheduled: ScheduledSequence) -> ProposalRequest | None:
-        """The prefill that empties the buffer, if this step would otherwise push unseen states out of it."""
+        """The prefill that empties the buffer, if this step would otherwise overwrite unprefilled states."""
         sequence = scheduled.sequence
-        unseen = self.unseen(sequence)
-        added = sequence.num_unseen + scheduled.num_tokens + scheduled.max_draft_tokens
-        if len(unseen) + added <= self._window:
+        unprefilled = self.unprefilled(sequence)
+        added = sequence.num_in_flight + scheduled.num_tokens + scheduled.max_draft_tokens
+        if len(unprefilled) + added <= self._window:
             return None
         if scheduled.is_decode:
-            return _prefill_request(sequence, unseen.start, unseen.stop)
-        return _prefill_request(sequence, unseen.start, scheduled.end, follows_target=True)
+            return _prefill_request(sequence, unprefilled.start, unprefilled.stop)
+        return _prefill_request(sequence, unprefilled.start, scheduled.end, follows_target=True)
 
 
 def _prefill_request(

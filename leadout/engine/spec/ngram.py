@@ -40,7 +40,7 @@ class NgramProposer(Proposer):
         for request in requests:
             sequence = request.sequence
             # With a step in flight the match is still to be found. Without one, the device copies nothing.
-            may_match = sequence.num_unseen > 0 or sequence.draft.match_length > 0
+            may_match = sequence.num_in_flight > 0 or sequence.draft.match_length > 0
             request.num_drafted = request.block_size if may_match else 0
         rows = [request.sequence.row for request in requests if request.num_drafted]
         if rows:

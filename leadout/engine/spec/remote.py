@@ -88,7 +88,7 @@ class RemoteProposer(Proposer):
             request.num_drafted = len(draft.tokens)
             # With no draft tokens in answer, the request may not have arrived, and is sent again.
             if (draft.tokens or not request.block_size) and not request.skips_prefix:
-                request.sequence.draft.num_seen = request.end
+                request.sequence.draft.num_prefilled = request.end
         self._batch.upload_drafts(
             {request.sequence: request.tokens for request in requests if request.tokens}
         )
@@ -109,7 +109,7 @@ class RemoteProposer(Proposer):
         """Tell the drafter that a sequence has left, and remember which of its pages the drafter has seen."""
         self.client.release(sequence.request.id)
         # From the end, so that a prefix outlives what follows it, as in the drafter's own cache.
-        for page in reversed(range((sequence.draft.num_seen or 0) // PAGE_SIZE)):
+        for page in reversed(range((sequence.draft.num_prefilled or 0) // PAGE_SIZE)):
             digest = sequence.cache.digest(page)
             self._sent_pages[digest] = None
             self._sent_pages.move_to_end(digest)

@@ -21,7 +21,8 @@ class Speculator:
     """Gets each step's draft tokens from the drafter and the n-gram proposer, and learns from the results.
 
     The scheduler plans a step's blocks through `sizer`. `propose` is called before the target's pass,
-    `follow` after it, and `learn` once the step is committed. With `method: ngram` there is no drafter.
+    `after_target_pass` after it, and `learn` once the step is committed. With `method: ngram` there is no
+    drafter.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class Speculator:
         verify_costs: CostCurve,
     ) -> None:
         self.drafter = drafter
-        self._copier = NgramProposer(batch, settings.lookup_lengths)
+        self._ngram_proposer = NgramProposer(batch, settings.lookup_lengths)
         self.planner = Planner(settings.num_speculative_tokens, settings.min_block_size, batch.stream.clock)
         self.stats = SpeculationStats(self.planner, verify_costs)
         self.sizer = BlockSizer(settings, token_budget, self.planner, drafter, verify_costs, self.stats.delay)
@@ -66,14 +67,14 @@ class Speculator:
                 self.drafter.collect(plan.proposals)
                 blocks[scheduled] = scheduled.proposal.tokens[: scheduled.num_draft_tokens]
             elif scheduled in copies:
-                self._copier.collect([copies[scheduled]])
+                self._ngram_proposer.collect([copies[scheduled]])
                 blocks[scheduled] = copies[scheduled].tokens
         return blocks
 
-    def follow(self, plan: StepPlan, target: ModelRunner) -> None:
+    def after_target_pass(self, plan: StepPlan, target: ModelRunner) -> None:
         """Launch what comes after the target's pass: the n-gram search, and buffering its hidden states."""
         if any(self._may_copy(scheduled.sequence) for scheduled in plan.scheduled):
-            self._copier.match(target)
+            self._ngram_proposer.match(target)
         if not self.hidden_states:
             return
         first_token = 0
@@ -113,8 +114,8 @@ class Speculator:
         if self.drafter:
             self.drafter.reset()
         for sequence in running:
-            sequence.draft.num_seen = None
-            sequence.draft.in_step = False
+            sequence.draft.num_prefilled = None
+            sequence.draft.drafted_last_step = False
 
     def _run_drafter(self, drafter: Proposer, plan: StepPlan, decodes: list[ScheduledSequence]) -> None:
         """Submit the step's proposals to the drafter in one call, and cut each block to what was drafted.
@@ -128,12 +129,12 @@ class Speculator:
             proposal = scheduled.proposal
             num_drafted = proposal.num_drafted if proposal else 0
             is_tail_probe = proposal is not None and proposal.skips_prefix
-            scheduled.sequence.draft.in_step = num_drafted > 0 and not is_tail_probe
+            scheduled.sequence.draft.drafted_last_step = num_drafted > 0 and not is_tail_probe
             if scheduled.draft_source is DraftSource.DRAFTER:
                 scheduled.num_draft_tokens = min(scheduled.num_draft_tokens, num_drafted)
         if drafter.stops_early:
             drafter.collect(requests)
-            self.sizer.trim()
+            self.sizer.resize_by_confidence()
 
     def _run_copier(self, decodes: list[ScheduledSequence]) -> dict[ScheduledSequence, ProposalRequest]:
         """Launch n-gram drafting for the decodes that copy from their context, and return their requests."""
@@ -142,7 +143,7 @@ class Speculator:
             for scheduled in decodes
             if scheduled.draft_source is DraftSource.CONTEXT and scheduled.num_draft_tokens
         }
-        self._copier.submit(list(copies.values()))
+        self._ngram_proposer.submit(list(copies.values()))
         for scheduled, request in copies.items():
             scheduled.num_draft_tokens = request.num_drafted
         return copies

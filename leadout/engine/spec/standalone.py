@@ -54,7 +54,7 @@ class StandaloneDrafter:
         proposals = [
             self._proposals[request_id] for request_id in request_ids if request_id in self._proposals
         ]
-        proposals = [proposal for proposal in proposals if self._can_go_on(proposal)]
+        proposals = [proposal for proposal in proposals if self._can_draft_ahead(proposal)]
         spared = {proposal.sequence for proposal in proposals}
         block_starts = {}
         for proposal in proposals:
@@ -74,7 +74,7 @@ class StandaloneDrafter:
         """Draft for at most one input batch of requests. One that is too long or lacks pages may get none."""
         # In a rolling restart, a Target with a longer context than this drafter's may be asking.
         proposals = {
-            request.request_id: self._take_in(request)
+            request.request_id: self._update_sequence(request)
             for request in requests
             if len(request.tokens) <= self._batch.max_model_len
         }
@@ -92,7 +92,7 @@ class StandaloneDrafter:
             )
         return drafts
 
-    def _take_in(self, request: DraftRequest) -> ProposalRequest:
+    def _update_sequence(self, request: DraftRequest) -> ProposalRequest:
         """Bring a request's sequence up to date on the host and on the device, and return its new proposal.
 
         If all of the sequence's new tokens had been drafted ahead, the proposal starts with the draft tokens
@@ -132,7 +132,7 @@ class StandaloneDrafter:
             self.proposer.hidden_states.upload(sequence.row, request.start, request.hidden_states)
         return proposal
 
-    def _can_go_on(self, proposal: ProposalRequest) -> bool:
+    def _can_draft_ahead(self, proposal: ProposalRequest) -> bool:
         """Whether a block has been drafted, and its sequence has lost neither its row nor its cache since."""
         sequence = proposal.sequence
         if not proposal.num_drafted or proposal.skips_prefix:

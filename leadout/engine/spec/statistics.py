@@ -29,11 +29,11 @@ class SpeculationStats:
         self._grade(decodes)
         drafting_s = self._time_drafter(step, drafter_costs) if drafter_costs else 0.0
 
-        verified, accepted, spent_s, plain_s = self._account(len(decodes), decodes, drafting_s)
+        verified, accepted, spent_s, plain_s = self._counts_and_times(len(decodes), decodes, drafting_s)
         self.recent.note_step(len(decodes), verified, accepted, spent_s, plain_s)
         if drafter_costs:
             drafted = [output for output in decodes if output.scheduled.is_drafted]
-            _, _, spent_s, plain_s = self._account(len(decodes), drafted, drafting_s)
+            _, _, spent_s, plain_s = self._counts_and_times(len(decodes), drafted, drafting_s)
             self._payoff.note_step(spent_s, saved_s=plain_s - spent_s)
 
     def _grade(self, decodes: list[SequenceOutput]) -> None:
@@ -69,7 +69,7 @@ class SpeculationStats:
             self._planner.note_probe(step.drafting_s)
         return step.drafting_s
 
-    def _account(
+    def _counts_and_times(
         self, num_decodes: int, outputs: list[SequenceOutput], drafting_s: float
     ) -> tuple[int, int, float, float]:
         """Return (verified, accepted, spent_s, plain_s) for `outputs`, in a step of `num_decodes` decodes.

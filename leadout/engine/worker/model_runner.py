@@ -169,7 +169,7 @@ class ModelRunner:
         for run in runs:
             sequence = run.sequence
             end = run.max_end - run.position_offset
-            state_run = self.pool.prepare_pass(run.cache, end, sequence.num_unseen)
+            state_run = self.pool.prepare_pass(run.cache, end, sequence.num_in_flight)
             if state_run:
                 state_runs.append(state_run)
             columns += (sequence.row, run.max_start, run.start_offset, run.max_end, run.end_offset)

@@ -52,7 +52,7 @@ class Run(NamedTuple):
 
         With a `max_start`, the run begins there if that is earlier, so that a drafter can catch up.
         """
-        max_length = len(sequence.tokens) + sequence.num_unseen
+        max_length = len(sequence.tokens) + sequence.num_in_flight
         if max_start is None:
             max_start = max_length + offsets.start
         max_end = min(max_length + offsets.stop, limit)

@@ -86,7 +86,7 @@ class CachedPlanner:
         plan = planner.plan(views, this_pass, decode_pass, stops_early=True)
         drafted = _draft_lengths(plan, self._acceptance)
         confidences = [self._acceptance[:length] for length in drafted]
-        verified = planner.trim(views, confidences, this_pass, plan.price)
+        verified = planner.resize_by_confidence(views, confidences, this_pass, plan.price)
         return DraftedStep(
             draft_tokens=fmean(verified),
             tokens_per_step=fmean(self.tokens_per_step[length] for length in verified),
