@@ -92,6 +92,12 @@ class ScheduledSequence:
         """The rows of logits that it needs: one for each prompt token to score, and for each new token."""
         return len(self.tokens_to_score) + self.max_new_tokens
 
+    def shorten(self, num_tokens: int) -> None:
+        """Cut a prefill chunk that samples no token down to its first `num_tokens`."""
+        first_scored = self.num_tokens - len(self.tokens_to_score)
+        del self.tokens_to_score[max(num_tokens - first_scored, 0) :]
+        self.num_tokens = num_tokens
+
 
 @dataclass(eq=False, slots=True)
 class StepPlan:

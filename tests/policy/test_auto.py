@@ -238,9 +238,11 @@ def test_a_block_that_is_one_pass_is_paid_for_once():
     assert costs[0] == pytest.approx([0.3, 0, 0, 0, 0, 0, 0])
 
 
-def test_a_long_prompt_reaches_the_drafter_in_chunks_beside_the_targets():
+@pytest.mark.parametrize(("drafter_slowdown", "longest_ratio"), [(1, 1.2), (10, 1.5)])
+def test_a_long_prompt_reaches_the_drafter_in_chunks_beside_the_targets(drafter_slowdown, longest_ratio):
     def longest_step(block_size):
         world = World()
+        world.slowdown = drafter_slowdown
         world.add(5000, block_size=0)
         world.add(20, prompt=4000, block_size=block_size)
         ends = [world.now]
@@ -250,7 +252,7 @@ def test_a_long_prompt_reaches_the_drafter_in_chunks_beside_the_targets():
         assert not block_size or sum(tokens for _, _, tokens in world.drafter.passes) > 4000
         return max(end - start for start, end in pairwise(ends))
 
-    assert longest_step(4) <= 1.2 * longest_step(0)
+    assert longest_step(4) <= longest_ratio * longest_step(0)
 
 
 def test_a_request_that_starts_to_draft_late_catches_up_in_chunks():

@@ -1,5 +1,6 @@
 """Plans a drafter's prefill, in chunks beside the target's, so that no step waits for a whole prompt."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -8,6 +9,10 @@ from leadout.engine.spec.proposer import Proposer
 from leadout.engine.step_plan import ProposalRequest, ScheduledSequence, StepPlan
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.planner import PROBE_WINDOW
+
+# How much of a prompt chunk is kept when both models prefill it while other sequences decode. Even a drafter
+# as slow as the target then pauses those only 1.5 times as long as a prompt that bypasses.
+_SHARED_CHUNK_FRACTION = 0.75
 
 
 class DrafterPrefill(ABC):
@@ -47,7 +52,7 @@ class DrafterPrefill(ABC):
         """The prefill, if any, that must be done before a sequence leaves the batch."""
         return None
 
-    def _num_seen(self, sequence: Sequence) -> int:
+    def _num_prefilled(self, sequence: Sequence) -> int:
         """Return how many of a sequence's tokens the drafter has prefilled, or has in its prefix cache."""
         if sequence.draft.num_prefilled is None:
             sequence.draft.num_prefilled = self._proposer.num_cached(sequence)
@@ -65,7 +70,7 @@ class TokenPrefill(DrafterPrefill):
         length = len(sequence.tokens)
         if sequence.draft.drafted_last_step:
             return range(length - 1, length)
-        return range(min(self._num_seen(sequence), length - 1), length)
+        return range(min(self._num_prefilled(sequence), length - 1), length)
 
     def request_for(self, sequence: Sequence, block_size: int, is_probe: bool = False) -> ProposalRequest:
         unprefilled = self.unprefilled(sequence)
@@ -89,9 +94,14 @@ class TokenPrefill(DrafterPrefill):
             decision = sequence.request.decision
             if scheduled.samples_token or not decision.block_size:
                 continue
-            start = self._num_seen(sequence)
+            start = self._num_prefilled(sequence)
             end = min(scheduled.end, start + budget)
-            if start < end and (not decision.revisable or is_worthwhile(sequence)):
+            if start >= end or (decision.revisable and not is_worthwhile(sequence)):
+                continue
+            if plan.decodes:
+                scheduled.shorten(math.ceil(_SHARED_CHUNK_FRACTION * scheduled.num_tokens))
+                end = min(scheduled.end, start + scheduled.num_tokens, end)
+            if start < end:
                 scheduled.proposal = ProposalRequest(sequence, start, end)
                 budget -= end - start
 
@@ -130,7 +140,7 @@ class HiddenStatePrefill(DrafterPrefill):
         start = sequence.draft.hidden_states_start
         if start is None:
             return range(end, end)
-        return range(min(max(self._num_seen(sequence), start, end - self._window), end), end)
+        return range(min(max(self._num_prefilled(sequence), start, end - self._window), end), end)
 
     def request_for(
         self, sequence: Sequence, block_size: int, is_probe: bool = False
