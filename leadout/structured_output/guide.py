@@ -5,7 +5,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from leadout.structured_output.matcher_pool import MatcherPool
-from leadout.structured_output.protocol import START_FAILURE, MaskRequest, receive_masks, summarize_error
+from leadout.structured_output.protocol import (
+    START_FAILURE,
+    MaskRequest,
+    receive_acknowledgement,
+    receive_masks,
+    summarize_error,
+)
 
 _RESPONSE_LIMIT_S = 5.0  # of CPU time, after which a grammar has failed
 
@@ -29,6 +35,7 @@ class Guide:
         self.num_unanswered = 0
         self.asked_at = 0.0
         self._num_stale = 0  # of the unanswered requests
+        self._acknowledged = False  # whether the matcher process has said that it runs
         self._start()
 
     def advance(self, tokens: list[int]) -> None:
@@ -44,8 +51,14 @@ class Guide:
         self._send(([], draft_tokens, limit))
 
     def receive(self) -> None:
-        """Read one response. Call it only when the connection is readable."""
+        """Read one message. Call it only when the connection is readable."""
         assert self.connection is not None
+        if not self._acknowledged:
+            self._acknowledged = True
+            start_failure = receive_acknowledgement(self.connection)
+            if start_failure:
+                self._fail(start_failure)
+            return
         self.num_unanswered -= 1
         response = receive_masks(self.connection)
         if isinstance(response, str):
@@ -78,6 +91,7 @@ class Guide:
         except OSError as error:
             self._fail(f"{START_FAILURE}: {error.strerror}")
             return
+        self._acknowledged = False
         self.num_unanswered = 1
         self.asked_at = time.monotonic()
 

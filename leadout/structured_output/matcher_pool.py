@@ -16,7 +16,12 @@ from pathlib import Path
 
 from leadout.errors import UnavailableError
 from leadout.structured_output.grammar import MAX_GRAMMAR_LENGTH, TOO_LONG, grammar_error
-from leadout.structured_output.protocol import START_FAILURE, MaskRequest, receive_masks
+from leadout.structured_output.protocol import (
+    START_FAILURE,
+    MaskRequest,
+    receive_acknowledgement,
+    receive_masks,
+)
 
 _VALIDATION_LIMIT_S = 0.7  # of CPU time, so that load does not change which grammars are refused
 _SCRIPT = Path(__file__).with_name("matcher_process.py")
@@ -61,11 +66,13 @@ class MatcherPool:
             if digest in self._valid_digests:
                 return None
         try:
-            connection = self._fork(grammar, ([], [], 0), _VALIDATION_LIMIT_S, acknowledge=True)
+            connection = self.start_matcher(grammar, ([], [], 0), _VALIDATION_LIMIT_S)
         except OSError as error:
             raise _unavailable(f"{START_FAILURE}: {error.strerror}") from error
         with connection:
-            _wait_for_acknowledgement(connection)
+            start_failure = receive_acknowledgement(connection)
+            if start_failure:
+                raise _unavailable(start_failure)
             response = receive_masks(connection)
         if isinstance(response, str):
             return response
@@ -76,20 +83,16 @@ class MatcherPool:
     def start_matcher(self, grammar: str, request: MaskRequest, limit_s: float) -> Connection:
         """Start a process that follows a grammar, and send it its first request, without waiting for it.
 
-        The process ends when the connection closes, or when a request takes `limit_s` of CPU time. It raises
-        OSError if the process cannot be asked for.
+        The process sends an acknowledgement before its first response. It ends when the connection closes, or
+        when a request takes `limit_s` of CPU time. Raises OSError if the process cannot be asked for.
         """
-        return self._fork(grammar, request, limit_s, acknowledge=False)
-
-    def _fork(self, grammar: str, request: MaskRequest, limit_s: float, acknowledge: bool) -> Connection:
         self._ensure_server()
         ours, theirs = socket.socketpair()
         # The grammar goes by file, because a socket would make us wait until it was read.
         with ours, theirs, tempfile.TemporaryFile() as arguments:
             pickle.dump((grammar, request, limit_s), arguments)
             arguments.seek(0)
-            command = b"a" if acknowledge else b"."
-            socket.send_fds(self._server_socket, [command], [theirs.fileno(), arguments.fileno()])
+            socket.send_fds(self._server_socket, [b"."], [theirs.fileno(), arguments.fileno()])
             ours.setblocking(True)
             return Connection(ours.detach())
 
@@ -106,16 +109,6 @@ class MatcherPool:
                 self._server = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
                 self._server_socket = ours.dup()
             weakref.finalize(self, _stop_server, self._server, self._server_socket)
-
-
-def _wait_for_acknowledgement(connection: Connection) -> None:
-    """Wait until a matcher process says that it runs. If it dies after that, its grammar is to blame."""
-    try:
-        message = connection.recv()
-    except (EOFError, OSError) as error:
-        raise _unavailable(START_FAILURE) from error
-    if isinstance(message, str):
-        raise _unavailable(message)
 
 
 def _unavailable(cause: str) -> UnavailableError:

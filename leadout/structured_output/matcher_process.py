@@ -127,24 +127,23 @@ class ForkServer:
         with suppress(OSError):  # the first grammar tries again, and reports it
             self._load_tokenizer()
         while True:
-            command, descriptors, _, _ = socket.recv_fds(self._clients, 1, 2)
+            _, descriptors, _, _ = socket.recv_fds(self._clients, 1, 2)
             if not descriptors:
                 return
             with Connection(descriptors[0]) as connection, suppress(OSError):
                 try:
                     self._load_tokenizer()
-                    self._fork(connection, descriptors[1], acknowledge=command == b"a")
+                    self._fork(connection, descriptors[1])
                 except OSError as error:
                     connection.send(f"{_START_FAILURE}: {error.strerror}")
             os.close(descriptors[1])
 
-    def _fork(self, connection: Connection, arguments_fd: int, acknowledge: bool) -> None:
+    def _fork(self, connection: Connection, arguments_fd: int) -> None:
         if os.fork():
             return
         try:
             self._clients.close()
-            if acknowledge:
-                connection.send(None)
+            connection.send(None)  # the acknowledgement
             if self._tokenizer is None:
                 connection.send(self._unusable)
             else:

@@ -20,6 +20,17 @@ _MAX_ERROR_LENGTH = 400  # characters
 _QUOTED_SOURCE_LINE = re.compile(r"(?m)^ *(\d* \|.*|\^+ *)$")
 
 
+def receive_acknowledgement(connection: Connection) -> str | None:
+    """Wait for a matcher process's first message, which says that it runs. A string is why it does not.
+
+    If the process dies after that message, its grammar is to blame.
+    """
+    try:
+        return connection.recv()
+    except (EOFError, OSError):
+        return START_FAILURE
+
+
 def receive_masks(connection: Connection) -> MaskResponse | str:
     """Wait for a matcher process's next response. A string is the reason why its grammar failed."""
     try:

@@ -65,14 +65,14 @@ class EngineMonitor:
     """Reports on in-memory Targets as a Router reports on real ones, and can make one die."""
 
     def __init__(self, transport):
-        self._transport = transport
+        self.transport = transport
 
     async def healthy(self):
-        return bool(self._transport.living())
+        return bool(self.transport.living())
 
     async def status(self):
         targets = []
-        for target in self._transport.living():
+        for target in self.transport.living():
             pool = target.engine.pool
             load = {
                 "running": target.thread.depth,
@@ -90,7 +90,7 @@ class EngineMonitor:
 
     def kill_target_after(self, num_steps):
         """Make the Target die in the middle of its next reply. Another then takes its place."""
-        (target,) = self._transport.living()
+        (target,) = self.transport.living()
         steps_left = iter(range(num_steps))
 
         def before_step():

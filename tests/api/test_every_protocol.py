@@ -9,6 +9,7 @@ from leadout import SamplingParams
 from leadout.config import router_settings
 from leadout.errors import OverloadedError, UnavailableError
 from leadout.prompt_file import stream_prompts
+from tests.api.in_process import parse_events
 from tests.api.protocols import HELLO, PROTOCOLS
 from tests.api.scripted_backend import thinking
 from tests.serving import eventually
@@ -42,6 +43,20 @@ def test_a_failover_changes_no_text(server, protocol, expected):
     server.service.monitor.kill_target_after(10)
     assert protocol.text(server.post(protocol.path, body)[1]) == expected
     assert server.metric("failovers_total") == failovers + 2
+
+
+def test_a_stream_is_kept_alive_while_it_waits_for_another_target(server, protocol, expected, monkeypatch):
+    monkeypatch.setattr(server.service, "keep_alive_interval_s", 0.05)
+    monkeypatch.setattr(server.service.monitor.transport, "restart_s", 0.6)
+    failovers = server.metric("failovers_total")
+    server.service.monitor.kill_target_after(10)
+    body = protocol.body(NUM_TOKENS, stream=True, speculation={"block_size": 0}, **SEEDED)
+    _, text = server.call(protocol.path, body)
+    assert server.metric("failovers_total") == failovers + 1
+    parts = [protocol.streamed_text(parse_events(part)) for part in text.split(protocol.keep_alive)]
+    assert "".join(parts) == expected
+    with_text = [position for position, part in enumerate(parts) if part]
+    assert with_text[-1] - with_text[0] >= 3
 
 
 def test_a_request_is_counted_and_recorded_as_a_chat(scripted, protocol, tmp_path, monkeypatch):

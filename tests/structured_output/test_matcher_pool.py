@@ -8,7 +8,7 @@ from leadout.errors import InvalidRequestError, UnavailableError
 from leadout.structured_output import matcher_pool as pool_module
 from leadout.structured_output.matcher_pool import MatcherPool
 from leadout.structured_output.params import StructuredOutputsParams
-from leadout.structured_output.protocol import START_FAILURE, receive_masks
+from leadout.structured_output.protocol import START_FAILURE, receive_acknowledgement, receive_masks
 from leadout.structured_output.resolve import resolve_grammar
 from tests.text.families import FAMILIES, matcher_pool, prompt, tokenizer
 
@@ -24,6 +24,7 @@ def can_end_after(pool, grammar, text):
     """Whether the grammar's own process allows `text`, and then an end token."""
     qwen = tokenizer("qwen3")
     with pool.start_matcher(grammar, (qwen.encode(text), [], 0), 5.0) as connection:
+        assert receive_acknowledgement(connection) is None
         response = receive_masks(connection)
     if isinstance(response, str):
         return False
@@ -67,6 +68,7 @@ def test_a_tokenizer_may_be_larger_than_the_models_vocabulary(tmp_path):
     pool = MatcherPool(tmp_path, vocab_size, frozenset([tokenizer("qwen3").added_tokens["<|im_end|>"]]))
     grammar = resolve_grammar(pool, StructuredOutputsParams(regex="(?s:.*)"))
     with pool.start_matcher(grammar, ([], [], 0), 5.0) as connection:
+        assert receive_acknowledgement(connection) is None
         _, (mask,) = receive_masks(connection)
     assert len(mask) == 4 * 157  # whole words, as llguidance gives for a tokenizer of that size
     assert int.from_bytes(mask, "little").bit_length() == vocab_size
