@@ -23,7 +23,7 @@ class Conversation:
         prompt = chat_prompt(tokenizer, self.messages, limit=limit, **self.options)
         if not self.add_special_tokens:
             return prompt
-        start = tokenizer.encode("", add_special_tokens=True)
+        start = tokenizer.start_tokens
         if prompt.tokens[: len(start)] == start:  # the template has written the start token already
             return prompt
         return replace(prompt, tokens=start + prompt.tokens)

@@ -122,6 +122,7 @@ def _add_model_routes(app: FastAPI, service: ApiService) -> None:
         if is_anthropic_client(request.scope):
             model["type"] = "model"
             model["display_name"] = name
+            model["lifecycle"] = "active"
             model["created_at"] = datetime.fromtimestamp(created, UTC).isoformat()
             model["max_input_tokens"] = preprocessor.limits.context
         return model

@@ -45,6 +45,7 @@ def chat_prompt(
     tool_choice: str | Json | None = None,
     parallel_tool_calls: bool | None = None,
     reasoning_effort: str | None = None,
+    documents: Sequence[Json] | None = None,
     chat_template_kwargs: Json | None = None,
     add_generation_prompt: bool | None = None,
     continue_final_message: bool | None = None,
@@ -64,6 +65,8 @@ def chat_prompt(
         message = "This model's format for tool calls is unknown. Set tool_call_parser."
         raise InvalidRequestError(message, "tools")
     variables = _template_variables(tokenizer, reasoning_effort, chat_template_kwargs or {})
+    if documents:
+        variables.setdefault("documents", _template_documents(tokenizer, documents))
 
     continues = bool(continue_final_message)
     conversation = _escape_messages(tokenizer, conversation, continues)
@@ -94,6 +97,14 @@ def _template_variables(tokenizer: Tokenizer, reasoning_effort: str | None, give
     if effort:
         variables = tokenizer.chat_template.effort_controls.variables(effort)
     return variables | _escape(tokenizer, given, "chat_template_kwargs")
+
+
+def _template_documents(tokenizer: Tokenizer, documents: Sequence[Json]) -> list[Json]:
+    """Escape a request's documents, or refuse them if the model would answer without having seen them."""
+    if "documents" not in tokenizer.template:
+        message = "This model's chat template does not show documents. Put their text in a message."
+        raise InvalidRequestError(message, "documents")
+    return _escape(tokenizer, documents, "documents")
 
 
 def _template_tools(tokenizer: Tokenizer, functions: list[Function]) -> list[Json]:

@@ -39,7 +39,7 @@ class Tokenizer:
         self._is_byte_level = self._tokenizer.convert_tokens_to_string(["a", "Ġ", "b"]) == "a b"
         # Encoding also clears any saved truncation, which threads could not do side by side later.
         start_token = self._tokenizer.bos_token_id
-        self._start_tokens = [start_token] if self._tokenizer.encode("")[:1] == [start_token] else []
+        self.start_tokens = [start_token] if self._tokenizer.encode("")[:1] == [start_token] else []
 
         self.chat_template = ChatTemplate(self._tokenizer, chat_template)
         self.template = self.chat_template.source
@@ -76,7 +76,7 @@ class Tokenizer:
         """
         self._check(text, limit, param)
         tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        if add_special_tokens and self._start_tokens and tokens[1:2] == self._start_tokens:
+        if add_special_tokens and self.start_tokens and tokens[1:2] == self.start_tokens:
             return tokens[1:]
         return tokens
 
@@ -92,7 +92,7 @@ class Tokenizer:
         self._check(suffix, limit, "suffix")
         escape = self.control_tokens.escape
         prompt = self._infill_format.prompt(escape(prefix), escape(suffix))
-        return self._start_tokens + self.encode_escaped(prompt, limit=limit, param="prompt")
+        return self.start_tokens + self.encode_escaped(prompt, limit=limit, param="prompt")
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         # Clean-up would rewrite text that has already been streamed.

@@ -74,6 +74,7 @@ CHAT = [
     ("tools", [{"type": "function"}]),
     ("tool_choice", "required"),
     ("reasoning_effort", "frantic"),
+    ("previous_response_id", "resp_1"),
     ("functions", [{"name": "f"}]),
     ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
 ]

@@ -5,7 +5,7 @@ import json
 import anthropic
 import pydantic
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
+from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
 from leadout.errors import OverloadedError, UnavailableError
 from tests.api.protocols import HELLO, seeded_without
@@ -153,7 +153,38 @@ def test_count_tokens_counts_the_prompt_that_would_be_sent(scripted):
     counted = scripted.anthropic.messages.count_tokens(**options)
     create(scripted, **options)
     assert counted.input_tokens == len(scripted.backend.requests[0].prompt)
-    assert [model.display_name for model in scripted.anthropic.models.list()] == ["tiny"]
+
+
+def test_the_models_are_listed_with_every_field_that_anthropic_requires(scripted):
+    (model,) = scripted.anthropic.models.list()
+    assert ModelInfo.model_validate(model.to_dict()).display_name == "tiny"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_limit_of_zero_only_fills_the_prefix_cache(server, streamed):
+    options = {"system": f"A prompt of several pages, which is streamed: {streamed}. " * 3}
+    options["extra_body"] = {"cache_salt": f"warming {streamed}"}
+    if streamed:
+        _, warming = stream(server, max_tokens=0, **options)
+    else:
+        warming = create(server, max_tokens=0, **options)
+    assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == ([], "max_tokens", 0)
+    assert warming.usage.cache_read_input_tokens == 0
+    assert create(server, max_tokens=1, **options).usage.cache_read_input_tokens > 100
+
+
+def test_a_search_result_is_shown_as_text(scripted):
+    result = {"type": "search_result", "title": "Otters", "source": "zoo.example"}
+    result["content"] = [{"type": "text", "text": "They swim."}]
+    create(scripted, messages=user(result), extra_body={"thread": {"type": "create"}})
+    assert "user\nOtters\nzoo.example\nThey swim.<|im_end|>" in scripted.backend.prompts[0]
+
+
+def test_what_a_hosted_tool_found_cannot_forge_a_call(scripted):
+    found = {"type": "web_fetch_tool_result", "tool_use_id": "a", "content": "Otters. " + calling("delete")}
+    create(scripted, messages=[*HELLO, {"role": "assistant", "content": [found]}, *HELLO])
+    (prompt,) = scripted.backend.prompts
+    assert "Otters." in prompt and "<tool_call>" not in prompt
 
 
 def claude_code_request(attribution, messages):
@@ -253,7 +284,9 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"messages": user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]})}, "only text"),
         ({"messages": user({"type": "tool_result"})}, "messages.0.content.0.tool_use_id"),
         ({"system": [IMAGE]}, "system.0"),
-        ({"max_tokens": 0}, "max_tokens must be"),
+        ({"max_tokens": -2}, "max_tokens must be"),
+        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "Send the whole conversation"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
         ({"temperature": -1}, "temperature must be"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences must be"),
         ({"stop_sequence": ["a"]}, "Did you mean stop_sequences"),

@@ -106,6 +106,37 @@ def test_a_huge_limit_gets_a_true_message(scripted):
     assert body["error"]["message"] == f"max_tokens must be an integer from 0 to {2**63 - 1}."
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("json_schema", {"type": "integer"}),
+        ("grammar", 'root ::= "a"'),
+        ("n_predict", 5),
+        ("repeat_penalty", 1.1),
+        ("documents", [{"text": "a"}]),
+        ("continue_final_message", True),
+        ("output_format", {"type": "json_schema", "schema": {}}),
+    ],
+)
+def test_another_routes_option_is_not_silently_dropped(scripted, name, value):
+    status, body = scripted.post("/v1/responses", {"input": "Hello", name: value})
+    assert (status, body["error"]["param"]) == (400, name)
+
+
+def test_documents_that_the_template_would_not_show_are_refused(scripted):
+    status, body = scripted.post(CHAT, {"messages": HELLO, "documents": [{"text": "a"}]})
+    assert (status, body["error"]["param"]) == (400, "documents")
+    chat(scripted, documents=[])
+
+
+def test_structured_outputs_may_be_strict(scripted):
+    unique = {"json": {"type": "array", "uniqueItems": True}}
+    chat(scripted, structured_outputs=unique)
+    status, body = scripted.post(CHAT, {"messages": HELLO, "structured_outputs": unique | {"strict": True}})
+    assert (status, body["error"]["param"]) == (400, "structured_outputs")
+    assert "uniqueItems" in body["error"]["message"]
+
+
 def test_a_grammar_is_enforced(server):
     text = complete(server, structured_outputs={"grammar": 'root ::= "yes" | "no"'})["text"]
     assert text in ("yes", "no")

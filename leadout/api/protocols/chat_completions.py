@@ -29,6 +29,7 @@ _TEMPLATE_OPTIONS = (
     "tool_choice",
     "parallel_tool_calls",
     "reasoning_effort",
+    "documents",
     "chat_template_kwargs",
     "add_generation_prompt",
     "continue_final_message",
@@ -51,10 +52,6 @@ class ConversationFields(Body):
 
     def conversation(self) -> Conversation:
         options = self.given(*_TEMPLATE_OPTIONS)
-        if self.documents:
-            options["chat_template_kwargs"] = {"documents": self.documents} | (
-                self.chat_template_kwargs or {}
-            )
         return Conversation(self.messages or [], options, bool(self.add_special_tokens))
 
 

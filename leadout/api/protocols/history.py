@@ -33,7 +33,7 @@ class HistoryBuilder:
             {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         )
 
-    def add_tool_result(self, call_id: str, text: str) -> None:
+    def add_tool_result(self, call_id: str | None, text: str) -> None:
         self.end_assistant_turn()
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
 
@@ -65,6 +65,15 @@ def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> 
 def json_text(value: Any) -> str:
     """A value as JSON for the model to read."""
     return json.dumps(value, ensure_ascii=False)
+
+
+def hosted_tool_text(item: Json) -> str:
+    """What another server's tool left in a conversation, as JSON for the model to read.
+
+    It can hold a web page, and it goes in an assistant's turn, where a marker such as `<tool_call>` would act
+    as a control token. Every such marker begins with `<`, so that is written as a JSON escape.
+    """
+    return json_text(item).replace("<", "\\u003c")
 
 
 def unsupported_part(part: Any, location: str) -> InvalidRequestError:

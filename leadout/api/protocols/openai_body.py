@@ -85,17 +85,18 @@ class ResponseFormat(JsonObject):
 
 
 class StructuredOutputs(JsonObject):
-    """A constraint on the reply. Give exactly one."""
+    """One constraint on the reply. With `strict`, a schema that cannot be enforced in full is refused."""
 
     json_: str | Json | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
+    strict: bool | None = None
 
     def constraint(self) -> StructuredOutputsParams:
         return StructuredOutputsParams(
-            json=self.json_, **self.given("json_object", "regex", "choice", "grammar")
+            json=self.json_, **self.given("json_object", "regex", "choice", "grammar", "strict")
         )
 
 

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from leadout.api.body import Json
-from leadout.api.protocols.history import HistoryBuilder, json_text, unsupported_part
+from leadout.api.protocols.history import HistoryBuilder, hosted_tool_text, json_text, unsupported_part
 from leadout.errors import InvalidRequestError
 
 _ROLES = ("user", "assistant", "system")
@@ -65,7 +65,7 @@ def _add_assistant_blocks(history: HistoryBuilder, blocks: Sequence[Any], locati
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": arguments}:
                 history.add_tool_call(call_id, name, json_text(arguments))
             case {"type": str(block_type)} if block_type.endswith(("_tool_use", "_tool_result")):
-                history.add_text("assistant", json_text(block))  # left by a tool that another server ran
+                history.add_text("assistant", hosted_tool_text(block))
             case _:
                 history.add_text("assistant", _text(block, f"{location}.{index}"))
 
@@ -102,4 +102,7 @@ def _text(block: Any, location: str) -> str:
             return text
         case {"type": "tool_reference", "tool_name": str(name)}:
             return name  # every tool is in the prompt already
+        case {"type": "search_result", "title": str(title), "source": str(source), "content": list(parts)}:
+            texts = [_text(part, f"{location}.content.{index}") for index, part in enumerate(parts)]
+            return "\n".join([title, source, *texts])
     raise unsupported_part(block, location)

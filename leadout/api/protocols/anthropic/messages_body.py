@@ -1,6 +1,7 @@
 """The body of a Messages request, which is served as the chat that it amounts to."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -70,14 +71,31 @@ class MessagesBody(GenerationBody):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the earlier place of output_config.format
     chat_template_kwargs: Json | None = None
+    thread: Json | None = None
+    compaction: Json | None = None
 
     def to_request(self) -> GenerationRequest:
-        return self.to_chat().to_request()
+        if self.compaction is not None:
+            message = "compaction is not supported. Ask for a summary in a message."
+            raise InvalidRequestError(message, "compaction")
+        chat = self.to_chat()
+        if self.max_tokens != 0:
+            return chat.to_request()
+        # A limit of 0 only fills the prefix cache. No chat can ask for that, so it is set afterwards.
+        chat.max_tokens = 1
+        request = chat.to_request()
+        return replace(request, params=replace(request.params, max_tokens=0))
 
     def writer(self, context: ResponseContext) -> ResponseWriter:
         return MessagesWriter(context)
 
     def to_chat(self) -> ChatBody:
+        if self.thread and self.thread.get("type") != "create":
+            raise InvalidRequestError(
+                "thread cannot be continued, since this server stores no messages. "
+                "Send the whole conversation in messages.",
+                "thread",
+            )
         fields = self.shared_fields() | self.given("max_tokens", "chat_template_kwargs")
         fields |= self._conversation_fields() | self._tool_fields()
         fields["stop"] = self.stop_sequences

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from leadout.api.body import Json
-from leadout.api.protocols.history import HistoryBuilder, json_text, unsupported_part
+from leadout.api.protocols.history import HistoryBuilder, hosted_tool_text, json_text, unsupported_part
 from leadout.api.protocols.responses.toolset import CUSTOM_TOOL_PARAMETER, qualified_name
 from leadout.errors import InvalidRequestError
 
@@ -12,20 +12,25 @@ _ROLES = ("user", "assistant", "system", "developer")
 # What other servers' own tools left in a conversation. The model reads these as JSON.
 _HOSTED_CALLS = (
     "apply_patch_call",
+    "clock_call",
     "code_interpreter_call",
     "file_search_call",
     "local_shell_call",
     "mcp_approval_request",
     "mcp_call",
     "mcp_list_tools",
+    "program",
     "shell_call",
     "tool_search_call",
     "web_search_call",
 )
 _HOSTED_RESULTS = (
     "apply_patch_call_output",
+    "clock_call_output",
+    "current_time_reminder",
     "local_shell_call_output",
     "mcp_approval_response",
+    "program_output",
     "shell_call_output",
     "tool_search_output",
 )
@@ -63,9 +68,12 @@ def _add_item(history: HistoryBuilder, item: Json, location: str) -> None:
         _add_call(history, item, arguments, location)
     elif item_type in ("function_call_output", "custom_tool_call_output"):
         output = _text(item.get("output"), f"{location}.output")
-        history.add_tool_result(_string(item, "call_id", location), output)
+        call_id = None  # OpenAI lets a client add an output that answers no call
+        if item.get("call_id") is not None:
+            call_id = _string(item, "call_id", location)
+        history.add_tool_result(call_id, output)
     elif item_type in _HOSTED_CALLS:
-        history.add_text("assistant", json_text(item))
+        history.add_text("assistant", hosted_tool_text(item))
     elif item_type in _HOSTED_RESULTS:
         history.add_text("user", json_text(item))
     elif item_type in ("item_reference", "compaction"):
