@@ -48,6 +48,7 @@ _HELP = {
     "tool_call_parser": "The format of tool calls. By default it is detected.",
     "reasoning_parser": "The format of reasoning. By default it is detected.",
     "trust_remote_code": "Run the Python code that comes with a tokenizer.",
+    "allow_control_tokens": "Let text such as <|im_end|> in a chat message act as that control token.",
     "speculative_config": "Drafter settings, laid over the file's.",
     "draft_model": "A drafter, of any method.",
 }

@@ -5,7 +5,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
+from typer.main import get_command
 
+from leadout.cli import app
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.text.chat import chat_prompt
@@ -97,3 +99,8 @@ def test_a_tokenizer_that_is_written_in_python(tmp_path):
     control = ControlTokens(python_tokenizer, ["</s>"])
     tokens = control.encode(control.escape("a</s>") + "</s>")
     assert tokens == [*(byte + 3 for byte in b"a</s>"), python_tokenizer.eos_token_id]
+
+
+def test_the_flag_that_allows_control_tokens_says_what_it_does():
+    options = {option.name: option for option in get_command(app).commands["serve"].params}
+    assert "control token" in options["allow_control_tokens"].help
