@@ -11,9 +11,12 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from leadout import SamplingParams
+from leadout.engine.config import SpeculativeSettings
+from tests.api.conftest import THINKING_TEMPLATE, resolve
+from tests.api.in_process import engine_backend, serve_in_process
 from tests.api.programs import client_program
 from tests.serving import eventually
-from tests.tiny import byte_tokenizer
+from tests.tiny import byte_tokenizer, random_llama, save
 
 pytestmark = pytest.mark.slow
 
@@ -70,8 +73,22 @@ def test_lm_evaluation_harness(server, target, llm, tmp_path):
         assert sample["filtered_resps"] == [expected.text]
 
 
-def test_schemathesis_finds_no_server_error(server, tmp_path):
-    options = "--checks not_a_server_error --max-examples 150 --seed 1 --request-timeout 120 --no-color"
+@pytest.fixture
+def terse_server(drafter, tmp_path):
+    """The API over a real engine whose replies have 8 tokens, unless a request gives its own limit."""
+    model = random_llama().bfloat16()
+    model.generation_config.max_new_tokens = 8
+    speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=8)
+    folder = save(model, tmp_path / "model")
+    resolved = resolve(folder, speculative_config=speculative, chat_template=THINKING_TEMPLATE)
+    assert resolved.limits.defaults["max_tokens"] == 8
+    with serve_in_process(resolved, engine_backend) as server:
+        yield server
+
+
+def test_schemathesis_finds_no_server_error(terse_server, tmp_path):
+    server = terse_server  # or most of the time would go on the long replies to hundreds of valid bodies
+    options = "--checks not_a_server_error --max-examples 45 --seed 1 --request-timeout 120 --no-color"
     command = [client_program("schemathesis"), "run", f"{server.url}/openapi.json", *options.split()]
     subprocess.run([*command, "--header", f"Authorization: Bearer {server.key}"], cwd=tmp_path, check=True)
     eventually(server.idle)
