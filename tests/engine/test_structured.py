@@ -146,7 +146,7 @@ def test_what_cannot_be_enforced_is_refused_at_admission(llm, wanted, cause):
 
 
 def test_a_grammar_that_fails_mid_reply_fails_only_its_own_request(llm, monkeypatch):
-    monkeypatch.setattr(guide, "_RESPONSE_LIMIT_S", 0.2)
+    monkeypatch.setattr(guide, "_RESPONSE_LIMIT_S", 0.05)
     params = [held_to(regex="[ab]{3}c((a{1000}){1000}){1000}"), held_to(json=SCHEMA), SamplingParams(seed=1)]
     failed, *others = llm.generate(["Hi"] * 3, params)
     assert re.fullmatch("[ab]{3}", failed.text) and failed.finish_reason == "error"
@@ -156,7 +156,7 @@ def test_a_grammar_that_fails_mid_reply_fails_only_its_own_request(llm, monkeypa
 
 
 def test_a_draft_token_that_breaks_the_grammar_does_not_fail_the_reply(llm, monkeypatch, patient):
-    monkeypatch.setattr(guide, "_RESPONSE_LIMIT_S", 0.2)
+    monkeypatch.setattr(guide, "_RESPONSE_LIMIT_S", 0.05)
     script_of(llm).tokens = trap = llm._tokenizer.encode("x")
     params = held_to(block_size=4, regex="[ab]{6}|[ab]x((a{1000}){1000}){1000}")
     (reply,) = llm.generate("Hi", replace(params, logit_bias={trap[0]: -100}))

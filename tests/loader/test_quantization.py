@@ -130,7 +130,7 @@ def test_what_cannot_be_quantized_is_refused(tmp_path):
     with pytest.raises(StartupError, match="only on a CPU"):
         GpuMemoryBudget(resolved, resolved.target, FakeGpuMemory())
     with pytest.raises(StartupError, match="only on a CPU"):
-        place(Config.parse({"model": str(folder), "quantization": "int4"}), gpus=1)
+        place(Config.parse({"model": str(folder), "quantization": "int4"}), num_gpus=1)
     with pytest.raises(StartupError, match="quantized already"):
         resolve(quantize(folder, "channel"), quantization="int8")
 

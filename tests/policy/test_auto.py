@@ -244,6 +244,7 @@ def test_a_long_prompt_reaches_the_drafter_in_chunks_beside_the_targets(drafter_
         world = World()
         world.slowdown = drafter_slowdown
         world.add(5000, block_size=0)
+        world.engine.step()
         world.add(20, prompt=4000, block_size=block_size)
         ends = [world.now]
         while world.engine.scheduler.depth > 1:
