@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from leadout.api import unknown_fields
 from leadout.policy.admission import Decision
 from tests.api.protocols import HELLO
 from tests.api.scripted_backend import calling, thinking
@@ -31,7 +32,8 @@ def essentials(request):
     return request.prompt, request.max_tokens, request.sampling, request.logits_options, request.grammar
 
 
-def test_a_clients_own_field_is_ignored_and_its_name_logged_once(scripted, caplog):
+def test_a_clients_own_field_is_ignored_and_its_name_logged_once(scripted, caplog, monkeypatch):
+    monkeypatch.setattr(unknown_fields, "_logged_names", set())  # other tests may have filled it
     with caplog.at_level(logging.INFO, "leadout"):
         chat(scripted)
         for _ in range(2):

@@ -119,9 +119,10 @@ def test_after_a_failover_and_when_scoring_a_known_prompt(resolved, expected):
 
 
 def test_as_a_drafter_that_drafts_ahead(resolved):
-    model, fresh = (
-        load_standalone_drafter(resolved),
-        load_standalone_drafter(changed(resolved, enable_prefix_caching=False)),
+    model = load_standalone_drafter(resolved)
+    one_more = replace(resolved.settings.speculative_config, num_speculative_tokens=5)
+    fresh = load_standalone_drafter(
+        changed(resolved, enable_prefix_caching=False, speculative_config=one_more)
     )
     tokens, sampling = TEXT[:40], Sampling(1.0, 0, 1.0, 5)
     for right in (4, 0, 5, 2, 5, 5, 1, 0):
