@@ -19,10 +19,10 @@ from leadout.policy.costs import CostCurve
 class World:
     """Verifying is free up to six tokens, as on a CPU."""
 
-    def __init__(self, accuracy=0.8, remote=False, **speculative):
+    def __init__(self, accuracy=0.8, remote=False, slowdown=1, **speculative):
         self.now = 0.0
         self.accuracy = accuracy
-        self.slowdown = 1
+        self.slowdown = slowdown
         self.seeds = count()
         self.target = StandIn(lambda tokens: max(0.13, 0.021 * tokens), self.wait, self.clock)
         self.drafter = StandIn(self.draft_seconds, self.wait, self.clock, lambda _: self.accuracy)
@@ -238,11 +238,10 @@ def test_a_block_that_is_one_pass_is_paid_for_once():
     assert costs[0] == pytest.approx([0.3, 0, 0, 0, 0, 0, 0])
 
 
-@pytest.mark.parametrize(("drafter_slowdown", "longest_ratio"), [(1, 1.2), (10, 1.5)])
+@pytest.mark.parametrize(("drafter_slowdown", "longest_ratio"), [(1, 1.2), (10, 1.3)])
 def test_a_long_prompt_reaches_the_drafter_in_chunks_beside_the_targets(drafter_slowdown, longest_ratio):
     def longest_step(block_size):
-        world = World()
-        world.slowdown = drafter_slowdown
+        world = World(slowdown=drafter_slowdown)
         world.add(5000, block_size=0)
         world.engine.step()
         world.add(20, prompt=4000, block_size=block_size)

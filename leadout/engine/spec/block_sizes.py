@@ -44,7 +44,7 @@ class BlockSizer:
         self._drafter = drafter
         self._verify_costs = verify_costs
         self._delay = delay
-        self.prefill = _prefill_for(drafter, token_budget) if drafter else None
+        self.prefill = _prefill_for(drafter, token_budget, verify_costs) if drafter else None
         self._planned: _Planned | None = None
         self.demand = 0  # requests that wanted the drafter in the last step
 
@@ -183,7 +183,7 @@ class BlockSizer:
         return StepModel(self._verify_costs, draft_costs, self._delay.seconds, tokens, attended)
 
 
-def _prefill_for(drafter: Proposer, token_budget: int) -> DrafterPrefill:
+def _prefill_for(drafter: Proposer, token_budget: int, target_costs: CostCurve) -> DrafterPrefill:
     if drafter.hidden_states:
         return HiddenStatePrefill(drafter, drafter.hidden_states.window)
-    return TokenPrefill(drafter, token_budget)
+    return TokenPrefill(drafter, token_budget, target_costs)

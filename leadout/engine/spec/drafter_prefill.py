@@ -8,11 +8,11 @@ from leadout.engine.sequence import Sequence
 from leadout.engine.spec.proposer import Proposer
 from leadout.engine.step_plan import ProposalRequest, ScheduledSequence, StepPlan
 from leadout.kernels.constants import PAGE_SIZE
+from leadout.policy.costs import CostCurve
 from leadout.policy.planner import PROBE_WINDOW
 
-# How much of a prompt chunk is kept when both models prefill it while other sequences decode. Even a drafter
-# as slow as the target then pauses those only 1.5 times as long as a prompt that bypasses.
-_SHARED_CHUNK_FRACTION = 0.75
+# How long a prompt chunk that both models prefill may pause other sequences, over one that bypasses.
+_MAX_PAUSE_RATIO = 1.25
 
 
 class DrafterPrefill(ABC):
@@ -62,9 +62,10 @@ class DrafterPrefill(ABC):
 class TokenPrefill(DrafterPrefill):
     """Plans a draft model's prefill, of up to `token_budget` tokens a step, like the target's."""
 
-    def __init__(self, proposer: Proposer, token_budget: int) -> None:
+    def __init__(self, proposer: Proposer, token_budget: int, target_costs: CostCurve) -> None:
         super().__init__(proposer)
         self._token_budget = token_budget
+        self._target_costs = target_costs
 
     def unprefilled(self, sequence: Sequence) -> range:
         length = len(sequence.tokens)
@@ -95,15 +96,26 @@ class TokenPrefill(DrafterPrefill):
             if scheduled.samples_token or not decision.block_size:
                 continue
             start = self._num_prefilled(sequence)
+            if len(sequence.tokens) - start <= self._token_budget:
+                continue  # the first draft pass can take all the rest, which saves a pass
             end = min(scheduled.end, start + budget)
             if start >= end or (decision.revisable and not is_worthwhile(sequence)):
                 continue
             if plan.decodes:
-                scheduled.shorten(math.ceil(_SHARED_CHUNK_FRACTION * scheduled.num_tokens))
-                end = min(scheduled.end, start + scheduled.num_tokens, end)
+                fraction = self._fraction_within_pause(scheduled, start, end)
+                scheduled.shorten(math.ceil(fraction * scheduled.num_tokens))
+                end = min(scheduled.end, start + math.ceil(fraction * (end - start)))
             if start < end:
                 scheduled.proposal = ProposalRequest(sequence, start, end)
                 budget -= end - start
+
+    def _fraction_within_pause(self, chunk: ScheduledSequence, start: int, end: int) -> float:
+        """How much to keep of the target's chunk, and of the drafter's from `start` to `end`, in one step."""
+        target_s = self._target_costs.seconds(chunk.num_tokens, chunk.num_tokens * chunk.start)
+        drafter_s = self._proposer.costs.seconds(end - start, (end - start) * start)
+        allowed_s = _MAX_PAUSE_RATIO * target_s
+        both_s = target_s + drafter_s
+        return allowed_s / both_s if both_s > allowed_s > 0 else 1.0
 
     def _fit_catch_up(self, scheduled: ScheduledSequence, request: ProposalRequest, budget: int) -> int:
         """Fit a proposal's catch-up prefill into `budget` tokens, and return how many of them it takes.

@@ -236,7 +236,10 @@ class SimulatedTarget:
         lag = sequence.drafter_lag
         attended = round(lag * (sequence.length - lag / 2))
         draft_cost = self.planner.draft_cost
-        self._stretch_start += draft_cost.seconds(lag, attended) - draft_cost.seconds(1)
+        # As in the engine, whole chunks take passes of their own, and the rest joins the first draft pass.
+        num_chunks, rest = divmod(max(lag - 1, 0), self._token_budget)
+        self._stretch_start += num_chunks * draft_cost.seconds(self._token_budget)
+        self._stretch_start += draft_cost.seconds(rest + 1, attended) - draft_cost.seconds(1)
         sequence.drafter_tokens = _CAUGHT_UP
 
 
