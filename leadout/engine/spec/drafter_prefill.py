@@ -96,8 +96,10 @@ class TokenPrefill(DrafterPrefill):
             if scheduled.samples_token or not decision.block_size:
                 continue
             start = self._num_prefilled(sequence)
-            if len(sequence.tokens) - start <= self._token_budget:
-                continue  # the first draft pass can take all the rest, which saves a pass
+            # A first draft pass that is sure to come can take the rest, which saves a pass. The planner would
+            # count that rest against drafting.
+            if not decision.revisable and len(sequence.tokens) - start <= self._token_budget:
+                continue
             end = min(scheduled.end, start + budget)
             if start >= end or (decision.revisable and not is_worthwhile(sequence)):
                 continue
