@@ -1,7 +1,8 @@
 """The markers with which each family of models sets reasoning and tool calls apart from its answer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 # The values of the settings `tool_call_parser` and `reasoning_parser`, which are vLLM's.
 ToolCallParser = Literal["hermes", "llama3_json", "qwen3_coder", "qwen3_xml", "gemma4", "openai"]
@@ -57,20 +58,21 @@ PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _REASONING_FORMATS = (HARMONY_ANALYSIS, GEMMA_THOUGHT, THINK_TAGS)
 _TOOL_CALL_FORMATS = (HARMONY, GEMMA, QWEN_XML, HERMES, LLAMA)
 
+_Format = TypeVar("_Format", ReasoningFormat, ToolCallFormat)
+
 
 def find_reasoning_format(template: str, parser_name: ReasoningParser | None) -> ReasoningFormat | None:
     """Return the format with that parser name or, if no name is given, the one that the template uses."""
-    for candidate in _REASONING_FORMATS:
-        if parser_name in candidate.parser_names:
-            return candidate
-        if parser_name is None and candidate.signature in template:
-            return candidate
-    return None
+    return _find_format(_REASONING_FORMATS, template, parser_name)
 
 
 def find_tool_call_format(template: str, parser_name: ToolCallParser | None) -> ToolCallFormat | None:
     """Return the format with that parser name or, if no name is given, the one that the template uses."""
-    for candidate in _TOOL_CALL_FORMATS:
+    return _find_format(_TOOL_CALL_FORMATS, template, parser_name)
+
+
+def _find_format(formats: Iterable[_Format], template: str, parser_name: str | None) -> _Format | None:
+    for candidate in formats:
         if parser_name in candidate.parser_names:
             return candidate
         if parser_name is None and candidate.signature in template:
