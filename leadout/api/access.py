@@ -1,8 +1,7 @@
-"""Who may call: the API key, and the origins that a browser may call from."""
+"""Who may call, and who is calling: the API keys, and the origins that a browser may call from."""
 
-import hashlib
-import secrets
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
@@ -10,6 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from leadout.api.errors import ApiError, error_response, route_path
+from leadout.api.keys import ApiKey, digest_of
 
 # The page at the root holds no data: it asks for the key, and sends it with its own requests.
 _OPEN_PATHS = ("", "/", "/health", "/metrics")
@@ -19,25 +19,66 @@ _WRONG_KEY = ApiError(
     code="invalid_api_key",
     headers={"WWW-Authenticate": "Bearer"},
 )
+_CLIENT_IN_SCOPE = "leadout.client"
 
 
-@dataclass
+@dataclass(frozen=True)
+class Client:
+    """Who sent a request. The scheduler shares a target fairly between clients of different names."""
+
+    name: str  # the key's name or, on a server with no keys, the address
+    priority: int = 0  # the key's. Lower goes first
+    cache_namespace: str = field(default="", repr=False)  # clients share cached prefixes only within one
+    key: ApiKey | None = None
+
+    @classmethod
+    def with_key(cls, key: ApiKey) -> "Client":
+        """Return the client that sends a key."""
+        # By the digest, so that a name which passes to another team does not take the cache with it.
+        namespace = f"key {key.digest}"
+        if key.cache_group is not None:
+            namespace = f"group {key.cache_group}"
+        return cls(key.name, key.priority, namespace, key)
+
+    def cache_salt(self, request_salt: str) -> str:
+        """Return the salt for the prefix cache: the request's own, within this client's namespace."""
+        if not self.cache_namespace:
+            return request_salt
+        return digest_of(json.dumps([self.cache_namespace, request_salt]))
+
+
+def client_of(scope: Scope) -> Client:
+    """Return the client of a request: its key's if `AccessMiddleware` has found one, or else its address."""
+    if _CLIENT_IN_SCOPE in scope:
+        return scope[_CLIENT_IN_SCOPE]
+    address = scope.get("client")
+    return Client(address[0] if address else "unknown")
+
+
 class Access:
     """The API keys and the allowed origins. Both can change while the server runs."""
 
-    keys: Sequence[str] = field(repr=False)  # with none, anyone may call
-    origins: Sequence[str] = ()
+    def __init__(self, keys: Iterable[ApiKey] = (), origins: Sequence[str] = ()) -> None:
+        self.origins = origins
+        self._clients_by_digest: dict[str, Client] = {}
+        self.set_keys(keys)
 
-    def allows(self, scope: Scope) -> bool:
-        if not self.keys or route_path(scope) in _OPEN_PATHS:
-            return True
-        # Digests are equally long, so the time taken does not even give away the key's length.
-        expected = [hashlib.sha256(key.encode()).digest() for key in self.keys]
+    @property
+    def requires_key(self) -> bool:
+        return bool(self._clients_by_digest)
+
+    def set_keys(self, keys: Iterable[ApiKey]) -> None:
+        """Replace the keys. With none, anyone may call."""
+        self._clients_by_digest = {key.digest: Client.with_key(key) for key in keys}
+
+    def authenticate(self, scope: Scope) -> Client | None:
+        """Return the client whose key a request carries, or None if it carries none that is known."""
         for offered in _offered_keys(Headers(scope=scope)):
-            digest = hashlib.sha256(offered.encode("latin-1")).digest()
-            if any(secrets.compare_digest(digest, candidate) for candidate in expected):
-                return True
-        return False
+            # Only digests are compared, so the time that this takes says nothing about a secret.
+            client = self._clients_by_digest.get(digest_of(offered))
+            if client is not None:
+                return client
+        return None
 
 
 class AccessMiddleware:
@@ -55,15 +96,20 @@ class AccessMiddleware:
                 allow_origins=self._access.origins,
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After"],
+                expose_headers=["Retry-After", "X-Request-Id"],
             )
         await app(scope, receive, send)
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or self._access.allows(scope):
+        if scope["type"] == "lifespan" or not self._access.requires_key or route_path(scope) in _OPEN_PATHS:
             await self._app(scope, receive, send)
-        else:
+            return
+        client = self._access.authenticate(scope)
+        if client is None:
             await error_response(_WRONG_KEY, scope)(scope, receive, send)
+            return
+        scope[_CLIENT_IN_SCOPE] = client
+        await self._app(scope, receive, send)
 
 
 def _offered_keys(headers: Headers) -> list[str]:

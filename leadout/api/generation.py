@@ -81,7 +81,8 @@ class Generation:
     async def _follow_backend(self, index: int) -> None:
         """Run choice `index` on the backend, and feed its events to its reply until that finishes."""
         reply = self._replies[index]
-        request = replace(reply.request, id=f"{self._stats.id}-{index}")
+        cache_salt = self._stats.client.cache_salt(reply.request.cache_salt)
+        request = replace(reply.request, id=f"{self._stats.id}-{index}", cache_salt=cache_salt)
         stream = self._backend.generate(request, self._block_size, refusable=index == 0)
         async with aclosing(stream):
             async for event in stream:

@@ -55,7 +55,7 @@ class GenerationHandler(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one request. An error after a stream has begun is sent as the stream's last event."""
         try:
-            with RequestStats(self._service.metrics) as stats:
+            with self._service.request_stats(scope) as stats:
                 raw = await self._body_type.read(Request(scope, receive).stream())
                 async with _abort_on_disconnect(receive):
                     last_part = await self._respond(raw, stats, send)

@@ -8,7 +8,9 @@ from types import TracebackType
 from typing import Self
 
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
+from leadout.api.access import client_of
 from leadout.api.metrics import Metrics
 from leadout.engine.reply import Reply
 from leadout.engine.request import EngineOutput
@@ -20,12 +22,14 @@ logger = logging.getLogger(__name__)
 class RequestStats:
     """Follows one HTTP request. Leaving its `with` block logs the request, and counts it if it failed."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, scope: Scope) -> None:
         self.id = uuid.uuid4().hex
+        self.client = client_of(scope)
         self._metrics = metrics
         self._arrived_at = time.monotonic()
         self._choices: dict[int, _ChoiceStats] = {}
         self._num_failovers = 0
+        self._replicas: list[str] = []
 
     def __enter__(self) -> Self:
         return self
@@ -44,8 +48,9 @@ class RequestStats:
             fields |= self._log_fields(replies)
         logger.info("request %s", " ".join(f"{name}={value}" for name, value in fields.items()))
 
-    def record_admission(self, index: int, reply: Reply) -> None:
-        """Start to follow a choice that a target has taken."""
+    def record_admission(self, index: int, reply: Reply, replica: str | None = None) -> None:
+        """Start to follow a choice that the target `replica` has taken."""
+        self._record_replica(replica)
         decision = reply.request.decision
         if not decision.block_size:
             self._metrics.bypasses[decision.cause].inc()
@@ -56,9 +61,15 @@ class RequestStats:
         self._choices[index].record(output)
         self._metrics.changed.set()
 
-    def record_failover(self) -> None:
+    def record_failover(self, replica: str | None = None) -> None:
+        """Count a choice's move to the target `replica`."""
+        self._record_replica(replica)
         self._num_failovers += 1
         self._metrics.failovers.inc()
+
+    def _record_replica(self, replica: str | None) -> None:
+        if replica is not None and replica not in self._replicas:
+            self._replicas.append(replica)
 
     def _log_fields(self, replies: list[Reply]) -> dict[str, str]:
         first_token_at = self._choices[0].first_token_at

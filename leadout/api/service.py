@@ -1,10 +1,13 @@
 """Everything that the routes share."""
 
+from starlette.types import Scope
+
 from leadout.api.access import Access
 from leadout.api.backend import Backend, Monitor
 from leadout.api.metrics import Metrics
 from leadout.api.preprocessor import Preprocessor
 from leadout.api.recorder import Recorder
+from leadout.api.request_stats import RequestStats
 from leadout.engine.resolved_config import ResolvedConfig
 
 # Well under the 60 s after which proxies commonly cut a silent connection.
@@ -24,3 +27,7 @@ class ApiService:
         self.recorder = Recorder(settings.model)
         self.max_concurrent_choices = settings.max_num_seqs
         self.keep_alive_interval_s = KEEP_ALIVE_INTERVAL_S
+
+    def request_stats(self, scope: Scope) -> RequestStats:
+        """Start to follow an HTTP request, for the metrics and the log."""
+        return RequestStats(self.metrics, scope)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ray import serve
 
+from leadout.api.keys import numbered_keys
 from leadout.cluster.api_keys import load_api_keys
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
@@ -53,7 +54,7 @@ class RouterWithStoredKeys(Router):
 
     def _use_api_keys(self, keys: list[str]) -> None:
         if keys:  # or else the key from the node's environment stands
-            self.access.keys = keys
+            self.access.set_keys(numbered_keys(keys))
 
     async def _reload_api_keys_periodically(self) -> None:
         # A Router that was still starting, or stalled, has missed the call from `leadout apply`.

@@ -14,6 +14,7 @@ import numba
 import uvicorn
 
 from leadout.api.access import Access
+from leadout.api.keys import numbered_keys
 from leadout.api.routes import build_api
 from leadout.api.service import ApiService
 from leadout.engine.engine import Engine
@@ -129,7 +130,7 @@ def serve_in_process(resolved, open_backend):
 
     async def serve():
         async with open_backend(resolved) as (backend, monitor):
-            service = ApiService(resolved, backend, monitor, Access([KEY], [ORIGIN]))
+            service = ApiService(resolved, backend, monitor, Access(numbered_keys([KEY]), [ORIGIN]))
             app = _also_under_prefix(build_api(service))
             web_server = uvicorn.Server(
                 uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")

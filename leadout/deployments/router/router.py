@@ -9,6 +9,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.api.access import Access
+from leadout.api.keys import numbered_keys
 from leadout.api.metrics import Counts
 from leadout.api.routes import build_api
 from leadout.api.service import ApiService
@@ -33,7 +34,7 @@ class Router:
         prepare_process()
         key = os.environ.get(API_KEY)
         router_id = serve.get_replica_context().replica_id.unique_id
-        self.access = Access([key] if key else [])
+        self.access = Access(numbered_keys([key] if key else []))
         self._resolved = resolved
         self._overview = Overview(targets, drafters)
         self._dispatcher = Dispatcher(resolved, ServeTransport(targets), router_id)

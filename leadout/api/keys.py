@@ -1,0 +1,27 @@
+"""API keys as the server holds them: by name and digest, so that there is no secret to show."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    """One key that clients may send, and what the operator has granted it."""
+
+    name: str
+    digest: str = field(repr=False)  # the secret's SHA-256
+    priority: int = 0  # lower goes first
+    max_concurrent_requests: int | None = None
+    cache_group: str | None = None  # keys of one group share cached prefixes
+
+
+def digest_of(secret: str) -> str:
+    """Return the SHA-256 of a key's secret, in hexadecimal."""
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def numbered_keys(secrets: Sequence[str]) -> list[ApiKey]:
+    """Make keys of secrets that came with no names. They are called key-1, key-2 and so on."""
+    distinct = dict.fromkeys(secrets)
+    return [ApiKey(f"key-{number}", digest_of(secret)) for number, secret in enumerate(distinct, start=1)]
