@@ -82,7 +82,7 @@ class Scheduler:
         )
         self._schedule_predictions(plan)
         if self._speculator and plan.scheduled:
-            self._schedule_drafts(self._speculator, plan)
+            self._schedule_drafts(self._speculator, plan, in_flight)
         if not plan.scheduled and not in_flight:
             self._grammars.idle()
         return plan
@@ -207,7 +207,7 @@ class Scheduler:
                 scheduled.num_draft_tokens = size
                 spare -= max(size - self._largest_block, 0)
 
-    def _schedule_drafts(self, speculator: Speculator, plan: StepPlan) -> None:
+    def _schedule_drafts(self, speculator: Speculator, plan: StepPlan, in_flight: StepPlan | None) -> None:
         """Add draft tokens and the drafter's prefill to the plan, and reserve their pages.
 
         They never preempt a sequence. A proposal for which the drafter has no pages is dropped.
@@ -220,8 +220,8 @@ class Scheduler:
         speculator.sizer.plan(plan, num_decoding)
 
         drafter = self._drafter
-        if drafter and drafter.needs_host_tokens:
-            _wait_for_host_tokens(plan)
+        if drafter:
+            drafter.adapt_plan(plan, in_flight)
         if drafter and drafter.pages:
             spared = {scheduled.sequence for scheduled in plan.scheduled if scheduled.proposal}
             for scheduled in plan.scheduled:
@@ -297,21 +297,3 @@ def _prefill_chunk(sequence: Sequence, size: int) -> ScheduledSequence:
     if sequence.scores_prompt:  # less any tokens that were scored before a preemption
         scheduled.tokens_to_score = sequence.request.prompt[sequence.num_scored + 1 : start + size + 1]
     return scheduled
-
-
-def _wait_for_host_tokens(plan: StepPlan) -> None:
-    """Adapt a plan to a drafter that can draft only from tokens that the host has seen.
-
-    If a sequence drafts in this step or is about to, the next step may not overlap this one. A sequence that
-    already has a step in flight loses its proposal.
-    """
-    for scheduled in plan.scheduled:
-        sequence = scheduled.sequence
-        drafts_now = scheduled.proposal is not None and scheduled.proposal.block_size > 0
-        drafts_next = (
-            scheduled.samples_token and not scheduled.is_decode and sequence.request.decision.block_size > 0
-        )
-        if drafts_now or drafts_next:
-            plan.overlaps_next = False
-        if drafts_now and sequence.num_in_flight:
-            scheduled.proposal = None

@@ -71,6 +71,9 @@ class ScheduledSequence:
     predicted_tokens: list[int] = field(default_factory=list)  # the block, if it comes from the prediction
     could_copy: bool = False  # the planner considered n-gram drafting, so the result grades its tokens too
     captures_hidden_states: bool = False  # the target's hidden states are to be buffered for the drafter
+    looks_ahead: bool = (
+        False  # a drafter that `works_ahead` is to prepare the sequence's next block meanwhile
+    )
 
     @property
     def end(self) -> int:

@@ -82,6 +82,8 @@ class StepRunner:
             with self._stream.timer(partial(setattr, output, "drafting_s")):
                 blocks = self._speculator.propose(plan)
         self._upload_host_drafts(plan, blocks)
+        if self._speculator:
+            self._speculator.before_target_pass(plan)
         with self._stream.timer(partial(setattr, output, "verifying_s")):
             self._verify(plan)
         if self._speculator:

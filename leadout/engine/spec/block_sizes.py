@@ -4,7 +4,12 @@ from typing import NamedTuple
 
 from leadout.engine.config import SpeculativeSettings
 from leadout.engine.sequence import Sequence
-from leadout.engine.spec.drafter_prefill import DrafterPrefill, HiddenStatePrefill, TokenPrefill
+from leadout.engine.spec.drafter_prefill import (
+    DrafterPrefill,
+    HiddenStatePrefill,
+    LookaheadPrefill,
+    TokenPrefill,
+)
 from leadout.engine.spec.proposer import Proposer
 from leadout.engine.step_plan import DraftSource, ScheduledSequence, StepPlan
 from leadout.policy.admission import Forecast
@@ -184,6 +189,8 @@ class BlockSizer:
 
 
 def _prefill_for(drafter: Proposer, token_budget: int, target_costs: CostCurve) -> DrafterPrefill:
+    if drafter.works_ahead:
+        return LookaheadPrefill(drafter)
     if drafter.hidden_states:
         return HiddenStatePrefill(drafter, drafter.hidden_states.window)
     return TokenPrefill(drafter, token_budget, target_costs)

@@ -134,6 +134,30 @@ class TokenPrefill(DrafterPrefill):
         return budget
 
 
+class LookaheadPrefill(DrafterPrefill):
+    """Chooses the sequences that a drafter which `works_ahead` is told of. It plans its own prefill."""
+
+    def unprefilled(self, sequence: Sequence) -> range:
+        length = len(sequence.tokens)
+        return range(length - 1, length)
+
+    def request_for(self, sequence: Sequence, block_size: int, is_probe: bool = False) -> ProposalRequest:
+        unprefilled = self.unprefilled(sequence)
+        return ProposalRequest(sequence, unprefilled.start, unprefilled.stop, block_size, is_probe=is_probe)
+
+    def schedule(
+        self, plan: StepPlan, drafting_can_pay: bool, is_worthwhile: Callable[[Sequence], bool]
+    ) -> None:
+        for scheduled in plan.scheduled:
+            sequence = scheduled.sequence
+            decision = sequence.request.decision
+            scheduled.looks_ahead = drafting_can_pay if decision.revisable else decision.block_size > 0
+            # A probe costs the target nothing, so each block that goes unused is graded as one.
+            is_plain = scheduled.is_decode and not scheduled.num_draft_tokens and not scheduled.proposal
+            if scheduled.looks_ahead and decision.revisable and is_plain:
+                scheduled.proposal = self.request_for(sequence, 1, is_probe=True)
+
+
 class HiddenStatePrefill(DrafterPrefill):
     """Plans the prefill of a drafter that reads the target's hidden states, of which a `window` is buffered.
 

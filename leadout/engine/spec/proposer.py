@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.draft_pages import DraftPages
 from leadout.engine.spec.hidden_states import HiddenStateBuffer
-from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.step_plan import ProposalRequest, StepOutput, StepPlan
 from leadout.policy.costs import CostCurve
 
 
@@ -21,6 +21,7 @@ class Proposer(ABC):
     keeps_kv_cache = False  # so that it has a prompt to prefill
     stops_early = False  # it shows the host each token's confidence as it drafts, and obeys `StopThresholds`
     needs_host_tokens = False  # it cannot draft for a sequence that has a step in flight
+    works_ahead = False  # it drafts on another device while the target verifies, so its time costs nothing
 
     @abstractmethod
     def submit(self, requests: list[ProposalRequest]) -> None:
@@ -32,6 +33,22 @@ class Proposer(ABC):
     @abstractmethod
     def collect(self, requests: list[ProposalRequest]) -> None:
         """Fill in the `tokens` and `confidences` of submitted requests, waiting for the device if need be."""
+
+    def adapt_plan(self, plan: StepPlan, in_flight: StepPlan | None) -> None:
+        """Fit a plan, whose block sizes are chosen, to what this proposer can do in that step."""
+        return
+
+    def before_target_pass(self, plan: StepPlan) -> None:
+        """Take note of a step whose blocks are settled, just before the target's pass is launched."""
+        return
+
+    def after_target_pass(self, plan: StepPlan) -> None:
+        """Take note that the target's pass of a step has been launched."""
+        return
+
+    def after_commit(self, step: StepOutput) -> None:
+        """Take note of a step whose tokens have been committed."""
+        return
 
     def num_cached(self, sequence: Sequence) -> int:
         """How many of a new sequence's tokens its prefix cache probably holds."""

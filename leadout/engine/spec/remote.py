@@ -9,7 +9,7 @@ from leadout.engine.request import LogitsOptions, Sampling
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.hidden_states import HiddenStateBuffer
 from leadout.engine.spec.proposer import Proposer
-from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.step_plan import ProposalRequest, StepPlan
 from leadout.engine.worker.input_batch import InputBatch
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.allocation import StopThresholds
@@ -79,6 +79,22 @@ class RemoteProposer(Proposer):
     @property
     def costs(self) -> CostCurve:  # type: ignore[override]  # the client gets a new curve with each answer
         return self.client.costs
+
+    def adapt_plan(self, plan: StepPlan, in_flight: StepPlan | None) -> None:
+        """Keep the host up to date, since the drafter can draft only from tokens that the host has seen.
+
+        If a sequence drafts in this step or is about to, the next step may not overlap this one. A sequence
+        that already has a step in flight loses its proposal.
+        """
+        for scheduled in plan.scheduled:
+            sequence = scheduled.sequence
+            drafts_now = scheduled.proposal is not None and scheduled.proposal.block_size > 0
+            ends_prefill = scheduled.samples_token and not scheduled.is_decode
+            drafts_next = ends_prefill and sequence.request.decision.block_size > 0
+            if drafts_now or drafts_next:
+                plan.overlaps_next = False
+            if drafts_now and sequence.num_in_flight:
+                scheduled.proposal = None
 
     def submit(self, requests: list[ProposalRequest]) -> None:
         drafts = self.client.propose(self._messages(requests))

@@ -71,8 +71,15 @@ class Speculator:
                 blocks[scheduled] = copies[scheduled].tokens
         return blocks
 
+    def before_target_pass(self, plan: StepPlan) -> None:
+        """Show the drafter a step whose blocks are settled, so that it can work while the target verifies."""
+        if self.drafter:
+            self.drafter.before_target_pass(plan)
+
     def after_target_pass(self, plan: StepPlan, target: ModelRunner) -> None:
         """Launch what comes after the target's pass: the n-gram search, and buffering its hidden states."""
+        if self.drafter:
+            self.drafter.after_target_pass(plan)
         if any(self._may_copy(scheduled.sequence) for scheduled in plan.scheduled):
             self._ngram_proposer.match(target)
         if not self.hidden_states:
@@ -98,6 +105,8 @@ class Speculator:
                 sequence.draft.has_drafted = True
             if self.sizer.prefill:
                 self.sizer.prefill.commit(sequence)
+        if self.drafter:
+            self.drafter.after_commit(step)
 
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence that is leaving the batch. If it is only preempted, it keeps its biases."""

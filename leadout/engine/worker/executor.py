@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,12 @@ class PassOutput(NamedTuple):
     aux_hidden_states: Tensor | None  # [tokens, aux layers * width], if they were asked for
 
 
+class CacheCopies(NamedTuple):
+    """Pages, or recurrent state slots, to copy within a model's cache."""
+
+    by_kind: dict[int, np.ndarray]  # for each kind of layer, [2, copies]: the sources, and their destinations
+
+
 class Executor:
     """Runs a model's passes eagerly, launching each kernel from Python.
 
@@ -86,11 +93,28 @@ class Executor:
             samples = self._sample(shape, hidden, buffers.inputs)
         return PassOutput(buffers.inputs, samples, aux_hidden_states)
 
+    def copy_cache(self, copies: CacheCopies) -> None:
+        """Copy pages and recurrent state slots in every layer, on every rank."""
+        group = self.loaded.group
+        if group.rank == 0:
+            group.broadcast(copies)
+        indices = {kind: self.loaded.stream.upload(array) for kind, array in copies.by_kind.items()}
+        for kind, layer in zip(self._layer_kinds, self.loaded.storage, strict=True):
+            sources, destinations = indices[kind]
+            for tensor in layer.tensors:
+                # torch cannot index every 8-bit float type.
+                indexable = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+                indexable.index_copy_(0, destinations, indexable.index_select(0, sources))
+
     def follow(self) -> NoReturn:
         """On a rank other than 0: run every pass that rank 0 does. Raises EOFError once that has gone."""
         stream = self.loaded.stream
         while True:
-            shape, has_processor = self.loaded.group.receive()
+            message = self.loaded.group.receive()
+            if isinstance(message, CacheCopies):
+                stream.submit(partial(self.copy_cache, message))
+                continue
+            shape, has_processor = message
             # Only rank 0's samples count. But the head gathers from every rank, so each takes the same path.
             processor = (
                 LogitsProcessor(stream, None, [SampleOptions()] * shape.samples) if has_processor else None

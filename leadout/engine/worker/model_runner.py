@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, NoReturn
@@ -30,7 +29,7 @@ from leadout.errors import StartupError
 from leadout.kernels.backends import default_device, kernels_for
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import Kernels
-from leadout.kernels.step import NUM_RUN_COLUMNS, InputFormat
+from leadout.kernels.step import NUM_RUN_COLUMNS, NUM_STATE_COLUMNS, InputFormat
 from leadout.models.interface import Model
 from leadout.policy.costs import CostCurve
 
@@ -40,6 +39,15 @@ _FEW_STATE_SLOTS = (
     "%s has state slots for %d long requests at once, although max_num_seqs is %d. A lower max_model_len or "
     "a larger cache gives it more."
 )
+
+
+class PreparedPass(NamedTuple):
+    """A pass as the step kernels take it. `kernels/step.py` names the columns."""
+
+    shape: PassShape
+    runs: np.ndarray  # [sequences, NUM_RUN_COLUMNS]
+    state_runs: np.ndarray  # [sequences, NUM_STATE_COLUMNS], with no rows if no layer is recurrent
+    num_attended: int  # query-key pairs
 
 
 class LatestPass(NamedTuple):
@@ -160,6 +168,18 @@ class ModelRunner:
         `hidden_states` is the buffer that a drafter's inputs point into. The pass's duration updates `costs`,
         and its outputs go to `self.latest`.
         """
+        self.launch_prepared(
+            batch,
+            self.prepare(runs),
+            input_format,
+            hidden_states=hidden_states,
+            processor=processor,
+            returns_hidden_states=returns_hidden_states,
+            costs=costs,
+        )
+
+    def prepare(self, runs: Sequence[Run]) -> PreparedPass:
+        """Make the caches and page tables of `runs` ready for a pass, and describe that pass in arrays."""
         columns: list[int] = []
         state_runs: list[StateRun] = []
         num_tokens = 0
@@ -183,15 +203,33 @@ class ModelRunner:
 
         shape = PassShape(num_tokens, len(runs), num_samples, math.ceil(longest / PAGE_SIZE))
         run_array = np.array(columns, np.int64).reshape(len(runs), NUM_RUN_COLUMNS)
-        state_array = np.array([value for state_run in state_runs for value in state_run], np.int64)
+        state_array = np.array(state_runs, np.int64).reshape(len(state_runs), NUM_STATE_COLUMNS)
+        return PreparedPass(shape, run_array, state_array, num_attended)
+
+    def launch_prepared(
+        self,
+        batch: InputBatch,
+        prepared: PreparedPass,
+        input_format: InputFormat,
+        *,
+        hidden_states: Tensor | None = None,
+        processor: LogitsProcessor | None = None,
+        returns_hidden_states: bool = False,
+        costs: CostCurve | None = None,
+    ) -> None:
+        """Queue a pass that has been prepared. The other arguments are as in `launch`."""
+        shape = prepared.shape
 
         def run_pass() -> None:
-            device_runs = self.stream.upload(run_array)
-            fill = partial(self._fill, batch, device_runs, state_array, input_format)
+            device_runs = self.stream.upload(prepared.runs)
+            fill = partial(self._fill, batch, device_runs, prepared.state_runs, input_format)
             output = self.executor.run(shape, fill, hidden_states, processor, returns_hidden_states)
             self.latest = LatestPass(device_runs, output)
 
-        with self.stream.timer(partial(costs.observe, num_tokens, num_attended)) if costs else nullcontext():
+        if costs is None:
+            self.stream.submit(run_pass)
+            return
+        with self.stream.timer(partial(costs.observe, shape.tokens, prepared.num_attended)):
             self.stream.submit(run_pass)
 
     def follow(self) -> NoReturn:
@@ -216,7 +254,7 @@ class ModelRunner:
         kernels.prepare_inputs(batch.state, runs, input_format, buffers.inputs)
         for kind, page_tables in buffers.page_tables.items():
             if kind == RECURRENT:
-                state_runs = self.stream.upload(state_array.reshape(len(runs), -1))
+                state_runs = self.stream.upload(state_array)
                 kernels.prepare_states(batch.state, runs, state_runs, buffers.inputs, page_tables)
             else:
                 all_tables = self.page_tables.by_kind[kind]
