@@ -11,6 +11,7 @@ from leadout.cluster.resources import ReplicaResources, dedicated_drafter_gpus, 
 from leadout.config import Config, Tree
 from leadout.config.schema import find_application, normalize_serve_config
 from leadout.config.yaml_file import read_yaml
+from leadout.engine.config import DUMMY_WEIGHTS_WARNING
 
 _INLINE_IS_FASTER = (
     "The Drafter shares a Target's GPU, where `placement: inline` is faster: in every step the Target must "
@@ -56,6 +57,9 @@ def check_config(
         as_written = find_application(normalize_serve_config(tree))
         for problem in _problems_under_plain_serve(as_written, placed):
             warn(f"{problem} That is so under `serve run` and `serve deploy`, but not leadout's commands.")
+
+    if config.settings.has_dummy_weights:
+        warn(DUMMY_WEIGHTS_WARNING)
 
     verdict = f"{source.path or 'The config'} is valid."
     if not read_models:

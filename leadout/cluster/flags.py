@@ -34,6 +34,7 @@ _HELP = {
     "device": "What to ask Ray for.",
     "dtype": "How the weights are held.",
     "quantization": "Quantize the target's weights as they load, on a CPU.",
+    "load_format": "With dummy, the weights are random and none are downloaded.",
     "max_model_len": "The most tokens in a prompt and its reply.",
     "max_num_seqs": "The most requests in a batch.",
     "max_num_batched_tokens": "The most tokens in a forward pass, draft tokens aside.",

@@ -18,9 +18,10 @@ from leadout.cluster.connection import embedded_ray, joined_ray
 from leadout.cluster.discovery import discovery_file
 from leadout.cluster.endpoint import Endpoint
 from leadout.cluster.preflight import fit_caches_to_machine, require_free_port
-from leadout.cluster.progress import Progress
+from leadout.cluster.progress import Progress, warn
 from leadout.cluster.resolved_config_store import store_resolved_config
 from leadout.config import Config
+from leadout.engine.config import DUMMY_WEIGHTS_WARNING
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.kernels.compile_cache import count_compiled_kernels
 
@@ -33,6 +34,8 @@ def serve_in_foreground(
     _interrupt_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         warn_if_open(config, api_keys)
+        if config.settings.has_dummy_weights:
+            warn(DUMMY_WEIGHTS_WARNING)
         if address:
             endpoint = _start_on_cluster(stack, config, address, api_keys, progress)
         else:
@@ -124,7 +127,7 @@ def _check_and_download(config: Config, num_gpus: int | None, progress: Progress
     require_free_port(config.http_options["host"], config.http_options["port"])
     progress.report(f"Checking {config.settings.model}")
     resolved = fit_caches_to_machine(ResolvedConfig.resolve(config.settings), config, num_gpus)
-    for checkpoint in resolved.checkpoints:
+    for checkpoint in resolved.checkpoints_to_fetch:
         progress.report(f"Fetching {checkpoint.source.name}")
         checkpoint.fetch_weights()
     advice = resolved.built_in_drafter_hint()

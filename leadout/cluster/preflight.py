@@ -67,7 +67,7 @@ def resolve_and_store(config: Config, single_machine: bool, download_weights: bo
             has_spare_memory = False
 
     if download_weights:
-        for checkpoint in resolved.checkpoints:
+        for checkpoint in resolved.checkpoints_to_fetch:
             checkpoint.fetch_weights()
     store_resolved_config(config.application["args"], resolved)
     return has_spare_memory

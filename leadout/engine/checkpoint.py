@@ -11,6 +11,7 @@ from leadout.engine.config import EngineSettings
 from leadout.engine.kv_cache.spec import CacheSpec
 from leadout.errors import StartupError
 from leadout.kernels.interface import Kernels
+from leadout.loader.dummy_tensors import DummyTensors
 from leadout.loader.hub import Source, read_json
 from leadout.loader.inventory import WeightInventory
 from leadout.loader.quantization.config import QuantLayout, read_quant_layout
@@ -160,8 +161,7 @@ class Checkpoint:
 
     def fetch_weights(self) -> TensorFiles:
         """Download the weights, and check that they are exactly what the model needs."""
-        inventory = WeightInventory(self.dtype, self.quant_layout, TensorParallelGroup())
-        self.build(self.config, inventory, 1)
+        inventory = self._inventory()
         paths = self.source.weight_files(self.weights_mapper.selects)
         files = TensorFiles(paths, self.weights_mapper)
         files.check(inventory.shapes, inventory.integer_names, inventory.ignored_prefixes)
@@ -170,14 +170,27 @@ class Checkpoint:
         return files
 
     def weights(self, kernels: Kernels, group: TensorParallelGroup) -> WeightLoader:
-        """Fetch the weights, and return a loader of this rank's shards."""
-        return WeightLoader(self.fetch_weights(), self.dtype, self.quant_layout, kernels, group, self.bits)
+        """Fetch the weights, unless they are dummies, and return a loader of this rank's shards."""
+        tensors = (
+            self._dummy_tensors(kernels.device) if self.settings.has_dummy_weights else self.fetch_weights()
+        )
+        return WeightLoader(tensors, self.dtype, self.quant_layout, kernels, group, self.bits)
 
     def load(self, kernels: Kernels, group: TensorParallelGroup) -> Model:
         """Build this rank of the model, with its weights on the kernels' device."""
         model = self.build(self.config, self.weights(kernels, group), self.max_model_len)
         return_freed_memory()
         return model
+
+    def _inventory(self) -> WeightInventory:
+        """List the tensors that the whole model needs."""
+        inventory = WeightInventory(self.dtype, self.quant_layout, TensorParallelGroup())
+        self.build(self.config, inventory, 1)
+        return inventory
+
+    def _dummy_tensors(self, device: torch.device) -> DummyTensors:
+        inventory = self._inventory()
+        return DummyTensors(inventory.shapes, inventory.integer_names, self.dtype, self.quant_layout, device)
 
 
 def _resolve_dtype(settings: EngineSettings, config: Any, is_quantized: bool) -> torch.dtype:

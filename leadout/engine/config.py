@@ -22,12 +22,14 @@ logger = logging.getLogger(__name__)
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 CacheDtype = Literal["auto", "fp8"]
+LoadFormat = Literal["auto", "dummy"]
 Quantization = Literal["int8", "int4"]
 DraftQuantization = Literal["auto", "none", "int8", "int4"]
 Placement = Literal["auto", "dedicated", "shared", "inline"]
 
 LARGEST_BLOCK = 64
 QUANTIZATION_BITS = {"int8": 8, "int4": 4}
+DUMMY_WEIGHTS_WARNING = "load_format is dummy: the weights are random, so every reply is noise."
 
 # A smaller draft model is read from the CPU's cache, and would gain nothing by quantization.
 _MIN_AUTO_QUANTIZED_BYTES = 32_000_000
@@ -161,10 +163,12 @@ class EngineSettings:
     allow_control_tokens: bool = False
     speculative_config: SpeculativeSettings | None = None
     quantization: Quantization | None = None
+    load_format: LoadFormat = "auto"
 
     def __post_init__(self) -> None:
         _require(bool(self.model), "model must be a hub name or a folder.")
         _require_choice("dtype", self.dtype, Dtype)
+        _require_choice("load_format", self.load_format, LoadFormat)
         if self.quantization is not None:
             _require_choice("quantization", self.quantization, Quantization)
         if self.tool_call_parser is not None:
@@ -188,6 +192,11 @@ class EngineSettings:
     def model_name(self) -> str:
         """The name that responses and metrics carry, which is the first."""
         return self.model_names[0]
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        """Whether the target and its drafter get random weights, and no weight file is fetched or read."""
+        return self.load_format == "dummy"
 
     @property
     def token_budget(self) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 
-from leadout.engine.config import EngineSettings
+from leadout.engine.config import DUMMY_WEIGHTS_WARNING, EngineSettings
 from leadout.engine.grammars import GrammarManager
 from leadout.engine.request import EngineOutput, Request, StepTiming
 from leadout.engine.resolved_config import ResolvedConfig
@@ -63,6 +63,8 @@ class Engine:
     ) -> "Engine":
         """Load the target, and any configured drafter unless a `draft_client` reaches one elsewhere."""
         target = load(resolved, resolved.target)
+        if resolved.settings.has_dummy_weights:
+            logger.warning(DUMMY_WEIGHTS_WARNING)
         hint = resolved.built_in_drafter_hint()
         if hint:
             logger.warning(hint)

@@ -60,7 +60,8 @@ def _resolve_network(
         raise StartupError("that runs through transformers' own class, which gives no hidden states.")
     if network.draft_style == "kv_sharing" and target.ranks > 1:
         raise StartupError("it reads the target's cache, and so needs a tensor_parallel_size of 1.")
-    config, weights_mapper = network.configure(source, raw_config, target.config, num_speculative_tokens)
+    files = None if target.settings.has_dummy_weights else source
+    config, weights_mapper = network.configure(files, raw_config, target.config, num_speculative_tokens)
     # It shares the target's embedding and LM head, and follows the target through its whole context.
     config = with_overrides(config, dtype=target.config.dtype, max_position_embeddings=target.max_model_len)
     return Checkpoint.from_config(

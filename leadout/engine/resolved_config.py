@@ -52,6 +52,11 @@ class ResolvedConfig:
         return [self.target, self.drafter] if self.drafter else [self.target]
 
     @property
+    def checkpoints_to_fetch(self) -> list[Checkpoint]:
+        """The checkpoints whose weight files are needed."""
+        return [] if self.settings.has_dummy_weights else self.checkpoints
+
+    @property
     def method(self) -> str | None:
         """The speculative method, or None if nothing is ever drafted."""
         speculative = self.settings.speculative_config
@@ -82,17 +87,17 @@ class ResolvedConfig:
     @property
     def target_identity(self) -> tuple[Source, object]:
         """A key that is equal for Targets that give the same text, so that one can finish another's reply."""
-        return self.target.source, self.target.precision
+        return self.target.source, (self.target.precision, self.settings.load_format)
 
     @property
     def pair_identity(self) -> tuple[object, ...]:
         """A key that a Target and a Drafter must share to work together. A rolling restart may change it."""
         drafter_source = self.drafter.source if self.drafter else None
-        return self.target.source, drafter_source, self.method, self.aux_layers
+        return self.target.source, drafter_source, self.method, self.aux_layers, self.settings.load_format
 
     def built_in_drafter_hint(self) -> str | None:
         """A start-up message for a target whose MTP head goes unused. It may download the weights."""
-        if self.method or not declares_mtp_head(self.target.config):
+        if self.method or self.settings.has_dummy_weights or not declares_mtp_head(self.target.config):
             return None
         if "mtp.fc.weight" not in self.target.fetch_weights().shapes:
             return None

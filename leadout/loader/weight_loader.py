@@ -8,6 +8,7 @@ from torch import Tensor
 from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.kernels.interface import Kernels, Matrix, QuantizingKernels
+from leadout.loader.dummy_tensors import DummyTensors
 from leadout.loader.quantization import fp8, mxfp4
 from leadout.loader.quantization.config import QuantLayout
 from leadout.loader.quantization.integer import bits_for_weight
@@ -25,7 +26,7 @@ class WeightLoader:
 
     def __init__(
         self,
-        files: TensorFiles,
+        files: TensorFiles | DummyTensors,
         dtype: torch.dtype,
         quant_layout: QuantLayout | None,
         kernels: Kernels,

@@ -83,6 +83,7 @@ def test_every_key_of_args_is_a_flag_of_the_same_type():
         ("--kv-cache-memory-bytes 1.5g", {"kv_cache_memory_bytes": 1_500_000_000}),
         ("--dtype bfloat16 --device cpu", {"dtype": "bfloat16", "device": "cpu"}),
         ("--gpu-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+        ("--load-format dummy", {"load_format": "dummy"}),
         ("--enforce-eager", {"enforce_eager": True}),
         ("--no-enable-prefix-caching", {"enable_prefix_caching": False}),
         ("--enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),

@@ -38,7 +38,7 @@ class Gemma4Assistant(DraftNetwork):
 
     @staticmethod
     def configure(
-        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+        source: Source | None, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
     ) -> DraftNetworkConfig:
         if not target_config.model_type.startswith("gemma4"):
             raise StartupError(f"it assists Gemma 4, and the target is {target_config.model_type}.")

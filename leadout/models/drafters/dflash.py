@@ -54,7 +54,7 @@ class DFlash(DraftNetwork):
 
     @staticmethod
     def configure(
-        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+        source: Source | None, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
     ) -> DraftNetworkConfig:
         config = config_with_defaults({**raw_config, "model_type": "qwen3"})
         target_layers = target_config.num_hidden_layers

@@ -74,7 +74,7 @@ class Eagle3(DraftNetwork):
 
     @staticmethod
     def configure(
-        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+        source: Source | None, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
     ) -> DraftNetworkConfig:
         # The original layout has the layer's keys at the top level, and the speculators layout nests them.
         layer_keys = raw_config.get("transformer_layer_config") or raw_config
@@ -90,7 +90,7 @@ class Eagle3(DraftNetwork):
         config.draft_vocab_size = raw_config.get("draft_vocab_size") or config.vocab_size
 
         # Only the files say whether it has an embedding of its own, and a map to the target's token ids.
-        stored = TensorFiles(source.weight_files(), _WEIGHTS_MAPPER).shapes
+        stored = TensorFiles(source.weight_files(), _WEIGHTS_MAPPER).shapes if source else {}
         fits_target_embedding = config.hidden_size == target_config.hidden_size
         config.own_embedding = "embed_tokens.weight" in stored or not fits_target_embedding
         config.maps_tokens = "d2t" in stored or config.draft_vocab_size != config.vocab_size

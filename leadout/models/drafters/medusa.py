@@ -33,21 +33,13 @@ class Medusa(DraftNetwork):
 
     @staticmethod
     def configure(
-        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+        source: Source | None, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
     ) -> DraftNetworkConfig:
-        # Published configs understate the number of heads, so everything is read off the tensors.
-        shapes = TensorFiles(source.weight_files(), _WEIGHTS_MAPPER).shapes
-        num_heads = len({name.partition(".")[0] for name in shapes if re.match(r"\d+\.", name)})
-        num_blocks = 0
-        while f"0.{num_blocks}.linear.weight" in shapes:
-            num_blocks += 1
-        lm_head_shape = shapes.get(f"0.{num_blocks}.weight", ())
-        if len(lm_head_shape) != 2:
-            raise StartupError(f"it lacks the matrix 0.{num_blocks}.weight, which ends its first head.")
-
-        vocab_size, hidden_size = lm_head_shape
-        require_same("hidden size", hidden_size, target_config.hidden_size)
-        require_same("vocabulary", vocab_size, target_config.vocab_size)
+        if source:
+            num_heads, num_blocks = _read_layout(source, target_config)
+        else:
+            num_heads = num_speculative_tokens
+            num_blocks = int(raw_config.get("medusa_num_layers", 1))
         if num_speculative_tokens > num_heads:
             raise StartupError(
                 f"it has {num_heads} heads, and num_speculative_tokens is {num_speculative_tokens}."
@@ -93,3 +85,21 @@ class Medusa(DraftNetwork):
         """
         logits = [self.lm_heads[head](self.hidden(hidden_states, head)) for head in range(num_heads)]
         return torch.stack(logits, dim=1)
+
+
+def _read_layout(source: Source, target_config: Any) -> tuple[int, int]:
+    """Count the heads in the weight files and the blocks in a head, and check them against the target."""
+    # Published configs understate the number of heads, so everything is read off the tensors.
+    shapes = TensorFiles(source.weight_files(), _WEIGHTS_MAPPER).shapes
+    num_heads = len({name.partition(".")[0] for name in shapes if re.match(r"\d+\.", name)})
+    num_blocks = 0
+    while f"0.{num_blocks}.linear.weight" in shapes:
+        num_blocks += 1
+    lm_head_shape = shapes.get(f"0.{num_blocks}.weight", ())
+    if len(lm_head_shape) != 2:
+        raise StartupError(f"it lacks the matrix 0.{num_blocks}.weight, which ends its first head.")
+
+    vocab_size, hidden_size = lm_head_shape
+    require_same("hidden size", hidden_size, target_config.hidden_size)
+    require_same("vocabulary", vocab_size, target_config.vocab_size)
+    return num_heads, num_blocks

@@ -34,7 +34,7 @@ class Qwen3_5MTP(DraftNetwork):
 
     @staticmethod
     def configure(
-        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+        source: Source | None, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
     ) -> DraftNetworkConfig:
         if not declares_mtp_head(target_config):
             raise StartupError(

@@ -73,10 +73,11 @@ class DraftNetwork(Model):
 
     @staticmethod
     def configure(
-        source: Source, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
+        source: Source | None, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
     ) -> DraftNetworkConfig:
         """Derive the network's config from its config.json, and check it against the target's.
 
+        `source` has its weight files, and is None if the weights are to be dummies.
         The message of a StartupError completes "<drafter> cannot draft for <target>: ".
         """
         raise NotImplementedError
