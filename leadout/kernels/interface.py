@@ -40,6 +40,17 @@ class QuantizedMatrix(Matrix):
     inputs: int
 
 
+class QuantizedActivations(NamedTuple):
+    """Activations that the kernel which computed them has quantized for the matmuls that will read them."""
+
+    data: Tensor  # FP8 [tokens, inputs]
+    scales: Tensor  # [blocks of SCALE_BLOCK inputs, tokens]
+    unquantized: Tensor | None  # [tokens, inputs] if one of those matmuls has a weight that is not FP8
+
+
+MatmulInput = Tensor | QuantizedActivations
+
+
 class KVPages(NamedTuple):
     """One layer's paged KV cache, in the layout of the back end that allocated it."""
 
@@ -298,6 +309,16 @@ class QuantizingKernels(Protocol):
 
     def pack_quantized(self, weights: Tensor, bits: int) -> Matrix:
         """Quantize [experts, outputs, inputs] to 8 or 4 bits. A dense weight is a single expert."""
+
+
+@runtime_checkable
+class Float8Kernels(Protocol):
+    """A back end that can quantize a weight to FP8 on its device."""
+
+    has_float8: bool  # whether the device has FP8 tensor cores
+
+    def quantize_float8(self, weight: Matrix) -> Matrix:
+        """Return an FP8 copy of a packed, unquantized weight, with a scale for each square block."""
 
 
 @runtime_checkable

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 pytest.importorskip("triton")
 
 from leadout.kernels.gpu import GpuKernels, matmul, moe
+from leadout.kernels.gpu.tiles import MatmulShape, Tile, candidate_tiles, choose_tile, is_valid_tile
 from tests.kernels.common import FLOAT8, REFERENCE, seeds
 from tests.kernels.gpu_common import FLOAT32_KERNELS, GPU
 
@@ -56,6 +57,65 @@ def test_an_fp8_matmul_loses_no_more_than_rounding_its_activations_does(architec
     errors = kernels.linear(x.to(GPU.device), matrix).cpu() - expected
     assert matrix.data.itemsize == 1
     assert (errors.norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+def test_square_blocks_keep_one_scale_each():
+    torch.manual_seed(0)
+    kernels = GpuKernels(replace(GPU, architecture=80), torch.float16)
+    weight = torch.randn(300, 200).to(FLOAT8)
+    scales = torch.rand(3, 2).repeat_interleave(128, 0)[:300]
+    x = torch.randn(2, 200).half().float()
+    token_ids = torch.tensor([127, 128, 299])
+    # A shard that begins inside a block has its blocks' edges elsewhere, and keeps a scale for each output.
+    for first_row, num_scales in (0, 6), (1, 598):
+        matrix = kernels.pack(weight[first_row:], scales[first_row:])
+        reference = REFERENCE.pack(weight[first_row:], scales[first_row:])
+        assert matrix.scales.numel() == num_scales
+        result = kernels.linear(x.to(GPU.device), matrix)
+        assert_close(result.cpu(), REFERENCE.linear(x, reference), atol=1e-3, rtol=0)
+        embeddings = kernels.embed((token_ids - first_row).to(GPU.device), matrix)
+        assert torch.equal(embeddings.cpu(), REFERENCE.embed(token_ids - first_row, reference))
+
+
+def test_a_weight_is_quantized_on_the_device_as_torch_rounds_it():
+    torch.manual_seed(0)
+    weight = torch.randn(130, 140).half()
+    weight[128:, 128:] = 0
+    kernels = GpuKernels(GPU, torch.float16)
+    quantized = kernels.quantize_float8(kernels.pack(weight))
+    scale = weight[:128, 128:].abs().max().float() / 448
+    assert_close(quantized.scales[0, 1].cpu(), scale)
+    expected = (weight[:128, 128:].float() / scale).to(FLOAT8)
+    assert (quantized.data[:128, 128:].cpu().view(FLOAT8).float() != expected.float()).float().mean() < 0.01
+    rows = kernels.embed(torch.tensor([0, 129], device=GPU.device), quantized)
+    assert_close(rows.cpu(), weight[[0, 129]].float(), atol=1e-3, rtol=2**-4)
+
+
+def test_no_tile_changes_a_bit():
+    torch.manual_seed(0)
+    kernels = GpuKernels(GPU, torch.float16)
+    matrix = kernels.quantize_float8(kernels.pack(torch.randn(130, 1030).half()))
+    x = torch.randn(17, 1030, device=GPU.device)
+    shape = kernels.matmul_shape(matrix)
+    expected = kernels.linear(x, matrix)
+    # The interpreter has neither warps nor stages.
+    by_size = {tile[:2]: tile for tile in candidate_tiles(GPU, shape, len(x))}
+    assert len(by_size) == 4
+    for tile in by_size.values():
+        tuned = GpuKernels(GPU, torch.float16, tiles={shape: {32: tile}})
+        assert torch.equal(tuned.linear(x, matrix), expected)
+
+
+def test_a_table_of_tiles_is_looked_up_by_shape_and_tokens():
+    shape = MatmulShape(5120, 6144, "bfloat16", "bfloat16")
+    few = Tile(16, 128, 4, 3)
+    many = Tile(64, 128, 8, 3)
+    table = {shape: {256: many, 16: few}}
+    assert [choose_tile(GPU, table, shape, count) for count in (1, 16, 17, 256)] == [few, few, many, many]
+    assert choose_tile(GPU, table, shape, 257) == choose_tile(GPU, {}, shape, 257)
+    assert all(is_valid_tile(GPU, shape, tile) for tile in candidate_tiles(GPU, shape, 128))
+    assert not is_valid_tile(GPU, shape, Tile(16, 32, 2, 3))  # it would take other instructions
+    assert not is_valid_tile(GPU, shape, Tile(128, 128, 8, 6))  # it would not fit
 
 
 def random_experts(weight_format, num_experts, dtype):

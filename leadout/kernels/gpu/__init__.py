@@ -1,14 +1,25 @@
-"""The GPU back end, in Triton. Nothing is autotuned, since a tile's shape could change the rounding."""
+"""The GPU back end, in Triton. Nothing is autotuned, since two replicas could then round differently."""
 
 import torch
 from torch import Tensor
 
-from leadout.kernels.constants import PAGE_SIZE
-from leadout.kernels.gpu import attention, gated_delta, matmul, moe, norm, rope, sampling
+from leadout.kernels.constants import PAGE_SIZE, SCALE_BLOCK
+from leadout.kernels.gpu import (
+    attention,
+    cublas,
+    gated_delta,
+    matmul,
+    moe,
+    norm,
+    quantization,
+    rope,
+    sampling,
+)
 from leadout.kernels.gpu.activation import activate
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.embedding import embed
 from leadout.kernels.gpu.step import GpuStepKernels
+from leadout.kernels.gpu.tiles import MatmulShape, TileTable
 from leadout.kernels.interface import (
     Activation,
     AttentionParams,
@@ -18,7 +29,9 @@ from leadout.kernels.interface import (
     DeltaWeights,
     Gating,
     KVPages,
+    MatmulInput,
     Matrix,
+    QuantizedActivations,
     Routes,
     SamplingMetadata,
 )
@@ -26,16 +39,21 @@ from leadout.kernels.step import StepKernels
 
 
 class GpuKernels:
-    """Implements `Kernels` with Triton.
+    """Implements `Kernels` and `Float8Kernels` with Triton.
 
     Results that only a matmul will read are written in `dtype`, the model's, ready for the tensor cores.
-    Without `batch_invariant`, matmuls with unscaled weights go to cuBLAS.
+    Without `batch_invariant`, matmuls go to cuBLAS where it should be faster. `tiles` replaces the default
+    tiles of dense matmuls, which changes no result.
     """
 
     capturable = True
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, batch_invariant: bool = True) -> None:
+    def __init__(
+        self, gpu: Gpu, dtype: torch.dtype, batch_invariant: bool = True, tiles: TileTable | None = None
+    ) -> None:
         self.device = gpu.device
+        self.has_float8 = gpu.has_float8
+        self._tiles = tiles or {}
         self._gpu = gpu
         self._dtype = dtype
         self._batch_invariant = batch_invariant
@@ -45,11 +63,18 @@ class GpuKernels:
     def pack(self, weight: Tensor, scales: Tensor | None = None) -> Matrix:
         data = self._upload(weight.view(self._gpu.storage_dtype(weight.dtype)))
         if scales is not None:
-            scales = self._upload(scales.mT)  # as [blocks of inputs, outputs]
+            scales = self._upload_scales(scales)
         return Matrix(data, weight.shape[-2], scales)
 
     def pack_experts(self, weights: Tensor, scales: Tensor | None = None) -> Matrix:
         return self.pack(weights, scales)
+
+    def quantize_float8(self, weight: Matrix) -> Matrix:
+        return quantization.quantize_weight(self._gpu, weight)
+
+    def matmul_shape(self, weight: Matrix) -> MatmulShape:
+        """Return a dense weight's key in a table of tiles."""
+        return MatmulShape.of(weight, weight.data.shape[1], self._activation_dtype(weight))
 
     def allocate_pages(self, num_pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         keys, values = self._gpu.empty(2, num_pages, kv_heads, PAGE_SIZE, head_size, dtype=dtype)
@@ -63,11 +88,11 @@ class GpuKernels:
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return embed(self._gpu, token_ids, table)
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        x = self._cast_for_matmul(x, weight)
-        if weight.scales is None and not self._batch_invariant:
-            return torch.mm(x, weight.data.T, out_dtype=torch.float32)
-        return matmul.multiply(self._gpu, x, weight, self._split_k_counters)
+    def linear(self, x: MatmulInput, weight: Matrix) -> Tensor:
+        x, x_scales = self._matmul_operand(x, weight)
+        if not self._batch_invariant and cublas.is_preferred(self._gpu, weight, len(x)):
+            return cublas.multiply(x, x_scales, weight)
+        return matmul.multiply(self._gpu, x, x_scales, weight, self._tiles, self._split_k_counters)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return norm.add_norm(self._gpu, x.contiguous(), residual, weight, eps, self._dtype)
@@ -84,8 +109,9 @@ class GpuKernels:
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
         return moe.route(self._gpu, _with_contiguous_rows(logits), top_k, renormalize)
 
-    def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
-        return moe.multiply(self._gpu, self._cast_for_matmul(x, weights), weights, routes)
+    def linear_experts(self, x: MatmulInput, weights: Matrix, routes: Routes) -> Tensor:
+        x, x_scales = self._matmul_operand(x, weights)
+        return moe.multiply(self._gpu, x, x_scales, weights, routes)
 
     def combine(self, expert_outputs: Tensor, routes: Routes) -> Tensor:
         return moe.combine(self._gpu, expert_outputs.contiguous(), routes.weights.contiguous())
@@ -106,10 +132,28 @@ class GpuKernels:
         """Return a contiguous copy of `tensor` on the GPU."""
         return self._gpu.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
 
-    def _cast_for_matmul(self, x: Tensor, weight: Matrix) -> Tensor:
-        """Round activations to the weight's dtype, or to the model's if the weight is FP8 or MXFP4."""
-        dtype = weight.data.dtype if weight.scales is None else self._dtype
-        return x.to(dtype).contiguous()
+    def _upload_scales(self, scales: Tensor) -> Tensor:
+        """Copy a weight's scales, [..., outputs, blocks of inputs], keeping one for each square block."""
+        if scales.is_floating_point() and quantization.has_square_blocks(scales):
+            return self._upload(scales[..., ::SCALE_BLOCK, :])
+        return self._upload(scales.mT).mT  # a tile's outputs then have their scales side by side
+
+    def _activation_dtype(self, weight: Matrix) -> torch.dtype:
+        """Return the dtype that `weight` multiplies: its own, or the model's if a kernel dequantizes it."""
+        if weight.scales is None or quantization.takes_float8(weight):
+            return weight.data.dtype
+        return self._dtype
+
+    def _matmul_operand(self, x: MatmulInput, weight: Matrix) -> tuple[Tensor, Tensor | None]:
+        """Return activations in the dtype that `weight` multiplies, and their scales if that is FP8."""
+        if quantization.takes_float8(weight):
+            if not isinstance(x, QuantizedActivations):
+                x = quantization.quantize_activations(self._gpu, x.contiguous(), weight, self._dtype)
+            return x.data, x.scales
+        if isinstance(x, QuantizedActivations):
+            assert x.unquantized is not None, "this weight was not among the activations' consumers"
+            x = x.unquantized
+        return x.to(self._activation_dtype(weight)).contiguous(), None
 
 
 def _with_contiguous_rows(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.formats import widen_float8
-from leadout.kernels.gpu.matmul import scale_stride_of
+from leadout.kernels.gpu.quantization import scale_arguments
 from leadout.kernels.interface import Matrix
 
 _BLOCK = 1024
@@ -20,7 +20,7 @@ def embed(gpu: Gpu, token_ids: Tensor, table: Matrix) -> Tensor:
     width = table.data.shape[1]
     out = gpu.empty(len(token_ids), width)
     gpu.launch(_embed_kernel, len(token_ids), triton.cdiv(width, _BLOCK))(
-        token_ids, table.data, table.scales, out, width, scale_stride_of(table), BLOCK=_BLOCK
+        token_ids, table.data, table.scales, out, width, BLOCK=_BLOCK, **scale_arguments(table)
     )
     return out
 
@@ -32,7 +32,9 @@ def _embed_kernel(
     scales: tensor,
     out: tensor,
     width: tensor,
-    scale_stride: tensor,
+    scale_row_stride: tensor,
+    scale_block_stride: tensor,
+    OUTPUTS_PER_SCALE: constexpr,
     BLOCK: constexpr,
 ) -> None:
     """Grid: (tokens, blocks of columns)."""
@@ -42,5 +44,6 @@ def _embed_kernel(
     token_id = tl.load(token_ids + token)
     values = widen_float8(tl.load(table + token_id * width + column, mask, 0.0)).to(tl.float32)
     if scales is not None:
-        values *= tl.load(scales + column // _SCALE_BLOCK * scale_stride + token_id, mask, 0.0)
+        row_scales = scales + token_id // OUTPUTS_PER_SCALE * scale_row_stride
+        values *= tl.load(row_scales + column // _SCALE_BLOCK * scale_block_stride, mask, 0.0)
     tl.store(out + token * width + column, values, mask)

@@ -11,8 +11,10 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.gpu.matmul import TileConfig, multiply_tile, quantize_activations, scale_stride_of
+from leadout.kernels.gpu.matmul import multiply_tile
+from leadout.kernels.gpu.quantization import scale_arguments
 from leadout.kernels.gpu.sampling import load_finite_logits
+from leadout.kernels.gpu.tiles import MatmulShape, default_tile
 from leadout.kernels.interface import Matrix, Routes
 
 _BLOCK = 1024
@@ -96,19 +98,20 @@ def _sort_routes_kernel(
         num_placed += tl.sum(is_own)
 
 
-def multiply(gpu: Gpu, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
+def multiply(gpu: Gpu, x: Tensor, x_scales: Tensor | None, weights: Matrix, routes: Routes) -> Tensor:
     """Multiply each route's row of `x` by its expert's weight, giving [tokens * top_k, outputs].
 
-    `x` is [tokens, inputs], or [tokens * top_k, inputs] with a row for each route.
+    `x` is [tokens, inputs], or [tokens * top_k, inputs] with a row for each route. If it is FP8, `x_scales`
+    is [blocks of inputs, its rows].
     """
-    x, x_scales = quantize_activations(gpu, x, weights)
     num_rows, inputs = x.shape
     num_experts = len(weights.data)
     num_routes = routes.experts.numel()
     sorted_routes, expert_starts = routes.grouping
 
     # A tile has room for twice an expert's even share, since a second tile would read its weight again.
-    tile = TileConfig.choose(gpu, 2 * num_routes // num_experts, x, weights)
+    shape = MatmulShape.of(weights, inputs, x.dtype)
+    tile = default_tile(gpu, shape, 2 * num_routes // num_experts)
     max_tiles = min(num_routes // tile.block_m + num_experts, num_routes)
     out = gpu.empty(num_routes, weights.outputs)
     gpu.launch(_moe_matmul_kernel, max_tiles, triton.cdiv(weights.outputs, tile.block_n))(
@@ -123,11 +126,12 @@ def multiply(gpu: Gpu, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
         ROUTES_PER_ROW=num_routes // num_rows,
         OUTPUTS=weights.outputs,
         INPUTS=inputs,
-        SCALE_STRIDE=scale_stride_of(weights),
         WEIGHT_EXPERT_STRIDE=weights.data.stride(0),
         SCALE_EXPERT_STRIDE=0 if weights.scales is None else weights.scales.stride(0),
         NUM_EXPERTS=num_experts,
         BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
+        BLOCK_K=shape.block_k,
+        **scale_arguments(weights),
         **tile.launch_arguments,
     )
     return out
@@ -143,10 +147,12 @@ def _moe_matmul_kernel(
     expert_starts: tensor,
     out: tensor,
     num_rows: tensor,
+    scale_row_stride: tensor,
+    scale_block_stride: tensor,
     ROUTES_PER_ROW: constexpr,
     OUTPUTS: constexpr,
     INPUTS: constexpr,
-    SCALE_STRIDE: constexpr,
+    OUTPUTS_PER_SCALE: constexpr,
     WEIGHT_EXPERT_STRIDE: constexpr,
     SCALE_EXPERT_STRIDE: constexpr,
     NUM_EXPERTS: constexpr,
@@ -173,25 +179,30 @@ def _moe_matmul_kernel(
         is_own = index < tl.load(expert_starts + expert + 1)
         route = tl.load(sorted_routes + index, is_own, num_rows * ROUTES_PER_ROW)
         row = route // ROUTES_PER_ROW
-        output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+        first_output = tl.program_id(1) * BLOCK_N
         if weight_scales is not None:
             weight_scales += expert * SCALE_EXPERT_STRIDE
         total = multiply_tile(
             x,
             x_scales,
+            tl.minimum(row, num_rows - 1).to(tl.int64),
+            num_rows,
             weights + expert * WEIGHT_EXPERT_STRIDE,
             weight_scales,
-            row,
-            output,
-            num_rows,
+            first_output,
             OUTPUTS,
             INPUTS,
-            SCALE_STRIDE,
+            scale_row_stride,
+            scale_block_stride,
             0,
             tl.cdiv(INPUTS, BLOCK_K),
+            OUTPUTS_PER_SCALE,
+            BLOCK_N,
             BLOCK_K,
+            INPUTS % BLOCK_K == 0,
             NUM_STAGES,
         )
+        output = first_output + tl.arange(0, BLOCK_N)
         offsets = route.to(tl.int64)[None, :] * OUTPUTS + output[:, None]
         tl.store(out + offsets, total, (output < OUTPUTS)[:, None] & (row < num_rows))
 
