@@ -71,7 +71,7 @@ class ScheduledSequence:
     predicted_tokens: list[int] = field(default_factory=list)  # the block, if it comes from the prediction
     could_copy: bool = False  # the planner considered n-gram drafting, so the result grades its tokens too
     captures_hidden_states: bool = False  # the target's hidden states are to be buffered for the drafter
-    looks_ahead: bool = (
+    drafts_ahead: bool = (
         False  # a drafter that `works_ahead` is to prepare the sequence's next block meanwhile
     )
 
@@ -145,6 +145,7 @@ class StepOutput:
     sequences: list[SequenceOutput] = field(default_factory=list)
     drafting_s: float = 0.0
     verifying_s: float = 0.0
+    collected_at: float = 0.0  # by the stream's clock. Any step that is in flight starts about then.
 
 
 def grade(draft_tokens: list[int], true_tokens: list[int]) -> list[bool]:

@@ -94,6 +94,7 @@ class StepRunner:
         """Wait for the oldest step in flight, and unpack its results."""
         output, wait = self._in_flight.popleft()
         progress, sampled, draft_tokens, confidences, logprobs, *observed = wait()
+        output.collected_at = self._stream.clock()
         rows = progress.T.tolist()
         samples = sampled.tolist()
         logprob_rows = iter(logprobs.tolist())

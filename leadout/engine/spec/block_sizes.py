@@ -5,9 +5,9 @@ from typing import NamedTuple
 from leadout.engine.config import SpeculativeSettings
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.drafter_prefill import (
+    AheadPrefill,
     DrafterPrefill,
     HiddenStatePrefill,
-    LookaheadPrefill,
     TokenPrefill,
 )
 from leadout.engine.spec.proposer import Proposer
@@ -190,7 +190,7 @@ class BlockSizer:
 
 def _prefill_for(drafter: Proposer, token_budget: int, target_costs: CostCurve) -> DrafterPrefill:
     if drafter.works_ahead:
-        return LookaheadPrefill(drafter)
+        return AheadPrefill(drafter)
     if drafter.hidden_states:
         return HiddenStatePrefill(drafter, drafter.hidden_states.window)
     return TokenPrefill(drafter, token_budget, target_costs)

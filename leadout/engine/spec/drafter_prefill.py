@@ -134,7 +134,7 @@ class TokenPrefill(DrafterPrefill):
         return budget
 
 
-class LookaheadPrefill(DrafterPrefill):
+class AheadPrefill(DrafterPrefill):
     """Chooses the sequences that a drafter which `works_ahead` is told of. It plans its own prefill."""
 
     def unprefilled(self, sequence: Sequence) -> range:
@@ -151,10 +151,10 @@ class LookaheadPrefill(DrafterPrefill):
         for scheduled in plan.scheduled:
             sequence = scheduled.sequence
             decision = sequence.request.decision
-            scheduled.looks_ahead = drafting_can_pay if decision.revisable else decision.block_size > 0
+            scheduled.drafts_ahead = drafting_can_pay if decision.revisable else decision.block_size > 0
             # A probe costs the target nothing, so each block that goes unused is graded as one.
             is_plain = scheduled.is_decode and not scheduled.num_draft_tokens and not scheduled.proposal
-            if scheduled.looks_ahead and decision.revisable and is_plain:
+            if scheduled.drafts_ahead and decision.revisable and is_plain:
                 scheduled.proposal = self.request_for(sequence, 1, is_probe=True)
 
 
