@@ -54,5 +54,9 @@ def local_gpu_memory_gib() -> list[float]:
         return []
     import torch  # which takes seconds
 
+    from leadout.kernels.cuda_start import start_cuda
+
+    if torch.cuda.device_count():  # which asks the driver, and succeeds even if that is too old for torch
+        start_cuda()
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return [gpu.total_memory / 2**30 for gpu in gpus]

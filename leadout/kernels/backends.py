@@ -5,13 +5,20 @@ import sys
 
 import torch
 
+from leadout.kernels.cuda_start import start_cuda, was_given_real_gpu
 from leadout.kernels.interface import Kernels
 from leadout.machine import usable_cores
 
 
 def default_device() -> torch.device:
-    """Return the first visible GPU, or the CPU if there is none. Ray shows an actor only its own GPU."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """Return the first visible GPU, or the CPU if there is none. Ray shows an actor only its own GPU.
+
+    A process that was given a real GPU never falls back to the CPU. It gets a StartupError with the cause.
+    """
+    if torch.cuda.is_available() or was_given_real_gpu():
+        start_cuda()
+        return torch.device("cuda")
+    return torch.device("cpu")
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, batch_invariant: bool = True) -> Kernels:

@@ -6,9 +6,12 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+import triton
 from torch import Tensor
 
 from leadout.errors import StartupError
+
+_MAX_CAUSE_LENGTH = 400  # a compiler's message quotes the source first, and ends with the cause
 
 
 @dataclass(frozen=True)
@@ -53,4 +56,18 @@ class Gpu:
 
     def launch(self, kernel: Any, *grid: int) -> Callable[..., Any]:
         """Return a function that launches a Triton kernel on `grid` with the arguments that it is given."""
-        return partial(kernel[grid], **self.OPTIONS)
+        return partial(self._run, kernel, grid)
+
+    def _run(self, kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> Any:
+        """Launch a kernel. Its first launch, which is at start-up, compiles it."""
+        try:
+            return kernel[grid](*arguments, **(self.OPTIONS | options))
+        except (triton.TritonError, RuntimeError) as error:
+            # Triton's compiler passes raise RuntimeError, as does its search for a C compiler.
+            cause = " ".join(str(error).split())[-_MAX_CAUSE_LENGTH:]
+            raise StartupError(
+                f"The kernel {kernel.fn.__name__} failed to compile or launch for sm_{self.architecture}, "
+                f"with {self.shared_bytes >> 10} KiB of shared memory and Triton {triton.__version__}: "
+                f"{cause} Install a C compiler and the Triton that this torch requires, and run "
+                "`leadout selftest`."
+            ) from error
