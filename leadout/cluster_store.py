@@ -27,6 +27,11 @@ class ClusterStore:
         )
         return not existed
 
+    def get(self, key: str) -> Any:
+        """Return a key's value, or None if it has none."""
+        encoded = internal_kv._internal_kv_get((self._prefix + key).encode(), namespace=_NAMESPACE)
+        return json.loads(encoded) if encoded else None
+
     def delete(self, key: str) -> None:
         internal_kv._internal_kv_del(self._prefix + key, namespace=_NAMESPACE)
 

@@ -87,14 +87,16 @@ class Body(JsonObject):
 
         path = [str(part) for part in fault["loc"] if not _is_union_branch(part)]
         message = fault["msg"]
-        cause = fault.get("ctx", {}).get("error")
-        if isinstance(cause, InvalidRequestError):
+        cause: str = fault["type"]
+        own_error = fault.get("ctx", {}).get("error")
+        if isinstance(own_error, InvalidRequestError):
             if not path:
-                return cause
-            message = str(cause)
+                return own_error
+            message = str(own_error)
+            cause = own_error.cause
         if not path:
-            return InvalidRequestError(f"The body: {message}")
-        return InvalidRequestError(f"{'.'.join(path)}: {message}", path[0])
+            return InvalidRequestError(f"The body: {message}", cause=cause)
+        return InvalidRequestError(f"{'.'.join(path)}: {message}", path[0], cause)
 
 
 def _is_union_branch(part: str | int) -> bool:

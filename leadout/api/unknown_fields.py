@@ -123,11 +123,15 @@ def check_unknown_fields(unknown: Mapping[str, object], known_names: Iterable[st
             continue
         if name in _UNSUPPORTED:
             if value not in (_UNSUPPORTED[name], "", [], {}):
-                raise InvalidRequestError(f"{name} is not supported on this route.", name)
+                raise InvalidRequestError(
+                    f"{name} is not supported on this route.", name, "unsupported_field"
+                )
             continue
         meant = _near_miss(name, known)
         if meant:
-            raise InvalidRequestError(f"{name} is not an option. Did you mean {meant}?", name)
+            raise InvalidRequestError(
+                f"{name} is not an option. Did you mean {meant}?", name, "misspelt_field"
+            )
         _log_once(name[:_MAX_NAME_LENGTH])
 
 

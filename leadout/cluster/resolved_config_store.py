@@ -3,33 +3,54 @@
 import base64
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from leadout.cluster_store import ClusterStore
+from leadout.engine.fingerprint import Fingerprint
 
 if TYPE_CHECKING:
     from leadout.engine.resolved_config import ResolvedConfig
 
-# It needs no application name: a cluster holds one Serve config, and that holds one application of ours.
-_STORE = ClusterStore("", "resolved_configs")
+# Both are keyed by `args`, since `build_app` is not told its application's name.
+_RESOLVED_CONFIGS = ClusterStore("", "resolved_configs")
+_DEPLOYED_FINGERPRINTS = ClusterStore("", "deployed fingerprints")
 
 
 def store_resolved_config(args: Mapping[str, Any], resolved: "ResolvedConfig") -> None:
     """Keep `resolved` in the cluster store, under the `args` that it was resolved from."""
-    _STORE.post(_key(args), base64.b64encode(pickle.dumps(resolved)).decode())
+    _RESOLVED_CONFIGS.post(_key(args), base64.b64encode(pickle.dumps(resolved)).decode())
 
 
 def load_resolved_config(args: Mapping[str, Any]) -> "ResolvedConfig | None":
     """Return what a command stored for these `args`. Under plain `serve run` nothing was stored."""
     if not ray.is_initialized():
         return None
-    encoded = _STORE.read().get(_key(args))
+    encoded = _RESOLVED_CONFIGS.get(_key(args))
     if not encoded:
         return None
     return pickle.loads(base64.b64decode(encoded))
+
+
+def store_deployed_fingerprint(args: Mapping[str, Any], fingerprint: Fingerprint | None) -> None:
+    """Note which files an application was built on, so that `leadout apply` can see that they changed."""
+    if ray.is_initialized():
+        _DEPLOYED_FINGERPRINTS.post(_key(args), fingerprint)
+
+
+def load_deployed_fingerprint(args: Mapping[str, Any]) -> Fingerprint | None:
+    """Return the fingerprint of the application with these `args`, or None if none has been built."""
+    return _DEPLOYED_FINGERPRINTS.get(_key(args))
+
+
+def forget_all_but(args_in_use: Iterable[Mapping[str, Any]]) -> None:
+    """Delete what is stored for any other `args`."""
+    keys_in_use = {_key(args) for args in args_in_use}
+    for store in _RESOLVED_CONFIGS, _DEPLOYED_FINGERPRINTS:
+        for key in store.read().keys() - keys_in_use:
+            store.delete(key)
 
 
 def _key(args: Mapping[str, Any]) -> str:

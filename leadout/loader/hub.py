@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, is_offline_mode, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
-from leadout.errors import StartupError
+from leadout.errors import HubUnavailableError, StartupError
 
 # The config, the tokenizer and the chat template: everything but the weights.
 _METADATA_FILES = ["*.json", "*.jinja", "*.py", "merges.txt", "tokenizer.model"]
@@ -135,15 +135,18 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         cached_config = try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached_config, str):
             return Path(cached_config).parent
-        raise StartupError(
+        error_type = StartupError if is_offline_mode() else HubUnavailableError
+        raise error_type(
             f"Unknown model {name!r}: it is neither a folder nor cached, and the hub did not supply it "
             f"({_first_line(error.__cause__ or error)})"
         ) from error
     except OSError as error:
         cause = _first_line(error)
         if error.errno in (errno.EROFS, errno.EACCES):
-            cause += ". Set HF_HOME to a writable folder."
-        raise StartupError(f"{name} could not be downloaded: {cause}") from error
+            raise StartupError(
+                f"{name} could not be downloaded: {cause}. Set HF_HOME to a writable folder."
+            ) from error
+        raise HubUnavailableError(f"{name} could not be downloaded: {cause}") from error
     return Path(folder)
 
 

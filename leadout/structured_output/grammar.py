@@ -40,7 +40,9 @@ def grammar_from_params(params: StructuredOutputsParams, param: str) -> str:
 
 def grammar_error(param: str, cause: str) -> InvalidRequestError:
     """Return the error for a request whose constraint `param` cannot be enforced."""
-    return InvalidRequestError(f"{param} cannot be enforced: {summarize_error(cause)}", param)
+    return InvalidRequestError(
+        f"{param} cannot be enforced: {summarize_error(cause)}", param, "cannot_be_enforced"
+    )
 
 
 def _choices_as_lark(choices: Sequence[str]) -> str:

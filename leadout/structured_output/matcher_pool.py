@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import IO
 
 from leadout.errors import UnavailableError
 from leadout.structured_output.grammar import MAX_GRAMMAR_LENGTH, TOO_LONG, grammar_error
@@ -35,11 +37,25 @@ class MatcherPool:
 
     def __init__(self, folder: Path, vocab_size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer_path = folder / "tokenizer.json"
+        self._tokenizer_copy: IO[bytes] | None = None
         self._vocab_size = vocab_size
         self._end_tokens = sorted(end_tokens)
         self._lock = threading.Lock()
         self._server: subprocess.Popen[bytes] | None = None
         self._valid_digests: deque[bytes] = deque(maxlen=256)
+
+    def copy_tokenizer(self) -> None:
+        """Keep a private copy of tokenizer.json, so that later changes to the model's folder do not count."""
+        if not self._tokenizer_path.is_file():
+            return
+        # It has no name, so it goes when this process does, however that ends.
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, copy.close)
+        with self._tokenizer_path.open("rb") as original:
+            shutil.copyfileobj(original, copy)
+        copy.flush()
+        self._tokenizer_copy = copy
+        self._tokenizer_path = Path(f"/dev/fd/{copy.fileno()}")
 
     def warm_up(self) -> None:
         """Start the fork server, so that the first grammar need not wait while the tokenizer is read."""
@@ -103,10 +119,16 @@ class MatcherPool:
                 return
             arguments = json.dumps([str(self._tokenizer_path), self._vocab_size, self._end_tokens])
             command = [sys.executable, "-P", str(_SCRIPT), arguments]
+            inherited_fds = []
+            if self._tokenizer_copy is not None:
+                self._tokenizer_copy.seek(0)  # on macOS, whoever opens it again shares this offset
+                inherited_fds.append(self._tokenizer_copy.fileno())
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 # In a session of its own, Ctrl-C does not reach it. It ends when its socket closes.
-                self._server = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+                self._server = subprocess.Popen(
+                    command, stdin=theirs.fileno(), pass_fds=inherited_fds, start_new_session=True
+                )
                 self._server_socket = ours.dup()
             weakref.finalize(self, _stop_server, self._server, self._server_socket)
 

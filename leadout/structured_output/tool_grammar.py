@@ -50,13 +50,17 @@ def reply_grammar(
     except InvalidRequestError:
         raise
     except ValueError as error:
-        raise InvalidRequestError(f"The tools' schemas cannot be enforced. {error}", "tools") from error
+        raise InvalidRequestError(
+            f"The tools' schemas cannot be enforced. {error}", "tools", "cannot_be_enforced"
+        ) from error
     return json.dumps({"grammars": [{"lark_grammar": lark}, *answer_grammars]})
 
 
 def tool_error(name: str, cause: str) -> InvalidRequestError:
     """Return the error for a strict tool whose schema cannot be enforced."""
-    return InvalidRequestError(f"The schema of the strict tool {name} cannot be enforced: {cause}", "tools")
+    return InvalidRequestError(
+        f"The schema of the strict tool {name} cannot be enforced: {cause}", "tools", "cannot_be_enforced"
+    )
 
 
 def _as_grammar_list(grammar: str) -> list[dict[str, Any]]:

@@ -88,7 +88,9 @@ class ChatTemplate:
             else:
                 param = "chat_template_kwargs"
             cause = unescape(str(error))[:300]
-            raise InvalidRequestError(f"The chat template refused the {param}: {cause}", param) from error
+            raise InvalidRequestError(
+                f"The chat template refused the {param}: {cause}", param, "refused_by_chat_template"
+            ) from error
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Any], /, **options: Any) -> str:
         if self._needs_content_parts:

@@ -159,7 +159,7 @@ class GenerationBody(Body, ABC):
                 raise
             own_name = self.own_names[error.param]
             message = re.sub(rf"^{error.param}\b", own_name, str(error))
-            raise type(error)(message, own_name) from error
+            raise type(error)(message, own_name, error.cause) from error
 
 
 def to_json(payload: Json) -> str:
