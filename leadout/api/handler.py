@@ -51,12 +51,15 @@ class GenerationHandler(Response):
         self._service = service
         self._body_type = body_type
         self._streaming_writer: ResponseWriter | None = None
+        self._may_record = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one request. An error after a stream has begun is sent as the stream's last event."""
         try:
             with self._service.request_stats(scope) as stats:
-                raw = await self._body_type.read(Request(scope, receive).stream())
+                request = Request(scope, receive)
+                self._may_record = request.headers.get("x-leadout-record") != "false"
+                raw = await self._body_type.read(request.stream())
                 async with _abort_on_disconnect(receive):
                     last_part = await self._respond(raw, stats, send)
         except ClientDisconnect:
@@ -81,7 +84,8 @@ class GenerationHandler(Response):
                 last_part = await self._send_stream(generation, prepared, send)
             else:
                 last_part = await self._send_whole(generation, prepared, send)
-        service.recorder.offer(prepared.request, prepared.replies[0])
+        if self._may_record:
+            service.recorder.offer(prepared.request, prepared.replies[0])
         return last_part
 
     def _prepare(self, raw: bytes, request_id: str) -> _PreparedRequest:

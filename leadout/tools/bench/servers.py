@@ -17,6 +17,8 @@ from leadout.tools.bench.prediction import Costs
 BYPASS = "bypass"
 DEFAULT_SMALL_BLOCK = 3
 DISCOVERY_TIMEOUT = aiohttp.ClientTimeout(total=15)
+# A recording is there to train a drafter on real traffic, which these requests are not.
+NOT_RECORDED = {"X-Leadout-Record": "false"}
 REFUSAL_STATUSES = {400, 422}
 OPTIONAL_FIELDS = ("cache_salt", "cache_prompt", "ignore_eos", "seed", "stream_options")
 
@@ -78,7 +80,8 @@ class Server(BaseModel):
             body["cache_prompt"] = False
         for field in (*self.refused_fields, *without):
             body.pop(field, None)
-        return await complete(session, self.url, self.headers, body)
+        headers = self.headers | NOT_RECORDED if self.leadout else self.headers
+        return await complete(session, self.url, headers, body)
 
     async def discover(self, session: aiohttp.ClientSession) -> None:
         """Find out whether this is a leadout server, and which model it serves."""
