@@ -6,36 +6,38 @@ Nothing here reads a clock. The time comes from the contexts, so the simulator c
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, NamedTuple
 
 from leadout.autoscale import counts
-from leadout.autoscale.counts import NO_DRAFTERS, Demand, Recommendation, ReplicaPool
+from leadout.autoscale.capacity import BypassModel, LatencyGoals, TrafficEstimator
+from leadout.autoscale.counts import NO_DRAFTERS, Demand, GpuChoice, Recommendation, ReplicaPool
+from leadout.autoscale.metrics import (
+    config_of,
+    mean_costs,
+    metric_max,
+    metric_mean,
+    metric_sum,
+    requests_per_replica,
+    total_traffic,
+)
 
 if TYPE_CHECKING:
-    from ray.serve.config import AutoscalingConfig, AutoscalingContext
+    from ray.serve.config import AutoscalingContext
 
 _DELAYS = ("upscale_delay_s", "downscale_delay_s", "downscale_to_zero_delay_s")
-
-
-class TargetLoad(TypedDict):
-    """What each Target reports. Serve averages it over `look_back_period_s`."""
-
-    queue_depth: float
-    drafting: float  # requests that want a drafter, whether or not there is one
-    kv_pressure: NotRequired[float]  # the pages that running and waiting requests need, over those it has
-    gpus: float  # the whole GPUs that one more Target takes
-    drafter_gpus: float  # the whole GPUs that one more Drafter takes
 
 
 class Advisor:
     """Recommends replica counts that fit the load and stay within `max_gpus`.
 
-    Its only state is each deployment's recent peak of demand, and since when more targets have been wanted.
-    Both build up again within one of Serve's delays, so nothing is saved for a restart of Serve's controller.
+    Its only state is each deployment's recent peak of demand, the recent traffic, and since when more targets
+    have been wanted. All soon build up again, so nothing is saved for a restart of Serve's controller.
     """
 
-    def __init__(self, max_gpus: float) -> None:
+    def __init__(self, max_gpus: float, goals: LatencyGoals) -> None:
         self._max_gpus = max_gpus
+        self._goals = goals
+        self._traffic = TrafficEstimator()
         self._peaks: dict[str, _SlidingMaximum] = defaultdict(_SlidingMaximum)
         self._upscale_wanted_since: float | None = None  # None while there are enough targets
 
@@ -55,7 +57,7 @@ class Advisor:
                 recommendations["Drafter"] = for_drafters
         elif drafter is not None:
             # Serve hides the load of a Target with `num_replicas`, so nothing could restart a last drafter.
-            for_drafters = self._by_own_load(drafter, "drafting", _metric_sum(drafter, "drafting"))
+            for_drafters = self._by_own_load(drafter, "drafting", metric_sum(drafter, "drafting"))
             recommendations["Drafter"] = for_drafters._replace(replicas=max(for_drafters.replicas, 1))
         return recommendations
 
@@ -67,7 +69,7 @@ class Advisor:
         could take it past `max_gpus`.
         """
         running = context.current_num_replicas
-        factor = _config(context).get_upscaling_factor()
+        factor = config_of(context).get_upscaling_factor()
         is_holding = replicas == context.target_num_replicas
         could_exceed_max_gpus = factor > 1 and self._max_gpus < math.inf
         if 0 < running < replicas and (is_holding or could_exceed_max_gpus):
@@ -79,11 +81,12 @@ class Advisor:
         self, target: "AutoscalingContext", drafter: "AutoscalingContext | None"
     ) -> tuple[Recommendation, Recommendation]:
         """Recommend counts of targets and of drafters, both from what the Targets report."""
-        targets = self._pool(target, _target_demand(target), _metric_max(target, "gpus"))
+        model = self._bypass_model(target)
+        targets = self._pool(target, _target_demand(target, model, self._goals), metric_max(target, "gpus"))
         drafters = NO_DRAFTERS
         if drafter is not None:
-            demand = _drafter_demand(target, drafter)
-            drafters = self._pool(drafter, demand, _metric_max(target, "drafter_gpus"))
+            demand = _drafter_demand(target, drafter, model)
+            drafters = self._pool(drafter, demand, metric_max(target, "drafter_gpus"))
 
         now = target.current_time or 0.0
         # New targets may need GPUs that drafters hold. Serve would wait one delay to stop the drafters and
@@ -95,8 +98,17 @@ class Advisor:
         elif self._upscale_wanted_since is None:
             self._upscale_wanted_since = now
         else:
-            skip_delay = now - self._upscale_wanted_since > _config(target).upscale_delay_s
+            skip_delay = now - self._upscale_wanted_since > config_of(target).upscale_delay_s
         return counts.replica_counts(targets, drafters, self._max_gpus, skip_delay)
+
+    def _bypass_model(self, target: "AutoscalingContext") -> BypassModel | None:
+        """Add the Targets' reports to the recent traffic, and model a target under it, once it is known."""
+        rates = total_traffic(target)
+        costs = mean_costs(target)
+        if rates is None or costs is None:
+            return None
+        traffic = self._traffic.update(rates, costs.step_s[1], now=target.current_time or 0.0)
+        return BypassModel(costs, traffic) if traffic else None
 
     def _by_own_load(
         self, context: "AutoscalingContext", label: str, requests: float | None
@@ -104,7 +116,7 @@ class Advisor:
         """Recommend a count from a deployment's own requests. It holds while those are not known."""
         demand = None
         if requests is not None and context.running_replicas:
-            demand = counts.request_demand(label, requests, _capacity(context))
+            demand = counts.request_demand(label, requests, requests_per_replica(context))
         return self._pool(context, demand).recommend()
 
     def _pool(
@@ -114,7 +126,7 @@ class Advisor:
         recent_peak = self._peaks[context.deployment_name].add(
             value=demand.replicas if demand else 0,
             now=context.current_time or 0.0,
-            window_s=_config(context).downscale_delay_s / 2,
+            window_s=config_of(context).downscale_delay_s / 2,
         )
         return ReplicaPool(
             desired=context.target_num_replicas,
@@ -131,7 +143,7 @@ def remove_delays(context: "AutoscalingContext") -> None:
 
     A context lasts one tick, so the deployment's own delays stay as they are.
     """
-    context.config = _config(context).model_copy(update=dict.fromkeys(_DELAYS, 0.0))
+    context.config = config_of(context).model_copy(update=dict.fromkeys(_DELAYS, 0.0))
 
 
 class _Sample(NamedTuple):
@@ -155,47 +167,49 @@ class _SlidingMaximum:
         return self._samples[0].value
 
 
-def _target_demand(target: "AutoscalingContext") -> Demand | None:
+def _target_demand(
+    target: "AutoscalingContext", model: BypassModel | None, goals: LatencyGoals
+) -> Demand | None:
+    """The larger of the demands by what the Targets hold and by what arrives, or None if it is not known."""
     unassigned = target.total_queued_requests or 0  # waiting in a Router for a target
     if unassigned and not target.running_replicas:
         return Demand(max(target.target_num_replicas, 1), "requests are waiting, and no target is running")
-    depth = _metric_sum(target, "queue_depth")
+    depth = metric_sum(target, "queue_depth")
     if depth is None:
         return None
-    return counts.target_demand(depth + unassigned, _capacity(target), _metric_sum(target, "kv_pressure"))
+    capacity = requests_per_replica(target)
+    kv_pressure = metric_sum(target, "kv_pressure")
+    by_queue = counts.target_demand(depth + unassigned, capacity, kv_pressure)
+    if model is None:
+        return by_queue
+    kv_pressure_per_request = (kv_pressure or 0.0) / max(depth, 1.0)
+    by_arrivals = counts.arrival_demand(model, capacity, kv_pressure_per_request, goals)
+    return max(by_queue, by_arrivals, key=lambda demand: demand.replicas)
 
 
-def _drafter_demand(target: "AutoscalingContext", drafter: "AutoscalingContext") -> Demand | None:
-    drafting = _metric_sum(target, "drafting")
-    depth = _metric_sum(target, "queue_depth")
+def _drafter_demand(
+    target: "AutoscalingContext", drafter: "AutoscalingContext", model: BypassModel | None
+) -> Demand | None:
+    """The demand for drafters that are worth their GPUs, or None if it is not known."""
+    drafting = metric_sum(target, "drafting")
+    depth = metric_sum(target, "queue_depth")
     if drafting is None or depth is None:
         return None
-    return counts.drafter_demand(drafting, _capacity(drafter), depth)
+    capacity = requests_per_replica(drafter)
+    wanted = counts.drafter_demand(drafting, capacity, depth)
 
-
-def _config(context: "AutoscalingContext") -> "AutoscalingConfig":
-    assert context.config is not None
-    return context.config
-
-
-def _capacity(context: "AutoscalingContext") -> float:
-    """The number of requests that one replica is meant to have."""
-    return _config(context).get_target_ongoing_requests()
-
-
-def _metric_by_replica(context: "AutoscalingContext", metric: str) -> dict[Any, float]:
-    reports = (context.aggregated_metrics or {}).get(metric, {})
-    return {replica: value for replica, value in reports.items() if math.isfinite(value)}
-
-
-def _metric_sum(context: "AutoscalingContext", metric: str) -> float | None:
-    """Sum a metric over the running replicas. It is None until all report: a silent one may be busy."""
-    reports = _metric_by_replica(context, metric)
-    if not reports or any(replica not in reports for replica in context.running_replicas):
-        return None
-    return sum(reports[replica] for replica in context.running_replicas)
-
-
-def _metric_max(context: "AutoscalingContext", metric: str) -> float:
-    """The highest report of a constant metric, without the rounding error of Serve's averaging."""
-    return round(max(_metric_by_replica(context, metric).values(), default=0.0), 3)
+    target_gpus = metric_max(target, "gpus")
+    drafter_gpus = metric_max(target, "drafter_gpus")
+    saving = metric_mean(target, "drafter_saving")
+    if model is None or saving is None or not target_gpus or not drafter_gpus:
+        return wanted
+    choice = GpuChoice(
+        model,
+        depth,
+        num_targets=max(target.target_num_replicas, 1),
+        max_targets=target.capacity_adjusted_max_replicas,
+        targets_per_drafter=drafter_gpus / target_gpus,
+        saving=saving,
+    )
+    fixed = counts.drafter_demand(metric_sum(target, "fixed_drafting") or 0.0, capacity, depth)
+    return counts.worthwhile_drafter_demand(wanted, fixed, choice)

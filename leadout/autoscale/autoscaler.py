@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from leadout.autoscale.advisor import Advisor, remove_delays
+from leadout.autoscale.capacity import LatencyGoals
 from leadout.autoscale.journal import ChangePublisher, Journal
 
 if TYPE_CHECKING:
@@ -15,14 +16,21 @@ logger = logging.getLogger("ray.serve")
 
 
 class Autoscaler:
-    """Scales targets by queue depth and KV pressure, and drafters by the requests that want drafting."""
+    """Scales targets by the work that arrives and that they hold, and drafters by what drafting gains.
 
-    def __init__(self, max_gpus: float | None = None) -> None:
-        if max_gpus is None:
-            max_gpus = math.inf
-        if not (type(max_gpus) in (int, float) and max_gpus > 0):
-            raise ValueError(f"max_gpus must be a number above 0, not {max_gpus!r}")
-        self._advisor = Advisor(max_gpus)
+    Its arguments are the application's `policy_kwargs`, which docs/scaling.md describes.
+    """
+
+    def __init__(
+        self,
+        max_gpus: float | None = None,
+        ttft_goal_s: float | None = None,
+        tpot_goal_s: float | None = None,
+    ) -> None:
+        _require_positive("max_gpus", max_gpus)
+        _require_positive("ttft_goal_s", ttft_goal_s)
+        _require_positive("tpot_goal_s", tpot_goal_s)
+        self._advisor = Advisor(max_gpus or math.inf, LatencyGoals(ttft_goal_s, tpot_goal_s))
         self._journal = Journal()
         self._publisher = ChangePublisher()
         self._failing = False
@@ -56,3 +64,11 @@ class Autoscaler:
                 remove_delays(contexts[name])
             counts[name] = self._advisor.count_to_request(contexts[name], recommendation.replicas)
         return counts
+
+
+def _require_positive(key: str, value: object) -> None:
+    """Raise a ValueError unless an optional setting is None or a number above 0."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"{key} must be a number above 0, not {value!r}")

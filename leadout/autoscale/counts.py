@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from leadout.autoscale.capacity import BypassModel, DepthLimit, LatencyGoals
+
 # Replies grow while a new target starts, so one is called for before the pages run out.
 _MAX_KV_PRESSURE = 0.8
 # A pool that shrank to a perfect fit would grow again with the next request.
@@ -83,6 +85,23 @@ def target_demand(depth: float, capacity: float, kv_pressure: float | None) -> D
     return Demand(by_pressure, f"KV pressure {kv_pressure:.2f}, at {_MAX_KV_PRESSURE:g} a replica")
 
 
+def arrival_demand(
+    model: BypassModel, capacity: float, kv_pressure_per_request: float, goals: LatencyGoals
+) -> Demand:
+    """The demand for targets by the work that arrives: how many it would fill if none of them speculated.
+
+    A target is full at a queue depth of `capacity`, at its limit on KV pressure, or at a latency goal.
+    """
+    limit = DepthLimit(capacity, f"at queue depth {capacity:g}")
+    if capacity * kv_pressure_per_request > _MAX_KV_PRESSURE:
+        limit = DepthLimit(_MAX_KV_PRESSURE / kv_pressure_per_request, f"at KV pressure {_MAX_KV_PRESSURE:g}")
+    limit = model.depth_limit(limit, goals)
+    arriving = model.traffic.arrival_rate
+    served = model.request_rate(limit.depth)
+    reason = f"{arriving:.3g} requests a second, and in bypass a replica serves {served:.3g} {limit.reason}"
+    return Demand(arriving / served, reason)
+
+
 def drafter_demand(drafting: float, capacity: float, depth: float) -> Demand:
     """The demand for drafters, when `drafting` of `depth` requests want one."""
     if drafting > _MIN_DRAFTING * min(depth, 1):
@@ -90,6 +109,49 @@ def drafter_demand(drafting: float, capacity: float, depth: float) -> Demand:
     if depth:
         return Demand(0, f"queue depth {depth:.1f} is bypassed")
     return Demand(0, "no requests")
+
+
+class GpuChoice(NamedTuple):
+    """What decides whether GPUs do more for latency as drafters or as targets."""
+
+    model: BypassModel
+    depth: float  # of all targets together
+    num_targets: int
+    max_targets: int
+    targets_per_drafter: float  # how many targets would fit on one drafter's GPUs
+    saving: float  # the share of a token's time that a drafter saves
+
+    def worthwhile_drafters(self, wanted: float) -> int:
+        """How many drafters give the least time for each token, if the others' GPUs ran targets instead.
+
+        `wanted` is the fractional number of drafters that would serve every request.
+        """
+        most = math.ceil(wanted)
+
+        def token_seconds(num_drafters: int) -> float:
+            more_targets = (most - num_drafters) * self.targets_per_drafter
+            num_targets = max(min(self.num_targets + more_targets, self.max_targets), self.num_targets)
+            share_served = min(num_drafters / wanted, 1.0)
+            return self.model.tpot_s(self.depth / num_targets) * (1 - share_served * self.saving)
+
+        # The larger count wins a tie, which is where the GPUs could not run more targets.
+        return min(range(most, -1, -1), key=token_seconds)
+
+
+def worthwhile_drafter_demand(wanted: Demand, fixed: Demand, choice: GpuChoice) -> Demand:
+    """Cut the demand for drafters to those that gain more than their GPUs would as targets.
+
+    `fixed` is the demand of the requests whose block size is not the planner's choice. They keep theirs.
+    """
+    if wanted.replicas <= fixed.replicas:
+        return wanted
+    worthwhile = choice.worthwhile_drafters(wanted.replicas)
+    if worthwhile >= wanted.replicas:
+        return wanted
+    # A demand that filled its drafters exactly would keep the pool from shrinking to them.
+    replicas = max((worthwhile - 0.5) * _MAX_LOAD_AFTER_SHRINKING, fixed.replicas)
+    reason = f"a drafter saves {choice.saving:.0%} of a token's time, and its GPU would gain more as a target"
+    return Demand(replicas, reason)
 
 
 def targets_wanted(targets: ReplicaPool, drafters: ReplicaPool, max_gpus: float) -> Recommendation:

@@ -5,6 +5,7 @@ from typing import get_type_hints
 from ray.serve.config import AutoscalingConfig
 
 from leadout.autoscale import Autoscaler
+from leadout.autoscale.capacity import LatencyGoals
 from leadout.config.schema import deployments_by_name
 from leadout.config.settings import router_settings
 from leadout.config.validation import Tree, normalize, validate
@@ -29,6 +30,7 @@ _DEFAULT_AUTOSCALING = {
     "metrics_interval_s": 2,
     "look_back_period_s": 10,
 }
+_MAX_SLOT_USE = 0.75  # of `max_num_seqs`, on average, so that a request seldom waits for a slot
 
 
 def fill_in_defaults(application: Tree, settings: EngineSettings) -> None:
@@ -39,7 +41,10 @@ def fill_in_defaults(application: Tree, settings: EngineSettings) -> None:
     if settings.has_drafter_actor:
         names.append("Drafter")
     listed = deployments_by_name(application)
-    deployments = {name: _with_replica_bounds(listed.get(name, {"name": name})) for name in names}
+    deployments = {}
+    for name in names:
+        defaults = _autoscaling_defaults(name, policy, settings)
+        deployments[name] = _with_replica_bounds(listed.get(name, {"name": name}), defaults)
     _fill_in_user_config(deployments["Router"])
     _fill_in_drain_limits(deployments["Router"], deployments["Target"])
 
@@ -65,7 +70,20 @@ def _autoscaling_policy(application: Tree) -> Tree:
     return policy
 
 
-def _with_replica_bounds(deployment: Tree) -> Tree:
+def _autoscaling_defaults(name: str, policy: Tree, settings: EngineSettings) -> Tree:
+    """Return the defaults of a deployment's `autoscaling_config`.
+
+    With a latency goal, that decides how many requests a target has, so queue depth only guards its slots.
+    """
+    options = policy.get("policy_kwargs", {})
+    has_goal = any(options.get(key) for key in LatencyGoals._fields)
+    if name == "Target" and has_goal:
+        depth = max(int(_MAX_SLOT_USE * settings.max_num_seqs), 1)
+        return _DEFAULT_AUTOSCALING | {"target_ongoing_requests": depth}
+    return _DEFAULT_AUTOSCALING
+
+
+def _with_replica_bounds(deployment: Tree, defaults: Tree) -> Tree:
     """Give a deployment a full `autoscaling_config`, since Serve hides any other from the autoscaler."""
     name = deployment["name"]
     if not deployment.get("autoscaling_config"):
@@ -78,7 +96,7 @@ def _with_replica_bounds(deployment: Tree) -> Tree:
         deployment["autoscaling_config"] = {"min_replicas": count, "max_replicas": count}
 
     path = f"{name}.autoscaling_config"
-    autoscaling = _DEFAULT_AUTOSCALING | validate(Tree, deployment["autoscaling_config"], path)
+    autoscaling = defaults | validate(Tree, deployment["autoscaling_config"], path)
     checked = validate(AutoscalingConfig, autoscaling, path)
     if name != "Drafter" and not checked.initial_replicas and not checked.min_replicas:
         autoscaling["initial_replicas"] = 1  # or start-up would wait for it for ever

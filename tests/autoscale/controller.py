@@ -35,17 +35,19 @@ class Controller:
 
     now = 0  # on the class, where the patched clock of Serve's delays reads it
 
-    def __init__(self, max_gpus=None, **deployments):
+    def __init__(self, max_gpus=None, goals=None, **deployments):
         self.deployments = deployments
         self.max_gpus = max_gpus
+        self.goals = goals or {}
         self.start_up_s = 0
         self.gpus_per_target = 1
+        self.reported_by_each = {}  # metrics that are not shares of a total, such as costs
         self.num_silent = 0  # running replicas that report no load
         self.history = []
         self.restart()
 
     def restart(self):
-        self.autoscaler = PICKLED_POLICY.get_policy()(self.max_gpus)
+        self.autoscaler = PICKLED_POLICY.get_policy()(self.max_gpus, **self.goals)
         self.state = {}
 
     @property
@@ -81,6 +83,8 @@ class Controller:
             "gpus": dict.fromkeys(running, self.gpus_per_target),
             "drafter_gpus": dict.fromkeys(running, 1),
         }
+        for metric, value in self.reported_by_each.items():
+            metrics[metric] = dict.fromkeys(running, value)
         for metric, total in ({"drafting": 0} | load).items():
             metrics[metric] = {index: total / len(running) for index in running[self.num_silent :]}
         return AutoscalingContext(

@@ -23,9 +23,9 @@ def clock_and_store(monkeypatch):
     monkeypatch.setattr(cluster_store, "internal_kv", FakeInternalKV())
 
 
-def pair(targets=2, drafters=1, max_gpus=None, **config):
+def pair(targets=2, drafters=1, max_gpus=None, goals=None, **config):
     return Controller(
-        max_gpus, Target=Deployment(targets, min_replicas=1, **config), Drafter=Deployment(drafters)
+        max_gpus, goals, Target=Deployment(targets, min_replicas=1, **config), Drafter=Deployment(drafters)
     )
 
 
@@ -45,6 +45,86 @@ def pair(targets=2, drafters=1, max_gpus=None, **config):
 )
 def test_targets_follow_depth_and_pages_and_drafters_follow_drafting(load, max_gpus, counts):
     assert pair(max_gpus=max_gpus).run(DOWNSCALE_DELAY_S + 2, **load) == counts
+
+
+def costs(step_s, prefill_s=0.0, **others):
+    """What each Target reports of its passes. `step_s` gives a step's seconds from its sequences."""
+    steps = {f"step_s_at_{size}": step_s(size) for size in (1, 2, 4, 8, 16, 32, 64)}
+    return steps | {"prefill_s": prefill_s, "token_budget": 128} | others
+
+
+def traffic(rate, prompt_tokens=100, reply_tokens=100):
+    return {
+        "arrival_rate": rate,
+        "finish_rate": rate,
+        "prompt_token_rate": rate * prompt_tokens,
+        "reply_token_rate": rate * reply_tokens,
+    }
+
+
+@pytest.mark.parametrize(
+    ("rate", "prefill_s", "held", "targets"),
+    [
+        (10, 0, {"queue_depth": 3}, 3),  # a reply lasts 1 s, so a target serves 4 a second
+        (10, 0.002, {"queue_depth": 3}, 5),  # and each takes 0.2 s more to prefill
+        (10, 0, {"queue_depth": 15}, 4),
+        (10, 0, {"queue_depth": 3, "kv_pressure": 1.1}, 5),  # 2.2 requests fill a cache
+        (0, 0, {"queue_depth": 0}, 1),
+    ],
+)
+def test_targets_are_counted_by_arriving_work_or_by_the_queue_whichever_gives_more(
+    rate, prefill_s, held, targets
+):
+    controller = pair(targets=1)
+    controller.reported_by_each = costs(lambda size: 0.01, prefill_s)
+    assert controller.run(UPSCALE_DELAY_S + 9, **held, **traffic(rate))[0] == targets
+
+
+def test_one_long_reply_is_not_taken_for_a_burst_and_the_pool_goes_to_zero_after_it():
+    controller = Controller(Target=Deployment(1))
+    controller.reported_by_each = costs(lambda size: 0.1)
+    for _ in range(3):  # a reply lasts 200 s, and Serve spreads each arrival over 20 s
+        controller.run(20, queue_depth=1, **traffic(0.05, reply_tokens=2000))
+        controller.run(180, queue_depth=1, **traffic(0))
+    assert max(controller.history) == [1]
+    assert controller.run(2 * DOWNSCALE_DELAY_S, queue_depth=0, **traffic(0)) == [0]
+
+
+@pytest.mark.parametrize(
+    ("goals", "targets", "reason"),
+    [
+        ({}, 2, "at queue depth 64"),
+        ({"tpot_goal_s": 1}, 2, "at queue depth 64"),
+        ({"tpot_goal_s": 0.02}, 4, "for tpot_goal_s 0.02"),  # 9 requests, each of 1.9 s
+        ({"tpot_goal_s": 0.001}, 8, "tpot_goal_s 0.001 is out of reach"),
+        ({"ttft_goal_s": 0.035, "tpot_goal_s": 1}, 3, "for ttft_goal_s 0.035"),  # 12 requests, each of 2.2 s
+    ],
+)
+def test_a_latency_goal_adds_targets_as_far_as_they_help(goals, targets, reason):
+    controller = pair(targets=1, goals=goals, target_ongoing_requests=64, max_replicas=99)
+    controller.reported_by_each = costs(lambda size: 0.01 + 0.001 * size)
+    assert controller.run(2 * UPSCALE_DELAY_S, queue_depth=5, drafting=1, **traffic(16))[0] == targets
+    assert reason in controller.stored_changes()[-1]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("per_sequence_s", "saving", "fixed", "max_targets", "drafters"),
+    [
+        (0.0001, 0.1, 0, 6, 1),  # a second target would gain 1.5%
+        (0.01, 0.1, 0, 6, 0),  # it would gain 30%
+        (0.01, 0.4, 0, 6, 1),
+        (0.01, 0.1, 3, 6, 1),
+        (0.01, 0.1, 0, 1, 1),
+    ],
+)
+@pytest.mark.parametrize("drafters_before", [0, 1])
+def test_a_drafter_has_a_gpu_only_while_it_gains_more_than_a_target_would(
+    per_sequence_s, saving, fixed, max_targets, drafters, drafters_before
+):
+    controller = pair(targets=1, drafters=drafters_before, max_replicas=max_targets)
+    controller.reported_by_each = costs(lambda size: 0.01 + per_sequence_s * size, drafter_saving=saving)
+    load = {"queue_depth": 3, "drafting": 3, "fixed_drafting": fixed} | traffic(0.5)
+    assert controller.run(DOWNSCALE_DELAY_S + 5, **load) == [1, drafters]
 
 
 def test_serves_delays_are_kept():
@@ -162,10 +242,11 @@ def test_the_latest_changes_outlive_the_policy_and_a_failing_store(monkeypatch):
     assert controller.stored_changes()[-1]["reason"] == "its bounds are now 0 to 5"
 
 
-@pytest.mark.parametrize("max_gpus", [0, -1, True, "many", math.nan])
-def test_a_bad_max_gpus_is_refused(max_gpus):
-    with pytest.raises(ValueError, match="max_gpus must be a number above 0"):
-        Autoscaler(max_gpus)
+@pytest.mark.parametrize("key", ["max_gpus", "ttft_goal_s", "tpot_goal_s"])
+@pytest.mark.parametrize("value", [0, -1, True, "many", math.nan])
+def test_a_bad_setting_is_refused(key, value):
+    with pytest.raises(ValueError, match=f"{key} must be a number above 0"):
+        Autoscaler(**{key: value})
 
 
 def test_the_controller_can_import_it_without_torch():

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from leadout.autoscale.load import TrafficMeter
 from leadout.deployments.target import engine_thread
 from leadout.deployments.target.engine_thread import EngineThread
+from leadout.deployments.target.load_report import report_load
 from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
 
@@ -35,6 +37,28 @@ def test_outputs_reach_their_requests_on_the_event_loop(models, engine):
     requests = [models.request(seed) for seed in range(3)]
     expected = [models.expected(request) for request in requests]
     assert asyncio.run(generate_all(requests)) == expected
+
+
+def test_the_autoscaler_is_told_the_traffic_and_the_costs(models, engine):
+    request = models.request()
+
+    async def generate():
+        thread = EngineThread(engine, Watchdog())
+        thread.traffic = TrafficMeter(now=0.0)
+        thread.start()
+        with thread.running(request) as queue:
+            await queue.wait_for_finish(60)
+        return thread.traffic
+
+    meter = asyncio.run(generate())
+    settings = models.replicas[1][0].settings
+    load = report_load(engine, settings, 0, meter.take_rates(2.0), engine.forecast(), gpus=1, drafter_gpus=0)
+    assert load.traffic == (0.5, 0.5, len(request.prompt) / 2, request.max_tokens / 2)
+    assert meter.take_rates(3.0) == (0, 0, 0, 0)
+    metrics = load.as_metrics()
+    assert metrics["step_s_at_1"] == engine.costs.seconds(1)
+    assert metrics[f"step_s_at_{settings.max_num_seqs}"] > 0
+    assert {type(value) for value in metrics.values()} == {float}
 
 
 def test_an_error_in_a_step_is_logged_and_ends_the_process(models, engine, monkeypatch, caplog):

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 
+from leadout.autoscale.load import TrafficMeter
 from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
 from leadout.engine.request import EngineOutput, Request
@@ -23,9 +25,13 @@ class OutputQueue:
         self._outputs: list[EngineOutput] = []
         self._not_empty = asyncio.Event()
         self._finished = asyncio.Event()
+        self.num_generated = 0  # tokens in all outputs so far, sent or not
+        self.num_reused = 0  # prompt tokens that came from the prefix cache
 
     def put(self, output: EngineOutput) -> None:
         self._outputs.append(output)
+        self.num_generated += len(output.tokens)
+        self.num_reused = output.reused
         self._not_empty.set()
         if output.finish_reason:
             self._finished.set()
@@ -52,6 +58,7 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._output_queues: dict[str, OutputQueue] = {}
+        self.traffic = TrafficMeter(time.monotonic())
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="engine", daemon=True).start()
@@ -76,10 +83,13 @@ class EngineThread:
         queue = OutputQueue()
         self._output_queues[request.id] = queue
         self.call_between_steps(partial(self._engine.add, request))
+        self.traffic.note_arrival()
         try:
             yield queue
         finally:
             del self._output_queues[request.id]
+            num_prefilled = max(len(request.prompt) + len(request.resumed) - queue.num_reused, 0)
+            self.traffic.note_finish(num_prefilled, queue.num_generated)
             self.call_between_steps(partial(self._engine.remove, request.id))
 
     def _run(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from multiprocessing import AuthenticationError
@@ -10,7 +11,6 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from leadout.autoscale.advisor import TargetLoad
 from leadout.deployments.broadcast import broadcast
 from leadout.deployments.drafter_choice import choose_drafter
 from leadout.deployments.messages import GenerateRequest, TargetMessage
@@ -18,6 +18,7 @@ from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import prepare_process, replica_location
 from leadout.deployments.target.draft_client import SocketDraftClient
 from leadout.deployments.target.engine_thread import EngineThread
+from leadout.deployments.target.load_report import report_load
 from leadout.deployments.target.request_handler import RequestHandler
 from leadout.deployments.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from leadout.deployments.watchdog import Watchdog
@@ -87,18 +88,19 @@ class Target:
         self._handler.forecast = self._engine.forecast()
         return dict(self._handler.requests_by_router)
 
-    async def record_autoscaling_stats(self) -> TargetLoad:
+    async def record_autoscaling_stats(self) -> dict[str, float]:
         """Report the load that Serve passes to the autoscaler."""
-        depth = self._thread.depth
-        speculator = self._engine.speculator
         locations = [self._location, *self._ranks.locations()]
-        return TargetLoad(
-            queue_depth=depth,
-            drafting=min(speculator.sizer.demand, depth) if speculator else 0,
-            kv_pressure=self._engine.scheduler.pressure,
+        load = report_load(
+            self._engine,
+            self._resolved.settings,
+            depth=self._thread.depth,
+            traffic=self._thread.traffic.take_rates(time.monotonic()),
+            forecast=self._handler.forecast,
             gpus=sum(len(location["gpus"]) for location in locations),
             drafter_gpus=self._drafter_gpus,
         )
+        return load.as_metrics()
 
     async def check_health(self) -> None:
         """Raise if Serve should replace this replica."""

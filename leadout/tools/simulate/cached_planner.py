@@ -1,13 +1,15 @@
 """The real planner's decisions for a simulated target, computed once for each kind of step and cached."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from operator import mul
 from statistics import fmean
 from typing import NamedTuple
 
+from leadout.autoscale.load import bypass_costs
 from leadout.policy.acceptance import NUM_CONFIDENCE_BINS, Acceptance, confidence_bin
+from leadout.policy.admission import Forecast
 from leadout.policy.allocation import StepModel
 from leadout.policy.costs import CostCurve
 from leadout.policy.planner import DraftPlan, Planner, RequestView
@@ -48,6 +50,18 @@ class CachedPlanner:
         # The expected tokens that a step generates, for each block size from 0.
         self.tokens_per_step = list(accumulate(accumulate(self._acceptance, mul), initial=1.0))
 
+        settings = system.settings
+        self.forecast: Forecast | None = None
+        if max_block_size:
+            self.forecast = self._new_planner().forecast(self._target_pass(0, 0), settings.max_num_seqs)
+        self.bypass_costs = cache(
+            partial(
+                bypass_costs,
+                self.verify_cost,
+                max_num_seqs=settings.max_num_seqs,
+                token_budget=settings.token_budget,
+            )
+        )
         self.verify_seconds = cache(self.verify_cost.seconds)
         self.draft_seconds = cache(self._draft_seconds)
         self.should_draft = cache(self._should_draft)

@@ -26,7 +26,7 @@ class SimulatedServeController:
             name: config.initial_replicas or config.min_replicas for name, config in system.scaling.items()
         }
         self._scaling = system.scaling
-        self._advisor = Advisor(system.max_gpus)
+        self._advisor = Advisor(system.max_gpus, system.goals)
         self._journal = Journal()
         self._delay_states: dict[str, dict[str, Any]] = defaultdict(dict)  # Serve's, for each deployment
         self._recent_loads: dict[str, deque[Mapping[str, Any]]] = {}  # for each target

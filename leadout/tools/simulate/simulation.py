@@ -128,7 +128,7 @@ class Simulation:
 
     def _autoscale(self) -> None:
         """Run one period of the controller, and try again to route the requests that had no target."""
-        loads = {name: target.load() for name, target in self._targets.items()}
+        loads = {name: target.load(self.now).as_metrics() for name, target in self._targets.items()}
         self.controller.tick(self.now, loads, self._num_ready("Drafter"), len(self._unassigned))
         self._scale_replicas(self._system.start_up_seconds)
         unassigned = self._unassigned
@@ -153,7 +153,7 @@ class Simulation:
             _, newest = self._targets.popitem()
             self._draining.append(newest)
         while len(self._targets) < num_targets:
-            self._targets[str(next(self._ids))] = SimulatedTarget(self._system, planner)
+            self._targets[str(next(self._ids))] = SimulatedTarget(self._system, planner, self.now)
         self._draining = [target for target in self._draining if target.queue_depth]
         for target in [*self._targets.values(), *self._draining]:
             target.planner = planner

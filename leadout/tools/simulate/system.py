@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ray.serve.config import AutoscalingConfig
 
+from leadout.autoscale.capacity import LatencyGoals
 from leadout.cluster.placement import place
 from leadout.cluster.resources import dedicated_drafter_gpus
 from leadout.config import Config, router_settings
@@ -30,6 +31,7 @@ class System:
     scaling: dict[str, AutoscalingConfig]  # of Target, and of Drafter unless drafting is inline or off
     drafter_gpus: int  # that one Drafter replica has to itself
     max_gpus: float
+    goals: LatencyGoals
     start_up_seconds: float
 
     @classmethod
@@ -63,6 +65,7 @@ class System:
             scaling=scaling,
             drafter_gpus=dedicated_drafter_gpus(config),
             max_gpus=autoscaler_options.get("max_gpus") or math.inf,
+            goals=LatencyGoals(*map(autoscaler_options.get, LatencyGoals._fields)),
             start_up_seconds=start_up_seconds,
         )
 

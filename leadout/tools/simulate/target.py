@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 
-from leadout.autoscale.advisor import TargetLoad
+from leadout.autoscale.load import TargetLoad, TrafficMeter, drafter_saving
 from leadout.policy.admission import Arrival, Decision
 from leadout.tools.simulate.cached_planner import CachedPlanner
 from leadout.tools.simulate.system import System
@@ -50,12 +50,13 @@ class SimulatedSequence:
 class SimulatedTarget:
     """A Target replica in simulated time, which advances by stretches: runs of steps with one batch."""
 
-    def __init__(self, system: System, planner: CachedPlanner) -> None:
+    def __init__(self, system: System, planner: CachedPlanner, now: float) -> None:
         self.planner = planner
         self.has_drafter = False
         self.queue_depth = 0  # running and waiting
         self.stretch_end = math.inf  # the time at which to call `advance`; infinite while it is idle
         self._system = system
+        self._traffic = TrafficMeter(now)
         self._free_kv_tokens = system.profile.kv_tokens
         self._token_budget = system.settings.token_budget
         self._max_running = min(system.settings.max_num_seqs, self._token_budget)
@@ -72,6 +73,7 @@ class SimulatedTarget:
     def add(self, request: TraceRequest, load_entry: AbstractContextManager[None], now: float) -> None:
         """Queue a request, and cut the stretch short so that it is scheduled after the step in progress."""
         self.queue_depth += 1
+        self._traffic.note_arrival()
         arrival = Arrival(self.queue_depth, request.prompt_tokens, request.reply_tokens)
         sequence = SimulatedSequence(
             request=request,
@@ -109,20 +111,29 @@ class SimulatedTarget:
         for sequence in finished:
             self._decoding.remove(sequence)
             self._free_kv_tokens += sequence.final_length
+            self._traffic.note_finish(sequence.request.prompt_tokens, sequence.request.reply_tokens)
         self.queue_depth -= len(finished)
         self._admit_waiting()
         self._schedule_stretch()
         return finished
 
-    def load(self) -> TargetLoad:
-        """The metrics that a real target reports to the autoscaler."""
-        num_tokens = sum(sequence.length for sequence in (*self._waiting, *self._prefilling, *self._decoding))
+    def load(self, now: float) -> TargetLoad:
+        """The report that a real target would make to the autoscaler."""
+        running = [*self._prefilling, *self._decoding]
+        running_tokens = sum(sequence.length for sequence in running)
+        waiting_tokens = sum(sequence.length for sequence in self._waiting)
+        context_length = _round_to_bits(int(running_tokens / max(len(running), 1)), 3)
+        is_fixed = self._system.policy.name != "auto"
         return TargetLoad(
             queue_depth=self.queue_depth,
             drafting=self._num_wanting_drafts,
-            kv_pressure=num_tokens / self._system.profile.kv_tokens,
+            fixed_drafting=self._num_wanting_drafts if is_fixed else 0,
+            drafter_saving=drafter_saving(self.planner.forecast, self.planner.verify_cost, len(running)),
+            kv_pressure=(running_tokens + waiting_tokens) / self._system.profile.kv_tokens,
             gpus=self._system.settings.tensor_parallel_size,
             drafter_gpus=self._system.drafter_gpus,
+            traffic=self._traffic.take_rates(now),
+            costs=self.planner.bypass_costs(context_length),
         )
 
     def _admit_waiting(self) -> None:
