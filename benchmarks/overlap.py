@@ -31,9 +31,9 @@ def draft_model() -> StandIn:
 class DrafterActor:
     """Serves a stand-in draft model over a socket."""
 
-    def __init__(self, overlap: bool) -> None:
+    def __init__(self) -> None:
         self.model = draft_model()
-        self.server = DraftServer(standalone_drafter(SETTINGS, self.model), "127.0.0.1", overlap)
+        self.server = DraftServer(standalone_drafter(SETTINGS, self.model), "127.0.0.1")
 
     def address(self) -> Address:
         return self.server.address
@@ -66,10 +66,7 @@ def compare(length: int) -> None:
     import ray
 
     target: Any = ray.remote(num_cpus=0)(TargetActor).remote()
-    actors: dict[str, Any] = {
-        name: ray.remote(num_cpus=0)(DrafterActor).remote(overlap)
-        for name, overlap in (("actor", False), ("actor with overlap", True))
-    }
+    actors: dict[str, Any] = {name: ray.remote(num_cpus=0)(DrafterActor).remote() for name in ["actor"]}
     addresses = {"inline": None} | {name: ray.get(actor.address.remote()) for name, actor in actors.items()}
     for streams in 1, 4:
         results = {

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from leadout.deployments.wire import Address
+from leadout.engine.resolved_config import ResolvedConfig
 
 
 class DrafterInfo(NamedTuple):
@@ -13,6 +14,12 @@ class DrafterInfo(NamedTuple):
     pair_identity: object  # the models that it was built for. In a rolling restart, a Target's may differ
     address: Address
     num_targets: int
+    works_ahead: bool = False  # which decides the messages that it takes, and may differ likewise
+
+
+def works_ahead(resolved: ResolvedConfig, has_own_device: bool) -> bool:
+    """Whether a Drafter drafts while its Targets verify. One that reads their hidden states cannot."""
+    return has_own_device and resolved.draft_network is None
 
 
 def choose_drafter(

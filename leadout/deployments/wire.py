@@ -31,6 +31,12 @@ class Propose(NamedTuple):
     requests: list[DraftRequest]
 
 
+class Greeting(NamedTuple):
+    """From a Drafter, on a new connection."""
+
+    costs: CostCurve
+
+
 class Release(NamedTuple):
     """From a Target: forget this request. It has no answer."""
 
@@ -38,7 +44,7 @@ class Release(NamedTuple):
 
 
 class Proposed(NamedTuple):
-    """From a Drafter: the answer to a `Propose`. One with no drafts greets a new connection."""
+    """From a Drafter: the answer to a `Propose`."""
 
     drafts: list[Draft]
     costs: CostCurve

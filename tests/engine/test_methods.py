@@ -157,7 +157,7 @@ def test_preemption_and_a_socket_change_no_draft(kind, tmp_path):
     inline = llm.generate(PROMPTS, params)
 
     drafter, remote = load_standalone_drafter(llm._resolved), SocketDraftClient()
-    server = DraftServer(drafter, "127.0.0.1", overlap=True)
+    server = DraftServer(drafter, "127.0.0.1")
     remote.connect(server.address)
     llm._engine = Engine.load(llm._resolved, remote)
     assert llm.generate(PROMPTS, params) == inline

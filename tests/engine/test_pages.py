@@ -226,21 +226,19 @@ def test_a_pass_keeps_to_the_budget_and_the_prefix_cache_to_its_usual_size(
     assert len(touched) <= max(usual or pages, *used)
 
 
-rounds = st.tuples(st.sets(st.integers(0, 5), min_size=1), st.integers(0, 6), st.integers(0, BLOCK + 1))
+rounds = st.tuples(st.sets(st.integers(0, 5), min_size=1), st.integers(0, BLOCK + 1))
 
 
 @settings(max_examples=120)
 @given(caches, st.lists(prompts, min_size=6, max_size=6), st.lists(rounds, max_size=9))
-def test_a_drafter_drops_draft_tokens_that_it_made_several_passes_ago(cache, texts, rounds):
+def test_a_drafter_in_an_actor_drops_rejected_draft_tokens(cache, texts, rounds):
     """It has more requests than rows, too."""
     drafter = StandaloneDrafter(cache.proposer(InputBatch(Stream(CPU), cache.settings, cache.max_model_len)))
-    for turn, (asking, passes_ahead, right) in enumerate(rounds):
+    for turn, (asking, right) in enumerate(rounds):
         messages = [
             DraftRequest(str(index), texts[index], Sampling(0, 0, 1, 0), "", BLOCK) for index in asking
         ]
         assert [1] * BLOCK in [draft.tokens for draft in drafter.propose(messages)]
-        for _ in zip(range(passes_ahead), drafter.draft_ahead(map(str, asking)), strict=False):
-            pass
         for index in asking:
             texts[index] = texts[index] + [1] * right + [1 + (turn + index) % 2]
     for index in range(6):

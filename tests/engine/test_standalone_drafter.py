@@ -34,27 +34,14 @@ def afresh(model, tokens):
     return draft
 
 
-@pytest.mark.parametrize("ahead", [False, True])
-def test_drafts_after_rejections_and_pauses_equal_those_of_a_fresh_start(model, ahead):
+def test_drafts_after_rejections_and_pauses_equal_those_of_a_fresh_start(model):
     tokens = [3, 1, 4, 1, 5]
     for accepted, unseen in (4, 1), (0, 1), (2, 1), (1, 20), (3, 1), (4, 2), (0, 0):
         (draft,) = model.propose([request_for(tokens)])
         assert draft == afresh(model, tokens)
-        assert len([*model.draft_ahead(["a"] * ahead)]) == 5 * ahead
         tokens += [*draft.tokens[:accepted], *[9] * unseen]
     model.release("a")
     assert model.pages.pool.used == 0
-
-
-def test_a_block_drafted_ahead_needs_no_further_pass(model, monkeypatch):
-    tokens = [2, 7, 1, 8]
-    tokens_after = tokens + model.propose([request_for(tokens, size=5, request="b")])[0].tokens
-    expected = afresh(model, tokens_after)
-    model.propose([request_for(tokens)])
-    assert len([*model.draft_ahead(["a"])]) == 5
-    monkeypatch.setattr(model.proposer.runner, "launch", None)
-    assert model.propose([request_for(tokens_after)]) == [expected]
-    model.release("a"), model.release("b")
 
 
 def test_an_unsure_drafter_stops_early_and_later_in_company(model):
@@ -99,14 +86,4 @@ def test_a_block_is_no_larger_than_the_drafter_was_built_for(model):
     """In a rolling restart, a Target may have a larger `num_speculative_tokens`."""
     (draft,) = model.propose([request_for([1, 2], size=40)])
     assert len(draft.tokens) == 8
-    assert len(list(model.draft_ahead(["a"]))) == 9
     model.release("a")
-
-
-def test_it_does_not_draft_ahead_for_a_request_whose_cache_has_gone(model):
-    model.propose([request_for([3] * 90)])
-    model.propose([request_for([4] * 90, request="b")])
-    model.release("b")
-    assert list(model.draft_ahead(["a"])) == []
-    model.release("a")
-    assert model.pages.pool.used == 0

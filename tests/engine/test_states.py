@@ -118,7 +118,7 @@ def test_after_a_failover_and_when_scoring_a_known_prompt(resolved, expected):
     assert steps[0].prompt_logprobs[-44:] == [score for _, score in expected[1]]
 
 
-def test_as_a_drafter_that_drafts_ahead(resolved):
+def test_as_a_drafter_in_an_actor(resolved):
     model = load_standalone_drafter(resolved)
     one_more = replace(resolved.settings.speculative_config, num_speculative_tokens=5)
     fresh = load_standalone_drafter(
@@ -130,7 +130,6 @@ def test_as_a_drafter_that_drafts_ahead(resolved):
         (longer,) = fresh.propose([DraftRequest("a", tokens, sampling, "", 5)])
         fresh.release("a")
         assert (draft.tokens, draft.confidences) == (longer.tokens[:4], longer.confidences[:4])
-        assert len([*model.draft_ahead(["a"])]) == 5
         tokens = tokens + longer.tokens[:right] + [1] * (right < 5)
 
 

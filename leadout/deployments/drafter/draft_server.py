@@ -1,74 +1,40 @@
-"""Serves one drafter to several Targets, batching the requests of those that ask at the same time."""
+"""Serves a drafter that its Targets wait for, batching the requests of those that ask at the same time."""
 
-import socket
-import threading
 from contextlib import suppress
 from itertools import islice
-from multiprocessing import AuthenticationError, Pipe
 from multiprocessing.connection import Connection, wait
-from queue import SimpleQueue
 
-from leadout.deployments.watchdog import Watchdog
-from leadout.deployments.wire import Propose, Proposed, Release, authenticate, open_listener
+from leadout.deployments.drafter.socket_server import SocketServer
+from leadout.deployments.wire import Propose, Proposed, Release
 from leadout.engine.spec.remote import DraftRequest
 from leadout.engine.spec.standalone import StandaloneDrafter
 
 
-class DraftServer:
-    """Serves a drafter on a socket. One thread accepts connections, and another drafts for all of them."""
+class DraftServer(SocketServer):
+    """Answers each `Propose` with one `Proposed`."""
 
-    def __init__(self, drafter: StandaloneDrafter, host: str, overlap: bool) -> None:
-        """Listen on a free port of `host`, and start both threads.
-
-        With `overlap`, it drafts ahead while the targets verify. That pays only on a device of its own.
-        """
+    def __init__(self, drafter: StandaloneDrafter, host: str) -> None:
+        """Listen on a free port of `host`, and start serving."""
         self._drafter = drafter
-        self._overlap = overlap
-        self._listener, self.address = open_listener(host)
         self._tokens: dict[Connection, dict[str, list[int]]] = {}  # of each Target's requests
-        self._new_connections: SimpleQueue[Connection] = SimpleQueue()
-        self._wake_up_reader, self._wake_up_writer = Pipe(duplex=False)
-        self._watchdog = Watchdog()
-        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._accept, self._serve)]
-        for thread in self._threads:
-            thread.start()
-
-    @property
-    def alive(self) -> bool:
-        return all(thread.is_alive() for thread in self._threads) and not self._watchdog.hung
+        super().__init__(host, drafter.costs, drafter.pages.pool)
 
     @property
     def targets(self) -> int:
-        """The number of Targets that are connected."""
         return len(self._tokens)
 
     @property
     def requests(self) -> int:
-        """The number of their requests that the drafter holds."""
         return sum(len(requests) for requests in list(self._tokens.values()))
 
-    def _accept(self) -> None:
-        """Accept connections for ever. Each is greeted on its own thread, so a stall holds up no other."""
-        while True:
-            with suppress(ConnectionError):
-                client, _ = self._listener.accept()
-                threading.Thread(target=self._greet, args=[client], daemon=True).start()
-
-    def _greet(self, client: socket.socket) -> None:
-        """Authenticate a client, send it the drafter's costs, and hand it to the serving thread."""
-        with suppress(OSError, EOFError, AuthenticationError):
-            connection = authenticate(client, self.address.key)
-            connection.send(Proposed([], self._drafter.costs))
-            self._new_connections.put(connection)
-            self._wake_up_writer.send_bytes(b"")
+    @property
+    def pages_used(self) -> int:
+        return self.pool.used
 
     def _serve(self) -> None:
         """Answer requests for ever, batching those of all the Targets that have a message waiting."""
-        last_answered: list[str] = []
         while True:
-            if self._overlap:
-                self._draft_ahead(last_answered)
-            by_target = {connection: self._receive(connection) for connection in self._readable(timeout=None)}
+            by_target = {connection: self._receive(connection) for connection in self._readable()}
             requests = [request for batch in by_target.values() for request in batch]
             if not requests:
                 continue
@@ -78,14 +44,6 @@ class DraftServer:
                 if batch:
                     with suppress(OSError):  # the next read finds that the Target has gone
                         connection.send(Proposed(list(islice(drafts, len(batch))), self._drafter.costs))
-            last_answered = [request.request_id for request in requests]
-
-    def _draft_ahead(self, request_ids: list[str]) -> None:
-        """Draft for the requests' next step, until that is done or a message comes."""
-        with self._watchdog.watching(self._longest_task):
-            for _ in self._drafter.draft_ahead(request_ids):
-                if self._readable(timeout=0):
-                    break
 
     def _longest_task(self) -> float:
         """Seconds to prefill every request from its start. Another thread calls it, hence the copies."""
@@ -94,15 +52,14 @@ class DraftServer:
         ]
         return self._drafter.costs.seconds(sum(lengths), sum(length**2 for length in lengths))
 
-    def _readable(self, timeout: float | None) -> list[Connection]:
-        ready = wait([self._wake_up_reader, *self._tokens], timeout)
+    def _readable(self) -> list[Connection]:
+        ready = wait([self._wake_up_reader, *self._tokens])
         return [connection for connection in ready if isinstance(connection, Connection)]
 
     def _receive(self, connection: Connection) -> list[DraftRequest]:
         """Act on one message, and return any requests that it holds, with all of their tokens."""
         if connection is self._wake_up_reader:
-            connection.recv_bytes()
-            self._tokens[self._new_connections.get()] = {}
+            self._tokens[self._take_new_connection()] = {}
             return []
         try:
             message: Propose | Release = connection.recv()

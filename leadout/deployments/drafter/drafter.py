@@ -4,12 +4,14 @@ from typing import Any
 
 import ray
 
+from leadout.deployments.drafter.ahead_server import AheadServer
 from leadout.deployments.drafter.draft_server import DraftServer
-from leadout.deployments.drafter_choice import DrafterInfo
+from leadout.deployments.drafter.socket_server import SocketServer
+from leadout.deployments.drafter_choice import DrafterInfo, works_ahead
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import prepare_process, replica_location
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.spec.loading import load_standalone_drafter
+from leadout.engine.spec.loading import load_ahead_drafter, load_standalone_drafter
 
 
 class Drafter:
@@ -20,12 +22,17 @@ class Drafter:
         self._location = replica_location()
         self._pair_identity = resolved.pair_identity
         self._ranks = Ranks()
-        self._drafter = load_standalone_drafter(resolved, self._ranks.load)
-        self._server = DraftServer(self._drafter, ray.util.get_node_ip_address(), overlap=has_own_device)
+        self._works_ahead = works_ahead(resolved, has_own_device)
+        host = ray.util.get_node_ip_address()
+        self._server: SocketServer
+        if self._works_ahead:
+            self._server = AheadServer(load_ahead_drafter(resolved, self._ranks.load), host)
+        else:
+            self._server = DraftServer(load_standalone_drafter(resolved, self._ranks.load), host)
 
     async def info(self) -> DrafterInfo:
         """What a Target needs to choose this replica and connect to it."""
-        return DrafterInfo(self._pair_identity, self._server.address, self._server.targets)
+        return DrafterInfo(self._pair_identity, self._server.address, self._server.targets, self._works_ahead)
 
     async def status(self) -> dict[str, Any]:
         """This replica's entry in /status."""
@@ -33,8 +40,8 @@ class Drafter:
             "ranks": self._ranks.locations(),
             "targets": self._server.targets,
             "running": self._server.requests,
-            "kv_pages_used": self._drafter.pages.pool.used,
-            "kv_pages": self._drafter.pages.pool.size,
+            "kv_pages_used": self._server.pages_used,
+            "kv_pages": self._server.pool.size,
         }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

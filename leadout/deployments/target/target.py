@@ -12,10 +12,11 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.deployments.broadcast import broadcast
-from leadout.deployments.drafter_choice import choose_drafter
+from leadout.deployments.drafter_choice import choose_drafter, works_ahead
 from leadout.deployments.messages import GenerateRequest, TargetMessage
 from leadout.deployments.ranks import Ranks
 from leadout.deployments.replicas import prepare_process, replica_location
+from leadout.deployments.target.ahead_client import SocketAheadClient
 from leadout.deployments.target.draft_client import SocketDraftClient
 from leadout.deployments.target.engine_thread import EngineThread
 from leadout.deployments.target.load_report import report_load
@@ -44,8 +45,10 @@ class Target:
         self._timeouts = timeouts
         self._location = replica_location()
         self._ranks = Ranks()
-        self._drafter = SocketDraftClient()
-        self._engine = Engine.load(resolved, self._drafter if drafters else None, self._ranks.load)
+        self._drafter_works_ahead = works_ahead(resolved, has_own_device=drafter_gpus > 0)
+        self._drafter = SocketAheadClient() if self._drafter_works_ahead else SocketDraftClient()
+        client: Any = self._drafter if drafters else None
+        self._engine = Engine.load(resolved, client, self._ranks.load)
 
         self._thread = EngineThread(self._engine, Watchdog(timeouts.hang_grace_s))
         self._handler = RequestHandler(self._location["replica"], resolved, self._thread, timeouts)
@@ -128,7 +131,12 @@ class Target:
     async def _update_connection(self, drafters: DeploymentHandle, rng: random.Random) -> None:
         """List the compatible Drafters, and connect to another if `choose_drafter` prefers it."""
         listing = await broadcast(drafters, "info", self._timeouts.control_call_s)
-        compatible = [info for info in listing.answers if info.pair_identity == self._resolved.pair_identity]
+        compatible = [
+            info
+            for info in listing.answers
+            if info.pair_identity == self._resolved.pair_identity
+            and info.works_ahead == self._drafter_works_ahead
+        ]
         current = self._drafter.address
         chosen = choose_drafter(
             compatible,

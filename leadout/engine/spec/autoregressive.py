@@ -1,7 +1,6 @@
 """Drafting one token a pass, each of which is fed back for the next."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
 
 from leadout.engine.spec.model_proposer import ModelProposer
 from leadout.engine.step_plan import ProposalRequest
@@ -14,13 +13,13 @@ class AutoregressiveProposer(ModelProposer):
     It runs passes until every block is full or, if it `stops_early`, until the next is not worth its time.
     """
 
-    def draft_next_token(self, block_starts: Mapping[ProposalRequest, int]) -> bool:
-        """Launch one pass for the requests that want another token. Returns False if that would not pay.
+    def _draft(self, requests: list[ProposalRequest]) -> None:
+        while self._draft_next_token(requests):
+            pass
 
-        `block_starts` gives the number of each request's draft tokens that come before its block. That is 0
-        unless a standalone drafter is drafting ahead of the target.
-        """
-        gains = {request: self._marginal_gain(request, start) for request, start in block_starts.items()}
+    def _draft_next_token(self, candidates: list[ProposalRequest]) -> bool:
+        """Launch one pass for the requests that want another token. Returns False if that would not pay."""
+        gains = {request: self._marginal_gain(request) for request in candidates}
         if sum(gains.values()) < 1:
             return False
         requests = [request for request, gain in gains.items() if gain > 0]
@@ -31,11 +30,6 @@ class AutoregressiveProposer(ModelProposer):
             self.collect(requests)
         return True
 
-    def _draft(self, requests: list[ProposalRequest]) -> None:
-        block_starts = dict.fromkeys(requests, 0)
-        while self.draft_next_token(block_starts):
-            pass
-
     @abstractmethod
     def _next_run(self, request: ProposalRequest) -> Run:
         """The run whose one sample is the request's next draft token."""
@@ -44,13 +38,13 @@ class AutoregressiveProposer(ModelProposer):
     def _launch_next_token(self, requests: list[ProposalRequest], runs: list[Run]) -> None:
         """Launch the pass that drafts one token for each request. `runs` has the `_next_run` of each."""
 
-    def _marginal_gain(self, request: ProposalRequest, block_start: int) -> float:
+    def _marginal_gain(self, request: ProposalRequest) -> float:
         """Expected gain of one more draft token, as a fraction of one draft pass's cost."""
-        if request.num_drafted >= block_start + request.block_size:
+        if request.num_drafted >= request.block_size:
             return 0.0
         sequence = request.sequence
         if self.pages and len(sequence.tokens) + request.num_drafted > self.pages.limit(sequence):
             return 0.0
         if request.thresholds is None:
             return 1.0
-        return request.thresholds.marginal_gain(request.confidences[block_start:])
+        return request.thresholds.marginal_gain(request.confidences)

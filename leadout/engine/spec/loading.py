@@ -1,6 +1,7 @@
 """Loads the proposer that a resolved config names."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -8,6 +9,9 @@ import torch
 from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.ahead.drafter import AheadDrafter, settings_with_branches
+from leadout.engine.spec.ahead.messages import AheadClient
+from leadout.engine.spec.ahead.proposer import AheadProposer
 from leadout.engine.spec.dflash import DFlashProposer
 from leadout.engine.spec.draft_model import DraftModelProposer
 from leadout.engine.spec.eagle import EagleProposer, SharedKVProposer
@@ -25,10 +29,11 @@ from leadout.models.drafters.medusa import Medusa
 from leadout.models.drafters.network import DraftNetwork, TargetEmbeddings
 
 LoadRunner = Callable[[ResolvedConfig, Checkpoint], ModelRunner]
+DrafterClient = DraftClient | AheadClient
 
 
 def load_proposer(
-    resolved: ResolvedConfig, target: ModelRunner, batch: InputBatch, client: DraftClient | None = None
+    resolved: ResolvedConfig, target: ModelRunner, batch: InputBatch, client: DrafterClient | None = None
 ) -> Proposer | None:
     """The engine's drafter: inline, unless there is a `client`. With `method: ngram` there is none."""
     checkpoint = resolved.drafter
@@ -36,6 +41,8 @@ def load_proposer(
     kernels = target.loaded.kernels
     budget = resolved.settings.token_budget
     hidden_states = _projecting_buffer(resolved, kernels, batch) if network else None
+    if isinstance(client, AheadClient):
+        return AheadProposer(client, batch)
     if client:
         return RemoteProposer(client, batch, target.pool.size, hidden_states)
     if checkpoint is None:
@@ -58,10 +65,18 @@ def load_proposer(
     return _network_proposer(resolved, _load_network_runner(resolved, target), batch, hidden_states)
 
 
+def load_ahead_drafter(resolved: ResolvedConfig, load: LoadRunner = ModelRunner.load) -> AheadDrafter:
+    """The draft model for a Drafter actor with a GPU of its own. `load` gives it its ranks."""
+    assert resolved.drafter is not None
+    settings = settings_with_branches(resolved.settings)
+    runner = load(replace(resolved, settings=settings), resolved.drafter)
+    return AheadDrafter(runner, InputBatch(runner.stream, settings, resolved.target.max_model_len))
+
+
 def load_standalone_drafter(
     resolved: ResolvedConfig, load: LoadRunner = ModelRunner.load
 ) -> StandaloneDrafter:
-    """The drafter for a Drafter actor. `load` is for a draft model, which may have several ranks."""
+    """The drafter for a Drafter actor that its targets wait for. `load` gives a draft model its ranks."""
     checkpoint = resolved.drafter
     network = resolved.draft_network
     assert checkpoint is not None

@@ -15,6 +15,15 @@ from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.allocation import StopThresholds
 from leadout.policy.costs import CostCurve
 
+COOL_DOWN_S = 10.0  # after a timeout, so that a drafter that is often late costs little under any policy
+_GRACE_S = 1.0
+_SLOWDOWN_ALLOWED = 4.0
+
+
+def timeout_for(expected_s: float) -> float:
+    """How long to wait for an answer whose passes should take the drafter `expected_s`."""
+    return _GRACE_S + _SLOWDOWN_ALLOWED * expected_s
+
 
 class DraftRequest(NamedTuple):
     """A `ProposalRequest` that carries all that the drafter needs to know of its sequence."""

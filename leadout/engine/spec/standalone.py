@@ -1,13 +1,9 @@
-"""A drafter with no target beside it: what a Drafter actor runs. It answers a `RemoteProposer`'s requests."""
-
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+"""What a Drafter actor runs if it cannot work ahead. It answers a `RemoteProposer`'s requests."""
 
 from leadout.engine.kv_cache.pages import UNBOUNDED
 from leadout.engine.request import Request
 from leadout.engine.sequence import Sequence
-from leadout.engine.spec.draft_model import DraftModelProposer
+from leadout.engine.spec.draft_rows import DraftRows
 from leadout.engine.spec.model_proposer import ModelProposer
 from leadout.engine.spec.remote import Draft, DraftRequest
 from leadout.engine.step_plan import ProposalRequest, grade
@@ -26,11 +22,8 @@ class StandaloneDrafter:
         self.proposer = proposer
         self.pages = proposer.pages
         self._batch = proposer.batch
-        # Only a draft model needs nothing from the target to go on, and keeps its draft tokens in its cache.
-        self._draft_model = proposer if isinstance(proposer, DraftModelProposer) else None
         self._proposals: dict[str, ProposalRequest] = {}  # the latest of each request
-        self._in_batch: OrderedDict[Sequence, None] = OrderedDict()  # least recently used first
-        self._free_rows = list(range(self._batch.num_rows))
+        self._rows = DraftRows(self._batch.num_rows)
 
     @property
     def costs(self) -> CostCurve:
@@ -43,32 +36,11 @@ class StandaloneDrafter:
             drafts += self._propose_batch(requests[first : first + self._batch.num_rows])
         return drafts
 
-    def draft_ahead(self, request_ids: Iterable[str]) -> Iterator[None]:
-        """Draft what follows if the target accepts everything, yielding after each pass.
-
-        That is the target's own next token, and then a new block. `propose` finds them ready, or drops them
-        with the rest at the first miss.
-        """
-        if not self._draft_model:
-            return
-        proposals = [
-            self._proposals[request_id] for request_id in request_ids if request_id in self._proposals
-        ]
-        proposals = [proposal for proposal in proposals if self._can_draft_ahead(proposal)]
-        spared = {proposal.sequence for proposal in proposals}
-        block_starts = {}
-        for proposal in proposals:
-            block_start = min(proposal.num_drafted, proposal.block_size) + 1
-            if self.pages.reserve(replace(proposal, block_size=block_start + proposal.block_size), spared):
-                block_starts[proposal] = block_start
-        while self._draft_model.draft_next_token(block_starts):
-            yield
-
     def release(self, request_id: str) -> None:
         proposal = self._proposals.pop(request_id, None)
         if proposal:
             self.proposer.release(proposal.sequence)
-            self._free_row(proposal.sequence)
+            self._rows.free(proposal.sequence)
 
     def _propose_batch(self, requests: list[DraftRequest]) -> list[Draft]:
         """Draft for at most one input batch of requests. One that is too long or lacks pages may get none."""
@@ -86,18 +58,11 @@ class StandaloneDrafter:
         drafts = []
         for request in requests:
             proposal = proposals.get(request.request_id)
-            size = request.block_size
-            drafts.append(
-                Draft(proposal.tokens[:size], proposal.confidences[:size]) if proposal else Draft([], [])
-            )
+            drafts.append(Draft(proposal.tokens, proposal.confidences) if proposal else Draft([], []))
         return drafts
 
     def _update_sequence(self, request: DraftRequest) -> ProposalRequest:
-        """Bring a request's sequence up to date on the host and on the device, and return its new proposal.
-
-        If all of the sequence's new tokens had been drafted ahead, the proposal starts with the draft tokens
-        that follow them.
-        """
+        """Update a request's sequence on the host and on the device, and return its new proposal."""
         previous = self._proposals.get(request.request_id) or _first_proposal(request)
         sequence = previous.sequence
         old_length = len(sequence.tokens)
@@ -115,49 +80,14 @@ class StandaloneDrafter:
         )
         self._proposals[request.request_id] = proposal
 
-        num_right = sum(grade(previous.tokens, new_tokens))
-        valid_end = old_length + num_right
-        if self._draft_model and num_right == len(new_tokens) and not previous.skips_prefix:
-            proposal.tokens = previous.tokens[num_right:]
-            proposal.confidences = previous.confidences[num_right:]
-            proposal.num_drafted = len(proposal.tokens)
-            valid_end = UNBOUNDED
-        self.pages.commit(sequence, valid_end)
+        num_right = sum(grade(previous.tokens, new_tokens[:-1]))  # the newest is always run again
+        self.pages.commit(sequence, old_length + num_right)
 
-        self._assign_row(sequence)
+        self._rows.assign(sequence)
         self._batch.upload(sequence, old_length if sequence.is_uploaded else 0)
-        if proposal.tokens:
-            self._batch.upload_drafts({sequence: proposal.tokens})
         if self.proposer.hidden_states and request.hidden_states is not None:
             self.proposer.hidden_states.upload(sequence.row, request.start, request.hidden_states)
         return proposal
-
-    def _can_draft_ahead(self, proposal: ProposalRequest) -> bool:
-        """Whether a block has been drafted, and its sequence has lost neither its row nor its cache since."""
-        sequence = proposal.sequence
-        if not proposal.num_drafted or proposal.skips_prefix:
-            return False
-        if not sequence.is_uploaded or sequence.draft.cache is None:
-            return False
-        return self.pages.computed_end(sequence) >= len(sequence.tokens) - 1
-
-    def _assign_row(self, sequence: Sequence) -> None:
-        """Give a sequence a row of the input batch, taking the least recently used one's if none is free."""
-        if sequence not in self._in_batch:
-            if not self._free_rows:
-                self._free_row(next(iter(self._in_batch)))
-            sequence.row = self._free_rows.pop()
-            self._in_batch[sequence] = None
-        self._in_batch.move_to_end(sequence)
-
-    def _free_row(self, sequence: Sequence) -> None:
-        if sequence not in self._in_batch:
-            return
-        del self._in_batch[sequence]
-        self._free_rows.append(sequence.row)
-        sequence.is_uploaded = False
-        if sequence.draft.cache:
-            sequence.draft.cache.mark_not_uploaded()
 
 
 def _first_proposal(message: DraftRequest) -> ProposalRequest:

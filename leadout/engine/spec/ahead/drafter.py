@@ -1,0 +1,321 @@
+"""The drafter's end of drafting ahead: what a Drafter actor runs on a GPU of its own."""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from leadout.engine.config import EngineSettings
+from leadout.engine.spec.ahead.branches import BranchPool
+from leadout.engine.spec.ahead.messages import Blocks, DraftRound
+from leadout.engine.spec.ahead.outcomes import Outcomes, likeliest_outcomes, row_budget
+from leadout.engine.spec.ahead.passes import LaunchedPass, PassLauncher, PassPlan
+from leadout.engine.spec.ahead.rounds import ActiveRound, Answer, Member
+from leadout.engine.spec.ahead.trunks import Trunk, Trunks
+from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.model_runner import ModelRunner
+
+_MAX_BRANCHES = 256
+_PREFILL_CHUNK = (
+    256  # tokens in one pass. It is small, since any target's next round may have to wait for it.
+)
+_ACTIVE_S = 0.5  # a target that has sent a round this recently counts when the rows are shared out
+
+
+def settings_with_branches(settings: EngineSettings) -> EngineSettings:
+    """Enlarge a target's settings to those of its drafter, with rows for branches and two full targets."""
+    num_rows = 2 * settings.max_num_seqs + _MAX_BRANCHES
+    return replace(settings, max_num_seqs=num_rows, max_num_batched_tokens=max(num_rows, _PREFILL_CHUNK))
+
+
+class AheadDrafter:
+    """Drafts blocks for the likely outcomes of several targets' steps. One thread drives it, by `step`.
+
+    It batches continuously. A round joins the very next pass, beside whatever other rounds are in progress,
+    and each active target gets an equal share of the branches. Prompts are prefilled in small chunks, for
+    the targets by turns.
+    """
+
+    def __init__(self, runner: ModelRunner, batch: InputBatch) -> None:
+        """Time the model's passes. Both arguments must have been built for `settings_with_branches`."""
+        num_trunk_rows = batch.num_rows - _MAX_BRANCHES
+        self.costs = runner.measure_costs()
+        self.pool = runner.pool
+        self._stream = batch.stream
+        self._largest_block = batch.largest_block
+        self._max_model_len = runner.max_model_len
+        self._trunks = Trunks(runner, batch, num_trunk_rows)
+        self._branches = BranchPool(runner, batch, range(num_trunk_rows, batch.num_rows))
+        self._num_branch_pages = self.pool.used
+        self._launcher = PassLauncher(runner, batch, self._trunks, self._branches, self.costs)
+
+        self._rounds: list[ActiveRound] = []  # oldest first
+        self._lagging: dict[Hashable, dict[Trunk, None]] = {}  # by target, whose turn comes in this order
+        self._last_round_at: dict[Hashable, float] = {}  # by target
+        self._in_flight: deque[LaunchedPass] = deque()
+        self._free_at = 0.0  # when the device should finish the passes in flight
+        self._answers: list[Answer] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._rounds or self._lagging or self._in_flight or self._answers)
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._trunks.by_id)
+
+    @property
+    def pages_used(self) -> int:
+        """The pages that the targets' requests hold."""
+        return self.pool.used - self._num_branch_pages
+
+    def longest_step(self) -> float:
+        """Estimate the most seconds that one step could take."""
+        tokens = _PREFILL_CHUNK + _MAX_BRANCHES + 2 * (1 + self._largest_block) * self._trunks.rows.size
+        return 2 * self.costs.seconds(tokens, tokens * self._max_model_len)
+
+    def add(self, target: Hashable, message: DraftRound) -> None:
+        """Queue a target's round. Its requests hold only the tokens that are new since their last."""
+        members = []
+        for index, request in enumerate(message.requests):
+            trunk = self._trunks.update(target, request)
+            members.append(
+                Member(index, trunk, len(trunk.tokens), self._trunks.fit_block(trunk, request.block))
+            )
+        if not message.block_size:
+            for member in members:
+                self._queue_prefill(member.trunk)
+            return
+
+        if message.is_verifying:  # so the target has picked from its earlier rounds, or gone without
+            for earlier in list(self._rounds):
+                if earlier.target == target and earlier.message.is_verifying:
+                    self._close(earlier)
+        now = self._stream.clock()
+        self._last_round_at[target] = now
+        block_size = min(message.block_size, self._largest_block)
+        members = members[: self._trunks.rows.size]
+        self._rounds.append(ActiveRound(target, message, members, now + message.seconds, block_size))
+
+    def release(self, target: Hashable, request_id: str) -> None:
+        """Forget one request of a target."""
+        self._trunks.release(target, request_id)
+
+    def remove_target(self, target: Hashable) -> None:
+        """Forget a target that has gone, with its rounds and its requests."""
+        for active in list(self._rounds):
+            if active.target == target:
+                self._close(active)
+        for trunk in list(self._trunks.by_id.values()):
+            if trunk.target == target:
+                self._trunks.release(target, trunk.request.id)
+        self._last_round_at.pop(target, None)
+        self._answers = [answer for answer in self._answers if answer.target != target]
+
+    def step(self) -> list[Answer]:
+        """Launch a pass if there is work for one, collect the oldest, and return the answers to send."""
+        plan = self._schedule()
+        if not plan.is_empty:
+            self._launch(plan)
+        # A second pass in flight hides the host's time. But a round from another target would wait for both.
+        is_alone = len(self._last_round_at) == 1
+        may_stay = 1 if plan.drafting and is_alone and not self._stream.is_synchronous else 0
+        if len(self._in_flight) > may_stay:
+            self._collect()
+        answers = self._answers
+        self._answers = []
+        return answers
+
+    def _schedule(self) -> PassPlan:
+        """Plan a pass: every forked round, and the rounds that can start or else some prefill."""
+        now = self._stream.clock()
+        self._last_round_at = {
+            target: sent_at for target, sent_at in self._last_round_at.items() if now - sent_at < _ACTIVE_S
+        }
+        plan = PassPlan(drafting=[active for active in self._rounds if active.branches])
+        budget = _PREFILL_CHUNK
+        earliest_token_at = max(now, self._free_at) + 2 * self.costs.seconds(1)
+        for active in [active for active in self._rounds if not active.has_started]:
+            if active.wants_token(earliest_token_at):
+                budget -= self._try_to_start(active, plan, budget)
+            else:
+                self._close(active)
+        if not plan.starting:  # whose results are the most urgent
+            self._schedule_prefill(plan, budget)
+        return plan
+
+    def _try_to_start(self, active: ActiveRound, plan: PassPlan, budget: int) -> int:
+        """Add a round's trunks to a plan, and return how many of `budget` tokens they prefill.
+
+        A trunk that lags by more is left out of the round, and prefilled in later passes. If its sequence is
+        sitting out, the round waits for that.
+        """
+        planned = {member.trunk for starting in plan.starting for member in starting.members}
+        has_rows = len(planned) + len(active.members) <= self._trunks.rows.size
+        if not has_rows or any(member.trunk in planned for member in active.members):
+            return 0
+        if self._branches.size and self._branches.num_free <= len(plan.starting):
+            return 0
+
+        ready = []
+        num_prefilled = 0
+        is_prefilling = False
+        for member in active.members:
+            if not member.is_current or not self._trunks.reserve(member.trunk, member.block):
+                continue
+            # One step's tokens are not counted, so that no running sequence is ever left out.
+            lag = max(self._trunks.lag(member.trunk) - 1 - self._largest_block, 0)
+            if num_prefilled + lag <= budget:
+                ready.append(member)
+                num_prefilled += lag
+            else:
+                self._queue_prefill(member.trunk)
+                is_prefilling = True
+        if is_prefilling and not active.message.is_verifying:
+            return 0
+        if not ready or not self._branches.size:
+            self._close(active)
+            return 0
+        active.members = ready
+        active.has_started = True
+        plan.starting.append(active)
+        return num_prefilled
+
+    def _queue_prefill(self, trunk: Trunk) -> None:
+        self._lagging.setdefault(trunk.target, {})[trunk] = None
+
+    def _schedule_prefill(self, plan: PassPlan, budget: int) -> None:
+        """Give `budget` tokens of prefill to the target whose turn it is, for its requests in order."""
+        if not self._lagging:
+            return
+        target = next(iter(self._lagging))
+        still_lagging: dict[Trunk, None] = {}
+        for trunk in self._lagging.pop(target):
+            if not budget or len(plan.prefills) == self._trunks.rows.size:
+                still_lagging[trunk] = None
+            elif self._trunks.reserve(trunk, []) and self._trunks.lag(trunk):
+                trunk.named_at = self._stream.clock()  # so that it keeps its pages however long this takes
+                plan.prefills[trunk] = min(self._trunks.lag(trunk), budget)
+                budget -= plan.prefills[trunk]
+                if plan.prefills[trunk] < self._trunks.lag(trunk):
+                    still_lagging[trunk] = None
+        if still_lagging:
+            self._lagging[target] = still_lagging
+
+    def _launch(self, plan: PassPlan) -> None:
+        """Launch a pass, and free the branches of each round for which it is the last."""
+        launched = self._launcher.launch(plan)
+        self._in_flight.append(launched)
+        self._free_at = max(self._stream.clock(), self._free_at) + launched.expected_s
+        for active in plan.drafting:
+            active.num_passes += 1
+            active.num_launched += 1
+            if not active.wants_token(self._free_at + launched.expected_s):
+                self._free_branches(active)
+
+    def _collect(self) -> None:
+        """Wait for the oldest pass, add its tokens to their blocks, and fork the rounds that it started."""
+        plan, _, wait = self._in_flight.popleft()
+        tokens, confidences, *trunk_results = wait()
+        self._free_at = self._stream.clock() + sum(launched.expected_s for launched in self._in_flight)
+
+        first = 0
+        for active in plan.drafting:
+            branches = slice(first, first + len(active.blocks.lengths))
+            first = branches.stop
+            if not active.is_closed:
+                active.append(tokens[branches], confidences[branches])
+                self._answer(active)
+
+        first = 0
+        for index, active in enumerate(plan.starting):
+            choices, probabilities = trunk_results
+            positions = slice(first, first + sum(1 + len(member.block) for member in active.members))
+            first = positions.stop
+            if not active.is_closed:
+                # One branch is kept back for each of the rounds that follow.
+                available = self._branches.num_free - (len(plan.starting) - 1 - index)
+                self._fork(active, choices[positions], probabilities[positions], available)
+
+    def _fork(
+        self, active: ActiveRound, choices: np.ndarray, probabilities: np.ndarray, available: int
+    ) -> None:
+        """Start up to `available` branches for a round. The arrays are as `likeliest_outcomes` takes them."""
+        members = active.members
+        trunks = [member.trunk for member in members]
+        if active.message.is_verifying:
+            budget = min(self._share_of_rows(members), available)
+            outcomes = likeliest_outcomes(
+                [member.block for member in members], choices, probabilities, budget
+            )
+        else:  # each branch starts with the first token of the block itself
+            indices = np.arange(min(len(members), available))
+            outcomes = Outcomes(indices, np.zeros_like(indices), choices[indices, 0])
+
+        # Since the pass was launched, a trunk may have moved on, or lost its row or its pages.
+        is_intact = np.array([_is_intact(member) for member in members])
+        outcomes = Outcomes(*(column[is_intact[outcomes.sequences]] for column in outcomes))
+        if available <= 0 or not len(outcomes.sequences):
+            self._close(active)
+            return
+
+        old_lengths = np.array([member.num_tokens + 1 for member in members])[outcomes.sequences]
+        positions = old_lengths + outcomes.num_accepted
+        request_indices = np.array([member.request_index for member in members])[outcomes.sequences]
+        no_tokens = np.zeros((len(positions), 0), np.int32)
+        active.blocks = Blocks(
+            active.message.id,
+            request_indices,
+            positions + 1,
+            outcomes.tokens,
+            no_tokens,
+            no_tokens.astype(np.float32),
+            is_final=False,
+        )
+        if not active.message.is_verifying:
+            newest = np.array([trunk.newest[0] for trunk in trunks])[outcomes.sequences]
+            active.blocks = active.blocks._replace(lengths=old_lengths, last_tokens=newest)
+            active.append(outcomes.tokens, probabilities[outcomes.sequences, 0])
+            active.num_launched = 1
+        if active.num_launched == active.block_size:
+            self._close(active)
+            return
+        active.branch_trunks = [trunks[index] for index in outcomes.sequences.tolist()]
+        active.branches = self._branches.fork(active.branch_trunks, positions, outcomes.tokens)
+
+    def _share_of_rows(self, members: list[Member]) -> int:
+        """How many branches a round may have: its target's equal share of what a pass can afford."""
+        context = sum(member.num_tokens for member in members) // len(members)
+        affordable = max(row_budget(self.costs, context, self._branches.size), len(members))
+        return max(affordable // max(len(self._last_round_at), 1), 1)
+
+    def _answer(self, active: ActiveRound) -> None:
+        """Send a round's blocks as they stand, and close it if no more tokens are coming."""
+        if active.branches is None and active.blocks.block_size == active.num_launched:
+            self._close(active)
+        else:
+            self._answers.append(active.answer())
+
+    def _close(self, active: ActiveRound) -> None:
+        """End a round, with a final answer."""
+        self._free_branches(active)
+        self._rounds.remove(active)
+        active.is_closed = True
+        self._answers.append(active.answer())
+
+    def _free_branches(self, active: ActiveRound) -> None:
+        if active.branches:
+            self._branches.free(active.branches)
+            active.branches = None
+
+
+def _is_intact(member: Member) -> bool:
+    """Whether a member's trunk still has what the pass over it left in its row and its pages."""
+    trunk = member.trunk
+    cache = trunk.draft.cache
+    if not member.is_current or not trunk.is_uploaded or cache is None:
+        return False
+    return cache.num_computed == member.num_tokens and cache.num_reserved > member.num_tokens + len(
+        member.block
+    )
