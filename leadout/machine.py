@@ -1,4 +1,7 @@
-"""This machine as a process sees it: its cores and memory within any container's limits, and its sockets."""
+"""This machine as a process sees it: its cores and memory within any container's limits, and its sockets.
+
+psutil is imported where it is used, because the self-test runs on machines that lack it.
+"""
 
 import ctypes
 import fcntl
@@ -10,8 +13,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 API_KEY = "LEADOUT_API_KEY"  # the name of the environment variable, and not the key itself
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -20,11 +21,18 @@ _QUIET_WAIT_S = 20.0
 
 def usable_cores() -> int:
     """How many physical cores this process may use, given its CPU affinity and its cgroup's quota."""
+    import psutil
+
+    # Two threads of one core share its arithmetic units, and the kernels already fill those.
+    threads = usable_threads()
+    return min(threads, psutil.cpu_count(logical=False) or threads)
+
+
+def usable_threads() -> int:
+    """How many logical cores this process may use, given its CPU affinity and its cgroup's quota."""
     cores = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
-    # Two threads of one core share its arithmetic units, and the kernels already fill those.
-    cores = min(cores, psutil.cpu_count(logical=False) or cores)
     version_1_quota = _read_cgroup_file("cpu/cpu.cfs_quota_us") + _read_cgroup_file("cpu/cpu.cfs_period_us")
     match _read_cgroup_file("cpu.max") or version_1_quota:
         case [quota, period] if quota not in ("max", "-1"):
@@ -35,6 +43,8 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     """How many more bytes of RAM this process may use, given its cgroup's limit."""
+    import psutil
+
     available = psutil.virtual_memory().available
     match _read_cgroup_file("memory.max"), _read_cgroup_file("memory.stat"):
         # `anon` leaves out the page cache, which gives way when memory is needed.
@@ -53,6 +63,8 @@ def quiet_cpu() -> Iterator[None]:
 
     Replicas start together, and each times its own passes. This keeps them from skewing one another.
     """
+    import psutil
+
     deadline = time.monotonic() + _QUIET_WAIT_S
     max_busy_percent = max(10, 50 / (os.cpu_count() or 1))
     # The lock is on the temporary directory itself, which every process can open.

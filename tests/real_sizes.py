@@ -5,6 +5,7 @@ from pathlib import Path
 
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import EngineSettings
+from leadout.engine.selftest.configs import QWEN3_6_27B, QWEN3_6_KEYS
 from leadout.loader.hub import Source
 
 
@@ -23,32 +24,8 @@ def _shape(*, layers, hidden, heads, kv_heads, head_size, vocab, context, dtype=
     return keys
 
 
-_QWEN3_6 = {
-    "full_attention_interval": 4,
-    "linear_conv_kernel_dim": 4,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "linear_num_key_heads": 16,
-    "mtp_num_hidden_layers": 1,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 10000000,
-        "partial_rotary_factor": 0.25,
-        "mrope_interleaved": True,
-        "mrope_section": [11, 11, 10],
-    },
-}
 CONFIGS = {
-    "Qwen3.6-27B": {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
-        "tie_word_embeddings": False,
-        "text_config": _shape(
-            layers=64, hidden=5120, heads=24, kv_heads=4, head_size=256, vocab=248320, context=262144
-        )
-        | _QWEN3_6
-        | {"intermediate_size": 17408, "linear_num_value_heads": 48},
-    },
+    "Qwen3.6-27B": QWEN3_6_27B,
     "Qwen3.6-35B-A3B": {
         "architectures": ["Qwen3_5MoeForConditionalGeneration"],
         "model_type": "qwen3_5_moe",
@@ -56,7 +33,7 @@ CONFIGS = {
         "text_config": _shape(
             layers=40, hidden=2048, heads=16, kv_heads=2, head_size=256, vocab=248320, context=262144
         )
-        | _QWEN3_6
+        | QWEN3_6_KEYS
         | {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
         | {"shared_expert_intermediate_size": 512, "linear_num_value_heads": 32},
     },

@@ -9,7 +9,6 @@ from functools import reduce
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, distributed
 from torch.nn.functional import pad
@@ -180,6 +179,10 @@ def _wait_for_message(connection: Connection) -> Any:
 
 def _select_network_interface(host: str) -> None:
     """Point gloo and NCCL at the interface that has the address `host`, unless the operator chose one."""
+    if "GLOO_SOCKET_IFNAME" in os.environ and "NCCL_SOCKET_IFNAME" in os.environ:
+        return
+    import psutil  # which the self-test does without
+
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
