@@ -72,11 +72,12 @@ class Engine:
         drafter = load_proposer(resolved, target, batch, draft_client)
         return cls(resolved.settings, target, batch, drafter, matchers or resolved.matchers())
 
-    def add(self, request: Request) -> None:
-        """Queue a request."""
+    def add(self, request: Request) -> Sequence:
+        """Queue a request, and return its sequence."""
         sequence = Sequence(request, self._clock())
         self._sequences[request.id] = sequence
-        self.scheduler.waiting.append(sequence)
+        self.scheduler.add(sequence)
+        return sequence
 
     def remove(self, request_id: str) -> None:
         """Cancel a request, and free its pages here and on the drafter. One that has ended is ignored."""
@@ -129,32 +130,37 @@ class Engine:
     def _report(self, step: StepOutput) -> dict[str, EngineOutput]:
         """Return a committed step's outputs by request id, and forget the requests that it finished."""
         outputs = {}
+        now = self._clock()
         for output in step.sequences:
             request_id = output.scheduled.sequence.request.id
             if output.scheduled.samples_token:
-                outputs[request_id] = self._engine_output(output, step)
+                outputs[request_id] = self._engine_output(output, step, now)
             if output.finish_reason:
                 del self._sequences[request_id]
         return outputs
 
-    def _engine_output(self, output: SequenceOutput, step: StepOutput) -> EngineOutput:
+    def _engine_output(self, output: SequenceOutput, step: StepOutput, now: float) -> EngineOutput:
         """Build a sequence's output for one step. Prompt logprobs and preemptions are reported only once."""
         scheduled = output.scheduled
         sequence = scheduled.sequence
         assert sequence.start_time is not None
         has_drafter = self.speculator is not None and self.speculator.drafter is not None
         queued_s = sequence.start_time - sequence.arrival_time
+        since_last_output_s = None if sequence.output_time is None else now - sequence.output_time
         engine_output = EngineOutput(
             tokens=output.tokens,
             drafted=output.num_verified,
             copied=has_drafter and scheduled.draft_source in (DraftSource.CONTEXT, DraftSource.GRAMMAR),
             finish_reason=output.finish_reason,
             reused=sequence.num_reused,
-            timing=StepTiming(step.drafting_s, step.verifying_s, queued_s, sequence.num_preemptions),
+            timing=StepTiming(
+                step.drafting_s, step.verifying_s, queued_s, sequence.num_preemptions, since_last_output_s
+            ),
             logprobs=output.logprobs[: len(output.tokens)],
             prompt_logprobs=sequence.prompt_logprobs,
             predicted=scheduled.draft_source is DraftSource.PREDICTION,
         )
+        sequence.output_time = now
         sequence.num_preemptions = 0
         sequence.prompt_logprobs = []
         return engine_output

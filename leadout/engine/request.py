@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import ContextLengthError, InvalidRequestError
 from leadout.policy.admission import Decision
+from leadout.policy.fairness import SchedulingParams
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -68,6 +69,7 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prediction: Sequence[int] = ()  # tokens that the sender expects the reply to repeat
+    scheduling: SchedulingParams = field(default_factory=SchedulingParams)
 
     def with_decision(self, decision: Decision) -> "Request":
         """Return a copy of this request that carries the policy's decision on whether it speculates."""
@@ -102,6 +104,7 @@ class StepTiming(NamedTuple):
     verifying_s: float = 0.0
     queued_s: float = 0.0  # before the request's first pass
     preemptions: int = 0  # since its last step
+    since_last_output_s: float | None = None  # None for a request's first output from this engine
 
 
 class EngineOutput(NamedTuple):

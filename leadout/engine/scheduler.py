@@ -1,10 +1,9 @@
 """Continuous batching: which sequences run in the next step, with how many tokens, and in which pages."""
 
-import math
-from collections import deque
 from collections.abc import Callable
 
 from leadout.engine.config import EngineSettings
+from leadout.engine.fair_share import Places, divide_prefill, next_to_start
 from leadout.engine.grammars import GrammarManager
 from leadout.engine.kv_cache.pages import PagePool
 from leadout.engine.prediction import EXTRA_TOKENS_PER_STEP, prediction_block_size
@@ -18,13 +17,15 @@ from leadout.engine.step_plan import (
     StepPlan,
     grade,
 )
-from leadout.kernels.constants import PAGE_SIZE
+from leadout.engine.waiting_queue import WaitingQueue
+from leadout.policy.fairness import AGEING_S
 
 
 class Scheduler:
-    """Plans each step, first come, first served, and commits its results to the sequences and their pages.
+    """Plans each step, and commits its results to the sequences and their pages.
 
-    When pages run out, the newest running sequence is preempted, and recomputed later.
+    Clients share places and prefill as `fair_share.py` decides. A sequence is preempted, and recomputed
+    later, when pages run out or when another client is owed its place.
 
     While a step is in flight, it reserves pages as if all of that step's draft tokens will be accepted.
     """
@@ -54,7 +55,7 @@ class Scheduler:
         self._max_running = min(settings.max_num_seqs, settings.token_budget)
         self._free_rows = list(reversed(range(self._max_running)))  # of the input batch
         self._is_short_of_pages = False
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
         self.preemptions = 0
 
@@ -66,17 +67,20 @@ class Scheduler:
     @property
     def pressure(self) -> float:
         """The pages that running and waiting sequences need, as a share of all. It may exceed 1."""
-        waiting = list(self.waiting)  # a copy, since another thread reads this
-        wanted = sum(math.ceil(len(sequence.tokens) / PAGE_SIZE) for sequence in waiting)
-        return (self._pool.used + wanted) / self._pool.size
+        return (self._pool.used + self.waiting.num_pages) / self._pool.size
+
+    def add(self, sequence: Sequence) -> None:
+        """Queue a new sequence."""
+        self._estimate_prefill(sequence)
+        self.waiting.append(sequence)
 
     def schedule(self, in_flight: StepPlan | None) -> StepPlan:
         """Plan the next step. The plan is empty if nothing can run until the one `in_flight` is committed."""
         if in_flight and not in_flight.overlaps_next:
             return StepPlan()
-        if not self._reserve_for_running(may_preempt=in_flight is None):
+        may_preempt = in_flight is None
+        if not self._reserve_for_running(may_preempt) or not self._admit(may_preempt):
             return StepPlan()
-        self._admit()
         plan = StepPlan(
             self._divide_budget(), overlaps_next=self._overlaps_steps and not self._grammars.guides
         )
@@ -113,6 +117,7 @@ class Scheduler:
         """Take a sequence out for good. The result of any step that it has in flight will be dropped."""
         sequence.is_removed = True
         self._grammars.release(sequence)
+        self.waiting.note_finished(sequence)
         if sequence in self.running:
             self._evict(sequence)
         elif sequence in self.waiting:
@@ -120,7 +125,7 @@ class Scheduler:
             self._pool.free(sequence.cache)  # which holds pages only if Ctrl-C interrupted its admission
 
     def _reserve_for_running(self, may_preempt: bool) -> bool:
-        """Reserve pages for each running sequence's next position, preempting the newest if they run out.
+        """Reserve pages for each running sequence's next position, preempting some if they run out.
 
         Returns False if pages ran out and `may_preempt` is false. That is so while a step is in flight, since
         its rejected draft tokens may free enough pages.
@@ -132,44 +137,85 @@ class Scheduler:
             if self._pool.reserve(sequence.cache, length):
                 placed += 1
             elif may_preempt:
-                self._preempt(self.running[-1])
+                preempted = Places(self.running).first_to_preempt()
+                if self.running.index(preempted) < placed:
+                    placed -= 1
+                self._preempt(preempted)
             else:
                 return False
         return True
 
-    def _admit(self) -> None:
-        """Move waiting sequences to `running`, while there are rows, token budget and pages for them.
+    def _admit(self, may_preempt: bool) -> bool:
+        """Move waiting sequences to `running`, preempting those of clients that hold more than their share.
 
-        Each starts from its longest cached prefix. It needs pages for its whole prompt, so that no prefill is
-        wasted.
+        Returns False if one must be preempted and `may_preempt` is false.
         """
         self._is_short_of_pages = False
-        num_tokens = sum(sequence.num_uncomputed for sequence in self.running) if self.waiting else 0
-        while self.waiting and self._free_rows and num_tokens < self._token_budget:
-            sequence = self.waiting[0]
-            # The prefix cache has no logits, so it stops short of the first token whose logits are needed.
-            first_needed = sequence.num_scored if sequence.scores_prompt else len(sequence.tokens) - 1
-            self._pool.reuse(sequence.cache, first_needed)
-            if not self._pool.reserve(sequence.cache, len(sequence.tokens)):
-                self._pool.free(sequence.cache)
-                self._is_short_of_pages = True
+        if not self.waiting:
+            return True
+        now = self._clock()
+        self.waiting.promote_overdue(now)
+        while self.waiting:
+            places = Places(self.running)
+            sequence = next_to_start(self.waiting, self.waiting.owners, places, self._token_budget)
+            if sequence is None:
+                break
+            if self._free_rows and self._start(sequence):
+                continue
+            preempted = places.preemptible_for(sequence)
+            if preempted is None:
+                self._is_short_of_pages = bool(self._free_rows)
+                if now - sequence.arrival_time < AGEING_S:
+                    self._backfill(sequence)
+                break
+            if not may_preempt:
+                return False
+            self._preempt(preempted)
+        return True
+
+    def _backfill(self, blocked: Sequence) -> None:
+        """While `blocked` waits for pages, start one sequence of each other client that has none running."""
+        if not self._free_rows:
+            return
+        places = Places(self.running)
+        owners = [
+            owner for owner in self.waiting.owners if owner != blocked.owner and not places.held_by(owner)
+        ]
+        while self._free_rows:
+            sequence = next_to_start(self.waiting, owners, places, self._token_budget)
+            if sequence is None or not self._start(sequence):
                 return
-            if not sequence.num_generated:
-                sequence.num_reused = sequence.cache.num_computed
-            sequence.row = self._free_rows.pop()
-            self.running.append(self.waiting.popleft())
-            self._grammars.start(sequence)
-            num_tokens += sequence.num_uncomputed
+            owners.remove(sequence.owner)
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Give a waiting sequence a row and its longest cached prefix, or return False for lack of pages.
+
+        It needs pages for its whole prompt, so that no prefill is wasted.
+        """
+        self._pool.reuse(sequence.cache, sequence.max_reusable)
+        if not self._pool.reserve(sequence.cache, len(sequence.tokens)):
+            self._pool.free(sequence.cache)
+            return False
+        if sequence.start_time is None and not sequence.num_generated:
+            sequence.num_reused = sequence.cache.num_computed
+        sequence.row = self._free_rows.pop()
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._grammars.start(sequence)
+        return True
+
+    def _estimate_prefill(self, sequence: Sequence) -> None:
+        num_cached = self._pool.num_reusable(sequence.cache, sequence.max_reusable)
+        sequence.num_to_prefill = len(sequence.tokens) - num_cached
 
     def _divide_budget(self) -> list[ScheduledSequence]:
-        """Divide the token budget: one token for each running sequence, and the rest to prompts in order.
+        """Divide the token budget: one token for each running sequence, and the rest among the prompts.
 
         Returns the prefill chunks, then the decodes. A decode whose grammar has no mask yet is left out.
         """
         self._grammars.wait_for_masks(len(self.running))
-        prefills = []
         decodes = []
-        spare = self._token_budget - len(self.running)
+        wanted = {}  # by prompt, beyond its one token
         for sequence in self.running:
             if sequence.num_in_flight and sequence.max_left <= 0:
                 continue  # the step in flight ends it
@@ -180,11 +226,12 @@ class Scheduler:
                 continue
             # A prompt's last token waits until the grammar has said what may follow it.
             available = sequence.num_uncomputed - 1 if lacks_mask else sequence.num_uncomputed
-            size = min(available, 1 + spare)
-            if size:
-                prefills.append(_prefill_chunk(sequence, size))
-                spare -= size - 1
-        return prefills + decodes
+            if available:
+                wanted[sequence] = available - 1
+        if not wanted:
+            return decodes
+        granted = divide_prefill(wanted, self._token_budget - len(self.running), self._token_budget)
+        return [_prefill_chunk(sequence, 1 + granted[sequence]) for sequence in wanted] + decodes
 
     def _schedule_predictions(self, plan: StepPlan) -> None:
         """Take draft tokens from the request's `prediction`, for each decode whose reply is following it."""
@@ -266,6 +313,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """Free a running sequence's pages, and put it at the front of the queue to be recomputed."""
         self._evict(sequence)
+        self._estimate_prefill(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
         sequence.num_preemptions += 1

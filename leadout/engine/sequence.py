@@ -1,12 +1,22 @@
 """A request inside the engine, with all of its state."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.prediction import PredictionCursor
 from leadout.engine.request import FinishReason, Request, TokenLogprobs
 from leadout.policy.acceptance import RequestBias
+from leadout.policy.fairness import clamp_client_priority
 from leadout.structured_output.guide import Guide
+
+
+class Owner(NamedTuple):
+    """Whose share of the engine a sequence counts against. A client's flex sequences count apart."""
+
+    client: str
+    client_priority: int
+    flex: bool
 
 
 @dataclass(slots=True)
@@ -54,6 +64,11 @@ class Sequence:
         self.guide: Guide | None = None  # follows the request's grammar
         self.prediction = PredictionCursor(request) if request.prediction else None
 
+        scheduling = request.scheduling
+        client_priority = clamp_client_priority(scheduling.client_priority)
+        self.owner = Owner(scheduling.client, client_priority, scheduling.flex)
+        self.num_to_prefill = len(self.tokens)  # less those that were in the prefix cache when it was queued
+
         self.row = -1  # of the input batch, while it is running
         self.is_uploaded = False  # to that row
         self.is_removed = False  # it has finished or was cancelled, so any late result is dropped
@@ -63,6 +78,7 @@ class Sequence:
 
         self.arrival_time = arrival_time
         self.start_time: float | None = None  # of its first pass
+        self.output_time: float | None = None  # of its latest output
         self.num_reused = 0  # prompt tokens that came from the prefix cache
         self.num_preemptions = 0  # that no output has reported yet
 
@@ -99,6 +115,11 @@ class Sequence:
     def scores_prompt(self) -> bool:
         """Whether the request wants `prompt_logprobs`, and the prefill that computes them is not over."""
         return self.request.prompt_logprobs is not None and self.min_generated == 0
+
+    @property
+    def max_reusable(self) -> int:
+        """The most tokens that the prefix cache may supply, since it has no logits."""
+        return self.num_scored if self.scores_prompt else len(self.tokens) - 1
 
     def append(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
         """Append sampled tokens, up to the one that ends the reply. Returns those, and why it ended."""

@@ -49,8 +49,7 @@ def generate_examples(
             if next_prompt is None:
                 break
             request = _engine_request(next_prompt)
-            engine.add(request)
-            running[request.id] = (next_prompt, engine.scheduler.waiting[-1])
+            running[request.id] = (next_prompt, engine.add(request))
         if not running:
             return
         for request_id, output in engine.step().items():

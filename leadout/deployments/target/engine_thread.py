@@ -56,7 +56,7 @@ class EngineThread:
         self._engine = engine
         self._watchdog = watchdog
         self._loop = asyncio.get_running_loop()
-        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._output_queues: dict[str, OutputQueue] = {}
         self.traffic = TrafficMeter(time.monotonic())
 
@@ -73,7 +73,7 @@ class EngineThread:
         """Whether the current step has taken far longer than it should."""
         return self._watchdog.hung
 
-    def call_between_steps(self, command: Callable[[], None]) -> None:
+    def call_between_steps(self, command: Callable[[], object]) -> None:
         """Run `command` on the engine's thread before the next step."""
         self._commands.put(command)
 
