@@ -4,19 +4,14 @@ psutil is imported where it is used, because the self-test runs on machines that
 """
 
 import ctypes
-import fcntl
 import os
 import socket
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 API_KEY = "LEADOUT_API_KEY"  # the name of the environment variable, and not the key itself
 
 _CGROUP = Path("/sys/fs/cgroup")
-_QUIET_WAIT_S = 20.0
 
 
 def usable_cores() -> int:
@@ -57,27 +52,6 @@ def available_memory() -> int:
     return available
 
 
-@contextmanager
-def quiet_cpu() -> Iterator[None]:
-    """Wait until the CPU is idle and no other process is inside this block, or else for `_QUIET_WAIT_S`.
-
-    Replicas start together, and each times its own passes. This keeps them from skewing one another.
-    """
-    import psutil
-
-    deadline = time.monotonic() + _QUIET_WAIT_S
-    max_busy_percent = max(10, 50 / (os.cpu_count() or 1))
-    # The lock is on the temporary directory itself, which every process can open.
-    lock_fd = os.open(tempfile.gettempdir(), os.O_RDONLY)
-    try:
-        while time.monotonic() < deadline:
-            if psutil.cpu_percent(0.1) < max_busy_percent and _try_lock(lock_fd):
-                break
-        yield
-    finally:
-        os.close(lock_fd)
-
-
 def return_freed_memory() -> None:
     """Hand freed heap memory back to the system. After loading, glibc may hold hundreds of megabytes."""
     with suppress(AttributeError):  # another C library
@@ -109,15 +83,6 @@ def listen(host: str, port: int = 0) -> socket.socket:
     """Open a TCP server socket on that one address, IPv4 or IPv6. Port 0 picks any free port."""
     family, *_ = socket.getaddrinfo(host, port)[0]
     return socket.create_server((host, port), family=family)
-
-
-def _try_lock(fd: int) -> bool:
-    """Take an exclusive lock on a file without waiting, and return whether that succeeded."""
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
 
 
 def _read_cgroup_file(name: str) -> list[str]:

@@ -1,5 +1,3 @@
-from unittest.mock import patch
-
 import numba
 import pytest
 import torch
@@ -46,13 +44,6 @@ def threads(request):
     """Tiny models gain nothing from threads, so only the kernels' own tests use them all."""
     numba.set_num_threads(numba.config.NUMBA_NUM_THREADS if request.path.parent.name == "kernels" else 1)
     torch.set_num_threads(1)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def no_wait_for_a_quiet_cpu():
-    """On a busy machine each engine would wait before it timed itself, and no test relies on the times."""
-    with patch("leadout.machine._QUIET_WAIT_S", 0.0):
-        yield
 
 
 @pytest.fixture(scope="session")

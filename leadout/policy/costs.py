@@ -1,11 +1,14 @@
-"""How long a model's pass takes: timed at start-up, and kept current by the passes that follow."""
+"""How long a model's pass takes: timed at start-up, and fitted to the passes that follow."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
+
+from leadout.policy.fitting import Uncertainty
 
 _FIRST_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16)
 _LARGEST_SIZE = 2048
@@ -14,17 +17,23 @@ _PROPORTIONAL = 1.7
 # That holds only if each token adds this share of what it did at half the size. Otherwise the time goes on
 # reading experts that no other token has touched, and the curve will flatten as those run out.
 _STRAIGHT = 0.85
-# A surprise is far more often the machine's load, which slows every size, than the curve's shape.
-_LEVEL_LEARNING_RATE = 0.2
-_SHAPE_LEARNING_RATE = 0.05
+_AGREEMENT = 1.1  # two timings that differ by more than this ratio were disturbed, and get a third
+_TIMED_BLOCK = 8  # tokens for each sequence, in the pass that tells attention's arithmetic from its reading
+# The attention terms may be timed as 0, so they are fitted in steps of at least a one-token pass over these.
+_KV_TOKENS_PER_PASS = 50_000
+_ATTENDED_PER_PASS = 1_000_000
+
+# Runs one pass of so many tokens, whose sequences each follow so many cached ones, and returns its seconds.
+TimePass = Callable[[int, int], float]
 
 
 @dataclass
 class CostCurve:
-    """Predicts the seconds of one model's pass from its number of tokens.
+    """Predicts the seconds of one model's pass from its tokens, and from the contexts that they attend to.
 
-    It is linear between the timed `sizes`, and proportional beyond them. Wherever a method takes `attended`,
-    that is the number of query-key pairs in the pass.
+    It is linear between the timed `sizes`, and proportional beyond them. Wherever a method takes them,
+    `attended` is the number of query-key pairs in the pass, and `kv_tokens` is the sum of its sequences'
+    lengths: each sequence's KV cache is read once, however many of its tokens are in the pass.
     """
 
     sizes: list[int]
@@ -33,6 +42,8 @@ class CostCurve:
     level: float = 1.0  # multiplies everything, and follows the machine's load
     block_rows: int = 0  # for a drafter that drafts a whole block in one pass, the tokens that a block takes
     prefill_fraction: float = 1.0  # of such a drafter's work for a token, the part that prefill needs
+    per_kv_token: float = 0.0  # more seconds for each token of KV cache that the pass reads
+    uncertainty: Uncertainty = field(default_factory=Uncertainty, compare=False, repr=False)
 
     @classmethod
     def free(cls) -> "CostCurve":
@@ -40,71 +51,109 @@ class CostCurve:
         return cls([1], [0.0])
 
     @classmethod
-    def measure(cls, time_pass: Callable[[int, int], float], context: int) -> "CostCurve":
-        """Time a model. `time_pass(tokens, cached)` runs one pass, and returns its seconds.
+    def measure(cls, time_pass: TimePass, context: int, sequences: int = 1) -> "CostCurve":
+        """Time a model, however busy the machine is. Noise only ever adds time, so the least time counts.
 
-        Attention is timed at a length of `context`. Noise only ever adds time, so the least time counts.
+        Attention is timed on so many `sequences` of `context` tokens each.
         """
-        times = _time_growing_passes(time_pass)
-        for size in times:
-            times[size] = min(times[size], time_pass(size, 0))
+        first_times = _time_growing_passes(time_pass)
+        timings = {size: [seconds, time_pass(size, 0)] for size, seconds in first_times.items()}
+        for size, seconds in timings.items():
+            if max(seconds) > _AGREEMENT * min(seconds):
+                seconds.append(time_pass(size, 0))
+        least = [min(seconds) for seconds in timings.values()]
         # No pass is slower than a larger one.
-        rising = list(accumulate(reversed(times.values()), min))[::-1]
+        curve = cls(list(timings), list(accumulate(reversed(least), min))[::-1])
+        if context > _TIMED_BLOCK:
+            curve.per_kv_token, curve.per_attended = _time_attention(time_pass, context, sequences)
+        return curve
 
-        size = _FIRST_SIZES[-1]
-        cached = context - size
-        if cached <= 0:
-            return cls(list(times), rising)
-        attention_s = min(time_pass(size, cached) for _ in range(2)) - times[size]
-        return cls(list(times), rising, per_attended=max(attention_s, 0.0) / (size * cached))
-
-    def seconds(self, tokens: int, attended: int = 0) -> float:
+    def seconds(self, tokens: int, attended: int = 0, kv_tokens: int = 0) -> float:
         """The time of one pass."""
-        if tokens >= self.sizes[-1]:
-            without_attention = self.times[-1] * tokens / self.sizes[-1]
-        else:
-            without_attention = sum(self.times[index] * weight for index, weight in self._neighbours(tokens))
-        return self.level * (without_attention + self.per_attended * attended)
+        attention_s = self.per_attended * attended + self.per_kv_token * kv_tokens
+        return self.level * (self._without_attention(tokens) + attention_s)
 
-    def seconds_of(self, tokens: np.ndarray, attended: np.ndarray | int = 0) -> np.ndarray:
+    def seconds_of(
+        self, tokens: np.ndarray, attended: np.ndarray | int = 0, kv_tokens: np.ndarray | int = 0
+    ) -> np.ndarray:
         """Predict the seconds of many passes at once, as `seconds` does. The arrays broadcast together."""
         within = np.interp(tokens, self.sizes, self.times, left=0.0)
         beyond = np.maximum(tokens * (1 / self.sizes[-1]), 1.0)
-        return self.level * (within * beyond + self.per_attended * attended)
+        attention_s = self.per_attended * attended + self.per_kv_token * kv_tokens
+        return self.level * (within * beyond + attention_s)
 
-    def prefill_seconds(self, tokens: int, attended: int = 0) -> float:
+    def prefill_seconds(self, tokens: int, attended: int = 0, kv_tokens: int = 0) -> float:
         """A drafter's time to catch up on so many tokens."""
         if self.block_rows:
             return self.seconds(tokens) * self.prefill_fraction
-        return self.seconds(tokens, attended)
+        return self.seconds(tokens, attended, kv_tokens)
 
-    def draft_seconds(self, position: int, requests: int, attended: int = 0) -> float:
+    def draft_seconds(self, position: int, requests: int, kv_tokens: int = 0) -> float:
         """A drafter's time for the draft token at this position of each request's block."""
         if not self.block_rows:
-            return self.seconds(requests, attended)
+            return self.seconds(requests, kv_tokens, kv_tokens)
         if position > 0:
             return 0.0
-        return self.seconds(requests * self.block_rows, attended * self.block_rows)
+        return self.seconds(requests * self.block_rows, kv_tokens * self.block_rows, kv_tokens)
 
     def draft_seconds_of(
-        self, positions: np.ndarray, requests: np.ndarray, attended: np.ndarray | int = 0
+        self, positions: np.ndarray, requests: np.ndarray, kv_tokens: np.ndarray | int = 0
     ) -> np.ndarray:
         """Predict many draft passes at once, as `draft_seconds` does. The arrays broadcast together."""
         if not self.block_rows:
-            return self.seconds_of(requests, attended) * (positions >= 0)
-        return self.seconds_of(requests * self.block_rows, attended * self.block_rows) * (positions == 0)
+            return self.seconds_of(requests, kv_tokens, kv_tokens) * (positions >= 0)
+        seconds = self.seconds_of(requests * self.block_rows, kv_tokens * self.block_rows, kv_tokens)
+        return seconds * (positions == 0)
 
-    def observe(self, tokens: int, attended: int, seconds: float) -> None:
-        """Correct the curve by the time that a pass really took."""
-        # One stall moves the curve only so far. Good news may move it further, as noise never brings any.
-        surprise = min(max(seconds / self.seconds(tokens, attended), 0.25), 2.0)
-        self.level *= surprise**_LEVEL_LEARNING_RATE
-        for index, weight in self._neighbours(min(tokens, self.sizes[-1])):
-            self.times[index] *= surprise ** (_SHAPE_LEARNING_RATE * weight)
+    def observe(self, tokens: int, attended: int, kv_tokens: int, seconds: float) -> None:
+        """Correct every term by the time that a pass really took, each as far as it is to blame."""
+        expected_s = self.seconds(tokens, attended, kv_tokens)
+        if expected_s <= 0 or seconds <= 0:
+            return
+        scale = self.level / expected_s
+        beyond = max(tokens / self.sizes[-1], 1.0)
+        neighbours = self._neighbours(min(tokens, self.sizes[-1]))
+        kv_step = max(self.per_kv_token, self.times[0] / _KV_TOKENS_PER_PASS)
+        attended_step = max(self.per_attended, self.times[0] / _ATTENDED_PER_PASS)
+
+        shares: dict[int | str, float] = {
+            "level": 1.0,
+            "per_kv_token": scale * kv_step * kv_tokens,
+            "per_attended": scale * attended_step * attended,
+        }
+        for index, weight in neighbours:
+            shares[index] = scale * self.times[index] * weight * beyond
+        corrections = self.uncertainty.corrections(shares, math.log(seconds / expected_s))
+
+        self.level *= math.exp(corrections["level"])
+        self.per_kv_token = max(self.per_kv_token + kv_step * corrections["per_kv_token"], 0.0)
+        self.per_attended = max(self.per_attended + attended_step * corrections["per_attended"], 0.0)
+        for index, _ in neighbours:
+            self.times[index] *= math.exp(corrections[index])
+
+    def optimistic(self, tokens: int) -> "CostCurve":
+        """The curve at its most hopeful, for passes of more than so many tokens.
+
+        Each larger size is as cheap as the evidence allows, and no cheaper than a pass of `tokens`.
+        """
+        floor_s = self._without_attention(tokens)
+        times = list(self.times)
+        for index, size in enumerate(self.sizes):
+            if size > tokens:
+                times[index] = max(times[index] * self.uncertainty.least_plausible(index), floor_s)
+        return replace(self, times=times)
 
     def points(self) -> list[tuple[int, float]]:
         """The timed sizes, each with its present time."""
         return [(size, self.level * time) for size, time in zip(self.sizes, self.times, strict=True) if time]
+
+    def _without_attention(self, tokens: int) -> float:
+        if tokens >= self.sizes[-1]:
+            return self.times[-1] * tokens / self.sizes[-1]
+        seconds = 0.0
+        for index, weight in self._neighbours(tokens):
+            seconds += self.times[index] * weight
+        return seconds
 
     def _neighbours(self, tokens: int) -> list[tuple[int, float]]:
         """The indices of the timed sizes to interpolate between, each with its weight."""
@@ -119,18 +168,18 @@ class CostCurve:
 
 @dataclass
 class Delay:
-    """A running estimate of what a call to the drafter takes beyond its passes: transport and queueing."""
+    """A running estimate of what a step takes beyond its passes, such as a call's transport and queueing."""
 
     seconds: float = 0.0
 
     def observe(self, passes_s: float, elapsed_s: float) -> None:
-        """Correct the estimate by a call whose passes should have taken `passes_s`."""
+        """Correct the estimate by a step or a call whose passes account for `passes_s` of its time."""
         surprise = min(elapsed_s - passes_s - self.seconds, self.seconds + passes_s)
         learning_rate = 0.2 if surprise > 0 else 0.5
         self.seconds = max(self.seconds + learning_rate * surprise, 0.0)
 
 
-def _time_growing_passes(time_pass: Callable[[int, int], float]) -> dict[int, float]:
+def _time_growing_passes(time_pass: TimePass) -> dict[int, float]:
     """Seconds by size, doubling the size until the time grows in proportion."""
     times = {size: time_pass(size, 0) for size in _FIRST_SIZES}
     size = _FIRST_SIZES[-1]
@@ -145,3 +194,19 @@ def _time_growing_passes(time_pass: Callable[[int, int], float]) -> dict[int, fl
             break
         size *= 2
     return times
+
+
+def _time_attention(time_pass: TimePass, context: int, sequences: int) -> tuple[float, float]:
+    """Return (per_kv_token, per_attended), from passes with one token for each sequence, and with a block."""
+    cached = context - _TIMED_BLOCK
+
+    def seconds_per_cached_token(tokens: int) -> float:
+        # By turns, so that a change in the machine's load falls on both.
+        pairs = [(time_pass(tokens, cached), time_pass(tokens, 0)) for _ in range(2)]
+        with_context, without = map(min, zip(*pairs, strict=True))
+        return max(with_context - without, 0.0) / (sequences * cached)
+
+    one_token_s = seconds_per_cached_token(sequences)
+    block_s = seconds_per_cached_token(sequences * _TIMED_BLOCK)
+    per_attended = min(max(block_s - one_token_s, 0.0) / (_TIMED_BLOCK - 1), one_token_s)
+    return one_token_s - per_attended, per_attended

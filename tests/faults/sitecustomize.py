@@ -1,7 +1,7 @@
 """Loaded by every process of a test's server, through PYTHONPATH. See `with_faults` in tests/serving.py.
 
-It always spares replicas their wait for a quiet CPU. If FAULTS names a folder, engine steps also take STEP_S,
-and files in that folder hold an engine or shorten the deployments' timeouts.
+If FAULTS names a folder, engine steps take STEP_S, and files in that folder hold an engine or shorten the
+deployments' timeouts.
 """
 
 import dataclasses
@@ -13,12 +13,6 @@ import time
 from pathlib import Path
 
 STEP_S = 0.02
-
-
-def skip_the_wait_for_a_quiet_cpu(machine):
-    """While a server starts the CPU is never quiet, and no test relies on the times that are measured."""
-    assert machine._QUIET_WAIT_S
-    machine._QUIET_WAIT_S = 0.0
 
 
 def shorten_timeouts(timeouts):
@@ -85,7 +79,7 @@ class PatchOnImport:
         return spec
 
 
-patches = {"leadout.machine": skip_the_wait_for_a_quiet_cpu}
+patches = {}
 if "FAULTS" in os.environ:
     patches["leadout.deployments.timeouts"] = shorten_timeouts
     patches["leadout.deployments.target.engine_thread"] = slow_down_steps

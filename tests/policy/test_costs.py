@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 
@@ -49,11 +51,54 @@ def test_with_experts_draft_tokens_pay_in_a_crowd_and_not_alone():
 
 @pytest.mark.parametrize("block_rows", [0, 4])
 def test_arrays_of_sizes_cost_what_each_size_does(block_rows):
-    curve = CostCurve([2, 3, 16], [0.1, 0.15, 0.4], per_attended=1e-4, level=1.3, block_rows=block_rows)
+    curve = CostCurve([2, 3, 16], [0.1, 0.15, 0.4], 1e-4, 1.3, block_rows, per_kv_token=1e-3)
     sizes = np.arange(40)
-    assert curve.seconds_of(sizes, 7 * sizes) == pytest.approx(
-        [curve.seconds(size, 7 * size) for size in sizes]
+    assert curve.seconds_of(sizes, 7 * sizes, 9) == pytest.approx(
+        [curve.seconds(size, 7 * size, 9) for size in sizes]
     )
     for position in 0, 1:
         expected = [curve.draft_seconds(position, size, 5) for size in sizes]
         assert curve.draft_seconds_of(np.array(position), sizes, 5) == pytest.approx(expected)
+
+
+def true_seconds(tokens, attended, kv_tokens):
+    return max(0.1, 0.02 * tokens) + 1e-6 * attended + 1e-5 * kv_tokens
+
+
+@pytest.mark.parametrize("sequences", [1, 16])
+def test_reading_a_context_is_timed_apart_from_attending_to_it(sequences):
+    def time_pass(tokens, cached):
+        return true_seconds(tokens, tokens * cached, sequences * cached)
+
+    curve = CostCurve.measure(time_pass, 2048, sequences)
+    assert (curve.per_kv_token, curve.per_attended) == pytest.approx((1e-5, 1e-6))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_term_is_fitted_online_after_a_start_on_a_busy_machine(seed):
+    generator = random.Random(seed)
+    curve = CostCurve.measure(
+        lambda tokens, cached: true_seconds(tokens, tokens * cached, cached) * generator.uniform(1.5, 3), 2048
+    )
+
+    def random_pass():
+        sequences = generator.choice([1, 2, 4])
+        tokens = sequences * generator.randint(1, 8)
+        context = generator.choice([100, 2000, 30_000])
+        return tokens, tokens * context, sequences * context
+
+    for _ in range(1000):
+        shape = random_pass()
+        stall = 5 if generator.random() < 0.01 else 1
+        curve.observe(*shape, true_seconds(*shape) * generator.gauss(1, 0.05) * stall)
+    shapes = [random_pass() for _ in range(100)]
+    errors = [abs(curve.seconds(*shape) / true_seconds(*shape) - 1) for shape in shapes]
+    assert np.mean(errors) < 0.06
+
+
+def test_a_change_of_load_leaves_the_shape_of_the_curve_alone():
+    curve = CostCurve.measure(lambda tokens, cached: true_seconds(tokens, 0, 0), 0)
+    for slowdown in [1] * 100 + [2] * 50:
+        curve.observe(5, 0, 0, 0.1 * slowdown)
+    assert curve.seconds(5) == pytest.approx(0.2, rel=0.03)
+    assert curve.seconds(1) == pytest.approx(0.2, rel=0.12)

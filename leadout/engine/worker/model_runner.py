@@ -22,7 +22,7 @@ from leadout.engine.worker.logits_processor import LogitsProcessor
 from leadout.engine.worker.memory_budget import memory_budget_for
 from leadout.engine.worker.page_tables import DevicePageTables
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
-from leadout.engine.worker.profiling import run_largest_passes, time_passes
+from leadout.engine.worker.profiling import clear_timed_pages, run_largest_passes, time_passes
 from leadout.engine.worker.run import Run
 from leadout.engine.worker.stream import Stream, stream_for
 from leadout.errors import StartupError
@@ -48,6 +48,7 @@ class PreparedPass(NamedTuple):
     runs: np.ndarray  # [sequences, NUM_RUN_COLUMNS]
     state_runs: np.ndarray  # [sequences, NUM_STATE_COLUMNS], with no rows if no layer is recurrent
     num_attended: int  # query-key pairs
+    num_kv_tokens: int = 0  # the sum of the sequences' lengths
 
 
 class LatestPass(NamedTuple):
@@ -119,6 +120,7 @@ class ModelRunner:
             aux_layers = aux_layers or (resolved.aux_layers if is_target else model.aux_layers)
             size = CacheSize(*map(group.min_over_ranks, budget.cache_size(profile_run)))
             executor = executor_for(with_cache(size), capacity, settings.enforce_eager)
+        clear_timed_pages(executor, size.pages)
         group.barrier()
 
         needs_state_slots = any(kind != FULL_ATTENTION for kind in executor.kinds)
@@ -185,6 +187,7 @@ class ModelRunner:
         num_tokens = 0
         num_samples = 0
         num_attended = 0
+        num_kv_tokens = 0
         longest = 0
         for run in runs:
             sequence = run.sequence
@@ -198,13 +201,14 @@ class ModelRunner:
             num_tokens += count
             num_samples += run.num_samples
             num_attended += count * (end - (count + 1) // 2)  # query-key pairs under a causal mask
+            num_kv_tokens += end
             longest = max(longest, end)
         self.page_tables.update({run.sequence.row: run.cache for run in runs})
 
         shape = PassShape(num_tokens, len(runs), num_samples, math.ceil(longest / PAGE_SIZE))
         run_array = np.array(columns, np.int64).reshape(len(runs), NUM_RUN_COLUMNS)
         state_array = np.array(state_runs, np.int64).reshape(len(state_runs), NUM_STATE_COLUMNS)
-        return PreparedPass(shape, run_array, state_array, num_attended)
+        return PreparedPass(shape, run_array, state_array, num_attended, num_kv_tokens)
 
     def launch_prepared(
         self,
@@ -229,7 +233,8 @@ class ModelRunner:
         if costs is None:
             self.stream.submit(run_pass)
             return
-        with self.stream.timer(partial(costs.observe, shape.tokens, prepared.num_attended)):
+        observe = partial(costs.observe, shape.tokens, prepared.num_attended, prepared.num_kv_tokens)
+        with self.stream.timer(observe):
             self.stream.submit(run_pass)
 
     def follow(self) -> NoReturn:
@@ -239,7 +244,7 @@ class ModelRunner:
     def measure_costs(self) -> CostCurve:
         """Time passes of several sizes. Call it before any sequence uses the cache."""
         state_slots = self.state_slots if RECURRENT in self.executor.kinds else self.capacity.sequences
-        return time_passes(self.executor, self.capacity, state_slots, self.max_model_len)
+        return time_passes(self.executor, self.capacity, state_slots, self.max_model_len, self.pool.size)
 
     def _fill(
         self,

@@ -3,22 +3,21 @@
 import math
 import random
 import time
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import torch
 
-from leadout.engine.kv_cache.spec import RECURRENT
+from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT, layer_kind
 from leadout.engine.worker.executor import Executor
 from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import StateSlot
-from leadout.machine import quiet_cpu
 from leadout.policy.costs import CostCurve
 
 _LONG_CONTEXT = 2048  # at which attention is timed
+_GPU_SEQUENCES = 16  # of that length. One would leave most of a GPU idle, and seem slow for its bytes.
 
 
 def run_largest_passes(executor: Executor, capacity: PassShape) -> None:
@@ -36,22 +35,42 @@ def run_largest_passes(executor: Executor, capacity: PassShape) -> None:
         run_made_up_pass(executor, shape, processor=processor)
 
 
-def time_passes(executor: Executor, capacity: PassShape, state_slots: int, max_model_len: int) -> CostCurve:
+def clear_timed_pages(executor: Executor, num_pages: int) -> None:
+    """Write zeros to the pages that attention is timed on, in a cache of `num_pages`. Every rank must.
+
+    A CPU's pages are all the same piece of memory until they are written to, and a GPU's may hold NaNs.
+    """
+    num_timed = min(_max_timed_sequences(executor) * _LONG_CONTEXT // PAGE_SIZE, num_pages)
+
+    def clear() -> None:
+        for layer in executor.loaded.storage:
+            if layer_kind(layer.shape) == FULL_ATTENTION:
+                for tensor in layer.tensors:
+                    tensor[: len(tensor) * num_timed // num_pages].zero_()
+
+    executor.loaded.stream.submit(clear)
+
+
+def time_passes(
+    executor: Executor, capacity: PassShape, state_slots: int, max_model_len: int, num_pages: int
+) -> CostCurve:
     """Measure a model's cost curve, on a cache that nobody is using yet. This also compiles the kernels."""
+    context = min(max_model_len, _LONG_CONTEXT, num_pages * PAGE_SIZE)
+    max_sequences = min(capacity.sequences, state_slots)
+    num_fitting = num_pages // math.ceil(context / PAGE_SIZE)
+    long_sequences = min(_max_timed_sequences(executor), max_sequences, num_fitting)
 
     def time_pass(tokens: int, cached: int) -> float:
         possible = min(tokens, capacity.tokens)  # no memory was set aside for more
-        sequences = 1 if cached else min(possible, capacity.sequences, state_slots)
+        sequences = long_sequences if cached else min(possible, max_sequences)
         pages = math.ceil((cached + math.ceil(possible / sequences)) / PAGE_SIZE)
         shape = PassShape(possible, sequences, min(possible, capacity.samples), pages)
         started_at = time.perf_counter()
-        run_made_up_pass(executor, shape, cached, state_slots)
+        run_made_up_pass(executor, shape, cached, state_slots, distinct_pages=cached > 0)
         return (time.perf_counter() - started_at) * tokens / possible
 
     time_pass(1, 0)
-    on_cpu = executor.loaded.kernels.device.type == "cpu"
-    with quiet_cpu() if on_cpu else nullcontext():
-        return CostCurve.measure(time_pass, min(max_model_len, _LONG_CONTEXT))
+    return CostCurve.measure(time_pass, context, long_sequences)
 
 
 def run_made_up_pass(
@@ -60,18 +79,34 @@ def run_made_up_pass(
     cached: int = 0,
     state_slots: int = 1,
     processor: LogitsProcessor | None = None,
+    distinct_pages: bool = False,
 ) -> None:
-    """Run a pass whose sequences each follow `cached` tokens, and wait for it."""
+    """Run a pass whose sequences each follow `cached` tokens, and wait for it.
+
+    With `distinct_pages`, full attention reads `shape.pages` pages of each sequence's own, from the start of
+    the cache. Otherwise every page is the first, which the processor's own caches then hold.
+    """
     stream = executor.loaded.stream
     width = executor.loaded.model.input_hidden_size
     hidden_states = stream.zeros(1, width, dtype=torch.float32) if width else None
-    fill = partial(_fill, executor, shape, cached, state_slots)
+    fill = partial(_fill, executor, shape, cached, state_slots, distinct_pages)
     stream.submit(partial(executor.run, shape, fill, hidden_states, processor, returns_hidden_states=True))
     stream.download(list)()
 
 
-def _fill(executor: Executor, shape: PassShape, cached: int, state_slots: int, buffers: PassBuffers) -> None:
-    """Write made-up inputs. The sequences reserve nothing: they share the first page, and sample greedily."""
+def _max_timed_sequences(executor: Executor) -> int:
+    return 1 if executor.loaded.kernels.device.type == "cpu" else _GPU_SEQUENCES
+
+
+def _fill(
+    executor: Executor,
+    shape: PassShape,
+    cached: int,
+    state_slots: int,
+    distinct_pages: bool,
+    buffers: PassBuffers,
+) -> None:
+    """Write made-up inputs. The sequences reserve nothing, write to the first page, and sample greedily."""
     starts = [shape.tokens * index // shape.sequences for index in range(shape.sequences + 1)]
     lengths = np.diff(starts).tolist()
     positions = [cached + offset for length in lengths for offset in range(length)]
@@ -97,3 +132,6 @@ def _fill(executor: Executor, shape: PassShape, cached: int, state_slots: int, b
         else:
             page_tables.zero_()
             write(buffers.slots[kind], [position % PAGE_SIZE for position in positions], padding=-1)
+        if kind == FULL_ATTENTION and distinct_pages:
+            pages = np.arange(shape.sequences * shape.pages).reshape(shape.sequences, shape.pages)
+            page_tables[: shape.sequences, : shape.pages] = executor.loaded.stream.upload(pages)
