@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from leadout.cluster.environment import prepare_environment
-from leadout.cluster.flags import ApiKeyFlags, ApiKeys, ConfigSource, VllmStyleCommand, takes_config
+from leadout.cluster.flags import ConfigSource, VllmStyleCommand, takes_config
+from leadout.cluster.key_flags import ApiKeyFileFlag, ApiKeyFlags, GivenKeys
 from leadout.cluster.render import render
 from leadout.errors import LeadoutError
 from leadout.tools.bench.command import bench
@@ -45,6 +46,7 @@ def serve(
         int | None, typer.Option(min=0, help="GPUs for the embedded Ray. By default all.")
     ] = None,
     api_key: ApiKeyFlags = None,
+    api_key_file: ApiKeyFileFlag = None,
     enable_auto_tool_choice: Annotated[
         bool, typer.Option("--enable-auto-tool-choice", help="As in vLLM. Here it is always on.")
     ] = False,
@@ -52,7 +54,7 @@ def serve(
     """Serve a config or a model in the foreground. With neither, serve the default target and drafter."""
     if address and num_gpus is not None:
         raise LeadoutError("--num-gpus applies only to an embedded Ray, and --address joins another.")
-    api_keys = ApiKeys.from_command_line(api_key)
+    api_keys = GivenKeys.from_command_line(api_key, api_key_file)
     if num_gpus == 0:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     prepare_environment(embedded=not address)
@@ -60,7 +62,7 @@ def serve(
 
     from leadout.cluster.foreground import serve_in_foreground
 
-    serve_in_foreground(config, address, num_gpus, api_keys.keys)
+    serve_in_foreground(config, address, num_gpus, api_keys.source)
 
 
 @app.command(cls=VllmStyleCommand)
@@ -94,6 +96,7 @@ def apply(
         int | None, typer.Option(min=1, max=65535, help="The server's port, if it is not the file's.")
     ] = None,
     api_key: ApiKeyFlags = None,
+    api_key_file: ApiKeyFileFlag = None,
     yes: Annotated[
         bool, typer.Option("--yes", "-y", help="Accept an outage or a revoked key without being asked.")
     ] = False,
@@ -101,7 +104,7 @@ def apply(
     wait: Annotated[bool, typer.Option(help="Wait until it serves, and go back if it fails.")] = True,
 ) -> None:
     """Update a running system, saying first what will restart. On an empty cluster, start it."""
-    api_keys = ApiKeys.from_command_line(api_key)
+    api_keys = GivenKeys.from_command_line(api_key, api_key_file)
     prepare_environment(embedded=address is None)
     config = source.load(port=port)
 

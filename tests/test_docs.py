@@ -15,6 +15,7 @@ import yaml
 from typer.main import get_command
 
 import leadout
+from leadout.api.key_file import parse_key_file
 from leadout.api.protocols.anthropic.messages_body import MessagesBody
 from leadout.api.protocols.chat_completions import ChatBody
 from leadout.api.protocols.completions import CompletionBody
@@ -182,6 +183,9 @@ def whole_config(part):
 @for_every(lambda page: [part for block in blocks(page, "yaml") for part in block.split("---\n")])
 def test_a_config_is_valid(page, item, tmp_path):
     part = yaml.safe_load(item)
+    if "keys" in part:
+        assert len(parse_key_file(item.encode(), page)) == len(part["keys"])
+        return
     whole = whole_config(part)
     file = tmp_path / "config.yaml"
     file.write_text(item if whole is part else yaml.safe_dump(whole))

@@ -1,7 +1,8 @@
 """Who may call, and who is calling: the API keys, and the origins that a browser may call from."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
@@ -10,6 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from leadout.api.errors import ApiError, error_response, route_path
 from leadout.api.keys import ApiKey, digest_of
+from leadout.api.request_log import Failure
+from leadout.errors import OverloadedError
 
 # The page at the root holds no data: it asks for the key, and sends it with its own requests.
 _OPEN_PATHS = ("", "/", "/health", "/metrics")
@@ -82,11 +85,13 @@ class Access:
 
 
 class AccessMiddleware:
-    """Applies CORS and then checks the key. CORS comes first, since a browser's preflight carries no key."""
+    """Applies CORS, and then checks the key and its limit. A browser's preflight carries no key."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: Access, on_refusal: Callable[[Scope, Failure], None]) -> None:
         self._app = app
         self._access = access
+        self._on_refusal = on_refusal
+        self._requests_in_flight: Counter[str] = Counter()  # by key name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp = self._check_key
@@ -106,10 +111,34 @@ class AccessMiddleware:
             return
         client = self._access.authenticate(scope)
         if client is None:
+            cause = "wrong_api_key" if _offered_keys(Headers(scope=scope)) else "no_api_key"
+            self._on_refusal(scope, Failure("unauthorized", _WRONG_KEY.status, cause=cause))
             await error_response(_WRONG_KEY, scope)(scope, receive, send)
             return
         scope[_CLIENT_IN_SCOPE] = client
-        await self._app(scope, receive, send)
+        if scope.get("method") == "POST":
+            await self._run_within_limit(client, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _run_within_limit(self, client: Client, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run a request, or refuse it before its body is read if its key has too many in flight."""
+        limit = client.key.max_concurrent_requests if client.key else None
+        if limit is not None and self._requests_in_flight[client.name] >= limit:
+            message = f"This API key is at its limit of requests in flight, which is {limit}."
+            error = ApiError.from_exception(OverloadedError(message))
+            self._on_refusal(scope, Failure("rate_limited", error.status, cause="max_concurrent_requests"))
+            await error_response(error, scope)(scope, receive, send)
+            return
+
+        # Counted even with no limit, since the key may be given one meanwhile.
+        self._requests_in_flight[client.name] += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._requests_in_flight[client.name] -= 1
+            if not self._requests_in_flight[client.name]:
+                del self._requests_in_flight[client.name]
 
 
 def _offered_keys(headers: Headers) -> list[str]:

@@ -1,8 +1,11 @@
 """API keys as the server holds them: by name and digest, so that there is no secret to show."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+SECRET_PATTERN = re.compile("[!-~]+")  # what a header can carry unchanged
 
 
 @dataclass(frozen=True)
@@ -12,7 +15,7 @@ class ApiKey:
     name: str
     digest: str = field(repr=False)  # the secret's SHA-256
     priority: int = 0  # lower goes first
-    max_concurrent_requests: int | None = None
+    max_concurrent_requests: int | None = None  # in each Router
     cache_group: str | None = None  # keys of one group share cached prefixes
 
 

@@ -16,7 +16,17 @@ from leadout.policy.admission import Cause
 
 Counts = dict[str, list[tuple[str, dict[str, str], float]]]  # each family's samples: name, labels, value
 
-_FAILURE_REASONS = ("invalid", "overloaded", "unavailable", "cancelled", "error")
+_FAILURE_REASONS = (
+    "invalid",
+    "overloaded",
+    "unavailable",
+    "cancelled",
+    "error",
+    "unauthorized",
+    "rate_limited",
+)
+_MAX_KEY_LABELS = 256
+_OTHER_KEYS = "(other)"  # the label of every key beyond those
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _BLOCK_SIZES = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64)
@@ -28,7 +38,7 @@ class Metrics:
     def __init__(self, model_name: str, largest_block: int) -> None:
         self.changed = asyncio.Event()
         self._registry = CollectorRegistry()
-        self._model_name = model_name
+        self.model_name = model_name
 
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens received.")
         self.generation_tokens = self._counter("generation_tokens", "Tokens sent to clients.")
@@ -48,6 +58,12 @@ class Metrics:
         self.request_failures = self._counters(
             "request_failure", "Requests that got no whole reply.", "reason", _FAILURE_REASONS
         )
+
+        self._key_labels: set[str] = set()
+        self._key_requests = self._key_counter("requests", "HTTP requests that have ended.", "outcome")
+        self._key_prompt_tokens = self._key_counter("prompt_tokens", "Prompt tokens of ended requests.")
+        self._key_cached_tokens = self._key_counter("cached_tokens", "Those that came from the prefix cache.")
+        self._key_generation_tokens = self._key_counter("generation_tokens", "Tokens of ended replies.")
 
         positions = range(largest_block)
         self.bypasses = self._counters(
@@ -103,6 +119,18 @@ class Metrics:
             "request_generation_tokens", "Tokens in a reply.", _TOKENS
         )
 
+    def count_for_key(
+        self, key_name: str, outcome: str, prompt_tokens: int, cached_tokens: int, generation_tokens: int
+    ) -> None:
+        """Count a request that has ended under the name of its API key."""
+        if len(self._key_labels) < _MAX_KEY_LABELS:
+            self._key_labels.add(key_name)
+        labels = self.model_name, key_name if key_name in self._key_labels else _OTHER_KEYS
+        self._key_requests.labels(*labels, outcome).inc()
+        self._key_prompt_tokens.labels(*labels).inc(prompt_tokens)
+        self._key_cached_tokens.labels(*labels).inc(cached_tokens)
+        self._key_generation_tokens.labels(*labels).inc(generation_tokens)
+
     def counts(self) -> Counts:
         """This Router's samples, in a form that can be stored and summed."""
         counts: Counts = {}
@@ -113,29 +141,40 @@ class Metrics:
 
     def render(self, all_counts: Sequence[Counts], status: Mapping[str, Any]) -> bytes:
         """The body of /metrics: the sums of every Router's counts, and gauges read from /status."""
+        self._adopt_key_labels(all_counts)
         families = [_sum_family(family, all_counts) for family in self._registry.collect()]
         families += self._gauges(status)
         return generate_latest(_Snapshot(families))
 
+    def _adopt_key_labels(self, all_counts: Sequence[Counts]) -> None:
+        """Treat the key names that any Router has counted as taken, so that the bound outlasts restarts."""
+        for counts in all_counts:
+            for _, labels, _ in counts.get("leadout:key_prompt_tokens", []):
+                self._key_labels.add(labels["key"])
+
     def _counter(self, name: str, description: str) -> Counter:
         family = Counter(f"leadout:{name}", description, ["model_name"], registry=self._registry)
-        return family.labels(self._model_name)
+        return family.labels(self.model_name)
 
     def _counters(self, name: str, description: str, label: str, values: Iterable[Any]) -> dict[Any, Counter]:
         """A counter for each value of a label. All exist from the start, so rates need no first event."""
         family = Counter(f"leadout:{name}", description, ["model_name", label], registry=self._registry)
-        return {value: family.labels(self._model_name, value) for value in values}
+        return {value: family.labels(self.model_name, value) for value in values}
+
+    def _key_counter(self, name: str, description: str, *more_labels: str) -> Counter:
+        labels = ["model_name", "key", *more_labels]
+        return Counter(f"leadout:key_{name}", description, labels, registry=self._registry)
 
     def _histogram(self, name: str, description: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
         family = Histogram(
             f"leadout:{name}", description, ["model_name"], registry=self._registry, buckets=buckets
         )
-        return family.labels(self._model_name)
+        return family.labels(self.model_name)
 
     def _gauge(self, name: str, description: str, value: float | None) -> Metric:
         family = GaugeMetricFamily(f"leadout:{name}", description, labels=["model_name"])
         if value is not None:
-            family.add_metric([self._model_name], value)
+            family.add_metric([self.model_name], value)
         return family
 
     def _gauges(self, status: Mapping[str, Any]) -> Iterator[Metric]:
@@ -164,7 +203,7 @@ class Metrics:
         )
         for deployment, states in status["replicas"].items():
             for state, count in states.items():
-                replicas.add_metric([self._model_name, deployment, state], count)
+                replicas.add_metric([self.model_name, deployment, state], count)
         yield replicas
 
 

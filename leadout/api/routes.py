@@ -53,7 +53,7 @@ def build_api(service: ApiService) -> FastAPI:
     add_page_routes(app)
     _describe_bodies(app)
 
-    app.add_middleware(AccessMiddleware, access=service.access)
+    app.add_middleware(AccessMiddleware, access=service.access, on_refusal=service.record_refusal)
     for error_type in (LeadoutError, HTTPException, Exception):
         app.add_exception_handler(error_type, _handle_error)
     app.add_exception_handler(404, _handle_unknown_route)

@@ -7,7 +7,9 @@ from leadout.api.backend import Backend, Monitor
 from leadout.api.metrics import Metrics
 from leadout.api.preprocessor import Preprocessor
 from leadout.api.recorder import Recorder
+from leadout.api.request_log import Failure, RequestLog
 from leadout.api.request_stats import RequestStats
+from leadout.api.tracing import RequestTracer
 from leadout.engine.resolved_config import ResolvedConfig
 
 # Well under the 60 s after which proxies commonly cut a silent connection.
@@ -24,10 +26,16 @@ class ApiService:
         self.access = access
         self.preprocessor = Preprocessor(resolved)
         self.metrics = Metrics(settings.model_name, settings.largest_block)
+        self.request_log = RequestLog()
+        self.tracer = RequestTracer()
         self.recorder = Recorder(settings.model)
         self.max_concurrent_choices = settings.max_num_seqs
         self.keep_alive_interval_s = KEEP_ALIVE_INTERVAL_S
 
     def request_stats(self, scope: Scope) -> RequestStats:
-        """Start to follow an HTTP request, for the metrics and the log."""
-        return RequestStats(self.metrics, scope)
+        """Start to follow an HTTP request, for the metrics, the log and the trace."""
+        return RequestStats(scope, self.metrics, self.request_log, self.tracer)
+
+    def record_refusal(self, scope: Scope, failure: Failure) -> None:
+        """Count and log a request that was refused before it reached its route."""
+        self.request_stats(scope).record_failure(failure)

@@ -1,18 +1,19 @@
 """`leadout:build_app`, the import path that a Serve config names."""
 
 import asyncio
-import logging
+import sys
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ray import serve
 
-from leadout.api.keys import numbered_keys
-from leadout.cluster.api_keys import load_api_keys
+from leadout.cluster.api_keys import KeyFollower
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
-from leadout.cluster.resolved_config_store import load_resolved_config
+from leadout.cluster.replica_start import retry_pauses, starting_on_deployed_files
+from leadout.cluster.resolved_config_store import load_resolved_config, store_deployed_fingerprint
 from leadout.cluster.resources import dedicated_drafter_gpus
 from leadout.config import Config
 from leadout.config.defaults import DEFAULT_DRAIN_LIMIT_S
@@ -20,9 +21,10 @@ from leadout.deployments.drafter.drafter import Drafter
 from leadout.deployments.replica_choice import CallersChoice
 from leadout.deployments.router.router import Router
 from leadout.deployments.target.target import Target
+from leadout.engine.config import EngineSettings
+from leadout.engine.fingerprint import Part
 from leadout.engine.resolved_config import ResolvedConfig
-
-logger = logging.getLogger(__name__)
+from leadout.errors import HubUnavailableError
 
 # Serve's own defaults suit short requests, and not long streams.
 _DEFAULT_DEPLOYMENT_OPTIONS: dict[str, Any] = {
@@ -37,33 +39,19 @@ _DEFAULT_DEPLOYMENT_OPTIONS: dict[str, Any] = {
 }
 # An `autoscaling_config` that is set in code would override the file's `num_replicas`.
 _SET_ONLY_BY_THE_FILE = ("autoscaling_config", "user_config")
-_API_KEY_RELOAD_PERIOD_S = 10
 
 
-class RouterWithStoredKeys(Router):
-    """A Router whose API keys follow the cluster store, where `leadout serve` and `apply` put them."""
+class RouterWithKeys(Router):
+    """A Router whose API keys follow the cluster store, or else the environment of its node."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._use_api_keys(load_api_keys())
-        self._api_key_reloader = asyncio.create_task(self._reload_api_keys_periodically())
+        self._key_follower = KeyFollower(self.access)
+        self._key_following = asyncio.create_task(self._key_follower.run())
 
     async def reload_api_keys(self) -> None:
-        """Read the keys again. `leadout apply` calls this on every running Router after it changes them."""
-        self._use_api_keys(await asyncio.to_thread(load_api_keys))
-
-    def _use_api_keys(self, keys: list[str]) -> None:
-        if keys:  # or else the key from the node's environment stands
-            self.access.set_keys(numbered_keys(keys))
-
-    async def _reload_api_keys_periodically(self) -> None:
-        # A Router that was still starting, or stalled, has missed the call from `leadout apply`.
-        while True:
-            await asyncio.sleep(_API_KEY_RELOAD_PERIOD_S)
-            try:
-                await self.reload_api_keys()
-            except Exception as error:  # serving goes on without the head, with the keys that it has
-                logger.warning("Could not read the API keys from the cluster's head: %r", error)
+        """Read the stored keys again. A command calls this on every running Router after it changes them."""
+        await self._key_follower.reload_stored_keys()
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
@@ -73,21 +61,40 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     of the file, so the options that it gives each deployment are defaults, which the file may replace.
     """
     config = _place_on_current_cluster(Config.parse(dict(args)))
-    resolved = load_resolved_config(args) or ResolvedConfig.resolve(config.settings)
+    resolved = load_resolved_config(args) or _resolve_once_the_hub_answers(config.settings)
+    store_deployed_fingerprint(args, resolved.fingerprint)
     resolved = replace(resolved, settings=resolved.settings.for_device(config.device))
     drafter_gpus = dedicated_drafter_gpus(config)
 
     drafters = None
     if "Drafter" in config.deployments:
-        drafters = _deployment(config, "Drafter", Drafter).bind(resolved, drafter_gpus > 0)
+        drafter_class = starting_on_deployed_files(Drafter, ["drafter"])
+        drafters = _deployment(config, "Drafter", drafter_class).bind(resolved, drafter_gpus > 0)
 
     routing = {"request_router_class": CallersChoice, "request_routing_stats_period_s": 2}
-    target = _deployment(config, "Target", Target, request_router_config=routing)
+    target_parts: list[Part] = ["metadata", "weights"]
+    if drafters is None:
+        target_parts.append("drafter")
+    target_class = starting_on_deployed_files(Target, target_parts)
+    target = _deployment(config, "Target", target_class, request_router_config=routing)
     targets = target.bind(resolved, drafters, drafter_gpus)
 
+    # It needs no weights, so it can still be replaced while the Targets serve ones that have left the disk.
+    router_class = serve.ingress()(starting_on_deployed_files(RouterWithKeys, ["metadata"]))
     # Without a surge, Serve stops a Router before it starts the next version.
-    router = _deployment(config, "Router", serve.ingress()(RouterWithStoredKeys), max_surge_percent=100)
+    router = _deployment(config, "Router", router_class, max_surge_percent=100)
     return router.bind(resolved, targets, drafters)
+
+
+def _resolve_once_the_hub_answers(settings: EngineSettings) -> ResolvedConfig:
+    """Resolve the models and fingerprint their files. Nobody submits the config again if this fails."""
+    pauses = retry_pauses()
+    while True:
+        try:
+            return ResolvedConfig.resolve(settings).with_fingerprint()
+        except HubUnavailableError as error:
+            print(f"Waiting for the hub: {error}", file=sys.__stderr__, flush=True)
+            time.sleep(next(pauses))
 
 
 def _place_on_current_cluster(config: Config) -> Config:

@@ -12,6 +12,7 @@ import ray
 from ray import serve
 from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
+from leadout.api.keys import ApiKey
 from leadout.cluster.api_keys import store_api_keys
 from leadout.cluster.endpoint import Endpoint
 from leadout.cluster.environment import NODE_ENVIRONMENT
@@ -76,7 +77,7 @@ def submit(config: Config, external_cluster: bool) -> None:
 
 
 @contextmanager
-def deployed(config: Config, external_cluster: bool, api_keys: Sequence[str]) -> Iterator[None]:
+def deployed(config: Config, external_cluster: bool, api_keys: Sequence[ApiKey]) -> Iterator[None]:
     """Run the application for the length of the block, then drain and remove it.
 
     An external cluster is left as it was found.

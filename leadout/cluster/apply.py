@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from leadout.api.keys import ApiKey
 from leadout.cluster import application
-from leadout.cluster.api_keys import load_api_keys, store_api_keys, warn_if_open
+from leadout.cluster.api_keys import KeyChange, load_api_keys, store_api_keys, warn_if_open
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.connection import joined_ray
 from leadout.cluster.discovery import find_local_server
 from leadout.cluster.endpoint import Endpoint
-from leadout.cluster.flags import ApiKeys
+from leadout.cluster.key_flags import GivenKeys
 from leadout.cluster.progress import Progress
 from leadout.cluster.rollout import RunningApplication
 from leadout.config import Config, Tree
@@ -31,7 +32,7 @@ class ApplyCommand:
     """One run of `leadout apply`."""
 
     address: str | None  # of a Ray cluster, or None for the Ray inside a local `leadout serve`
-    api_keys: ApiKeys
+    api_keys: GivenKeys
     confirm: Callable[[], bool]  # asks the operator to accept an outage
     dry_run: bool
     wait: bool
@@ -70,8 +71,8 @@ class ApplyCommand:
         application.resolve_on_head(config)
         if self.dry_run:
             return
-        warn_if_open(config, self.api_keys.keys)
-        store_api_keys(self.api_keys.keys)
+        warn_if_open(config.http_options["host"], self.api_keys.source.keys)
+        store_api_keys(self.api_keys.source.keys)
         application.submit(config, external_cluster=True)
         if self.wait:
             application.wait_until_serving(config, self._progress.report)
@@ -94,11 +95,11 @@ class ApplyCommand:
             raise LeadoutError("Nothing was changed. Answer y, or pass --yes, to accept that.")
 
         # The keys go first, and stay even if the config is rolled back: a failure must not reopen a server.
-        if self.api_keys.keys:
+        if self.api_keys.source.keys:
             store_api_keys(new_keys)
             application.reload_api_keys(config)
         elif not old_keys and Endpoint.from_config(config).is_open():  # its nodes may have a key of their own
-            warn_if_open(config, [])
+            warn_if_open(config.http_options["host"], [])
 
         running.keep_replica_counts(config.application)
         running.keep_replica_counts(running.application)
@@ -107,15 +108,14 @@ class ApplyCommand:
             self._wait_or_roll_back(config, running)
         self._report_result(config)
 
-    def _report_key_change(self, old_keys: list[str], new_keys: list[str]) -> bool:
+    def _report_key_change(self, old_keys: list[ApiKey], new_keys: list[ApiKey]) -> bool:
         """Say how the API keys change, without showing one. Return whether any stops working."""
-        num_added = len(set(new_keys) - set(old_keys))
-        num_revoked = len(set(old_keys) - set(new_keys))
-        if num_added or num_revoked:
-            self._progress.report(f"API keys: {num_added} added, {num_revoked} revoked.")
-        if num_revoked:
+        change = KeyChange.between(old_keys, new_keys)
+        if any(change):
+            self._progress.report(str(change))
+        if change.revoked:
             self._progress.report("Clients that send a revoked key will get a 401.")
-        return num_revoked > 0
+        return change.revoked > 0
 
     def _report_restarts(self, config: Config, running: RunningApplication) -> bool:
         """Check the new models, plan the restarts and describe them. Return whether they are an outage."""

@@ -7,7 +7,6 @@ imported before Ray's environment is set, so it must not import Ray.
 import functools
 import inspect
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,7 +19,6 @@ from typer.core import TyperCommand
 
 from leadout.engine.config import EngineSettings
 from leadout.errors import LeadoutError
-from leadout.machine import API_KEY
 
 if TYPE_CHECKING:
     from leadout.config import Config
@@ -60,15 +58,6 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _WEIGHT_SUFFIXES = (".gguf", ".safetensors", ".bin")
 _FLAGS_WITH_MANY_VALUES = ("--served-model-name", "--api-key")
 
-ApiKeyFlags = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--api-key",
-        metavar="KEY",
-        help=f"A key that clients may send; repeat for more. By default ${API_KEY}.",
-    ),
-]
-
 
 @dataclass(frozen=True)
 class ConfigSource:
@@ -97,30 +86,6 @@ class ConfigSource:
 
         http_options = {"host": host, "port": port}
         return Config.load(self.path, self.args, _without_none(http_options))
-
-
-@dataclass(frozen=True)
-class ApiKeys:
-    """The API keys that a command was given, by `--api-key` or else by the environment."""
-
-    keys: list[str]
-    from_flags: bool
-
-    @classmethod
-    def from_command_line(cls, flag_values: list[str] | None) -> "ApiKeys":
-        keys = list(flag_values or [])
-        if not keys and os.environ.get(API_KEY):
-            keys = [os.environ[API_KEY]]
-        if not all(re.fullmatch("[!-~]+", key) for key in keys):
-            raise LeadoutError("The API key must be printable ASCII with no spaces, as it goes in a header.")
-        return cls(keys, from_flags=bool(flag_values))
-
-    def replacing(self, old_keys: list[str]) -> list[str]:
-        """Return the keys that a running server should have in place of `old_keys`."""
-        # Clients read the variable too, so one that holds a working key does not ask to revoke the others.
-        if not self.from_flags and set(self.keys) <= set(old_keys):
-            return old_keys
-        return self.keys
 
 
 class VllmStyleCommand(TyperCommand):

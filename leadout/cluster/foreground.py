@@ -11,8 +11,15 @@ from dataclasses import replace
 
 import ray
 
-from leadout.cluster.api_keys import warn_if_open
-from leadout.cluster.application import deployed, expand_home_in_model_paths, wait_until_serving
+from leadout.api.key_source import POLL_PERIOD_S, KeySource
+from leadout.api.keys import ApiKey
+from leadout.cluster.api_keys import KeyChange, store_api_keys, warn_if_open
+from leadout.cluster.application import (
+    deployed,
+    expand_home_in_model_paths,
+    reload_api_keys,
+    wait_until_serving,
+)
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.connection import embedded_ray, joined_ray
 from leadout.cluster.discovery import discovery_file
@@ -23,17 +30,19 @@ from leadout.cluster.resolved_config_store import store_resolved_config
 from leadout.config import Config
 from leadout.engine.config import DUMMY_WEIGHTS_WARNING
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.errors import LeadoutError
 from leadout.kernels.compile_cache import count_compiled_kernels
 
 
 def serve_in_foreground(
-    config: Config, address: str | None, num_gpus: int | None, api_keys: Sequence[str]
+    config: Config, address: str | None, num_gpus: int | None, key_source: KeySource
 ) -> None:
     """Serve until SIGINT or SIGTERM, on the Ray cluster at `address` or else on an embedded one."""
     progress = Progress()
     _interrupt_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        warn_if_open(config, api_keys)
+        api_keys = key_source.keys
+        warn_if_open(config.http_options["host"], api_keys)
         if config.settings.has_dummy_weights:
             warn(DUMMY_WEIGHTS_WARNING)
         if address:
@@ -41,16 +50,34 @@ def serve_in_foreground(
         else:
             endpoint = _start_embedded(stack, config, num_gpus, api_keys, progress)
 
-        curl = stack.enter_context(example_curl_command(config, endpoint, api_keys))
+        curl = stack.enter_context(example_curl_command(config, endpoint, key_source.first_secret))
         progress.report(f"Ready in {progress.elapsed_s:.0f} s at {endpoint.url}/v1. Try:")
         progress.report(f"  {curl}")
         stack.callback(progress.report, "Draining. Press Ctrl-C again to stop at once.")
         while True:
-            time.sleep(3600)
+            time.sleep(POLL_PERIOD_S)
+            _follow_key_file(config, key_source, progress)
+
+
+def _follow_key_file(config: Config, key_source: KeySource, progress: Progress) -> None:
+    """Give the Routers the key file's keys if it has changed. A broken file changes nothing."""
+    old_keys = key_source.keys
+    try:
+        if not key_source.poll():
+            return
+    except LeadoutError as error:
+        warn(f"{error} The API keys stay as they were.")
+        return
+    store_api_keys(key_source.keys)
+    try:
+        reload_api_keys(config)
+    except LeadoutError as error:
+        warn(str(error))
+    progress.report(str(KeyChange.between(old_keys, key_source.keys)), may_repeat=True)
 
 
 @contextmanager
-def example_curl_command(config: Config, endpoint: Endpoint, api_keys: Sequence[str]) -> Iterator[str]:
+def example_curl_command(config: Config, endpoint: Endpoint, secret: str | None) -> Iterator[str]:
     """Yield a chat request that works in any shell of this user, for the length of the block.
 
     It reads the API key from a private file, as the key must not be shown and that shell may not have it.
@@ -62,11 +89,11 @@ def example_curl_command(config: Config, endpoint: Endpoint, api_keys: Sequence[
     }
     command = ["curl", f"{endpoint.url}/v1/chat/completions", "-H", "Content-Type: application/json"]
     command += ["-d", json.dumps(body)]
-    if not api_keys:
+    if secret is None:
         yield shlex.join(command)
         return
     with tempfile.NamedTemporaryFile("w", prefix="leadout-authorization-") as header_file:
-        print(f"Authorization: Bearer {api_keys[0]}", file=header_file, flush=True)
+        print(f"Authorization: Bearer {secret}", file=header_file, flush=True)
         yield shlex.join([*command, "-H", f"@{header_file.name}"])
 
 
@@ -89,7 +116,7 @@ class StartupReporter:
 
 
 def _start_embedded(
-    stack: ExitStack, config: Config, num_gpus: int | None, api_keys: Sequence[str], progress: Progress
+    stack: ExitStack, config: Config, num_gpus: int | None, api_keys: Sequence[ApiKey], progress: Progress
 ) -> Endpoint:
     """Start a Ray and the application on this machine. Closing `stack` stops both."""
     resolved = _check_and_download(config, num_gpus, progress)
@@ -110,7 +137,7 @@ def _start_embedded(
 
 
 def _start_on_cluster(
-    stack: ExitStack, config: Config, address: str, api_keys: Sequence[str], progress: Progress
+    stack: ExitStack, config: Config, address: str, api_keys: Sequence[ApiKey], progress: Progress
 ) -> Endpoint:
     """Start the application on a running Ray cluster. Closing `stack` removes it again."""
     with progress.spinner:
@@ -134,7 +161,7 @@ def _check_and_download(config: Config, num_gpus: int | None, progress: Progress
     if advice:
         progress.report(advice)
     expand_home_in_model_paths(config)
-    return resolved
+    return resolved.with_fingerprint()
 
 
 def _place(config: Config, progress: Progress) -> Config:

@@ -69,5 +69,5 @@ def resolve_and_store(config: Config, single_machine: bool, download_weights: bo
     if download_weights:
         for checkpoint in resolved.checkpoints_to_fetch:
             checkpoint.fetch_weights()
-    store_resolved_config(config.application["args"], resolved)
+    store_resolved_config(config.application["args"], resolved.with_fingerprint())
     return has_spare_memory

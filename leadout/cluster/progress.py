@@ -20,9 +20,9 @@ class Progress:
     def elapsed_s(self) -> float:
         return time.monotonic() - self._started_at
 
-    def report(self, line: str) -> None:
-        """Print a line, unless it repeats the last one."""
-        if line != self._last_line:
+    def report(self, line: str, may_repeat: bool = False) -> None:
+        """Print a line. By default it is left out if it repeats the last one."""
+        if may_repeat or line != self._last_line:
             self._console.print(line)
         self._last_line = line
 

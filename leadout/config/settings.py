@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -38,6 +39,20 @@ class RouterSettings(BaseModel):
     failover_timeout_s: float = Field(default=120, gt=0, allow_inf_nan=False)
     cors_origins: list[str] = Field(default_factory=list)
     record: Recording | None = None
+    log_format: Literal["text", "json"] = "text"
+    otlp_traces_endpoint: str | None = None
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _complete_traces_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("it must be the URL of an OTLP/HTTP receiver, such as http://collector:4318")
+        if parts.path in ("", "/"):
+            return parts._replace(path="/v1/traces").geturl()
+        return url
 
     @field_validator("policy", mode="before")
     @classmethod

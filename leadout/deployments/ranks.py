@@ -50,7 +50,10 @@ class RankWorker:
         # These outlive a failure, so that rank 0 learns its cause before it finds the sockets closed.
         self._connection = connect(leader)
         self._group = _join_group(resolved, rank, locations, [self._connection])
-        ModelRunner.load(resolved, checkpoint, group=self._group).follow()
+        # Rank 0 has checked only its own node's files.
+        with resolved.unchanged_files(["weights" if is_target else "drafter"]):
+            runner = ModelRunner.load(resolved, checkpoint, group=self._group)
+        runner.follow()
 
 
 class Ranks:

@@ -62,6 +62,7 @@ class ModelFiles:
     target: Source | None
     drafter: Source | None
     chat_template: str | None  # the setting, which may be a path
+    reads_weights: bool = True  # which `load_format: dummy` does not
 
     @classmethod
     def from_settings(cls, settings: EngineSettings) -> "ModelFiles":
@@ -70,7 +71,9 @@ class ModelFiles:
         drafter = None
         if speculative and speculative.model and speculative.num_speculative_tokens:
             drafter = _local_source(speculative.model)
-        return cls(_local_source(settings.model), drafter, settings.chat_template)
+        return cls(
+            _local_source(settings.model), drafter, settings.chat_template, not settings.has_dummy_weights
+        )
 
     def fingerprint(self, parts: Sequence[Part] = ALL_PARTS) -> Fingerprint:
         """Hash the files. A large one is read once on each machine, until it changes."""
@@ -110,11 +113,12 @@ class ModelFiles:
         if part == "drafter":
             if self.drafter is None or self.drafter == self.target:
                 return []
-            return local_files(self.drafter, with_metadata=True, with_weights=True)
+            return local_files(self.drafter, with_metadata=True, with_weights=self.reads_weights)
 
         paths = []
         if self.target is not None:
-            paths = local_files(self.target, with_metadata=part == "metadata", with_weights=part == "weights")
+            with_weights = part == "weights" and self.reads_weights
+            paths = local_files(self.target, with_metadata=part == "metadata", with_weights=with_weights)
         template = self.chat_template
         if part == "metadata" and template and "{{" not in template and "{%" not in template:
             paths.append(Path(template).expanduser().absolute())

@@ -1,10 +1,14 @@
 """The engine's settings, once they are checked against the models and pinned to commits."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import QUANTIZATION_BITS, EngineSettings
+from leadout.engine.fingerprint import Fingerprint, ModelFiles, Part, summary_digest
 from leadout.engine.pairing import drafter_for
 from leadout.engine.request import NEUTRAL, Limits
 from leadout.engine.sampling_params import SamplingParams
@@ -24,6 +28,9 @@ class ResolvedConfig:
     target: Checkpoint
     drafter: Checkpoint | None  # None also for `ngram`, which has no weights
     limits: Limits
+    fingerprint: Fingerprint | None = (
+        None  # of the files on disk. Only a server, with its replicas, takes one
+    )
 
     @classmethod
     def resolve(cls, settings: EngineSettings) -> "ResolvedConfig":
@@ -42,9 +49,27 @@ class ResolvedConfig:
         )
         return cls(settings, target, drafter, limits)
 
+    def with_fingerprint(self) -> "ResolvedConfig":
+        """Return a copy that is pinned to the present contents of its local files, which this may read."""
+        return replace(self, fingerprint=self._files.fingerprint())
+
+    def require_files(self, parts: Sequence[Part]) -> None:
+        """Raise a StartupError if these parts of the models' files differ from the fingerprint."""
+        if self.fingerprint is not None:
+            self._files.require(self.fingerprint, parts)
+
+    def unchanged_files(self, parts: Sequence[Part]) -> AbstractContextManager[None]:
+        """Return a block to load in. It raises unless these parts match the fingerprint from start to end."""
+        if self.fingerprint is None:
+            return nullcontext()
+        return self._files.unchanged(self.fingerprint, parts)
+
     def matchers(self) -> MatcherPool:
         """Create a pool of grammar matchers for the target's vocabulary."""
-        return MatcherPool(self.target.source.folder(), self.limits.vocabulary, self.limits.end_tokens)
+        pool = MatcherPool(self.target.source.folder(), self.limits.vocabulary, self.limits.end_tokens)
+        if self.fingerprint is not None:
+            pool.copy_tokenizer()
+        return pool
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -84,16 +109,28 @@ class ResolvedConfig:
         """How many pages beyond a cached prefix must match too, for the target to reuse that prefix."""
         return self.draft_network.prefix_lookahead_pages if self.draft_network else 0
 
-    @property
-    def target_identity(self) -> tuple[Source, object]:
+    @cached_property
+    def target_identity(self) -> tuple[object, ...]:
         """A key that is equal for Targets that give the same text, so that one can finish another's reply."""
-        return self.target.source, (self.target.precision, self.settings.load_format)
+        contents = summary_digest(self.fingerprint or {}, ("metadata", "weights"))
+        return self.target.source, contents, self.target.precision
 
-    @property
+    @cached_property
     def pair_identity(self) -> tuple[object, ...]:
         """A key that a Target and a Drafter must share to work together. A rolling restart may change it."""
         drafter_source = self.drafter.source if self.drafter else None
-        return self.target.source, drafter_source, self.method, self.aux_layers, self.settings.load_format
+        contents = summary_digest(self.fingerprint or {})
+        return self.target.source, drafter_source, contents, self.method, self.aux_layers
+
+    @property
+    def _files(self) -> ModelFiles:
+        drafter_source = self.drafter.source if self.drafter else None
+        return ModelFiles(
+            self.target.source,
+            drafter_source,
+            self.settings.chat_template,
+            not self.settings.has_dummy_weights,
+        )
 
     def built_in_drafter_hint(self) -> str | None:
         """A start-up message for a target whose MTP head goes unused. It may download the weights."""

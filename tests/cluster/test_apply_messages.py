@@ -6,11 +6,13 @@ from unittest.mock import create_autospec
 
 import pytest
 
+from leadout.api.key_source import KeySource
+from leadout.api.keys import numbered_keys
 from leadout.cluster import apply
 from leadout.cluster.apply import ApplyCommand
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.endpoint import Endpoint
-from leadout.cluster.flags import ApiKeys
+from leadout.cluster.key_flags import GivenKeys
 from leadout.cluster.placement import place
 from leadout.errors import LeadoutError
 from tests.configs import make_config, make_node
@@ -50,7 +52,7 @@ def system(monkeypatch):
 def run_apply(keys=(), answer=False, dry_run=False, **changes):
     config = make_config(placement="inline", **changes)
     config.http_options["host"] = "0.0.0.0"
-    api_keys = ApiKeys(list(keys), from_flags=False)
+    api_keys = GivenKeys(KeySource(keys), from_flags=False)
     ApplyCommand("auto", api_keys, lambda: answer, dry_run, wait=True).run(config)
 
 
@@ -93,10 +95,10 @@ def test_the_warning_of_an_open_server_goes_only_when_a_key_has_taken_effect(sys
     assert system.keys == []
 
     run_apply(keys=["hush"])
-    assert system.keys == ["hush"]
+    assert system.keys == numbered_keys(["hush"])
     system.application.reload_api_keys.assert_called_once()
     run_apply()
-    assert system.keys == ["hush"]
+    assert system.keys == numbered_keys(["hush"])
     output = capsys.readouterr()
     assert "API keys: 1 added, 0 revoked." in output.out
     assert "hush" not in output.out
@@ -104,11 +106,11 @@ def test_the_warning_of_an_open_server_goes_only_when_a_key_has_taken_effect(sys
 
 
 def test_a_key_is_revoked_only_if_that_is_agreed_to(system):
-    system.keys = ["old"]
+    system.keys = numbered_keys(["old"])
     with pytest.raises(LeadoutError, match="Nothing was changed"):
         run_apply(keys=["new"], answer=False)
-    assert system.keys == ["old"]
+    assert system.keys == numbered_keys(["old"])
     system.application.submit.assert_not_called()
 
     run_apply(keys=["new"], answer=True)
-    assert system.keys == ["new"]
+    assert system.keys == numbered_keys(["new"])

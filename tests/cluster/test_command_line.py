@@ -11,10 +11,12 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from leadout.api.keys import numbered_keys
 from leadout.cli import app, main
 from leadout.cluster import foreground
 from leadout.cluster.endpoint import Endpoint
-from leadout.cluster.flags import ApiKeys, engine_flag_types
+from leadout.cluster.flags import engine_flag_types
+from leadout.cluster.key_flags import GivenKeys
 from leadout.config import Config
 from leadout.config.settings import ARGS
 from leadout.errors import LeadoutError
@@ -34,7 +36,7 @@ def serve(monkeypatch):
     def record(config, address, num_gpus, api_keys):
         started.config = config
         started.settings = config.settings
-        started.api_keys = api_keys
+        started.api_keys = api_keys.keys
 
     def run(command_line):
         result = CliRunner().invoke(app, ["serve", *shlex.split(command_line)], catch_exceptions=False)
@@ -150,7 +152,7 @@ def test_a_mistake_stops_start_up_with_one_line_before_ray_starts(monkeypatch, c
 )
 def test_every_key_that_is_given_is_kept(serve, monkeypatch, command_line, keys):
     monkeypatch.setenv("LEADOUT_API_KEY", "from-the-environment")
-    assert serve(command_line).api_keys == keys
+    assert serve(command_line).api_keys == numbered_keys(keys)
 
 
 @pytest.mark.parametrize(
@@ -165,12 +167,12 @@ def test_every_key_that_is_given_is_kept(serve, monkeypatch, command_line, keys)
 )
 def test_the_keys_that_apply_leaves_a_server_with(monkeypatch, old, variable, flags, new):
     monkeypatch.setenv("LEADOUT_API_KEY", variable)
-    assert ApiKeys.from_command_line(flags).replacing(old) == new
+    assert GivenKeys.from_command_line(flags).replacing(numbered_keys(old)) == numbered_keys(new)
 
 
 def test_the_curl_line_reads_the_key_from_a_private_file_that_goes_with_the_server():
     endpoint = Endpoint("127.0.0.1", 8000, "", reachable=True)
-    with foreground.example_curl_command(Config.parse({"model": "m"}), endpoint, ["hush"]) as line:
+    with foreground.example_curl_command(Config.parse({"model": "m"}), endpoint, "hush") as line:
         assert "hush" not in line
         *_, flag, header = shlex.split(line)
         header_file = Path(header.removeprefix("@"))

@@ -34,5 +34,5 @@ def test_a_gpu_is_measured_only_if_the_replicas_will_use_it(
     ("host", "keys", "warned"), [("0.0.0.0", [], True), ("0.0.0.0", ["k"], False), ("127.0.0.1", [], False)]
 )
 def test_listening_beyond_loopback_with_no_key_gets_a_warning(capsys, host, keys, warned):
-    warn_if_open(Config.load(None, {}, {"host": host}), keys)
+    warn_if_open(host, keys)
     assert ("no API key" in capsys.readouterr().err) == warned

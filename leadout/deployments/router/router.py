@@ -1,7 +1,6 @@
 """The Router deployment: the HTTP API behind Serve, with a dispatcher as its backend."""
 
 import asyncio
-import os
 from typing import Any
 
 from fastapi import FastAPI
@@ -9,7 +8,6 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.api.access import Access
-from leadout.api.keys import numbered_keys
 from leadout.api.metrics import Counts
 from leadout.api.routes import build_api
 from leadout.api.service import ApiService
@@ -19,7 +17,6 @@ from leadout.deployments.router.dispatch import Dispatcher
 from leadout.deployments.router.overview import Overview
 from leadout.deployments.router.serve_transport import ServeTransport
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.machine import API_KEY
 
 _PUBLISH_PERIOD_S = 1.0
 _ABORT_MARGIN_S = 2.0  # before a draining Router is killed, for an error to reach each client
@@ -32,9 +29,8 @@ class Router:
         self, resolved: ResolvedConfig, targets: DeploymentHandle, drafters: DeploymentHandle | None
     ) -> None:
         prepare_process()
-        key = os.environ.get(API_KEY)
         router_id = serve.get_replica_context().replica_id.unique_id
-        self.access = Access(numbered_keys([key] if key else []))
+        self.access = Access()  # `cluster/app.py` gives it the keys before it serves
         self._resolved = resolved
         self._overview = Overview(targets, drafters)
         self._dispatcher = Dispatcher(resolved, ServeTransport(targets), router_id)
@@ -49,6 +45,7 @@ class Router:
 
     async def __del__(self) -> None:
         await self._overview.publish_counts(self._service.metrics.counts())
+        await asyncio.to_thread(self._service.tracer.flush)
 
     async def reconfigure(self, user_config: Any) -> None:
         """Apply the live settings. Serve calls this at the start, and whenever they change."""
@@ -56,6 +53,8 @@ class Router:
         self._dispatcher.configure(settings)
         self.access.origins = settings.cors_origins
         self._service.recorder.settings = settings.record
+        self._service.request_log.format = settings.log_format
+        self._service.tracer.set_endpoint(settings.otlp_traces_endpoint)
 
     async def check_health(self) -> None:
         """Fail Serve's health check if a background task has crashed."""
