@@ -8,7 +8,7 @@ from statistics import fmean
 from benchmarks.serving import make_prompt, send_requests, serving
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.tools.bench.figures import busy_time
+from leadout.tools.bench.measurements import busy_time
 from leadout.tools.bench.servers import Arm
 from leadout.tools.bench.workloads import built_in
 

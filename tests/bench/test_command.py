@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from leadout.errors import LeadoutError
 from leadout.tools.bench.command import bench
 
-ONE_CELL = ["--workload", "code", "--max-tokens", "7"]
+ONE_CELL = ["--workload", "code", "--max-tokens", "7", "--repeats", "2"]
 LAUNCH = "import typer; from leadout.tools.bench.command import bench; typer.run(bench)"
 
 
@@ -44,7 +44,7 @@ def block_sizes(server):
 
 
 def test_the_default_run_compares_four_arms_on_every_kind(serve, run):
-    result = run(serve().url)
+    result = run(serve().url, "--time-limit", "0")
     assert not result.error
     assert result.report["format_version"] == 1
     assert result.report["arms"] == ["bypass", "block 3", "block 8", "auto"]
@@ -52,15 +52,16 @@ def test_the_default_run_compares_four_arms_on_every_kind(serve, run):
     assert cells == [("code", 1), ("math", 1), ("chat", 1), ("prose", 1), ("editing", 1), ("mix", 4)]
     assert len(result.report["verdicts"]) == 6
     assert "Texts are equal in all 54 comparisons." in result.output
-    assert "user_config:" in result.output
+    assert result.output.count("not enough data") == 6
+    assert "user_config:" not in result.output
 
 
 def test_arms_alternate_on_the_same_requests_and_share_no_cache(serve, run):
     server = serve()
-    run(server.url, *ONE_CELL, "--block-sizes", "2")
+    run(server.url, *ONE_CELL, "--block-sizes", "2", "--requests", "2", "--repeats", "1")
     warm_up = [0, 2, None]
-    forwards = [0, 2, None]
-    backwards = [None, 2, 0]
+    forwards = [0, None, 2]
+    backwards = [2, None, 0]
     assert block_sizes(server) == warm_up + forwards + backwards
     sent = [(body["messages"][0]["content"], body["seed"]) for body in server.bodies[3:]]
     assert sent == [sent[0]] * 3 + [sent[3]] * 3
@@ -157,7 +158,7 @@ def test_other_peoples_text_stays_text(serve, run, tmp_path):
     records = [{"category": name, "turns": [turn]} for turn in ("hello", "REFUSE <img src=x>[/i]\x1b[2J")]
     (tmp_path / "odd.jsonl").write_text("\n".join(map(json.dumps, records)))
     result = run(serve().url, "--prompts", "odd.jsonl", "--repeats", "1", "--block-sizes", "2", plots=True)
-    assert f"{name}: a drafter is" in result.output
+    assert f"{name}, 1 stream: not enough data" in result.output
     assert "<img src=x>[/i]" in result.output
     assert "\x1b[2J" not in result.output
     page = (tmp_path / "leadout-bench.html").read_text(encoding="utf-8")
@@ -214,7 +215,12 @@ def test_ctrl_c_keeps_the_results_so_far(serve, tmp_path):
     assert b"Interrupted" in output
     report = json.loads((tmp_path / "report.json").read_text())
     rows = [(row["arm"], row["succeeded"], row["failed"], bool(row["speedup"])) for row in report["rows"]]
-    assert rows == [("bypass", 2, 0, True), ("block 3", 2, 0, True), ("block 8", 1, 0, False)]
+    assert rows == [
+        ("bypass", 1, 0, True),
+        ("block 3", 1, 0, True),
+        ("block 8", 2, 0, True),
+        ("auto", 1, 0, True),
+    ]
     assert not report["complete"]
     assert (tmp_path / "report.html").exists()
 

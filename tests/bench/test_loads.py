@@ -4,7 +4,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from leadout.tools.bench.loads import Poisson, Streams, Swing
+from leadout.tools.bench.loads import Poisson, Streams, Swing, split_into_turns
 
 
 def concurrency_by_request(load, count):
@@ -50,3 +50,13 @@ def test_arrivals_do_not_wait_for_replies():
 
     asyncio.run(Poisson(1000).drive(send, 5, seed=0))
     assert sorted(finished) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("load", "count", "sizes"),
+    [(Streams(1), 3, [1, 1, 1]), (Streams(4), 31, [31]), (Streams(2), 17, [8, 9]), (Poisson(1), 40, [40])],
+)
+def test_a_measurement_is_cut_into_turns_that_keep_its_load(load, count, sizes):
+    turns = split_into_turns(load, count)
+    assert list(map(len, turns)) == sizes
+    assert [index for turn in turns for index in turn] == list(range(count))

@@ -1,5 +1,6 @@
 """Figures and advice, from results whose times are made up."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout.tools.bench.client import RequestResult
-from leadout.tools.bench.figures import Figure, busy_time
+from leadout.tools.bench.figures import Figure
 from leadout.tools.bench.loads import Streams, Swing
+from leadout.tools.bench.measurements import Cell, Measurement, busy_time
 from leadout.tools.bench.prediction import (
     Costs,
     expected_tokens_per_step,
@@ -18,13 +20,14 @@ from leadout.tools.bench.prediction import (
     predicted_speedup,
 )
 from leadout.tools.bench.report import BenchReport, build_report
-from leadout.tools.bench.runner import BenchRun, BenchSettings, Cell, Measurement
+from leadout.tools.bench.runner import BenchRun, BenchSettings
 from leadout.tools.bench.servers import Arm, Server
-from leadout.tools.bench.tables import format_figure, format_policy_yaml
+from leadout.tools.bench.tables import format_figure, format_policy_yaml, list_conclusions
 from leadout.tools.bench.workloads import built_in
+from tests.stored_formats import assert_opens_whole
 
 SERVER = Server(name="server", url="http://127.0.0.1")
-ARMS = [Arm("bypass", SERVER, 0), Arm("block 3", SERVER, 3), Arm("block 8", SERVER, 8)]
+ARMS = [Arm("bypass", SERVER, 0), Arm("block 3", SERVER, 3), Arm("block 8", SERVER, 8), Arm("auto", SERVER)]
 seeded = settings(derandomize=True, deadline=None)
 
 
@@ -41,15 +44,21 @@ def report_of(results_by_load, **options):
         cell = Cell(built_in("code"), load)
         for arm, repeats in zip(ARMS, arms, strict=False):
             for repeat, results in enumerate(repeats):
-                measurements.append(Measurement(cell, arm, repeat, dict(enumerate(results)), complete=True))
+                turns = [range(len(results))]
+                measurements.append(
+                    Measurement(cell, arm, repeat, dict(enumerate(results)), turns, complete=True)
+                )
     return build_report(BenchRun([SERVER], [], BenchSettings(**options), ARMS, measurements, complete=True))
 
 
-def sweep(latencies, **options):
-    """A report with one request in each arm. `latencies` has each arm's, for each stream count."""
-    results_by_load = {
-        Streams(streams): [[[result(latency)]] for latency in by_arm] for streams, by_arm in latencies.items()
-    }
+def sweep(latencies, repeats=1, noise=0.0, **options):
+    """A report with one request in each measurement. `latencies` has each arm's, for each stream count."""
+    rng = random.Random(0)
+
+    def measure(latency):
+        return [[result(latency * rng.lognormvariate(0, noise))] for _ in range(repeats)]
+
+    results_by_load = {Streams(streams): list(map(measure, by_arm)) for streams, by_arm in latencies.items()}
     return report_of(results_by_load, **options)
 
 
@@ -58,9 +67,9 @@ def test_figures_pool_the_repeats_and_keep_their_range():
     assert bypass.tokens_per_second == Figure(value=3, low=21 / 8, high=3.5)
     assert bypass.decode_tokens_per_second.value == pytest.approx(40 / 12)
     assert (bypass.latency_median.value, bypass.latency_p95.value) == pytest.approx((7, 7.9))
-    assert dict(block.speedup) == pytest.approx({"value": 14 / 5, "low": 2, "high": 4})
+    assert (block.speedup.value, block.speedup.low, block.speedup.high) == pytest.approx((14 / 5, 2, 4))
     assert block.decode_speedup.value == pytest.approx(4)
-    assert format_figure(block.speedup, "x") == "2.80x ±36%"
+    assert format_figure(bypass.tokens_per_second) == "3.00 ±15%"
 
 
 def test_a_failure_enters_no_figure_and_voids_its_comparison():
@@ -76,18 +85,58 @@ def test_a_swing_is_judged_on_mean_latency():
     assert block.speedup.value == 1.5
 
 
-@pytest.mark.parametrize(("bypass_latency", "worth_running"), [(13.1, True), (12.9, False)])
-def test_a_drafter_is_worth_running_from_1_3(bypass_latency, worth_running):
-    (verdict,) = sweep({1: (bypass_latency, 11, 10), 8: (10, 12, 14)}).verdicts
-    assert (verdict.worth_running, verdict.arm, verdict.load) == (worth_running, "block 8", Streams(1))
-    assert verdict.pays_at == ([Streams(1)] if worth_running else [])
+@pytest.mark.parametrize(
+    ("bypass_latency", "repeats", "outcome"),
+    [
+        (16, 8, "worth running"),
+        (11, 8, "not worth running"),
+        (13, 8, "not enough data"),
+        (30, 2, "not enough data"),
+    ],
+)
+def test_the_verdict_is_the_policys_and_needs_an_interval_clear_of_1_3(bypass_latency, repeats, outcome):
+    report = sweep({1: (bypass_latency, 3, 3, 10), 8: (10, 12, 14, 10)}, repeats, noise=0.05)
+    assert report.cell_verdicts[0].outcome == outcome
+    (verdict,) = report.verdicts
+    assert (verdict.arm, verdict.load) == ("auto", Streams(1))
+    assert verdict.worth_running == (outcome == "worth running")
+    assert verdict.pays_at == ([Streams(1)] if verdict.worth_running else [])
+    assert (Streams(1) in verdict.unsettled_at) == (outcome == "not enough data")
 
 
-def test_the_policy_takes_the_best_size_at_each_depth():
-    report = sweep({8: (5, 6, 7), 1: (5, 3, 2), 2: (5, 3, 4), 4: (5, 4, 6)})
+def test_an_open_verdict_says_how_much_more_it_takes_and_that_is_enough():
+    latencies = {1: (14.5, 10, 10, 10)}
+    report = sweep(latencies, repeats=4, noise=0.1)
+    more = report.cell_verdicts[0].more_repeats
+    assert f"takes about {more} more repeat" in list_conclusions(report)[0]
+    assert sweep(latencies, repeats=4 * (4 + more), noise=0.1).cell_verdicts[0].outcome == "worth running"
+
+
+BEATS_AUTO = {1: (10, 6, 4, 5), 2: (10, 6, 8, 6), 4: (10, 8, 12, 8), 8: (10, 12, 14, 10)}
+
+
+def test_a_table_is_suggested_where_it_beats_the_policy():
+    report = sweep(BEATS_AUTO, repeats=8, noise=0.01)
     table = [{"max_depth": 1, "block_size": 8}, {"max_depth": 4, "block_size": 3}]
     assert yaml.safe_load(format_policy_yaml(report)) == {"user_config": {"policy": "table", "table": table}}
-    assert yaml.safe_load(format_policy_yaml(sweep({1: (5, 6, 7)}))) == {"user_config": {"policy": "off"}}
+    assert [(gain.load, gain.arm) for gain in report.gains] == [(Streams(1), "block 8")]
+    useless = sweep({1: (5, 6, 7, 6), 2: (5, 6, 7, 5)}, repeats=8, noise=0.01)
+    assert yaml.safe_load(format_policy_yaml(useless)) == {"user_config": {"policy": "off"}}
+
+
+@pytest.mark.parametrize(
+    ("latencies", "repeats"),
+    [
+        pytest.param(BEATS_AUTO, 2, id="too few turns"),
+        pytest.param(BEATS_AUTO | {1: (10, 6, 5, 5)}, 8, id="no gain"),
+        pytest.param(BEATS_AUTO | {4: (10, 8, 12, 7)}, 8, id="a loss at one load"),
+        pytest.param({streams: BEATS_AUTO[streams] for streams in (1, 2, 4)}, 8, id="drafting still pays"),
+        pytest.param({streams: BEATS_AUTO[streams] for streams in (1, 8)}, 8, id="a gap"),
+        pytest.param({2: BEATS_AUTO[1], 4: BEATS_AUTO[8]}, 8, id="no single stream"),
+    ],
+)
+def test_no_table_is_suggested_that_was_not_shown_to_be_better(latencies, repeats):
+    assert sweep(latencies, repeats, noise=0.01).policy_table is None
 
 
 def test_capacity_is_the_highest_load_within_the_goal():
@@ -120,4 +169,4 @@ def test_pass_times_are_interpolated_and_extrapolated():
 
 def test_a_report_from_release_0_1_0_survives_a_round_trip():
     stored = (Path(__file__).with_name("samples") / "bench_report.json").read_text()
-    assert BenchReport.model_validate_json(stored).model_dump_json(indent=1) + "\n" == stored
+    assert_opens_whole(BenchReport.model_validate_json(stored), stored)

@@ -1,18 +1,38 @@
 """What the figures mean for an operator: verdicts, a policy table and capacity."""
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping
+from itertools import pairwise
 from statistics import geometric_mean
+from typing import Literal
 
 from pydantic import BaseModel
 
-from leadout.tools.bench.figures import ResultRow
+from leadout.tools.bench.figures import Ratio, ResultRow
+from leadout.tools.bench.intervals import ERROR_RATE
 from leadout.tools.bench.loads import Load, Poisson, Streams, Swing
+from leadout.tools.bench.runner import WORTHWHILE_SPEEDUP
 
-WORTHWHILE_SPEEDUP = 1.3
+_TOLERATED_SPEEDUP = (
+    0.97  # a suggested table must be shown to keep this much of the policy's speed everywhere
+)
+
+
+class CellVerdict(BaseModel):
+    """Whether the server's own policy makes its drafter worth running, for one workload under one load."""
+
+    workload: str
+    load: Load
+    outcome: Literal["worth running", "not worth running", "not enough data"]
+    speedup: Ratio
+    # About what it would take to settle. Both are None if it is settled, or too near the line ever to be.
+    more_repeats: int | None = None
+    more_seconds: float | None = None
 
 
 class Verdict(BaseModel):
-    """The best that drafting did for a workload, and the loads at which it paid."""
+    """The best that the server's own policy did for a workload, and the loads where it was shown to pay."""
 
     workload: str
     worth_running: bool
@@ -20,6 +40,16 @@ class Verdict(BaseModel):
     arm: str
     load: Load
     pays_at: list[Load]
+    unsettled_at: list[Load] = []
+
+
+class Gain(BaseModel):
+    """A cell in which a fixed block size, or bypass, was shown to be faster than the server's own policy."""
+
+    workload: str
+    load: Load
+    arm: str
+    speedup: Ratio  # over the policy
 
 
 class PolicyRow(BaseModel):
@@ -37,46 +67,111 @@ class Capacity(BaseModel):
     load: Load | None
 
 
-def judge_workloads(rows: list[ResultRow], drafting_arms: set[str]) -> list[Verdict]:
-    """A verdict for each workload in which a drafting arm could be compared with the baseline."""
-    by_workload: dict[str, list[tuple[float, ResultRow]]] = defaultdict(list)
-    for row in rows:
-        if row.arm in drafting_arms and row.speedup:
-            by_workload[row.workload].append((row.speedup.value, row))
+def judge_cells(policy_rows: list[ResultRow], seconds: Mapping[tuple[str, Load], float]) -> list[CellVerdict]:
+    """A verdict for each cell in which the policy could be compared with bypass.
+
+    `seconds` is the time that each cell has taken, by its workload and load.
+    """
     verdicts = []
-    for workload, results in by_workload.items():
-        best_speedup, best_row = max(results, key=lambda result: result[0])
-        paying_loads = [row.load for speedup, row in results if speedup >= WORTHWHILE_SPEEDUP]
+    for row in policy_rows:
+        if row.speedup is None:
+            continue
+        verdict = CellVerdict(
+            workload=row.workload, load=row.load, outcome="not enough data", speedup=row.speedup
+        )
+        estimate = row.speedup.estimate
+        error_rate = row.speedup.error_rate or ERROR_RATE
+        side = estimate.side_of(WORTHWHILE_SPEEDUP, error_rate)
+        if side > 0:
+            verdict.outcome = "worth running"
+        elif side < 0:
+            verdict.outcome = "not worth running"
+        else:
+            pairs_needed = estimate.pairs_needed(WORTHWHILE_SPEEDUP, error_rate)
+            if pairs_needed is not None:
+                verdict.more_repeats = math.ceil(
+                    row.repeats * (pairs_needed - estimate.pairs) / estimate.pairs
+                )
+                verdict.more_seconds = verdict.more_repeats * seconds[row.workload, row.load] / row.repeats
+        verdicts.append(verdict)
+    return verdicts
+
+
+def judge_workloads(cell_verdicts: list[CellVerdict], policy_arm: str) -> list[Verdict]:
+    """Sum up the cells' verdicts for each workload."""
+    by_workload: dict[str, list[CellVerdict]] = defaultdict(list)
+    for cell in cell_verdicts:
+        by_workload[cell.workload].append(cell)
+    verdicts = []
+    for workload, cells in by_workload.items():
+        paying = [cell for cell in cells if cell.outcome == "worth running"]
+        best = max(paying or cells, key=lambda cell: cell.speedup.value)
         verdict = Verdict(
             workload=workload,
-            worth_running=bool(paying_loads),
-            speedup=best_speedup,
-            arm=best_row.arm,
-            load=best_row.load,
-            pays_at=list(dict.fromkeys(paying_loads)),
+            worth_running=bool(paying),
+            speedup=best.speedup.value,
+            arm=policy_arm,
+            load=best.load,
+            pays_at=[cell.load for cell in paying],
+            unsettled_at=[cell.load for cell in cells if cell.outcome == "not enough data"],
         )
         verdicts.append(verdict)
     return verdicts
 
 
-def suggest_policy_table(rows: list[ResultRow]) -> list[PolicyRow] | None:
-    """The fastest fixed block size at each stream count. Empty if bypass always won, None if none ran."""
-    # By stream count and then by block size, with a speed-up for each workload.
-    speedups: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+def find_gains(rows: list[ResultRow], policy_arm: str) -> list[Gain]:
+    """In each cell, the fastest fixed block size that is shown to beat the policy, if there is one."""
+    rivals = [row for row in rows if row.block_size is not None and policy_arm in row.speedup_over]
+    gains: dict[tuple[str, Load], Gain] = {}
+    for row in sorted(rivals, key=lambda row: row.speedup_over[policy_arm].value):
+        speedup = row.speedup_over[policy_arm]
+        # Among many comparisons some win by luck, so they share the error rate.
+        error_rate = (speedup.error_rate or ERROR_RATE) / len(rivals)
+        if speedup.estimate.side_of(1.0, error_rate) > 0:
+            gain = Gain(workload=row.workload, load=row.load, arm=row.arm, speedup=speedup)
+            gains[row.workload, row.load] = gain
+    return list(gains.values())
+
+
+def suggest_policy_table(rows: list[ResultRow], gains: list[Gain], policy_arm: str) -> list[PolicyRow] | None:
+    """A table that is shown to beat the policy, or None. An empty one means bypass at every load.
+
+    A table replaces the policy at every queue depth. So the stream counts must leave no gap, from 1 up to one
+    where bypass is best, and the table must gain at one of them and lose at none.
+    """
+    # By stream count and then by block size, with a row for each workload.
+    measured: dict[int, dict[int, list[ResultRow]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        if row.block_size and row.speedup and row.speedup.value and isinstance(row.load, Streams):
-            speedups[row.load.streams][row.block_size].append(row.speedup.value)
-    if not speedups:
+        if row.block_size is not None and policy_arm in row.speedup_over and isinstance(row.load, Streams):
+            measured[row.load.streams][row.block_size].append(row)
+    stream_counts = sorted(measured)
+    if len(stream_counts) < 2 or stream_counts[0] != 1:
         return None
+    if any(higher > 2 * lower for lower, higher in pairwise(stream_counts)):
+        return None
+
     table: list[PolicyRow] = []
-    for streams, by_block_size in sorted(speedups.items()):
-        means = {0: 1.0} | {size: geometric_mean(values) for size, values in by_block_size.items()}
+    chosen_rows = []
+    for streams in stream_counts:
+        means = {
+            size: geometric_mean(row.speedup_over[policy_arm].value for row in size_rows)
+            for size, size_rows in measured[streams].items()
+        }
         best_size = max(means, key=means.__getitem__)
+        chosen_rows += measured[streams][best_size]
         if table and table[-1].block_size == best_size:
             table.pop()  # the new row covers its depths too
         table.append(PolicyRow(max_depth=streams, block_size=best_size))
-    if table[-1].block_size == 0:
-        table.pop()  # beyond its last row a table bypasses anyway
+    if table.pop().block_size != 0:  # beyond its last row a table bypasses
+        return None
+
+    gaining = {(gain.workload, gain.load, gain.arm) for gain in gains}
+    if not any((row.workload, row.load, row.arm) in gaining for row in chosen_rows):
+        return None
+    for row in chosen_rows:
+        speedup = row.speedup_over[policy_arm]
+        if speedup.estimate.side_of(_TOLERATED_SPEEDUP, speedup.error_rate or ERROR_RATE) <= 0:
+            return None
     return table
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from leadout.tools.bench.runner import BenchRun
 
 EXIT_INTERRUPTED = 130
+_DEFAULT_REPEATS = 2
+_DEFAULT_TIME_LIMIT_S = 600
 
 
 def _option(panel: str, help: str, *names: str, **limits: Any) -> Any:
@@ -58,7 +60,13 @@ def bench(
     requests: Annotated[
         int | None, _option("Load", "Requests in each measurement; at least one a stream.", min=1)
     ] = None,
-    repeats: Annotated[int, _option("Load", "Measurements of each arm in each cell.", min=1)] = 2,
+    repeats: Annotated[
+        int | None, _option("Load", "Measurements of each arm in each cell. By default until settled.", min=1)
+    ] = None,
+    time_limit: Annotated[
+        float | None,
+        _option("Load", "Seconds for settling verdicts. By default 600 without --repeats.", min=0),
+    ] = None,
     warm_up: Annotated[bool, _option("Load", "Send each arm one unmeasured request first.")] = True,
     timeout: Annotated[float, _option("Load", "Seconds before a request has failed.", min=0.001)] = 600,
     latency_goal: Annotated[
@@ -78,10 +86,13 @@ def bench(
         raise LeadoutError("--sample takes prompts from a file; give one with --prompts")
     check_output_paths([json, html], prompts)
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "ignore_eos": ignore_eos or None}
+    if repeats is None and time_limit is None:
+        time_limit = _DEFAULT_TIME_LIMIT_S
     settings = BenchSettings(
         block_sizes=parse_numbers("--block-sizes", block_sizes, int, allow_zero=True) or None,
         requests=requests,
-        repeats=repeats,
+        repeats=repeats or _DEFAULT_REPEATS,
+        time_limit=time_limit,
         seed=seed,
         warm_up=warm_up,
         timeout=timeout,

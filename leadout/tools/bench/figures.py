@@ -1,7 +1,7 @@
 """Turns measurements into one row of figures for each cell and arm."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, zip_longest
 from statistics import fmean
@@ -10,9 +10,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from leadout.tools.bench.client import RequestResult
+from leadout.tools.bench.intervals import Estimate, estimate_ratio
 from leadout.tools.bench.loads import Load, Streams
+from leadout.tools.bench.measurements import Cell, Measurement, Rate, busy_time, decode_rate, paired_turns
 from leadout.tools.bench.prediction import per_token_acceptance, predicted_speedup
-from leadout.tools.bench.runner import BenchRun, Cell, Measurement
+from leadout.tools.bench.runner import BenchRun
 
 # The successful requests of each repeat. Their clocks are not comparable from one repeat to the next.
 Repeats = Sequence[Sequence[RequestResult]]
@@ -25,6 +27,19 @@ class Figure(BaseModel):
     value: float
     low: float
     high: float
+
+
+class Ratio(Figure):
+    """One arm's rate over another's, with a confidence interval if they ran more than one turn."""
+
+    interval: tuple[float, float] | None = None
+    error_rate: float | None = None  # of the interval
+    pairs: int = 0  # of turns
+    standard_error: float | None = None  # of the value's logarithm
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.value, self.pairs, self.standard_error)
 
 
 class ResultRow(BaseModel):
@@ -48,21 +63,10 @@ class ResultRow(BaseModel):
     tokens_per_step: Figure | None
     acceptance: Figure | None
     acceptance_by_position: list[Figure | None]
-    speedup: Figure | None
-    decode_speedup: Figure | None
+    speedup: Ratio | None
+    decode_speedup: Ratio | None
     predicted_decode_speedup: float | None
-    speedup_over: dict[str, Figure]
-
-
-def busy_time(results: Iterable[RequestResult]) -> float:
-    """The time during which any of these requests was in flight. Wall time would count failed ones too."""
-    total = 0.0
-    covered_to = 0.0
-    for result in sorted(results, key=lambda result: result.started):
-        end = max(covered_to, result.started + result.latency)
-        total += end - max(covered_to, result.started)
-        covered_to = end
-    return total
+    speedup_over: dict[str, Ratio]
 
 
 def tokens_per_second(repeats: Repeats) -> float | None:
@@ -71,8 +75,7 @@ def tokens_per_second(repeats: Repeats) -> float | None:
 
 def decode_tokens_per_second(repeats: Repeats) -> float | None:
     """The rate at which one stream gets the tokens after its first."""
-    timed = [(result.tokens - 1, result.decode_time) for result in chain(*repeats) if result.decode_time]
-    return _ratio(sum(tokens for tokens, _ in timed), sum(seconds for _, seconds in timed))
+    return _ratio(*decode_rate(list(chain(*repeats))))
 
 
 def latency_mean(repeats: Repeats) -> float | None:
@@ -132,7 +135,8 @@ def _summarize_arm(run: BenchRun, own: list[Measurement], arms: dict[str, list[M
         result.error for measurement in own for result in measurement.results.values() if result.error
     )
     baseline = arms.get(run.arms[0].name, [])
-    speedups = {name: _speedup(cell.load, own, other) for name, other in arms.items()}
+    error_rate = run.error_rate(cell)
+    speedups = {name: _paired_ratio(cell.speed, own, other, error_rate) for name, other in arms.items()}
     accepted = _figure(acceptance, repeats)
     predicted = None
     if accepted and arm.block_size and arm.server.costs and isinstance(cell.load, Streams):
@@ -161,40 +165,40 @@ def _summarize_arm(run: BenchRun, own: list[Measurement], arms: dict[str, list[M
         acceptance=accepted,
         acceptance_by_position=[_figure(partial(acceptance_at, position), repeats) for position in positions],
         speedup=speedups.get(run.arms[0].name),
-        decode_speedup=_paired_ratio(decode_tokens_per_second, own, baseline),
+        decode_speedup=_paired_ratio(decode_rate, own, baseline, error_rate),
         predicted_decode_speedup=predicted,
         speedup_over={name: figure for name, figure in speedups.items() if figure and name != arm.name},
     )
 
 
-def _speedup(load: Load, own: list[Measurement], other: list[Measurement]) -> Figure | None:
-    """How many times as fast `own` is as `other`: in throughput for streams, and else in mean latency."""
-    if isinstance(load, Streams):
-        return _paired_ratio(tokens_per_second, own, other)
-    return _paired_ratio(latency_mean, other, own)
-
-
 def _paired_ratio(
-    metric: Metric, numerator: list[Measurement], denominator: list[Measurement]
-) -> Figure | None:
-    """The ratio of two arms' metric, over only the repeats in which both served the very same requests."""
-    tops = []
-    bottoms = []
-    for top, bottom in zip(numerator, denominator, strict=False):
-        if top.complete and bottom.complete and top.succeeded.keys() == bottom.succeeded.keys():
-            tops.append(list(top.succeeded.values()))
-            bottoms.append(list(bottom.succeeded.values()))
-    by_repeat = [_ratio(metric([top]), metric([bottom])) for top, bottom in zip(tops, bottoms, strict=True)]
-    return _with_range(_ratio(metric(tops), metric(bottoms)), by_repeat)
+    rate: Rate, own: list[Measurement], other: list[Measurement], error_rate: float
+) -> Ratio | None:
+    """One arm's rate over another's, in only the turns in which both served the very same requests."""
+    estimate = estimate_ratio(paired_turns(rate, own, other))
+    if estimate is None:
+        return None
+    values = [estimate.value]
+    for ours, theirs in zip(own, other, strict=False):
+        in_repeat = estimate_ratio(paired_turns(rate, [ours], [theirs]))
+        if in_repeat:
+            values.append(in_repeat.value)
+    return Ratio(
+        value=estimate.value,
+        low=min(values),
+        high=max(values),
+        interval=estimate.interval(error_rate) if own is not other else None,
+        error_rate=error_rate,
+        pairs=estimate.pairs,
+        standard_error=estimate.standard_error,
+    )
 
 
 def _figure(metric: Metric, repeats: Repeats) -> Figure | None:
-    return _with_range(metric(repeats), [metric([results]) for results in repeats])
-
-
-def _with_range(pooled: float | None, by_repeat: Iterable[float | None]) -> Figure | None:
+    pooled = metric(repeats)
     if pooled is None:
         return None
+    by_repeat = [metric([results]) for results in repeats]
     values = [pooled, *(value for value in by_repeat if value is not None)]
     return Figure(value=pooled, low=min(values), high=max(values))
 

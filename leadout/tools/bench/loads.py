@@ -8,10 +8,12 @@ import asyncio
 import random
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 Send = Callable[[int], Coroutine[None, None, None]]
 DEFAULT_ARRIVALS = 16
+# A turn of several streams ends with some of them idle, so it must be long enough for that to matter little.
+_MIN_TURN_REQUESTS_PER_STREAM = 4
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,17 @@ class Swing:
 
 
 Load = Streams | Poisson | Swing
+
+
+def split_into_turns(load: Load, count: int) -> list[range]:
+    """Divide a measurement's requests into the shortest turns that still put `load` on the server."""
+    num_turns = 1
+    if load == Streams(1):
+        num_turns = count
+    elif isinstance(load, Streams):
+        num_turns = max(count // (_MIN_TURN_REQUESTS_PER_STREAM * load.streams), 1)
+    bounds = [count * turn // num_turns for turn in range(num_turns + 1)]
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
 async def _send_in_streams(send: Send, indices: Iterable[int], streams: int) -> None:

@@ -3,7 +3,7 @@
 from leadout.errors import LeadoutError
 from leadout.tools.arguments import parse_numbers
 from leadout.tools.bench.loads import Load, Poisson, Streams, Swing
-from leadout.tools.bench.runner import Cell
+from leadout.tools.bench.measurements import Cell
 from leadout.tools.bench.servers import Server
 from leadout.tools.bench.workloads import Workload, built_in
 

@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Plot
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from leadout.tools.bench.advice import WORTHWHILE_SPEEDUP
-from leadout.tools.bench.figures import Figure, ResultRow
+from leadout.tools.bench.figures import Figure, Ratio, ResultRow
 from leadout.tools.bench.report import BenchReport
+from leadout.tools.bench.runner import WORTHWHILE_SPEEDUP
 from leadout.tools.bench.tables import build_tables, format_policy_yaml, list_conclusions, list_problems
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, behind grey for the baseline.
@@ -63,12 +63,13 @@ def _bar_plot(report: BenchReport, figure_of: Callable[[ResultRow], Figure | Non
         figure = figure_of(row)
         if figure is None:
             continue
+        low, high = _error_bar(figure)
         arm_index = report.arms.index(row.arm)
         (bar,) = axes.barh(
             cells.index((row.workload, row.load)) - 0.4 + (arm_index + 0.5) * thickness,
             figure.value,
             thickness,
-            xerr=[[figure.value - figure.low], [figure.high - figure.value]],
+            xerr=[[figure.value - low], [high - figure.value]],
             color=COLOURS[arm_index % len(COLOURS)],
             error_kw={"linewidth": 0.8},
         )
@@ -78,6 +79,14 @@ def _bar_plot(report: BenchReport, figure_of: Callable[[ResultRow], Figure | Non
     axes.set_xlabel(unit)
     plot.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=6, frameon=False)
     return plot
+
+
+def _error_bar(figure: Figure) -> tuple[float, float]:
+    """A ratio's confidence interval, cut so that a wide one leaves the bars readable, or else the range."""
+    if isinstance(figure, Ratio) and figure.interval:
+        low, high = figure.interval
+        return low, min(high, 3 * figure.value)
+    return figure.low, figure.high
 
 
 def _acceptance_plot(report: BenchReport) -> Plot:

@@ -7,17 +7,22 @@ from pydantic import BaseModel
 
 from leadout.tools.bench.advice import (
     Capacity,
+    CellVerdict,
+    Gain,
     PolicyRow,
     Verdict,
     find_capacities,
+    find_gains,
+    judge_cells,
     judge_workloads,
     suggest_policy_table,
 )
 from leadout.tools.bench.client import RequestResult
 from leadout.tools.bench.figures import ResultRow, summarize
 from leadout.tools.bench.loads import Load
-from leadout.tools.bench.runner import BenchRun, BenchSettings, Cell
-from leadout.tools.bench.servers import BYPASS, Server
+from leadout.tools.bench.measurements import Cell
+from leadout.tools.bench.runner import BenchRun, BenchSettings
+from leadout.tools.bench.servers import Server
 
 FORMAT_VERSION = 1
 
@@ -63,6 +68,8 @@ class BenchReport(BaseModel):
     rows: list[ResultRow]
     texts: TextCheck
     verdicts: list[Verdict]
+    cell_verdicts: list[CellVerdict] = []
+    gains: list[Gain] = []
     policy_table: list[PolicyRow] | None
     capacity: list[Capacity]
     warnings: list[str]
@@ -71,8 +78,13 @@ class BenchReport(BaseModel):
 
 def build_report(run: BenchRun) -> BenchReport:
     rows = summarize(run)
-    main_arms = [arm.name for arm in run.arms if arm.server is run.servers[0]]
-    drafting_arms = set(main_arms[1:]) if main_arms[0] == BYPASS else set()
+    policy_arm = run.policy_arm.name
+    policy_rows = [row for row in rows if row.arm == policy_arm and run.has_verdict]
+    seconds = {(row.workload, row.load): 0.0 for row in rows}
+    for cell, cell_seconds in run.seconds.items():
+        seconds[cell.name, cell.load] = cell_seconds
+    cell_verdicts = judge_cells(policy_rows, seconds)
+    gains = find_gains(rows, policy_arm)
     latency_goal = run.settings.latency_goal
     return BenchReport(
         created=datetime.now(UTC).replace(microsecond=0),
@@ -80,11 +92,13 @@ def build_report(run: BenchRun) -> BenchReport:
         settings=run.settings,
         servers=run.servers,
         arms=[arm.name for arm in run.arms],
-        policy_arm=main_arms[-1],
+        policy_arm=policy_arm,
         rows=rows,
         texts=_compare_texts(run),
-        verdicts=judge_workloads(rows, drafting_arms),
-        policy_table=suggest_policy_table(rows),
+        verdicts=judge_workloads(cell_verdicts, policy_arm),
+        cell_verdicts=cell_verdicts,
+        gains=gains,
+        policy_table=suggest_policy_table(rows, gains, policy_arm),
         capacity=find_capacities(rows, latency_goal) if latency_goal else [],
         warnings=_list_warnings(run),
         requests=_list_requests(run),

@@ -73,9 +73,9 @@ class Server(BaseModel):
         self, session: aiohttp.ClientSession, body: Body, without: Sequence[str] = ()
     ) -> RequestResult:
         """Send a streaming request, less the fields that the server refuses and those in `without`."""
-        # A fresh salt for every request: no arm finds a prefix that an earlier one left behind.
         body = body | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        body["cache_salt"] = uuid.uuid4().hex
+        # A fresh salt for every request: no arm finds a prefix that an earlier one left behind.
+        body.setdefault("cache_salt", uuid.uuid4().hex)
         if self.leadout is None:
             body["cache_prompt"] = False
         for field in (*self.refused_fields, *without):

@@ -1,13 +1,15 @@
 """The report as plain-text tables and sentences, for both the terminal and the page."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
-from leadout.tools.bench.advice import WORTHWHILE_SPEEDUP, Verdict
-from leadout.tools.bench.figures import Figure, ResultRow
+from leadout.tools.bench.advice import CellVerdict, Gain
+from leadout.tools.bench.figures import Figure, Ratio, ResultRow
 from leadout.tools.bench.report import BenchReport
+from leadout.tools.bench.runner import WORTHWHILE_SPEEDUP
 
 Columns = dict[str, Callable[[ResultRow], str]]
 
@@ -24,15 +26,26 @@ class Table:
     label_columns: int = 2
 
 
-def format_figure(figure: Figure | None, unit: str = "") -> str:
-    """A figure as "2.80x ±36%": its value, and half the range of the repeats as a percentage of that."""
+def format_figure(figure: Figure | None) -> str:
+    """A figure as "2.80 ±36%": its value, and half the range of the repeats as a percentage of that."""
     if figure is None:
         return MISSING
     decimals = sum(figure.value < limit for limit in (0.1, 10, 100))
-    value = f"{figure.value:.{decimals}f}{unit}"
+    value = f"{figure.value:.{decimals}f}"
     if figure.high == figure.low or not figure.value:
         return value
     return f"{value} ±{(figure.high - figure.low) / 2 / figure.value:.0%}"
+
+
+def format_ratio(ratio: Ratio | None) -> str:
+    """A ratio as "1.42x (1.31-1.55)", with its confidence interval if it has one."""
+    if ratio is None:
+        return MISSING
+    if ratio.interval is None:
+        return f"{ratio.value:.2f}x"
+    low, high = ratio.interval
+    high_text = f"{high:.2f}" if high < 100 else "inf"
+    return f"{ratio.value:.2f}x ({low:.2f}-{high_text})"
 
 
 def _format_prediction(row: ResultRow) -> str:
@@ -67,12 +80,13 @@ def _table_by_cell(title: str, caption: str, rows: list[ResultRow], columns: Col
 def _speed_table(report: BenchReport) -> Table:
     caption = (
         f"Speed-up is over {report.arms[0]}: in tok/s for steady streams, otherwise in mean latency. "
-        "Decode tok/s is per stream, after the first token. ± is half the range of the repeats."
+        "Decode tok/s is per stream, after the first token. ± is half the range of the repeats, and a ratio "
+        "has its 95% confidence interval."
     )
     columns: Columns = {
         "tok/s": lambda row: format_figure(row.tokens_per_second),
         "decode tok/s": lambda row: format_figure(row.decode_tokens_per_second),
-        "speed-up": lambda row: format_figure(row.speedup, "x"),
+        "speed-up": lambda row: format_ratio(row.speedup),
         "failed": lambda row: f"{row.failed}/{row.failed + row.succeeded}",
     }
     return _table_by_cell("Speed", caption, report.rows, columns)
@@ -94,7 +108,7 @@ def _speculation_table(report: BenchReport) -> Table:
         "By position is the share of the draft tokens there that were accepted."
     )
     columns: Columns = {
-        "decode speed-up": lambda row: format_figure(row.decode_speedup, "x"),
+        "decode speed-up": lambda row: format_ratio(row.decode_speedup),
         "predicted": _format_prediction,
         "tokens per step": lambda row: format_figure(row.tokens_per_step),
         "acceptance": lambda row: format_figure(row.acceptance),
@@ -109,7 +123,7 @@ def _policy_table(report: BenchReport) -> Table:
     """The speed-up of the main server's own policy over each other arm."""
     others = [arm for arm in report.arms if arm != report.policy_arm]
     lines = [
-        [f"{row.workload}, {row.load}", *(format_figure(row.speedup_over.get(arm), "x") for arm in others)]
+        [f"{row.workload}, {row.load}", *(format_ratio(row.speedup_over.get(arm)) for arm in others)]
         for row in report.rows
         if row.arm == report.policy_arm and row.speedup_over
     ]
@@ -146,8 +160,9 @@ def list_problems(report: BenchReport) -> list[str]:
 
 
 def list_conclusions(report: BenchReport) -> list[str]:
-    """A line for each workload's verdict, and one on whether the texts were equal."""
-    lines = [_format_verdict(verdict) for verdict in report.verdicts]
+    """A line for each cell's verdict and each gain, and one on whether the texts were equal."""
+    lines = [_format_verdict(verdict, report.policy_arm) for verdict in report.cell_verdicts]
+    lines += [_format_gain(gain, report.policy_arm) for gain in report.gains]
     if not lines:
         lines.append(
             "No verdict on drafting: that takes results with and without a leadout server's drafter."
@@ -161,16 +176,27 @@ def list_conclusions(report: BenchReport) -> list[str]:
     return lines
 
 
-def _format_verdict(verdict: Verdict) -> str:
-    best = f"{verdict.speedup:.2f}x with {verdict.arm} at {verdict.load}"
-    if verdict.worth_running:
-        loads = ", ".join(map(str, verdict.pays_at))
-        return f"{verdict.workload}: a drafter is worth running at {loads} (best: {best})."
-    return f"{verdict.workload}: a drafter is not worth running (best: {best}, under {WORTHWHILE_SPEEDUP}x)."
+def _format_verdict(verdict: CellVerdict, policy_arm: str) -> str:
+    cell = f"{verdict.workload}, {verdict.load}"
+    measured = f"{policy_arm} is {format_ratio(verdict.speedup)} bypass"
+    if verdict.outcome == "worth running":
+        return f"{cell}: a drafter is worth running. {measured}."
+    if verdict.outcome == "not worth running":
+        return f"{cell}: a drafter is not worth running. {measured}, under {WORTHWHILE_SPEEDUP}x."
+    if verdict.more_repeats is None or verdict.more_seconds is None:
+        return f"{cell}: not enough data. {measured}, too near {WORTHWHILE_SPEEDUP}x for more to settle it."
+    repeats = "1 more repeat" if verdict.more_repeats == 1 else f"{verdict.more_repeats} more repeats"
+    needed = f"about {repeats}, or {math.ceil(verdict.more_seconds)} s"
+    return f"{cell}: not enough data. {measured}; to tell it from {WORTHWHILE_SPEEDUP}x takes {needed}."
+
+
+def _format_gain(gain: Gain, policy_arm: str) -> str:
+    cell = f"{gain.workload}, {gain.load}"
+    return f"{cell}: {gain.arm} is faster than {policy_arm}, at {format_ratio(gain.speedup)}."
 
 
 def format_policy_yaml(report: BenchReport) -> str | None:
-    """The suggested policy as the Router's `user_config`, or None if no fixed block size was measured."""
+    """The suggested policy as the Router's `user_config`, or None if none was shown to be better."""
     if report.policy_table is None:
         return None
     if not report.policy_table:

@@ -48,4 +48,4 @@ def print_report(report: BenchReport) -> None:
     console.print("\n".join(list_conclusions(report)), soft_wrap=True)
     policy = format_policy_yaml(report)
     if policy:
-        console.print(f"\nThe best fixed sizes, to paste under the Router deployment:\n\n{policy}")
+        console.print(f"\nThis measured faster. To use it, paste it under the Router deployment:\n\n{policy}")
