@@ -61,12 +61,17 @@ def serving(*arguments: str) -> Iterator[ServerProcess]:
                 if not line:
                     sys.exit(output)
                 output += line
-            print(line.partition(" at ")[0].strip(), flush=True)
+            print(line.partition(" at ")[0].strip(), file=sys.stderr, flush=True)
             threading.Thread(target=process.stdout.read, daemon=True).start()  # or a full pipe would stall it
             yield ServerProcess(psutil.Process(process.pid))
         finally:
             process.send_signal(signal.SIGTERM)
             process.wait()
+
+
+def discover(server: Server) -> None:
+    """Read a server's model and its present pass times into `server`."""
+    send_requests(Arm(server.name, server), [])
 
 
 def send_requests(arm: Arm, bodies: Sequence[Body]) -> list[RequestResult]:
