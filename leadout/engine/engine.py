@@ -8,9 +8,8 @@ from leadout.engine.request import EngineOutput, Request, StepTiming
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.scheduler import Scheduler
 from leadout.engine.sequence import Sequence
-from leadout.engine.spec.loading import LoadRunner, load_proposer
+from leadout.engine.spec.loading import DrafterClient, LoadRunner, load_proposer
 from leadout.engine.spec.proposer import Proposer
-from leadout.engine.spec.remote import DraftClient
 from leadout.engine.spec.speculator import Speculator
 from leadout.engine.step_plan import DraftSource, SequenceOutput, StepOutput, StepPlan
 from leadout.engine.step_runner import HiddenStateObserver, StepRunner
@@ -57,7 +56,7 @@ class Engine:
     def load(
         cls,
         resolved: ResolvedConfig,
-        draft_client: DraftClient | None = None,
+        draft_client: DrafterClient | None = None,
         load: LoadRunner = ModelRunner.load,
         matchers: MatcherPool | None = None,
     ) -> "Engine":

@@ -119,7 +119,7 @@ def test_every_branch_drafts_what_the_model_would_from_its_outcome(resolved, req
     block = []
     accepted_counts = set()
     for round_id in range(4):
-        request = AheadRequest("a", tokens[num_sent:], block, sampling, "", options)
+        request = AheadRequest("a", tokens[num_sent:], block, [0.7] * len(block), sampling, "", options)
         num_sent = len(tokens)
         drafter.add("target", DraftRound(round_id, [request], BLOCK_SIZE))
         answers = []

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from leadout.engine.kv_cache.pages import UNBOUNDED, StateRun
 from leadout.engine.kv_cache.sequence_cache import SequenceCache
@@ -61,8 +62,8 @@ class BranchPool:
         """Their rows of the input batch."""
         return self._first_row + branches.ids
 
-    def fork(self, trunks: list[Trunk], positions: np.ndarray, tokens: np.ndarray) -> Branches:
-        """Start branches, each of which leaves its trunk at a position, with a token of its own there.
+    def fork(self, trunks: list[Trunk], positions: np.ndarray) -> Branches:
+        """Start branches, each of which leaves its trunk at a position. `write_first_tokens` must follow.
 
         The arguments have an entry for each branch: at least one, and no more than are free. A trunk's cache
         must have been launched on everything before the position.
@@ -73,7 +74,7 @@ class BranchPool:
         branches = Branches(ids, positions, num_stored)
 
         trunk_rows = np.array([trunk.row for trunk in trunks])
-        starts = np.stack([self.rows(branches), trunk_rows, positions, tokens])
+        starts = np.stack([self.rows(branches), trunk_rows, positions])
         # Only penalties and bad words read a sequence's earlier tokens.
         reads_history = any(trunk.request.logits_options for trunk in trunks)
         history_length = int(positions.max()) if reads_history else 0
@@ -87,6 +88,11 @@ class BranchPool:
             copies[RECURRENT] = np.stack([trunk_slots, self._own_slots[ids]])
         stream.submit(partial(self._runner.executor.copy_cache, CacheCopies(copies)))
         return branches
+
+    def write_first_tokens(self, rows: Tensor, tokens: Tensor) -> None:
+        """Give new branches the tokens by which they leave their trunks. It runs as work on the stream."""
+        state = self._batch.state
+        state.token_ids[rows, state.num_tokens[rows] - 1] = tokens.int()
 
     def prepare(self, branches: Branches, depth: int) -> PreparedPass:
         """Describe the pass that drafts one more token on each branch, which has `depth` of them so far."""
@@ -110,7 +116,8 @@ class BranchPool:
 
         longest = min(int(branches.positions.max()) + 1 + depth, limit)
         shape = PassShape(count, count, count, math.ceil(longest / PAGE_SIZE))
-        return PreparedPass(shape, runs, state_runs, int(branches.positions.sum()) + count * depth)
+        num_kv_tokens = int(branches.positions.sum()) + count * (1 + depth)
+        return PreparedPass(shape, runs, state_runs, num_kv_tokens, num_kv_tokens)
 
     def free(self, branches: Branches) -> None:
         """Give branches back. Passes that are launched on them still run first."""
@@ -164,14 +171,13 @@ class BranchPool:
         table[rows, columns] = pages.int()
 
     def _write_rows(self, start_array: np.ndarray, history_length: int) -> None:
-        """Give each branch its trunk's sampling settings and first `history_length` tokens, and its own."""
-        rows, trunk_rows, positions, tokens = self._batch.stream.upload(start_array)
+        """Give each branch its trunk's sampling settings and first `history_length` tokens."""
+        rows, trunk_rows, positions = self._batch.stream.upload(start_array)
         state = self._batch.state
         for setting in (state.temperatures, state.top_ks, state.top_ps, state.seeds):
             setting[rows] = setting[trunk_rows]
         if history_length:
             state.token_ids[rows, :history_length] = state.token_ids[trunk_rows, :history_length]
-        state.token_ids[rows, positions] = tokens.int()
         state.num_tokens[rows] = positions + 1
         state.num_draft_tokens.index_fill_(0, rows, 0)
 

@@ -9,7 +9,7 @@ from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOption
 from leadout.engine.worker.stream import Stream
 from leadout.kernels.interface import Kernels, SamplingMetadata
 
-_TAKEN = -1e24  # finite, so that a row always has a token to sample
+EXCLUDED = -1e24  # the logit of a token that may not be chosen. It is finite, so that some token can be
 
 
 class LogitsKeeper(LogitsProcessor):
@@ -39,17 +39,14 @@ def top_choices(
     """Sample `num_choices` different tokens from each row of `logits`, which it overwrites.
 
     Every sample of a row adds the same noise, so these are its best tokens under that noise, in order.
-    Returns them and their probabilities under it, both [rows, num_choices].
+    Returns them and their confidences, both [rows, num_choices]. A confidence is a share of the probability
+    that the better tokens leave.
     """
     tokens = []
     confidences = []
     for _ in range(num_choices):
         token, confidence = kernels.sample(logits, sampling)
-        logits.scatter_(1, token[:, None], _TAKEN)
+        logits.scatter_(1, token[:, None], EXCLUDED)
         tokens.append(token)
         confidences.append(confidence)
-
-    # A confidence is a share of the probability that the better tokens have left.
-    probabilities = torch.stack(confidences, dim=1).nan_to_num_().clamp_(0, 1)
-    probabilities[:, 1:] *= (1 - probabilities[:, :-1]).cumprod(dim=1)
-    return torch.stack(tokens, dim=1), probabilities
+    return torch.stack(tokens, dim=1), torch.stack(confidences, dim=1)

@@ -1,14 +1,14 @@
 """The drafter's end of drafting ahead: what a Drafter actor runs on a GPU of its own."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from leadout.engine.config import EngineSettings
 from leadout.engine.spec.ahead.branches import BranchPool
-from leadout.engine.spec.ahead.messages import Blocks, DraftRound
+from leadout.engine.spec.ahead.messages import DraftRound
 from leadout.engine.spec.ahead.outcomes import Outcomes, likeliest_outcomes, row_budget
 from leadout.engine.spec.ahead.passes import LaunchedPass, PassLauncher, PassPlan
 from leadout.engine.spec.ahead.rounds import ActiveRound, Answer, Member
@@ -17,9 +17,7 @@ from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.model_runner import ModelRunner
 
 _MAX_BRANCHES = 256
-_PREFILL_CHUNK = (
-    256  # tokens in one pass. It is small, since any target's next round may have to wait for it.
-)
+_PREFILL_CHUNK = 256  # tokens in one pass. It is small, since any target's next round may wait for it.
 _ACTIVE_S = 0.5  # a target that has sent a round this recently counts when the rows are shared out
 
 
@@ -80,9 +78,9 @@ class AheadDrafter:
         members = []
         for index, request in enumerate(message.requests):
             trunk = self._trunks.update(target, request)
-            members.append(
-                Member(index, trunk, len(trunk.tokens), self._trunks.fit_block(trunk, request.block))
-            )
+            block = self._trunks.fit_block(trunk, request.block)
+            confidences = request.confidences[: len(block)]
+            members.append(Member(index, trunk, len(trunk.tokens), trunk.newest[0], block, confidences))
         if not message.block_size:
             for member in members:
                 self._queue_prefill(member.trunk)
@@ -120,7 +118,8 @@ class AheadDrafter:
             self._launch(plan)
         # A second pass in flight hides the host's time. But a round from another target would wait for both.
         is_alone = len(self._last_round_at) == 1
-        may_stay = 1 if plan.drafting and is_alone and not self._stream.is_synchronous else 0
+        has_branches = bool(plan.drafting or plan.starting)
+        may_stay = 1 if has_branches and is_alone and not self._stream.is_synchronous else 0
         if len(self._in_flight) > may_stay:
             self._collect()
         answers = self._answers
@@ -136,7 +135,7 @@ class AheadDrafter:
         plan = PassPlan(drafting=[active for active in self._rounds if active.branches])
         budget = _PREFILL_CHUNK
         earliest_token_at = max(now, self._free_at) + 2 * self.costs.seconds(1)
-        for active in [active for active in self._rounds if not active.has_started]:
+        for active in [active for active in self._rounds if active.outcomes is None]:
             if active.wants_token(earliest_token_at):
                 budget -= self._try_to_start(active, plan, budget)
             else:
@@ -155,7 +154,9 @@ class AheadDrafter:
         has_rows = len(planned) + len(active.members) <= self._trunks.rows.size
         if not has_rows or any(member.trunk in planned for member in active.members):
             return 0
-        if self._branches.size and self._branches.num_free <= len(plan.starting):
+        num_claimed = sum(len(starting.outcomes.ranks) for starting in plan.starting if starting.outcomes)
+        num_available = self._branches.num_free - num_claimed
+        if self._branches.size and not num_available:
             return 0
 
         ready = []
@@ -178,9 +179,20 @@ class AheadDrafter:
             self._close(active)
             return 0
         active.members = ready
-        active.has_started = True
+        active.outcomes = self._choose_outcomes(active, num_available)
         plan.starting.append(active)
         return num_prefilled
+
+    def _choose_outcomes(self, active: ActiveRound, num_available: int) -> Outcomes:
+        """Choose a round's outcomes, within its target's equal share of the branches that a pass affords."""
+        members = active.members
+        if not active.message.is_verifying:  # each sequence needs one branch, from the drafter's first choice
+            sequences = np.arange(min(len(members), num_available))
+            return Outcomes(sequences, np.zeros_like(sequences), np.zeros_like(sequences))
+        context = sum(member.num_tokens for member in members) // len(members)
+        affordable = max(row_budget(self.costs, context, self._branches.size), len(members))
+        share = max(affordable // max(len(self._last_round_at), 1), 1)
+        return likeliest_outcomes([member.confidences for member in members], min(share, num_available))
 
     def _queue_prefill(self, trunk: Trunk) -> None:
         self._lagging.setdefault(trunk.target, {})[trunk] = None
@@ -205,96 +217,37 @@ class AheadDrafter:
 
     def _launch(self, plan: PassPlan) -> None:
         """Launch a pass, and free the branches of each round for which it is the last."""
+        starts_at = max(self._stream.clock(), self._free_at)
         launched = self._launcher.launch(plan)
         self._in_flight.append(launched)
-        self._free_at = max(self._stream.clock(), self._free_at) + launched.expected_s
+        self._free_at = starts_at + launched.expected_s
         for active in plan.drafting:
             active.num_passes += 1
             active.num_launched += 1
+        for active in plan.starting:
+            if not active.message.is_verifying:
+                active.num_launched = 1
+        for active in plan.drafting + plan.starting:
             if not active.wants_token(self._free_at + launched.expected_s):
                 self._free_branches(active)
 
     def _collect(self) -> None:
-        """Wait for the oldest pass, add its tokens to their blocks, and fork the rounds that it started."""
+        """Wait for the oldest pass, and add its tokens to their rounds' blocks."""
         plan, _, wait = self._in_flight.popleft()
-        tokens, confidences, *trunk_results = wait()
+        tokens, confidences, *first_tokens = wait()
         self._free_at = self._stream.clock() + sum(launched.expected_s for launched in self._in_flight)
-
-        first = 0
-        for active in plan.drafting:
-            branches = slice(first, first + len(active.blocks.lengths))
-            first = branches.stop
-            if not active.is_closed:
-                active.append(tokens[branches], confidences[branches])
-                self._answer(active)
-
-        first = 0
-        for index, active in enumerate(plan.starting):
-            choices, probabilities = trunk_results
-            positions = slice(first, first + sum(1 + len(member.block) for member in active.members))
-            first = positions.stop
-            if not active.is_closed:
-                # One branch is kept back for each of the rounds that follow.
-                available = self._branches.num_free - (len(plan.starting) - 1 - index)
-                self._fork(active, choices[positions], probabilities[positions], available)
-
-    def _fork(
-        self, active: ActiveRound, choices: np.ndarray, probabilities: np.ndarray, available: int
-    ) -> None:
-        """Start up to `available` branches for a round. The arrays are as `likeliest_outcomes` takes them."""
-        members = active.members
-        trunks = [member.trunk for member in members]
-        if active.message.is_verifying:
-            budget = min(self._share_of_rows(members), available)
-            outcomes = likeliest_outcomes(
-                [member.block for member in members], choices, probabilities, budget
-            )
-        else:  # each branch starts with the first token of the block itself
-            indices = np.arange(min(len(members), available))
-            outcomes = Outcomes(indices, np.zeros_like(indices), choices[indices, 0])
-
-        # Since the pass was launched, a trunk may have moved on, or lost its row or its pages.
-        is_intact = np.array([_is_intact(member) for member in members])
-        outcomes = Outcomes(*(column[is_intact[outcomes.sequences]] for column in outcomes))
-        if available <= 0 or not len(outcomes.sequences):
-            self._close(active)
-            return
-
-        old_lengths = np.array([member.num_tokens + 1 for member in members])[outcomes.sequences]
-        positions = old_lengths + outcomes.num_accepted
-        request_indices = np.array([member.request_index for member in members])[outcomes.sequences]
-        no_tokens = np.zeros((len(positions), 0), np.int32)
-        active.blocks = Blocks(
-            active.message.id,
-            request_indices,
-            positions + 1,
-            outcomes.tokens,
-            no_tokens,
-            no_tokens.astype(np.float32),
-            is_final=False,
-        )
-        if not active.message.is_verifying:
-            newest = np.array([trunk.newest[0] for trunk in trunks])[outcomes.sequences]
-            active.blocks = active.blocks._replace(lengths=old_lengths, last_tokens=newest)
-            active.append(outcomes.tokens, probabilities[outcomes.sequences, 0])
-            active.num_launched = 1
-        if active.num_launched == active.block_size:
-            self._close(active)
-            return
-        active.branch_trunks = [trunks[index] for index in outcomes.sequences.tolist()]
-        active.branches = self._branches.fork(active.branch_trunks, positions, outcomes.tokens)
-
-    def _share_of_rows(self, members: list[Member]) -> int:
-        """How many branches a round may have: its target's equal share of what a pass can afford."""
-        context = sum(member.num_tokens for member in members) // len(members)
-        affordable = max(row_budget(self.costs, context, self._branches.size), len(members))
-        return max(affordable // max(len(self._last_round_at), 1), 1)
+        for active, branches in _open_rounds(plan.drafting):
+            active.append(tokens[branches], confidences[branches])
+            self._answer(active)
+        for active, branches in _open_rounds(plan.starting):
+            active.start_blocks(*(column[branches] for column in first_tokens))
+            self._answer(active)
 
     def _answer(self, active: ActiveRound) -> None:
         """Send a round's blocks as they stand, and close it if no more tokens are coming."""
         if active.branches is None and active.blocks.block_size == active.num_launched:
             self._close(active)
-        else:
+        elif active.blocks.block_size:
             self._answers.append(active.answer())
 
     def _close(self, active: ActiveRound) -> None:
@@ -310,12 +263,12 @@ class AheadDrafter:
             active.branches = None
 
 
-def _is_intact(member: Member) -> bool:
-    """Whether a member's trunk still has what the pass over it left in its row and its pages."""
-    trunk = member.trunk
-    cache = trunk.draft.cache
-    if not member.is_current or not trunk.is_uploaded or cache is None:
-        return False
-    return cache.num_computed == member.num_tokens and cache.num_reserved > member.num_tokens + len(
-        member.block
-    )
+def _open_rounds(rounds: list[ActiveRound]) -> Iterator[tuple[ActiveRound, slice]]:
+    """Yield each of a pass's rounds that is not closed, with its part of the results for their branches."""
+    first = 0
+    for active in rounds:
+        assert active.outcomes is not None
+        branches = slice(first, first + len(active.outcomes.ranks))
+        first = branches.stop
+        if not active.is_closed:
+            yield active, branches

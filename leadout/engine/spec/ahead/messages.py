@@ -16,6 +16,7 @@ class AheadRequest(NamedTuple):
     request_id: str
     tokens: list[int]  # all of them so far, from the target's end. The drafter is given only the new ones.
     block: list[int]  # the draft tokens that the target is verifying
+    confidences: list[float]  # in each of those
     sampling: Sampling
     cache_salt: str = ""
     logits_options: LogitsOptions | None = None

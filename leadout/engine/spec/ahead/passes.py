@@ -9,8 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from leadout.engine.spec.ahead.branches import BranchPool
-from leadout.engine.spec.ahead.choices import LogitsKeeper, top_choices
-from leadout.engine.spec.ahead.outcomes import NUM_CHOICES
+from leadout.engine.spec.ahead.choices import EXCLUDED, LogitsKeeper, top_choices
 from leadout.engine.spec.ahead.rounds import ActiveRound
 from leadout.engine.spec.ahead.trunks import Trunk, Trunks
 from leadout.engine.worker.input_batch import InputBatch
@@ -40,9 +39,16 @@ class LaunchedPass(NamedTuple):
 
     plan: PassPlan
     expected_s: float
-    # Waits for the tokens and confidences of the branches, both [branches]. If any round is starting, the
-    # choices of its trunks and their probabilities follow, as `top_choices` gives them.
+    # Waits for the tokens and confidences of the branches that were drafting, both [branches]. If a round is
+    # starting, those that its new branches start with follow.
     wait: Callable[[], list[np.ndarray]]
+
+
+class _FirstTokens(NamedTuple):
+    """Where a pass's new branches get their first tokens from. Samples count from the trunks' first."""
+
+    sources: np.ndarray  # [3, branches]: each one's row of the input batch, its sample, and its choice's rank
+    excluded: np.ndarray  # [2, draft tokens]: the sample at which each is verified, and the token
 
 
 class PassLauncher:
@@ -60,7 +66,7 @@ class PassLauncher:
         self._input_format = InputFormat(runner.loaded.vocab_size)
 
     def launch(self, plan: PassPlan) -> LaunchedPass:
-        """Queue a pass, and the download of its results. Its trunks must have their pages reserved."""
+        """Queue a pass, the forks that follow it, and a download. Its trunks' pages must be reserved."""
         parts = [
             self._branches.prepare(active.branches, active.num_passes)
             for active in plan.drafting
@@ -81,12 +87,40 @@ class PassLauncher:
         )
         for run in runs:
             self._trunks.advance(run)
-        num_trunk_samples = prepared.shape.samples - num_branches
-        wait = self._batch.stream.download(partial(self._finish, num_branches, num_trunk_samples, processor))
-        return LaunchedPass(plan, self._costs.seconds(prepared.shape.tokens, prepared.num_attended), wait)
+        first_tokens = self._fork(plan.starting) if plan.starting else None
+        wait = self._batch.stream.download(partial(self._finish, num_branches, processor, first_tokens))
+        expected_s = self._costs.seconds(prepared.shape.tokens, prepared.num_attended, prepared.num_kv_tokens)
+        return LaunchedPass(plan, expected_s, wait)
 
-    def _finish(self, num_branches: int, num_trunk_samples: int, keeper: LogitsKeeper | None) -> list[Tensor]:
-        """Append the branches' samples, find the trunks' choices, and return the tensors to download."""
+    def _fork(self, starting: list[ActiveRound]) -> _FirstTokens:
+        """Fork a branch for each outcome of the rounds. The host does this while the device runs the pass."""
+        sources = []
+        excluded: list[tuple[int, int]] = []
+        num_samples = 0
+        for active in starting:
+            assert active.outcomes is not None
+            first_samples = []
+            for member in active.members:
+                first_samples.append(num_samples)
+                # Where the target supplies the draft token, the step goes on, so that is no outcome.
+                excluded += enumerate(member.block, num_samples)
+                num_samples += 1 + len(member.block)
+
+            sequences, num_accepted, ranks = active.outcomes
+            lengths = np.array([member.num_tokens + 1 for member in active.members])
+            active.branch_trunks = [active.members[index].trunk for index in sequences.tolist()]
+            active.branches = self._branches.fork(active.branch_trunks, lengths[sequences] + num_accepted)
+            samples = np.array(first_samples)[sequences] + num_accepted
+            sources.append(np.stack([self._branches.rows(active.branches), samples, ranks]))
+
+        # A token that was copied from the context may be beyond the drafter's vocabulary.
+        known = [(sample, token) for sample, token in excluded if token < self._input_format.vocab_size]
+        return _FirstTokens(np.hstack(sources), np.array(known, np.int64).reshape(-1, 2).T.copy())
+
+    def _finish(
+        self, num_branches: int, keeper: LogitsKeeper | None, first_tokens: _FirstTokens | None
+    ) -> list[Tensor]:
+        """Append a token to each branch, old or new, and return the tensors to download."""
         runs, (inputs, samples, _) = self._runner.latest
         kernels = self._runner.loaded.kernels
         results = [samples.tokens[:num_branches], samples.confidences[:num_branches]]
@@ -94,12 +128,22 @@ class PassLauncher:
             kernels.step.append_drafts(
                 self._batch.state, runs[:num_branches], inputs, samples.tokens, samples.confidences
             )
-        if keeper and num_trunk_samples:
-            rows = slice(num_branches, num_branches + num_trunk_samples)
-            # Copies, since Triton compiles another kernel for a pointer that is less aligned than usual.
-            sampling = SamplingMetadata(*(column[rows].clone() for column in inputs.sampling))
-            results += top_choices(kernels, keeper.kept(), sampling, NUM_CHOICES)
-        return results
+        if keeper is None or first_tokens is None:
+            return results
+
+        logits = keeper.kept()
+        excluded_samples, excluded_tokens = self._batch.stream.upload(first_tokens.excluded)
+        logits.view(-1).index_fill_(0, excluded_samples * logits.shape[1] + excluded_tokens, EXCLUDED)
+        # Copies, since Triton compiles another kernel for a pointer that is less aligned than usual.
+        trunk_samples = slice(num_branches, num_branches + len(logits))
+        sampling = SamplingMetadata(*(column[trunk_samples].clone() for column in inputs.sampling))
+        num_choices = int(first_tokens.sources[2].max()) + 1
+        choices, confidences = top_choices(kernels, logits, sampling, num_choices)
+
+        rows, source_samples, ranks = self._batch.stream.upload(first_tokens.sources)
+        tokens = choices[source_samples, ranks]
+        self._branches.write_first_tokens(rows, tokens)
+        return [*results, tokens, confidences[source_samples, ranks]]
 
     def _logits_processor(self, plan: PassPlan, num_branches: int) -> LogitsKeeper | None:
         """Build the pass's logits processor, or return None if it has no trunk samples and no options."""
@@ -118,9 +162,8 @@ class PassLauncher:
         for active in plan.starting:
             for member in active.members:
                 count = 1 + len(member.block)
-                samples += [
-                    _sample_options(member.trunk, member.trunk.row, member.num_tokens + count)
-                ] * count
+                options = _sample_options(member.trunk, member.trunk.row, member.num_tokens + count)
+                samples += [options] * count
         return LogitsKeeper(self._batch.stream, self._batch.state.token_ids, samples, num_branches)
 
 
@@ -144,4 +187,5 @@ def _concatenate(parts: list[PreparedPass]) -> PreparedPass:
         np.concatenate([part.runs for part in parts]),
         np.concatenate([part.state_runs for part in parts]),
         sum(part.num_attended for part in parts),
+        sum(part.num_kv_tokens for part in parts),
     )

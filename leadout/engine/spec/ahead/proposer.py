@@ -20,8 +20,8 @@ from leadout.policy.costs import CostCurve
 
 logger = logging.getLogger(__name__)
 
-_HOP_S = 0.0005  # allowed for a round to reach the drafter, and for its last answer to come back
 _IDLE_S = 0.002  # the longest sleep when every sequence is sitting out, so that new requests are soon seen
+_OTHER_CONFIDENCE = 0.75  # in a draft token that the drafter did not make
 _MAX_UNANSWERED = 2  # rounds, after which the host stops expecting an answer in time
 
 
@@ -209,7 +209,8 @@ class AheadProposer(Proposer):
                 return False
             if was_asked_for or (found and not sent.is_final):
                 return not self._check_timeout(sent)
-        self._send({sequence: []}, request.block_size, request.block_size, math.inf, is_verifying=False)
+        size = request.block_size
+        self._send({sequence: _message(sequence, [])}, size, size, math.inf, is_verifying=False)
         return True
 
     def _check_timeout(self, sent: _SentRound) -> bool:
@@ -243,7 +244,7 @@ class AheadProposer(Proposer):
 
     def _send_step(self, plan: StepPlan, started_at: float, ended: set[Sequence]) -> None:
         """Send the round for a step that has started. `ended` are sequences that the step before finished."""
-        blocks = {}
+        requests = {}
         block_size = 0
         min_block_size = 0
         for scheduled in plan.scheduled:
@@ -254,14 +255,14 @@ class AheadProposer(Proposer):
             has_room = sequence.request.max_tokens - sequence.num_generated > 2
             if sequence.is_removed or sequence in ended or not has_room:
                 continue
-            blocks[sequence] = _verified_block(scheduled)
+            requests[sequence] = _message(sequence, _verified_block(scheduled), scheduled.proposal)
             size = self._next_block_size(scheduled)
             block_size = max(block_size, size)
             if _has_fixed_block_size(scheduled):
                 min_block_size = max(min_block_size, size)
-        if blocks and self._can_send():
+        if requests and self._can_send():
             pick_at = self._timer.pick_time(started_at, plan.overlaps_next)
-            self._send(blocks, block_size, min_block_size, pick_at, is_verifying=True)
+            self._send(requests, block_size, min_block_size, pick_at, is_verifying=True)
 
     def _next_block_size(self, scheduled: ScheduledSequence) -> int:
         """How many draft tokens a sequence will probably want after this step."""
@@ -277,27 +278,28 @@ class AheadProposer(Proposer):
 
     def _send(
         self,
-        blocks: dict[Sequence, list[int]],
+        requests: dict[Sequence, AheadRequest],
         block_size: int,
         min_block_size: int,
         pick_at: float,
         is_verifying: bool,
     ) -> None:
-        """Send a round for the sequences in `blocks`, each with the draft tokens that are being verified."""
+        """Send a round, and give each of its sequences a ticket for it."""
         now = self._clock()
         round_id = next(self._round_ids)
-        requests = [_message(sequence, block) for sequence, block in blocks.items()]
-        seconds = pick_at - now - _HOP_S
-        self.client.send(DraftRound(round_id, requests, block_size, min_block_size, seconds, is_verifying))
+        messages = list(requests.values())
+        self.client.send(
+            DraftRound(round_id, messages, block_size, min_block_size, pick_at - now, is_verifying)
+        )
 
         # At worst, the drafter has the longest of them to prefill first.
-        longest = max(len(sequence.tokens) for sequence in blocks)
+        longest = max(len(sequence.tokens) for sequence in requests)
         costs = self.client.costs
-        expected_s = costs.seconds(longest, longest**2 // 2) + block_size * costs.seconds(len(blocks))
+        expected_s = costs.seconds(longest, longest**2 // 2) + block_size * costs.seconds(len(requests))
         sent = _SentRound(is_verifying, pick_at, now + timeout_for(expected_s))
         self._rounds[round_id] = sent
         self._num_unanswered += 1
-        for index, sequence in enumerate(blocks):
+        for index, sequence in enumerate(requests):
             self._tickets[sequence] = _Ticket(sent, index, len(sequence.tokens))
 
     def _receive_until_due(self, sent: _SentRound) -> None:
@@ -339,8 +341,19 @@ def _verified_block(scheduled: ScheduledSequence) -> list[int]:
     return scheduled.proposal.tokens[:size] if scheduled.proposal else []
 
 
-def _message(sequence: Sequence, block: list[int]) -> AheadRequest:
+def _message(sequence: Sequence, block: list[int], proposal: ProposalRequest | None = None) -> AheadRequest:
+    """Describe a sequence and the block that is being verified for it, which may be the `proposal`'s."""
+    if proposal and proposal.tokens[: len(block)] == block:
+        confidences = proposal.confidences[: len(block)]
+    else:
+        confidences = [_OTHER_CONFIDENCE] * len(block)
     request = sequence.request
     return AheadRequest(
-        request.id, sequence.tokens, block, request.sampling, request.cache_salt, request.logits_options
+        request.id,
+        sequence.tokens,
+        block,
+        confidences,
+        request.sampling,
+        request.cache_salt,
+        request.logits_options,
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from leadout.engine.spec.ahead.branches import Branches
 from leadout.engine.spec.ahead.messages import Blocks, DraftRound
+from leadout.engine.spec.ahead.outcomes import Outcomes
 from leadout.engine.spec.ahead.trunks import Trunk
 
 
@@ -17,7 +18,9 @@ class Member(NamedTuple):
     request_index: int  # in the round's message
     trunk: Trunk
     num_tokens: int  # that the trunk had when the round arrived, without its newest
+    newest: int
     block: list[int]  # that the target is verifying
+    confidences: list[float]  # in each of its tokens
 
     @property
     def is_current(self) -> bool:
@@ -36,7 +39,8 @@ class Answer(NamedTuple):
 class ActiveRound:
     """A round that the drafter has yet to finish.
 
-    It waits for a pass over its trunks, is forked by the results, and then gains a draft token in each pass.
+    Its first pass runs its trunks over the blocks that are being verified, which gives each branch the
+    token that it starts with. Each later pass adds a draft token to every branch.
     """
 
     target: Hashable
@@ -45,7 +49,7 @@ class ActiveRound:
     deadline: float
     block_size: int  # the most tokens to draft
 
-    has_started: bool = False  # the pass over its trunks has been launched
+    outcomes: Outcomes | None = None  # one for each branch, from when its first pass is planned
     is_closed: bool = False  # it has had its final answer, so any pass in flight is ignored
     branches: Branches | None = None  # from the fork until its last pass is launched
     branch_trunks: list[Trunk] = field(default_factory=list)
@@ -61,6 +65,27 @@ class ActiveRound:
         if self.num_launched >= self.block_size:
             return False
         return self.num_launched < self.message.min_block_size or ready_at <= self.deadline
+
+    def start_blocks(self, first_tokens: np.ndarray, confidences: np.ndarray) -> None:
+        """Make an empty block for each outcome, given the token that each branch starts with, [branches].
+
+        If the sequences are sitting out, their outcomes are past, and those tokens begin the blocks.
+        """
+        assert self.outcomes is not None
+        members = [self.members[index] for index in self.outcomes.sequences.tolist()]
+        request_indices = np.array([member.request_index for member in members])
+        lengths = np.array([member.num_tokens + 1 for member in members])
+        if self.message.is_verifying:
+            lengths += self.outcomes.num_accepted + 1
+            last_tokens = first_tokens
+        else:
+            last_tokens = np.array([member.newest for member in members])
+        empty = np.zeros((len(members), 0), np.float32)
+        self.blocks = Blocks(
+            self.message.id, request_indices, lengths, last_tokens, empty.astype(np.int64), empty, False
+        )
+        if not self.message.is_verifying:
+            self.append(first_tokens, confidences)
 
     def append(self, tokens: np.ndarray, confidences: np.ndarray) -> None:
         """Add a draft token to each block. Both arguments are [branches]."""

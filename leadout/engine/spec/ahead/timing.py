@@ -5,7 +5,6 @@ from collections import deque
 from statistics import median
 
 _STEPS_REMEMBERED = 8
-_LAUNCH_SAFETY = 1.5  # times the usual launch
 
 
 class StepTimer:
@@ -20,15 +19,16 @@ class StepTimer:
         self._verifying_s.append(verifying_s)
 
     def note_launch(self, seconds: float) -> None:
-        """Record the host's time from picking a step's blocks until its pass was queued."""
+        """Record the host's time from picking a step's blocks until all of its work was queued."""
         self._launching_s.append(seconds)
 
     def pick_time(self, started_at: float, overlaps_next: bool) -> float:
         """When to pick the blocks that follow a step. It is infinite until some step has been timed.
 
-        With `overlaps_next`, that is early enough to launch the next step before this one ends.
+        With `overlaps_next`, that is early enough to launch the next step before this one ends. The device
+        needs only the first part of a launch to go on, so the rest is a margin.
         """
         ends_at = started_at + min(self._verifying_s, default=math.inf)
         if overlaps_next:
-            return ends_at - _LAUNCH_SAFETY * median(self._launching_s)
+            return ends_at - median(self._launching_s)
         return ends_at
