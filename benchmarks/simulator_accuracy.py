@@ -44,7 +44,7 @@ def simulated_throughput(
             for body, reply_length in zip(bodies, reply_lengths, strict=True)
         ]
         simulation = Simulation(system, requests).run(streams)
-        num_tokens += simulation.num_generated_tokens
+        num_tokens += sum(simulation.reply_lengths)
         seconds += simulation.now
     return num_tokens / seconds
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from leadout.autoscale import counts
-from leadout.autoscale.capacity import BypassModel, LatencyGoals, TrafficEstimator
+from leadout.autoscale.capacity import ArrivalEstimator, BypassModel, LatencyGoals
 from leadout.autoscale.counts import NO_DRAFTERS, Demand, GpuChoice, Recommendation, ReplicaPool
 from leadout.autoscale.metrics import (
     config_of,
@@ -37,7 +37,7 @@ class Advisor:
     def __init__(self, max_gpus: float, goals: LatencyGoals) -> None:
         self._max_gpus = max_gpus
         self._goals = goals
-        self._traffic = TrafficEstimator()
+        self._arrivals = ArrivalEstimator()
         self._peaks: dict[str, _SlidingMaximum] = defaultdict(_SlidingMaximum)
         self._upscale_wanted_since: float | None = None  # None while there are enough targets
 
@@ -107,8 +107,8 @@ class Advisor:
         costs = mean_costs(target)
         if rates is None or costs is None:
             return None
-        traffic = self._traffic.update(rates, costs.step_s[1], now=target.current_time or 0.0)
-        return BypassModel(costs, traffic) if traffic else None
+        arrivals = self._arrivals.update(rates, costs.step_s[1], now=target.current_time or 0.0)
+        return BypassModel(costs, arrivals) if arrivals else None
 
     def _by_own_load(
         self, context: "AutoscalingContext", label: str, requests: float | None

@@ -19,7 +19,7 @@ _NUM_BISECTIONS = 20
 _IDLE_REQUESTS = 0.1
 
 
-class Traffic(NamedTuple):
+class Arrivals(NamedTuple):
     """The requests that reach the whole pool, and their mean size."""
 
     arrival_rate: float  # requests a second
@@ -42,17 +42,17 @@ class DepthLimit(NamedTuple):
 
 
 class BypassModel(NamedTuple):
-    """A queueing model of one target that serves `traffic`'s kind of request without speculation.
+    """A queueing model of one target that serves the kind of request in `arrivals` without speculation.
 
     Wherever a method takes `depth`, that is the mean number of requests on the target.
     """
 
     costs: BypassCosts
-    traffic: Traffic
+    arrivals: Arrivals
 
     def request_rate(self, depth: float) -> float:
         """The requests a second that keep a target at this depth."""
-        return 1 / (self.traffic.reply_tokens * self._step_s(depth) / depth + self._prefill_s())
+        return 1 / (self.arrivals.reply_tokens * self._step_s(depth) / depth + self._prefill_s())
 
     def tpot_s(self, depth: float) -> float:
         """The mean time between two tokens of a reply, with the pauses for other requests' prefill."""
@@ -62,10 +62,10 @@ class BypassModel(NamedTuple):
     def ttft_s(self, depth: float) -> float:
         """The mean time to a first token. Prompts are prefilled in turn, which is taken as an M/M/1 queue."""
         step_s = self._step_s(depth)
-        num_chunks = max(math.ceil(self.traffic.prompt_tokens / self.costs.token_budget), 1)
+        num_chunks = max(math.ceil(self.arrivals.prompt_tokens / self.costs.token_budget), 1)
         service_s = num_chunks * step_s + self._prefill_s()
         # A step that is run anyway takes on a chunk of several short prompts at once.
-        exclusive_s = self.traffic.prompt_tokens / self.costs.token_budget * step_s + self._prefill_s()
+        exclusive_s = self.arrivals.prompt_tokens / self.costs.token_budget * step_s + self._prefill_s()
         utilization = self.request_rate(depth) * exclusive_s
         if utilization >= 1:
             return math.inf
@@ -81,7 +81,7 @@ class BypassModel(NamedTuple):
 
     def _prefill_s(self) -> float:
         """The time that one prompt adds to the steps that prefill it."""
-        return self.traffic.prompt_tokens * self.costs.prefill_s
+        return self.arrivals.prompt_tokens * self.costs.prefill_s
 
     def _step_s(self, depth: float) -> float:
         """The time for each of `depth` requests to get one token. Beyond `max_num_seqs` they take turns."""
@@ -94,7 +94,7 @@ class BypassModel(NamedTuple):
         return seconds * max(depth / max_num_seqs, 1.0)
 
 
-class TrafficEstimator:
+class ArrivalEstimator:
     """Follows the pool's arrival rate and the mean size of its requests."""
 
     def __init__(self) -> None:
@@ -105,8 +105,8 @@ class TrafficEstimator:
         self._prompt_tokens = 0.0
         self._reply_tokens = 0.0
 
-    def update(self, rates: TrafficRates, step_s: float, now: float) -> Traffic | None:
-        """Add the Targets' latest rates, and return the traffic, or None until a request has ended.
+    def update(self, rates: TrafficRates, step_s: float, now: float) -> Arrivals | None:
+        """Add the Targets' latest rates, and return the arrivals, or None until a request has ended.
 
         `step_s` is the time of a decoding step, from which follows how long a request lasts.
         """
@@ -128,7 +128,7 @@ class TrafficEstimator:
         self._arrival_rate += weight * (rates.arrival_rate - self._arrival_rate)
         if not rates.arrival_rate and self._arrival_rate * time_constant_s < _IDLE_REQUESTS:
             self._arrival_rate = 0.0
-        return Traffic(self._arrival_rate, self._prompt_tokens / self._num_finished, reply_tokens)
+        return Arrivals(self._arrival_rate, self._prompt_tokens / self._num_finished, reply_tokens)
 
 
 def _within_goal(

@@ -96,7 +96,7 @@ def arrival_demand(
     if capacity * kv_pressure_per_request > _MAX_KV_PRESSURE:
         limit = DepthLimit(_MAX_KV_PRESSURE / kv_pressure_per_request, f"at KV pressure {_MAX_KV_PRESSURE:g}")
     limit = model.depth_limit(limit, goals)
-    arriving = model.traffic.arrival_rate
+    arriving = model.arrivals.arrival_rate
     served = model.request_rate(limit.depth)
     reason = f"{arriving:.3g} requests a second, and in bypass a replica serves {served:.3g} {limit.reason}"
     return Demand(arriving / served, reason)

@@ -94,9 +94,9 @@ class TrafficMeter:
 def bypass_costs(costs: "CostCurve", context: int, max_num_seqs: int, token_budget: int) -> BypassCosts:
     """Read a target's cost curve for sequences of `context` tokens, at each power of two of their number."""
     batch_sizes = [1 << power for power in range((max_num_seqs - 1).bit_length())] + [max_num_seqs]
-    step_s = {size: costs.seconds(size, size * context) for size in batch_sizes}
+    step_s = {size: costs.seconds(size, size * context, size * context) for size in batch_sizes}
     # On average, a prompt token attends to half of its prompt.
-    chunk_s = costs.seconds(token_budget, token_budget * context // 2)
+    chunk_s = costs.seconds(token_budget, token_budget * context // 2, context)
     return BypassCosts(step_s, max(chunk_s - step_s[1], 0.0) / token_budget, token_budget)
 
 

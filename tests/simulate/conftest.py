@@ -9,7 +9,9 @@ from leadout.tools.simulate.system import System
 def system(tmp_path):
     """Builds a system through a config file. `targets` and `drafters` are (min_replicas, max_replicas)."""
 
-    def build(profile=H100_ESTIMATE, targets=(1, 1), drafters=(1, 1), max_gpus=None, router=None, **args):
+    def build(
+        profile=H100_ESTIMATE, targets=(1, 1), drafters=(1, 1), max_gpus=None, router=None, goals=None, **args
+    ):
         speculative = {"model": "small", "placement": "dedicated", "copy_first": False}
         args["speculative_config"] = speculative | args.get("speculative_config", {})
         pools = [
@@ -20,7 +22,7 @@ def system(tmp_path):
             "import_path": "leadout:build_app",
             "autoscaling_policy": {
                 "policy_function": "leadout.autoscale:Autoscaler",
-                "policy_kwargs": {"max_gpus": max_gpus},
+                "policy_kwargs": {"max_gpus": max_gpus} | (goals or {}),
             },
             "args": {"model": "large", **args},
             "deployments": [{"name": "Router", "user_config": router or {}}, *pools],

@@ -89,7 +89,7 @@ def slow(*values):
 )
 def test_throughput_is_close_to_the_engines(system, profile, streams, block_size, margin):
     """`auto` has the wider margin, since the simulator knows the acceptance that the engine has to learn."""
-    simulated = system(profile)
+    simulated = system(profile, speculative_config={"placement": "inline"})
     if block_size is not None:
         simulated = simulated.with_block_size(block_size)
     requests = sample_requests(max(4 * streams, 16))

@@ -61,6 +61,8 @@ def test_a_saved_profile_gives_a_table_a_report_and_a_plot(simulate, url):
     assert "measured on [red]$x_$" in output
     assert all(row["arm"] in output for row in report["rows"])
     assert "\x1b" not in output
+    assert output.splitlines()[-1] == report["verdict"][-1]
+    assert report["verdict"][-1].startswith("Verdict: auto is ")
     assert [row["arm"] for row in blocks] == ["bypass", "block 3", "block 8"]
     assert minimum["gpu_hours"] < configured["gpu_hours"] < peak["gpu_hours"]
     assert minimum["latency_p95"] > configured["latency_p95"] > peak["latency_p95"]

@@ -1,8 +1,10 @@
+import math
 import random
 from itertools import accumulate, pairwise
 
 import pytest
 
+from leadout.tools.simulate.ahead import HIT_RATE
 from leadout.tools.simulate.profile import CostProfile
 from leadout.tools.simulate.report import max_request_rate, simulate_arms
 from leadout.tools.simulate.simulation import Simulation
@@ -12,6 +14,7 @@ from leadout.tools.simulate.trace import TraceRequest, generate_trace
 FLAT = CostProfile(
     verify=[(1, 0.1), (16, 0.1)], draft=[(1, 0.01), (16, 0.01)], acceptance=[0.5], kv_tokens=4096
 )
+INLINE = {"placement": "inline"}
 TYPICAL = TraceRequest(0, 8, 41)
 
 
@@ -28,8 +31,21 @@ def scaling_changes(simulation):
     ("block_size", "latency"), [(0, 0.1 + 40 * 0.1), (1, 0.1 + 27 * 0.11), (2, 0.1 + 23 * 0.12)]
 )
 def test_a_lone_request_takes_its_passes(system, block_size, latency):
-    simulation = Simulation(system(FLAT).with_block_size(block_size), [TYPICAL]).run()
+    simulation = Simulation(
+        system(FLAT, speculative_config=INLINE).with_block_size(block_size), [TYPICAL]
+    ).run()
     assert (*simulation.first_token_latencies, *simulation.latencies) == pytest.approx((0.1, latency))
+
+
+def test_a_target_never_waits_for_a_drafter_that_works_ahead_but_a_fixed_block_does(system):
+    def latency(draft_s, block_size=None):
+        profile = FLAT.model_copy(update={"draft": [(1, draft_s), (16, draft_s)]})
+        ahead = system(profile) if block_size is None else system(profile).with_block_size(block_size)
+        return Simulation(ahead, [TYPICAL]).run().latencies[0]
+
+    assert latency(0.03) == pytest.approx(0.1 + math.ceil(40 / (1 + HIT_RATE * 0.75)) * 0.1)  # blocks of 2
+    assert latency(0.5) == pytest.approx(4.1)
+    assert latency(0.5, block_size=2) > 20
 
 
 @pytest.mark.parametrize(
@@ -55,7 +71,7 @@ def test_a_full_queue_refuses(system):
 
 def test_the_routers_table_decides_by_the_depth_of_each_target(system):
     pair = system(
-        FLAT, targets=(2, 2), drafters=(2, 2), router={"table": [{"max_depth": 1, "block_size": 2}]}
+        FLAT, targets=(2, 2), speculative_config=INLINE, router={"table": [{"max_depth": 1, "block_size": 2}]}
     )
     latencies = sorted(Simulation(pair, [TYPICAL] * 3).run().latencies)
     assert latencies == pytest.approx([2.86, 2.86, 2.86 + 17 * 0.1])
@@ -85,6 +101,7 @@ def test_gpu_hours_count_every_rank_and_only_a_dedicated_drafter(system, placeme
     rows = {row.arm: row for row in simulate_arms(fixed, [TYPICAL, TYPICAL._replace(time=360)], [2])}
     assert list(rows) == ["auto", "bypass", "block 2"]
     assert rows["block 2"].gpu_hours == pytest.approx(gpus * (360 + rows["block 2"].latency_p95) / 3600)
+    assert rows["block 2"].drafter_gpu_hours == pytest.approx(rows["block 2"].gpu_hours * (gpus - 6) / gpus)
     assert rows["bypass"].gpu_hours == pytest.approx(6 * 364.1 / 3600)
 
 

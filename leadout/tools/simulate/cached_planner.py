@@ -13,6 +13,7 @@ from leadout.policy.admission import Forecast
 from leadout.policy.allocation import StepModel
 from leadout.policy.costs import CostCurve
 from leadout.policy.planner import DraftPlan, Planner, RequestView
+from leadout.tools.simulate.ahead import HIT_RATE, AheadDrafter
 from leadout.tools.simulate.system import System
 
 _DRAFTER_DUTY = 1 / 3  # the fraction of its time for which a speculating target occupies its drafter
@@ -42,6 +43,11 @@ class CachedPlanner:
         unshared_draft_cost = _cost_curve(profile.draft, profile.draft_per_attended)
         self.draft_cost = _shared_drafter_cost(unshared_draft_cost, targets_per_drafter)
         self.draft_cost.block_rows = profile.draft_block_rows
+        self._ahead: AheadDrafter | None = None
+        if system.drafts_ahead:
+            self._ahead = AheadDrafter(unshared_draft_cost, targets_per_drafter)
+            self.draft_cost = CostCurve.free()
+            self._draft_delay = 0.0
 
         # For each position, given that those before it were accepted. The profile's last goes for the rest.
         max_block_size = system.policy.largest_block
@@ -64,6 +70,7 @@ class CachedPlanner:
         )
         self.verify_seconds = cache(self.verify_cost.seconds)
         self.draft_seconds = cache(self._draft_seconds)
+        self.share_of_steps = cache(self._share_of_steps)
         self.should_draft = cache(self._should_draft)
         self.plan_drafts = cache(self._plan_drafts)
 
@@ -76,6 +83,13 @@ class CachedPlanner:
             num_rows = sum(size > position for size in block_sizes)
             seconds += self.draft_cost.draft_seconds(position, num_rows, num_rows * context_length)
         return self._draft_delay + seconds
+
+    def _share_of_steps(self, block_size: int, num_drafting: int, context_length: int) -> float:
+        """The share of steps in which a request with a fixed block size has its block."""
+        if self._ahead is None or not block_size:
+            return 1.0
+        step_s = self.verify_cost.seconds(num_drafting * (1 + block_size))
+        return self._ahead.share_of_steps(block_size, num_drafting, context_length, step_s)
 
     def _should_draft(self, num_running: int, context_length: int, lag: int, tokens_left: int) -> bool:
         """Whether the planner would draft for a request whose drafter is `lag` tokens behind."""
@@ -97,6 +111,14 @@ class CachedPlanner:
         decode_pass = self._target_pass(num_running, context_length)
 
         planner = self._new_planner()
+        if self._ahead:
+            step_s = self.verify_cost.seconds(this_pass.tokens, this_pass.attended)
+            limit = self._ahead.longest_block(num_drafting, context_length, step_s)
+            views = [view._replace(draft_limit=min(view.draft_limit, limit)) for view in views]
+            sizes = planner.plan(views, this_pass, decode_pass, stops_early=False).draft_sizes
+            accepted = fmean(self.tokens_per_step[size] - 1 for size in sizes)
+            return DraftedStep(HIT_RATE * fmean(sizes), 1 + HIT_RATE * accepted, draft_seconds=0.0)
+
         plan = planner.plan(views, this_pass, decode_pass, stops_early=True)
         drafted = _draft_lengths(plan, self._acceptance)
         confidences = [self._acceptance[:length] for length in drafted]

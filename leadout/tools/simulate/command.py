@@ -35,6 +35,7 @@ def simulate(
     from leadout.tools.simulate.report import SimulationReport, max_request_rate, simulate_arms
     from leadout.tools.simulate.system import System
     from leadout.tools.simulate.trace import SHAPES, TraceRequest, generate_trace, read_trace
+    from leadout.tools.simulate.verdict import write_verdict
     from leadout.tools.simulate.views import render_plot, render_table
 
     outputs = [save_profile] if save_profile else [json, plot]
@@ -70,8 +71,10 @@ def simulate(
     console.print(f"Simulated: {traffic}\nCosts: {costs.source}\n", soft_wrap=True)
     results = simulate_arms(system, requests, fixed_block_sizes)
     rows = list(results) if compare else [next(results)]
-    report = SimulationReport(costs=costs.source, traffic=traffic, rows=rows)
+    verdict = write_verdict(rows, system.goals)
+    report = SimulationReport(costs=costs.source, traffic=traffic, rows=rows, verdict=verdict)
     console.print(render_table(report))
     json.write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
     render_plot(report, requests).savefig(plot)
-    console.print(f"\nWrote {json} and {plot}", soft_wrap=True)
+    console.print(f"\nWrote {json} and {plot}\n", soft_wrap=True)
+    console.print("\n".join(verdict), soft_wrap=True)

@@ -28,6 +28,11 @@ class ArmResult(BaseModel):
     latency_p95_by_window: list[float | None]  # of the requests that arrived in each window
     replicas: list[ReplicaCounts]
     changes: list[Change]
+    # These are None in a report from release 0.1.0.
+    target_gpu_hours: float | None = None
+    drafter_gpu_hours: float | None = None
+    first_token_mean: float | None = None
+    later_token_mean: float | None = None  # the time for each token after a reply's first
 
 
 class SimulationReport(BaseModel):
@@ -35,6 +40,7 @@ class SimulationReport(BaseModel):
     costs: str  # the profile's source
     traffic: str
     rows: list[ArmResult]
+    verdict: list[str] = []  # its sentences
 
 
 def simulate_arms(
@@ -80,15 +86,26 @@ def _simulate_arm(arm: str, system: System, requests: Sequence[TraceRequest]) ->
     window_of_request = np.array(simulation.arrival_times) // window_seconds(requests)
     windows = [latencies[window_of_request == index] for index in range(NUM_WINDOWS)]
     history = simulation.replica_history
-    gpu_seconds = sum(counts.gpus * (later.time - counts.time) for counts, later in pairwise(history))
+    gpu_hours = 0.0
+    drafter_gpu_hours = 0.0
+    for counts, later in pairwise(history):
+        hours = (later.time - counts.time) / 3600
+        gpu_hours += counts.gpus * hours
+        drafter_gpu_hours += counts.drafters * system.drafter_gpus * hours
+    decoding_s = sum(simulation.latencies) - sum(simulation.first_token_latencies)
+    num_later_tokens = sum(simulation.reply_lengths) - len(latencies)
     return ArmResult(
         arm=arm,
         latency_median=np.median(latencies),
         latency_p95=np.percentile(latencies, 95),
         first_token_p95=np.percentile(simulation.first_token_latencies, 95),
         refused=simulation.num_refused,
-        gpu_hours=gpu_seconds / 3600,
+        gpu_hours=gpu_hours,
         latency_p95_by_window=[np.percentile(window, 95) if window.size else None for window in windows],
         replicas=history,
         changes=simulation.controller.changes,
+        target_gpu_hours=gpu_hours - drafter_gpu_hours,
+        drafter_gpu_hours=drafter_gpu_hours,
+        first_token_mean=sum(simulation.first_token_latencies) / len(latencies),
+        later_token_mean=decoding_s / max(num_later_tokens, 1),
     )

@@ -38,12 +38,12 @@ class Simulation:
             )
         self.controller = SimulatedServeController(system)
         self.now = 0.0
-        self.num_generated_tokens = 0
         self.num_refused = 0
-        # These three have an entry for each request that was served.
+        # These four have an entry for each request that was served.
         self.arrival_times = array("d")
         self.first_token_latencies = array("d")
         self.latencies = array("d")
+        self.reply_lengths = array("l")
         self.replica_history: list[ReplicaCounts] = []  # an entry for each change, and one for the end
 
         self._system = system
@@ -119,7 +119,7 @@ class Simulation:
             self.arrival_times.append(request.time)
             self.first_token_latencies.append(sequence.first_token_time - request.time)
             self.latencies.append(self.now - request.time)
-            self.num_generated_tokens += request.reply_tokens
+            self.reply_lengths.append(request.reply_tokens)
         return len(finished)
 
     def _push_stretch_end(self, target: SimulatedTarget) -> None:

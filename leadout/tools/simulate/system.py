@@ -69,6 +69,14 @@ class System:
             start_up_seconds=start_up_seconds,
         )
 
+    @property
+    def drafts_ahead(self) -> bool:
+        """Whether the drafter works while the target verifies. That takes a draft model with its own GPU."""
+        speculative = self.settings.speculative_config
+        if speculative is None or self.profile.draft_block_rows:
+            return False
+        return speculative.method == "draft_model" and self.drafter_gpus > 0
+
     def with_block_size(self, block_size: int) -> "System":
         """This system under the `fixed` policy. At block size 0 it has no Drafter deployment."""
         scaling = self.scaling if block_size else {"Target": self.scaling["Target"]}

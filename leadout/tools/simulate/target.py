@@ -170,7 +170,7 @@ class SimulatedTarget:
             steps_left = min([sequence.reply_left / sequence.tokens_per_step for sequence in self._decoding])
             num_steps = min(num_steps, math.ceil(steps_left - _EPSILON / 100))
 
-        verify_seconds = self.planner.verify_seconds(round(decode_tokens) + self._prefill_chunk)
+        verify_seconds = self.planner.verify_seconds(max(round(decode_tokens) + self._prefill_chunk, 1))
         self._step_seconds = draft_seconds + verify_seconds + self.planner.verify_cost.per_attended * attended
         self._num_steps = num_steps
         self.stretch_end = self._stretch_start + num_steps * self._step_seconds
@@ -212,11 +212,15 @@ class SimulatedTarget:
             return plan.draft_tokens * len(drafting), plan.draft_seconds
 
         block_sizes = []
+        num_draft_tokens = 0.0
         for sequence in drafting:
             block_size = min(sequence.decision.block_size, math.ceil(sequence.reply_left) - 1)
-            sequence.tokens_per_step = self.planner.tokens_per_step[block_size]
+            share = self.planner.share_of_steps(block_size, len(drafting), context_length)
+            sequence.tokens_per_step = share * self.planner.tokens_per_step[block_size]
             block_sizes.append(block_size)
-        return sum(block_sizes), self.planner.draft_seconds(tuple(sorted(block_sizes)), context_length)
+            # The caller counts a token for each sequence, and one that sits out has none.
+            num_draft_tokens += share * (1 + block_size) - 1
+        return num_draft_tokens, self.planner.draft_seconds(tuple(sorted(block_sizes)), context_length)
 
     def _is_policy_auto(self) -> bool:
         """Whether the planner sets block sizes each step. One policy admitted all the sequences."""

@@ -14,7 +14,7 @@ from leadout.tools.bench.page import COLOURS
 from leadout.tools.simulate.report import NUM_WINDOWS, SimulationReport, window_seconds
 from leadout.tools.simulate.trace import TraceRequest
 
-_HEADINGS = ("median s", "p95 s", "first token p95 s", "refused", "GPU-hours")
+_HEADINGS = ("median\ns", "p95\ns", "first token\np95 s", "refused", "GPU-\nhours", "of which\ndrafters")
 
 
 def render_table(report: SimulationReport) -> Table:
@@ -24,7 +24,8 @@ def render_table(report: SimulationReport) -> Table:
     )
     for row in report.rows:
         times = [f"{seconds:.2f}" for seconds in (row.latency_median, row.latency_p95, row.first_token_p95)]
-        table.add_row(row.arm, *times, str(row.refused), f"{row.gpu_hours:.2f}")
+        gpu_hours = [f"{hours or 0:.2f}" for hours in (row.gpu_hours, row.drafter_gpu_hours)]
+        table.add_row(row.arm, *times, str(row.refused), *gpu_hours)
     return table
 
 
