@@ -113,6 +113,8 @@ class Result:
 class _OnGpu(StandIn):
     """A stand-in whose cost curve reaches a GPU's sizes."""
 
+    vocab_size = 1  # the width of its logits, on which the graphs of the logits processors really run
+
     def measure_costs(self) -> CostCurve:
         return CostCurve(list(_TIMED_SIZES), [self.seconds(size) for size in _TIMED_SIZES])
 

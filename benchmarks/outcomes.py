@@ -86,7 +86,7 @@ def _teacher_forced(
     batch.upload(sequence)
     drafter.pool.reserve(sequence.cache, len(sequence.tokens))
     run = Run.of_chunk(sequence, sequence.cache, 0, len(sequence.tokens), num_samples=len(reply))
-    keeper = LogitsKeeper(drafter.stream, batch.state.token_ids, [SampleOptions()] * len(reply), 0)
+    keeper = LogitsKeeper(drafter.stream, None, [SampleOptions()] * len(reply), 0)
     drafter.launch(batch, [run], InputFormat(drafter.loaded.vocab_size), processor=keeper)
     sampling = drafter.latest.output.inputs.sampling
     kernels = drafter.loaded.kernels

@@ -54,6 +54,9 @@ class StandInGpu(Stream):
     @contextmanager
     def launching(self, host_s: float) -> Iterator[None]:
         """Charge the host for a launch, and stop its clock while this process does the device's part."""
+        if self._stopped_at is not None:  # a kernel within a graph costs the host nothing
+            yield
+            return
         self._offset_s += host_s
         self._stopped_at = time.perf_counter()
         yield
@@ -63,6 +66,10 @@ class StandInGpu(Stream):
     def upload(self, array: np.ndarray) -> Tensor:
         self._offset_s += _COPY_S
         return super().upload(array)
+
+    def upload_to(self, destination: Tensor, array: np.ndarray) -> None:
+        self._offset_s += _COPY_S
+        super().upload_to(destination, array)
 
     def capture(self, work: Work) -> Work:
         work()

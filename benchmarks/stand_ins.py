@@ -52,13 +52,20 @@ class StandIn(Model):
     passes: list[tuple[float, float, int]] = field(default_factory=list)  # start, end, tokens
 
     hidden_size = 1
+    vocab_size = VOCAB_SIZE
     device = CPU
 
     def runner(self, settings: EngineSettings, stream: Stream, whole_blocks: bool = True) -> ModelRunner:
         """A real runner, with this in place of both its model and its kernels."""
         storage = [LayerStorage(shape, cast(Any, None)) for shape in self.cache_shapes]
         loaded = ModelOnDevice(
-            self, cast(Kernels, self), stream, TensorParallelGroup(), storage, VOCAB_SIZE, self.aux_layers
+            self,
+            cast(Kernels, self),
+            stream,
+            TensorParallelGroup(),
+            storage,
+            self.vocab_size,
+            self.aux_layers,
         )
         capacity = PassShape.largest(settings, self.max_model_len, whole_blocks)
         executor = executor_for(loaded, capacity, enforce_eager=False)

@@ -46,7 +46,7 @@ def run_pass(runner, chunks, **options):
         end = start + len(tokens)
         known = [0] * start + list(tokens)
         num_certain = min(len(cache.tokens), end)
-        request = SimpleNamespace(sampling=sampling)
+        request = SimpleNamespace(sampling=sampling, logits_options=None)
         sequence = _Row(row=row, request=request, tokens=known[:num_certain], num_in_flight=0)
         batch.upload(sequence)
         batch.upload_drafts({sequence: known[num_certain:]})

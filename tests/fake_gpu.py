@@ -14,6 +14,7 @@ class FakeGpuMemory:
     total: int = 80 * GB
     others: int = 0  # the bytes that other processes hold
     tensors: int = 0  # the bytes that this process holds
+    has_float8: bool = True
     device: torch.device = torch.device("cuda")  # noqa: RUF009
 
     def held(self):

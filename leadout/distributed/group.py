@@ -3,7 +3,8 @@
 import math
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import reduce
 from multiprocessing.connection import Connection
@@ -70,6 +71,11 @@ class TensorParallelGroup:
     def broadcast_tensor(self, tensor: Tensor) -> None:
         """Overwrite a contiguous tensor with rank 0's, from device to device. Every rank must call it."""
 
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Mark the collectives within as those of CUDA graphs. Every rank must enter it at the same point."""
+        yield
+
     def receive(self) -> Any:
         """Wait for rank 0's next broadcast. Raises EOFError once rank 0 has gone."""
         raise EOFError("There is no other rank.")
@@ -106,12 +112,23 @@ class ConnectedTensorParallelGroup(TensorParallelGroup):
             timeout=_COLLECTIVE_TIMEOUT,
             device_id=gpu,
         )
+        # NCCL can hang when one communicator serves replayed and eager collectives, so graphs get their own.
+        self._graph_group = distributed.new_group(timeout=_COLLECTIVE_TIMEOUT)
+        self._process_group: Any = None  # for the default one
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        self._process_group = self._graph_group
+        try:
+            yield
+        finally:
+            self._process_group = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._in_rank_order:
             return reduce(Tensor.add, self._gather_by_rank(x))
         x = x.contiguous()
-        distributed.all_reduce(x)
+        distributed.all_reduce(x, group=self._process_group)
         return x
 
     def all_gather(self, x: Tensor, total: int) -> Tensor:
@@ -136,7 +153,7 @@ class ConnectedTensorParallelGroup(TensorParallelGroup):
             connection.send_bytes(pickled)
 
     def broadcast_tensor(self, tensor: Tensor) -> None:
-        distributed.broadcast(tensor, src=0)
+        distributed.broadcast(tensor, src=0, group=self._process_group)
 
     def receive(self) -> Any:
         return _wait_for_message(self._connections[0])
@@ -166,7 +183,7 @@ class ConnectedTensorParallelGroup(TensorParallelGroup):
         gathered = x.new_empty(self.size * len(x), x.shape[1])
         # Newer versions of torch have renamed this function.
         all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
-        all_gather(gathered, x.contiguous())
+        all_gather(gathered, x.contiguous(), group=self._process_group)
         return gathered.view(self.size, *x.shape).unbind()
 
 

@@ -44,7 +44,7 @@ def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer:
     uses_target_embeddings = network.draft_style != "heads"
     can_share_them = not speculative.in_own_actor and target.ranks == 1
     if uses_target_embeddings and not can_share_them:
-        return _add_embedding_bytes(drafter, target)
+        return _add_embedding_bytes(drafter, target, network.uses_target_head)
     return drafter
 
 
@@ -69,10 +69,10 @@ def _resolve_network(
     )
 
 
-def _add_embedding_bytes(drafter: Checkpoint, target: Checkpoint) -> Checkpoint:
-    """Count a copy of the target's embedding and LM head among the drafter's weights."""
+def _add_embedding_bytes(drafter: Checkpoint, target: Checkpoint, with_head: bool) -> Checkpoint:
+    """Count a copy of the target's embedding, and perhaps its LM head, among the drafter's weights."""
     inventory = WeightInventory(target.dtype, None, TensorParallelGroup(), target.bits)
-    TargetEmbeddings.load(inventory, target.config)
+    TargetEmbeddings.load(inventory, target.config, with_head)
     cache_spec = drafter.cache_spec._replace(weight_bytes=drafter.cache_spec.weight_bytes + inventory.bytes)
     return replace(drafter, cache_spec=cache_spec, rank_cache_spec=cache_spec)
 

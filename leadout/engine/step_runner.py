@@ -13,6 +13,7 @@ from leadout.engine.sequence import Sequence
 from leadout.engine.spec.speculator import Speculator
 from leadout.engine.step_plan import ScheduledSequence, SequenceOutput, StepOutput, StepPlan
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.input_builder import InputSource, LatestPass
 from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions, read_logprobs
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.run import Run
@@ -57,6 +58,10 @@ class StepRunner:
         ring_size = hidden_states.ring_size if hidden_states else 1
         self._input_format = InputFormat(target.loaded.vocab_size, ring_size=ring_size)
         self._in_flight: deque[_InFlight] = deque()
+        target.attach(InputSource(batch, self._input_format))
+        self._submit_accept = target.after_pass(self._accept)
+        if speculator:
+            speculator.attach(target)
 
     @property
     def num_steps_in_flight(self) -> int:
@@ -97,12 +102,10 @@ class StepRunner:
         output.collected_at = self._stream.clock()
         rows = progress.T.tolist()
         samples = sampled.tolist()
-        logprob_rows = iter(logprobs.tolist())
         first_sample = 0
         for index, scheduled in enumerate(output.plan.scheduled):
             sequence = scheduled.sequence
-            prompt_logprobs = [next(logprob_rows) for _ in scheduled.tokens_to_score]
-            token_logprobs = list(_rows_for_new_tokens(scheduled, logprob_rows))
+            own_logprobs = logprobs[first_sample : first_sample + scheduled.num_samples]
             first_token = first_sample + len(scheduled.tokens_to_score)
             first_sample += scheduled.num_samples
             if sequence.is_removed:
@@ -112,7 +115,7 @@ class StepRunner:
             old_length = len(sequence.tokens)
             tokens = samples[first_token : first_token + length - old_length]
             result = SequenceOutput(scheduled, old_length, tokens, num_verified, match_start, match_length)
-            _read_logprobs(result, prompt_logprobs, token_logprobs)
+            _read_logprobs(result, own_logprobs)
             if scheduled.proposal and scheduled.proposal.is_unread:
                 scheduled.proposal.read(draft_tokens, confidences)
             if self._observer:
@@ -156,19 +159,19 @@ class StepRunner:
             returns_hidden_states=captures or self._observer is not None,
             costs=self._costs,
         )
-        self._stream.submit(self._accept)
+        self._submit_accept()
 
-    def _accept(self) -> None:
+    def _accept(self, latest: LatestPass) -> None:
         """Append the target's samples to each sequence on the device, up to the first rejection."""
-        runs, (inputs, samples, _) = self._target.latest
-        self._target.loaded.kernels.step.accept(self._batch.state, runs, inputs, samples.tokens)
+        inputs, samples, _ = latest.output
+        self._target.loaded.kernels.step.accept(self._batch.state, latest.runs, inputs, samples.tokens)
 
     def _logits_processor(self, plan: StepPlan) -> LogitsProcessor | None:
         """Build the logits processor for the target's pass, or return None if no sequence needs one."""
         if not any(_needs_processor(scheduled) for scheduled in plan.scheduled):
             return None
         samples = [options for scheduled in plan.scheduled for options in _sample_options(scheduled)]
-        return LogitsProcessor(self._stream, self._batch.state.token_ids, samples)
+        return self._target.logits_processor(samples)
 
     def _select_results(self) -> list[Tensor]:
         """Return the tensors to download after a step, in the order in which `collect` unpacks them."""
@@ -208,11 +211,9 @@ def _sample_options(scheduled: ScheduledSequence) -> Iterator[SampleOptions]:
     request = sequence.request
     for token in scheduled.tokens_to_score:
         yield SampleOptions(num_logprobs=request.prompt_logprobs, scored_token=token)
-    max_length = len(sequence.tokens) + sequence.num_in_flight
     for depth in range(scheduled.max_new_tokens):
         yield SampleOptions(
             row=sequence.row,
-            max_position=max_length + depth,
             logits_options=request.logits_options,
             temperature=request.sampling.temperature,
             grammar_mask=sequence.guide.masks[depth] if sequence.guide else None,
@@ -220,21 +221,13 @@ def _sample_options(scheduled: ScheduledSequence) -> Iterator[SampleOptions]:
         )
 
 
-def _rows_for_new_tokens(
-    scheduled: ScheduledSequence, logprob_rows: Iterator[list[float]]
-) -> Iterator[list[float]]:
-    """Take the rows of logprobs that belong to a sequence's new tokens, accepted or not."""
-    if scheduled.sequence.request.logprobs is not None:
-        for _ in range(scheduled.max_new_tokens):
-            yield next(logprob_rows)
-
-
-def _read_logprobs(
-    output: SequenceOutput, prompt_rows: list[list[float]], token_rows: list[list[float]]
-) -> None:
-    """Fill in an output's logprobs from its downloaded rows, leaving out those of rejected tokens."""
+def _read_logprobs(output: SequenceOutput, rows: np.ndarray) -> None:
+    """Fill in an output's logprobs from the rows of its samples, leaving out those of rejected tokens."""
     request = output.scheduled.sequence.request
+    num_scored = len(output.scheduled.tokens_to_score)
     if request.prompt_logprobs is not None:
+        prompt_rows = rows[:num_scored].tolist()
         output.prompt_logprobs = [read_logprobs(row, request.prompt_logprobs) for row in prompt_rows]
     if request.logprobs is not None:
-        output.logprobs = [read_logprobs(row, request.logprobs) for row in token_rows[: len(output.tokens)]]
+        token_rows = rows[num_scored : num_scored + len(output.tokens)].tolist()
+        output.logprobs = [read_logprobs(row, request.logprobs) for row in token_rows]

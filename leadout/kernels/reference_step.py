@@ -1,5 +1,6 @@
 """The step kernels in plain Python, for the other back ends to be checked against."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.interface import StateSlot
 from leadout.kernels.step import (
+    BAN,
     LONGEST_MATCH,
     NUM_SAMPLES,
     POSITION_OFFSET,
     ROW,
     InputFormat,
     PassInputs,
+    PenaltyState,
     SequenceState,
 )
 
@@ -123,6 +126,45 @@ class ReferenceStepKernels:
             state.match_starts[row] = start if found else 0
             state.match_lengths[row] = lengths[start] if found else 0
 
+    def apply_penalties(
+        self, state: SequenceState, penalties: PenaltyState, rows: Tensor, positions: Tensor, logits: Tensor
+    ) -> None:
+        for row, position, scores in zip(rows.tolist(), positions.tolist(), logits, strict=True):
+            if row < 0:
+                continue
+            prompt_length, _, num_biases, _, _ = penalties.lengths[row].tolist()
+            num_known = int(state.num_tokens[row] + state.num_draft_tokens[row])
+            history = state.token_ids[row, : min(position, num_known)].tolist()
+            for token, bias in zip(
+                penalties.bias_tokens[row, :num_biases], penalties.biases[row], strict=False
+            ):
+                if token < len(scores):
+                    scores[token] += bias
+
+            repetition, frequency, presence = penalties.factors[row]
+            counts = Counter(history[prompt_length:])
+            for token in {token for token in history if token < len(scores)}:
+                repeated = scores[token] / repetition if scores[token] > 0 else scores[token] * repetition
+                scores[token] = repeated - (frequency * counts[token] + presence * min(counts[token], 1))
+
+            for token in _banned_tokens(penalties, row, position, history):
+                if token < len(scores):
+                    scores[token] += BAN
+
+
+def _banned_tokens(penalties: PenaltyState, row: int, position: int, history: list[int]) -> Iterator[int]:
+    """The end tokens of a reply that is too short, and each token that would complete a bad word."""
+    prompt_length, min_length, _, num_end_tokens, num_banned = penalties.lengths[row].tolist()
+    tokens = penalties.banned_tokens[row, :num_banned].tolist()
+    if position < min_length:
+        yield from tokens[:num_end_tokens]
+    for last in range(num_end_tokens, num_banned):
+        length = int(penalties.word_lengths[row, last])
+        prefix = tokens[last - length + 1 : last]
+        start = position - len(prefix)
+        if length == 1 or (length > 1 and start >= prompt_length and history[start:] == prefix):
+            yield tokens[last]
+
 
 def _new_samples(
     state: SequenceState, runs: Tensor, inputs: PassInputs
@@ -133,7 +175,8 @@ def _new_samples(
     for row, num_samples in runs[:, [ROW, NUM_SAMPLES]].tolist():
         samples = range(first_sample, first_sample + num_samples)
         num_tokens = int(state.num_tokens[row])
-        yield row, {positions[sample]: sample for sample in samples if positions[sample] >= num_tokens}
+        if num_samples:
+            yield row, {positions[sample]: sample for sample in samples if positions[sample] >= num_tokens}
         first_sample += num_samples
 
 

@@ -14,7 +14,7 @@ from leadout.kernels.interface import SamplingMetadata
 # followed by d draft tokens, the pass takes the tokens from `start` up to `end`:
 #     start = min(MAX_START, n + START_OFFSET)
 #     end   = min(MAX_END, n + min(END_OFFSET, d))
-# The run is empty if end <= start.
+# The run is empty if end <= start. A row of zeros is padding, which no kernel acts on.
 ROW = 0  # the sequence's row of `SequenceState`
 MAX_START = 1
 START_OFFSET = 2
@@ -31,6 +31,22 @@ MAX_STORED = 2  # the state has taken in this many tokens, or all n if that is f
 SNAPSHOT = 3  # the slot for a snapshot, or -1
 SNAPSHOT_LENGTH = 4  # the snapshot is taken only if this pass advances the state past this many tokens
 NUM_STATE_COLUMNS = 5
+
+# The columns of `PenaltyState.lengths`.
+PROMPT_LENGTH = 0
+MIN_LENGTH = 1  # of the prompt and the reply together, below which the end tokens are banned
+NUM_BIASES = 2
+NUM_END_TOKENS = 3  # at the start of `banned_tokens`
+NUM_BANNED_TOKENS = 4  # the end tokens included
+NUM_LENGTH_COLUMNS = 5
+
+# The columns of `PenaltyState.factors`.
+REPETITION = 0
+FREQUENCY = 1
+PRESENCE = 2
+NUM_FACTOR_COLUMNS = 3
+
+BAN = -1e24  # added to a logit. It is finite, so that a grammar can overrule min_tokens.
 
 LONGEST_MATCH = 32  # a longer match with the context is reported as this long, unless a longer one is sought
 
@@ -50,6 +66,20 @@ class SequenceState(NamedTuple):
     top_ks: Tensor
     top_ps: Tensor
     seeds: Tensor
+
+
+class PenaltyState(NamedTuple):
+    """The options of the logits processors, for each row of `SequenceState`."""
+
+    lengths: Tensor  # [rows, NUM_LENGTH_COLUMNS]
+    factors: Tensor  # [rows, NUM_FACTOR_COLUMNS] float32
+    bias_tokens: Tensor  # [rows, most biases] int32, with no token twice
+    biases: Tensor  # [rows, most biases] float32
+    # [rows, most banned tokens] int32: each end token, and then the tokens of each bad word.
+    banned_tokens: Tensor
+    word_lengths: (
+        Tensor  # likewise: a word's length beside its last token, 0 elsewhere, and 1 for an end token
+    )
 
 
 class InputFormat(NamedTuple):
@@ -103,11 +133,20 @@ class StepKernels(Protocol):
     def accept(self, state: SequenceState, runs: Tensor, inputs: PassInputs, sampled: Tensor) -> None:
         """Append the target's samples to each sequence, up to the first that differs from its draft token.
 
-        Samples for positions before n, which only score a prompt, are ignored.
+        Samples for positions before n, which only score a prompt, are ignored, as is a run with no samples.
         """
 
     def match_context(self, state: SequenceState, runs: Tensor, min_length: int, max_length: int) -> None:
         """Find where each sequence that has samples last ended as it does now, for n-gram drafting.
 
         The longest match wins, counting up to `max_length` tokens, and then the latest.
+        """
+
+    def apply_penalties(
+        self, state: SequenceState, penalties: PenaltyState, rows: Tensor, positions: Tensor, logits: Tensor
+    ) -> None:
+        """Apply biases, then penalties, then bans to contiguous float32 `logits`, [samples, vocabulary].
+
+        `rows` has each sample's row of both states, or -1 to leave it alone. A sample sees the tokens and
+        draft tokens before its position, as far as there are any. Tokens beyond the vocabulary are ignored.
         """

@@ -20,7 +20,8 @@ class TrainableWeights:
     """Creates each parameter when a network first asks for it, and returns the same one from then on.
 
     That makes a network cheap to build, and one is built for every step. Tensors that the network fuses, such
-    as the query, key and value projections, are one parameter.
+    as the query, key and value projections, are one parameter. A second fusion of tensors that exist
+    already is computed from their parameters, so that it trains them too.
     """
 
     def __init__(
@@ -50,12 +51,7 @@ class TrainableWeights:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Every tensor under its published name: the parameters unfused, and then the frozen ones."""
-        tensors = {}
-        for parts, parameter in self._parameters.items():
-            unfused = parameter.detach().split([shard.size for _, shard in parts])
-            for (name, _), tensor in zip(parts, unfused, strict=True):
-                tensors[name] = tensor
-        return tensors | self._frozen
+        return {name: tensor.detach() for name, tensor in self._unfused().items()} | self._frozen
 
     def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
         parameter = self._get_or_create(rows, inputs)
@@ -82,10 +78,23 @@ class TrainableWeights:
         if first_name in self._frozen:
             return self._frozen[first_name]
         key = tuple(row_shards(rows))
-        if key not in self._parameters:
-            value = self._initial_value(rows, inputs)
-            self._parameters[key] = value.to(self.kernels.device, torch.float32).requires_grad_()
+        if key in self._parameters:
+            return self._parameters[key]
+        if any(name == first_name for parts in self._parameters for name, _ in parts):
+            tensors = self._unfused()
+            return torch.cat([tensors[name] for name in rows])
+        value = self._initial_value(rows, inputs)
+        self._parameters[key] = value.to(self.kernels.device, torch.float32).requires_grad_()
         return self._parameters[key]
+
+    def _unfused(self) -> dict[str, Tensor]:
+        """Views of the parameters, by the names of the checkpoint tensors that they fuse."""
+        tensors = {}
+        for parts, parameter in self._parameters.items():
+            views = parameter.split([shard.size for _, shard in parts])
+            for (name, _), view in zip(parts, views, strict=True):
+                tensors[name] = view
+        return tensors
 
     def _initial_value(self, rows: Rows, inputs: Shard | None) -> Tensor:
         if self._initial is None:

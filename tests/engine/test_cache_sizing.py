@@ -66,7 +66,7 @@ def test_recurrent_states_get_fewer_slots_than_max_num_seqs_rather_than_most_of_
     size = estimate(resolved)
     assert 32 < size.state_slots < 64
     assert size.pages * 16 >= 262_144
-    assert 70 * GB < resolved.target.cache_spec.weight_bytes + cache_bytes(resolved, size) < 72 * GB
+    assert 69.5 * GB < resolved.target.cache_spec.weight_bytes + cache_bytes(resolved, size) < 72 * GB
 
 
 def test_sliding_layers_let_a_long_context_fit(published):

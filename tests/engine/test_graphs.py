@@ -41,7 +41,7 @@ class Recorder(CpuKernels):
 
         self.captures += 1
         with NoWaiting(allowed=["numpy"]):  # as the CPU's kernels take their arguments
-            assert (frozen := inputs_of())
+            frozen = inputs_of()
         return replay
 
     def attend(self, queries, batch, pages, scale):

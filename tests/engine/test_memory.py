@@ -22,6 +22,7 @@ from leadout.engine.worker.memory_budget import (
     cache_size_on_one_machine,
     memory_budget_for,
 )
+from leadout.engine.worker.memory_plan import plan_memory
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.errors import StartupError
 from leadout.kernels.cpu import CpuKernels
@@ -69,8 +70,8 @@ def resolve(target, tmp_path_factory):
 
 def fill(resolved, checkpoint, gpu, peak=GB // 4):
     """Pretend to load a model and allocate its cache, and return the number of pages."""
-    spec = checkpoint.rank_cache_spec
     budget = GpuMemoryBudget(resolved, checkpoint, gpu)
+    spec = budget.own_spec
     budget.estimate()
     gpu.tensors += spec.weight_bytes
     pages = budget.cache_size(lambda: peak).pages
@@ -126,7 +127,8 @@ def test_a_target_and_its_drafter_keep_within_gpu_memory_utilization_in_either_o
         assume(False)
 
     tensors = target_view.tensors if one_process else target_view.tensors + drafter_view.tensors
-    used = tensors + 2 * sum(peaks) + 2 * memory._NON_TORCH_BYTES
+    buffers = sum(plan_memory(pair, model, has_float8=True).buffer_bytes for model in pair.checkpoints)
+    used = tensors + buffers + 2 * sum(peaks) + 2 * memory._NON_TORCH_BYTES
     usable = 0.9 * gigabytes * GB
     assert used == pytest.approx(usable, abs=0.01 * GB)
     assert used <= usable
@@ -225,7 +227,7 @@ def test_too_small_a_gpu_is_refused_with_the_numbers_before_loading(resolve, mon
     monkeypatch.setattr(memory, "GpuMemory", lambda device: FakeGpuMemory())
     resolved = resolve("70B")
     refusal = (
-        r"141.11 GB for weights.*72.00 GB is free.*80.00 GB.*gpu_memory_utilization is 0.9.*tensor_parallel"
+        r"141.18 GB for weights.*72.00 GB is free.*80.00 GB.*gpu_memory_utilization is 0.9.*tensor_parallel"
     )
     with pytest.raises(StartupError, match=refusal):
         cache_size_on_one_machine(resolved, 1, 0, CUDA)
@@ -238,7 +240,7 @@ def test_running_out_while_loading_names_the_numbers(resolve, monkeypatch):
     monkeypatch.setattr(memory, "GpuMemory", lambda device: FakeGpuMemory(others=70 * GB))
     resolved = resolve("8B")
     with (
-        pytest.raises(StartupError, match=r"need 16.06 GB, and 10.00 GB of the GPU's 80.00 GB was free"),
+        pytest.raises(StartupError, match=r"need 16.13 GB, and 10.00 GB of the GPU's 80.00 GB was free"),
         memory_budget_for(resolved, resolved.target, CUDA),
     ):
         raise torch.OutOfMemoryError

@@ -59,7 +59,7 @@ def test_graphs_give_the_same_drafts(kind, tmp_path, monkeypatch):
 def test_tritons_kernels_give_the_same_drafts(kind, tmp_path, monkeypatch):
     """In float16, where kernels hand each other narrowed results. The noise outweighs the rounding."""
     pair, params = make_pair(kind, FAMILIES[kind], tmp_path), replace(HOT, max_tokens=6)
-    settings = SMALL | {"speculative_config": pair.speculative, "dtype": "float16"}
+    settings = SMALL | {"speculative_config": pair.speculative | {"quantization": "none"}, "dtype": "float16"}
     expected = drafts(LLM(pair.target, **settings), [TOKENS[:5]], params)
     if not torch.cuda.is_available():
         kernels = GpuKernels(Gpu(CPU, 90, 227 << 10, 4), torch.float16)

@@ -5,6 +5,7 @@ from leadout.engine.spec.autoregressive import AutoregressiveProposer
 from leadout.engine.spec.draft_pages import TokenDraftPages
 from leadout.engine.step_plan import ProposalRequest
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.input_builder import InputSource
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.run import Run
 from leadout.kernels.step import InputFormat
@@ -21,9 +22,8 @@ class DraftModelProposer(AutoregressiveProposer):
     pages: TokenDraftPages
 
     def __init__(self, runner: ModelRunner, batch: InputBatch, token_budget: int) -> None:
-        super().__init__(runner, batch, token_budget)
+        super().__init__(runner, InputSource(batch, InputFormat(runner.loaded.vocab_size)), token_budget)
         self.pages = TokenDraftPages(runner.pool, runner.max_model_len)
-        self.input_format = InputFormat(runner.loaded.vocab_size)
 
     def num_cached(self, sequence: Sequence) -> int:
         return self.pages.num_reusable(sequence)

@@ -5,6 +5,7 @@ from leadout.engine.spec.draft_pages import EagleDraftPages
 from leadout.engine.spec.hidden_states import HiddenStateBuffer
 from leadout.engine.step_plan import ProposalRequest
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.input_builder import InputSource, LatestPass
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.run import Run
 from leadout.kernels.step import InputFormat
@@ -21,15 +22,18 @@ class _HiddenStateChain(AutoregressiveProposer):
     def __init__(
         self, runner: ModelRunner, batch: InputBatch, token_budget: int, hidden_states: HiddenStateBuffer
     ) -> None:
-        super().__init__(runner, batch, token_budget)
         self.hidden_states = hidden_states
-        self.input_format = InputFormat(
+        input_format = InputFormat(
             runner.loaded.vocab_size, hidden_state_offset=-1, ring_size=hidden_states.ring_size
         )
+        super().__init__(runner, InputSource(batch, input_format, hidden_states.tensor), token_budget)
 
     def _launch_next_token(self, requests: list[ProposalRequest], runs: list[Run]) -> None:
-        self._launch_draft(runs, reads_hidden_states=True)
-        self.hidden_states.store_drafter_states(self.runner)
+        self._launch_draft(runs)
+
+    def _append_drafts(self, latest: LatestPass) -> None:
+        super()._append_drafts(latest)
+        self.hidden_states.store_drafter_states(latest)
 
 
 class EagleProposer(_HiddenStateChain):

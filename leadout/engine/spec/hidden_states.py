@@ -1,12 +1,16 @@
 """The buffer of the target's latest hidden states, for a drafter that reads them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.buckets import ListWork, buckets_up_to
+from leadout.engine.worker.executor import PassOutput
+from leadout.engine.worker.input_batch import InputBatch, ring_size_for
+from leadout.engine.worker.input_builder import LatestPass
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.step import ROW
 
@@ -28,67 +32,75 @@ class HiddenStateBuffer:
         self._stream = batch.stream
         self._project = project
         self.window = window
-        # Beyond the window there is room for the step in flight, and for a drafter's own states in the next.
-        self.ring_size = window + 2 * largest_block + 3
+        self.ring_size = ring_size_for(window, largest_block)
         # Padding tokens use the one row after the rings.
         self.tensor = self._stream.zeros(batch.num_rows * self.ring_size + 1, width, dtype=torch.float32)
+        self._replayed_store: ListWork | None = None
 
-    def store_decodes(self, target: ModelRunner, first_token: int) -> None:
-        """Buffer the decodes' hidden states, which start at `first_token` of the target's latest pass."""
+    def attach(self, target: ModelRunner) -> None:
+        """Capture the projection and buffering of the target's hidden states, if its passes are graphs."""
+        output = target.fixed_output
+        if output is None:
+            return
+        self._replayed_store = ListWork(self._stream, partial(self._store, output))
+        most_tokens = min(max(target.capacity.samples, self.window), target.capacity.tokens)
+        self._replayed_store.capture(buckets_up_to(most_tokens))
 
-        def store() -> None:
-            inputs, _, hidden_states = target.latest.output
-            assert hidden_states is not None
-            indices = inputs.hidden_state_indices[first_token:]
-            rows = hidden_states[first_token : first_token + len(indices)]
-            self.tensor.index_copy_(0, indices, self._project(rows).float())
+    def store(self, target: ModelRunner, tokens: range) -> None:
+        """Buffer the hidden states of some tokens of the target's latest pass.
 
-        self._stream.submit(store)
-
-    def store_chunk(self, target: ModelRunner, first_token: int, row: int, positions: range) -> None:
-        """Buffer at most a window of a prefill chunk, which starts at `first_token` of the target's pass."""
-
-        def store() -> None:
-            hidden_states = target.latest.output.aux_hidden_states
-            assert hidden_states is not None
-            rows = hidden_states[first_token : first_token + len(positions)]
-            self.tensor.index_copy_(0, self._indices(row, positions), self._project(rows).float())
-
-        self._stream.submit(store)
-
-    def store_drafter_states(self, drafter: ModelRunner) -> None:
-        """Buffer a drafter's own states from its latest pass, which stand in for the target's in its next.
-
-        The pass must have one sample for each run. The target overwrites them when it verifies those tokens.
+        No sequence may have more than a window among them. Any beyond the pass's end are ignored.
         """
 
         def store() -> None:
-            runs, (inputs, _, hidden_states) = drafter.latest
-            assert hidden_states is not None
-            positions = inputs.sampling.positions[: len(runs)] - 1
-            indices = runs[:, ROW] * self.ring_size + positions % self.ring_size
-            rows = hidden_states.index_select(0, inputs.logits_indices[: len(runs)])
-            self.tensor.index_copy_(0, indices, rows.float())
+            end = min(tokens.stop, len(target.latest.output.inputs.token_ids))
+            indices = np.arange(tokens.start, end)
+            if self._replayed_store and target.latest_is_replayed:
+                self._replayed_store.run(indices)
+            else:
+                self._store(target.latest.output, self._stream.upload(indices))
 
         self._stream.submit(store)
 
+    def store_drafter_states(self, latest: LatestPass) -> None:
+        """Buffer a drafter's own states from its latest pass, which stand in for the target's in its next.
+
+        It is work for the stream. The pass must have one sample for each run. The target overwrites these
+        states when it verifies their tokens.
+        """
+        inputs, _, hidden_states = latest.output
+        assert hidden_states is not None
+        num_runs = len(latest.runs)
+        positions = inputs.sampling.positions[:num_runs] - 1
+        in_rings = latest.runs[:, ROW] * self.ring_size + positions % self.ring_size
+        indices = in_rings.masked_fill_(positions < 0, len(self.tensor) - 1)
+        rows = hidden_states.index_select(0, inputs.logits_indices[:num_runs])
+        self.tensor.index_copy_(0, indices, rows.float())
+
     def upload(self, row: int, start: int, hidden_states: np.ndarray) -> None:
         """Buffer at most a window of projected hidden states that came from another process."""
-        positions = range(start, start + len(hidden_states))
-        self._stream.submit(
-            lambda: self.tensor.index_copy_(
-                0, self._indices(row, positions), self._stream.upload(hidden_states)
-            )
-        )
+        before_wrap, after_wrap = self._ring_parts(row, range(start, start + len(hidden_states)))
+
+        def write() -> None:
+            self._stream.upload_to(before_wrap, hidden_states[: len(before_wrap)])
+            self._stream.upload_to(after_wrap, hidden_states[len(before_wrap) :])
+
+        self._stream.submit(write)
 
     def download(self, stretches: list[tuple[int, range]]) -> list[np.ndarray]:
         """Wait for the hidden states of each (row, positions), and return them as [positions, width] each."""
-        wait = self._stream.download(
-            lambda: [self.tensor.index_select(0, self._indices(*stretch)) for stretch in stretches]
-        )
-        return wait()
+        parts = [self._ring_parts(row, positions) for row, positions in stretches]
+        arrays = self._stream.download(lambda: [part for pair in parts for part in pair])()
+        return [np.concatenate(pair) for pair in zip(arrays[::2], arrays[1::2], strict=True)]
 
-    def _indices(self, row: int, positions: range) -> Tensor:
-        """Return the indices in `tensor` of some positions of one row's ring."""
-        in_ring = np.arange(positions.start, positions.stop) % self.ring_size
-        return self._stream.upload(row * self.ring_size + in_ring)
+    def _store(self, output: PassOutput, tokens: Tensor) -> None:
+        assert output.aux_hidden_states is not None
+        rows = self._project(output.aux_hidden_states.index_select(0, tokens))
+        self.tensor.index_copy_(0, output.inputs.hidden_state_indices.index_select(0, tokens), rows.float())
+
+    def _ring_parts(self, row: int, positions: range) -> tuple[Tensor, Tensor]:
+        """Return views of some positions of one row's ring: those before it wraps around, and those after."""
+        ring = self.tensor[row * self.ring_size : (row + 1) * self.ring_size]
+        first = positions.start % self.ring_size
+        before_wrap = ring[first : first + len(positions)]
+        return before_wrap, ring[: len(positions) - len(before_wrap)]

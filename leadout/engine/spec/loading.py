@@ -21,7 +21,9 @@ from leadout.engine.spec.model_proposer import ModelProposer
 from leadout.engine.spec.proposer import Proposer
 from leadout.engine.spec.remote import DraftClient, RemoteProposer
 from leadout.engine.spec.standalone import StandaloneDrafter
+from leadout.engine.worker.drafter_weights import drafter_weights, head_for_drafter, load_drafter
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.memory_plan import pass_capacity
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.interface import Kernels
 from leadout.models.decoder import Decoder
@@ -54,12 +56,11 @@ def load_proposer(
 
     if network.draft_style == "heads":
         return MedusaProposer(
-            cast(Medusa, checkpoint.load(kernels, TensorParallelGroup())), batch, hidden_states
+            cast(Medusa, load_drafter(checkpoint, kernels, TensorParallelGroup())), batch, hidden_states
         )
     if network.draft_style == "kv_sharing":
         storage = [target.loaded.storage[layer] for layer in network.shared_kv_layers(target.loaded.model)]
-        rows = target.capacity.sequences
-        capacity = target.capacity._replace(tokens=rows, samples=rows)
+        capacity = pass_capacity(resolved, checkpoint)
         runner = target.with_shared_kv_cache(_load_network(resolved, kernels, target), storage, capacity)
         return SharedKVProposer(runner, batch, budget, hidden_states)
     return _network_proposer(resolved, _load_network_runner(resolved, target), batch, hidden_states)
@@ -110,7 +111,7 @@ def _projecting_buffer(resolved: ResolvedConfig, kernels: Kernels, batch: InputB
     network = resolved.draft_network
     assert checkpoint is not None and network is not None
     projection = network.projection_class(
-        checkpoint.config, checkpoint.weights(kernels, TensorParallelGroup())
+        checkpoint.config, drafter_weights(checkpoint, kernels, TensorParallelGroup())
     )
     aux_width = len(resolved.aux_layers) * resolved.target.config.hidden_size
     width = projection(torch.zeros(1, aux_width, device=kernels.device)).shape[1]  # this also warms it up
@@ -134,12 +135,16 @@ def _load_network_runner(resolved: ResolvedConfig, target: ModelRunner | None) -
 def _load_network(resolved: ResolvedConfig, kernels: Kernels, target: ModelRunner | None) -> DraftNetwork:
     """A draft network, with the embedding and head of the `target` if that has them whole, or with copies."""
     assert resolved.drafter is not None
-    network = cast(DraftNetwork, resolved.drafter.load(kernels, TensorParallelGroup()))
+    network = cast(DraftNetwork, load_drafter(resolved.drafter, kernels, TensorParallelGroup()))
     del network.projection  # the target's end has its own
     if target and target.loaded.group.size == 1:
         decoder = cast(Decoder, target.loaded.model)
-        network.target_embeddings = TargetEmbeddings(decoder.embedding.matrix, decoder.head.matrix)
+        head = decoder.head.matrix
+        if network.uses_target_head:
+            head = head_for_drafter(resolved.settings, kernels, head)
+        network.target_embeddings = TargetEmbeddings(decoder.embedding.matrix, head)
     else:
-        weights = resolved.target.embeddings_only().weights(kernels, TensorParallelGroup())
-        network.target_embeddings = TargetEmbeddings.load(weights, resolved.target.config)
+        weights = drafter_weights(resolved.target.embeddings_only(), kernels, TensorParallelGroup())
+        config = resolved.target.config
+        network.target_embeddings = TargetEmbeddings.load(weights, config, network.uses_target_head)
     return network

@@ -10,6 +10,7 @@ from torch import Tensor
 from leadout.engine.spec.hidden_states import HiddenStateBuffer
 from leadout.engine.spec.model_proposer import InlineProposer
 from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.worker.buckets import ListWork, buckets_up_to
 from leadout.engine.worker.input_batch import InputBatch
 from leadout.kernels.interface import SamplingMetadata
 from leadout.models.drafters.medusa import Medusa
@@ -28,20 +29,26 @@ class MedusaProposer(InlineProposer):
         super().__init__(batch)
         self._network = network
         self.hidden_states = hidden_states
+        self._drafts_by_num_heads = {
+            num_heads: ListWork(batch.stream, partial(self._draft, num_heads))
+            for num_heads in range(batch.largest_block, 0, -1)
+        }
+        if batch.uses_graphs:
+            for work in self._drafts_by_num_heads.values():
+                work.capture(buckets_up_to(batch.num_rows))
         self._time_one_head(1, 0)  # compiles the kernels
         self.costs = CostCurve.measure(self._time_one_head, 0)
 
     def submit(self, requests: list[ProposalRequest]) -> None:
         rows = np.array([request.sequence.row for request in requests], np.int64)
         num_heads = max(request.block_size for request in requests)
-        self.batch.stream.submit(partial(self._draft, rows, num_heads))
+        self._drafts_by_num_heads[num_heads].submit(rows)
         for request in requests:
             request.num_drafted = request.block_size
 
-    def _draft(self, row_array: np.ndarray, num_heads: int) -> None:
+    def _draft(self, num_heads: int, rows: Tensor) -> None:
         """Sample `num_heads` draft tokens for each of these rows, and write them to the input batch."""
         state = self.batch.state
-        rows = self.batch.stream.upload(row_array)
         positions, tokens, confidences = self._sample(rows, num_heads)
         state.token_ids[rows[:, None], positions] = tokens.int()
         state.draft_token_ids[rows, :num_heads] = tokens
@@ -69,5 +76,6 @@ class MedusaProposer(InlineProposer):
         stream = self.batch.stream
         rows = np.arange(min(num_requests, self.batch.num_rows))
         started_at = time.perf_counter()
-        stream.download(lambda: self._sample(stream.upload(rows), 1))()
+        self._drafts_by_num_heads[1].submit(rows)
+        stream.download(list)()
         return (time.perf_counter() - started_at) * num_requests / len(rows)

@@ -7,10 +7,10 @@ from leadout.engine.spec.draft_pages import DraftPages
 from leadout.engine.spec.proposer import Proposer
 from leadout.engine.step_plan import ProposalRequest
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.input_builder import InputSource, LatestPass
 from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.run import Run
-from leadout.kernels.step import InputFormat
 
 
 class InlineProposer(Proposer):
@@ -33,14 +33,25 @@ class InlineProposer(Proposer):
 class ModelProposer(InlineProposer):
     """Drafts by running a model through a `ModelRunner`."""
 
-    input_format: InputFormat
+    def __init__(
+        self,
+        runner: ModelRunner,
+        source: InputSource,
+        token_budget: int,
+        context_runner: ModelRunner | None = None,
+    ) -> None:
+        """Time the model's passes, and capture the work around them.
 
-    def __init__(self, runner: ModelRunner, batch: InputBatch, token_budget: int) -> None:
-        """Time the model's passes. `token_budget` is the most tokens that one pass prefills."""
-        super().__init__(batch)
+        `token_budget` is the most tokens that one pass prefills. `ModelRunner.attach` explains the rest.
+        """
+        super().__init__(source.batch)
         self.runner = runner
+        self.input_format = source.input_format
         self.costs = runner.measure_costs()
         self._token_budget = token_budget
+        self._hidden_state_input = source.hidden_states
+        runner.attach(source, context_runner)
+        self._submit_append_drafts = runner.after_pass(self._append_drafts)
 
     def submit(self, requests: list[ProposalRequest]) -> None:
         if self.pages:
@@ -54,26 +65,28 @@ class ModelProposer(InlineProposer):
         """Launch the passes that catch up on what is left of each sequence, and draft its block."""
 
     def _launch_prefill(self, runs: list[Run]) -> None:
-        hidden_states = self.hidden_states.tensor if self.hidden_states else None
-        self.runner.launch(self.batch, runs, self.input_format, hidden_states=hidden_states, costs=self.costs)
+        self.runner.launch(
+            self.batch, runs, self.input_format, hidden_states=self._hidden_state_input, costs=self.costs
+        )
 
-    def _launch_draft(self, runs: list[Run], reads_hidden_states: bool = False) -> None:
+    def _launch_draft(self, runs: list[Run], context_runs: list[Run] | None = None) -> None:
         """Launch a pass, and append its samples to the sequences as draft tokens."""
         self.runner.launch(
             self.batch,
             runs,
             self.input_format,
-            hidden_states=self.hidden_states.tensor if self.hidden_states and reads_hidden_states else None,
+            hidden_states=self._hidden_state_input,
             processor=self._logits_processor(runs),
-            returns_hidden_states=reads_hidden_states,
+            returns_hidden_states=True,
             costs=self.costs,
+            context_runs=context_runs or (),
         )
-        self.batch.stream.submit(self._append_drafts)
+        self._submit_append_drafts()
 
-    def _append_drafts(self) -> None:
-        runs, (inputs, samples, _) = self.runner.latest
+    def _append_drafts(self, latest: LatestPass) -> None:
+        inputs, samples, _ = latest.output
         kernels = self.runner.loaded.kernels.step
-        kernels.append_drafts(self.batch.state, runs, inputs, samples.tokens, samples.confidences)
+        kernels.append_drafts(self.batch.state, latest.runs, inputs, samples.tokens, samples.confidences)
 
     def _logits_processor(self, runs: list[Run]) -> LogitsProcessor | None:
         """Build a draft pass's logits processor, or return None if no request has `logits_options`.
@@ -85,11 +98,9 @@ class ModelProposer(InlineProposer):
         samples = []
         for run in runs:
             request = run.sequence.request
-            options = SampleOptions(
-                run.sequence.row, run.max_end, request.logits_options, request.sampling.temperature
-            )
+            options = SampleOptions(run.sequence.row, request.logits_options, request.sampling.temperature)
             samples += [options] * run.num_samples
-        return LogitsProcessor(self.batch.stream, self.batch.state.token_ids, samples)
+        return self.runner.logits_processor(samples)
 
     def _prefill(self, pages: DraftPages, requests: list[ProposalRequest]) -> None:
         """Launch the drafter's prefill passes, each of at most `token_budget` tokens.

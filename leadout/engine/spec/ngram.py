@@ -1,15 +1,17 @@
 """`method: ngram`, and `copy_first`. Draft tokens are copied from after the text's last n-gram match."""
 
-from functools import partial
 from itertools import cycle, islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.proposer import Proposer
 from leadout.engine.step_plan import ProposalRequest
+from leadout.engine.worker.buckets import ListWork
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.input_builder import LatestPass
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.policy.acceptance import copy_confidence
 from leadout.policy.costs import CostCurve
@@ -26,15 +28,22 @@ class NgramProposer(Proposer):
         self.costs = CostCurve.free()
         self._batch = batch
         self._lengths = lengths
+        self._copy_blocks = ListWork(batch.stream, self._copy)
+        if batch.uses_graphs:
+            self._copy_blocks.capture([batch.num_rows])
 
-    def match(self, target: ModelRunner) -> None:
-        """Find the next match of each sequence in the target's latest pass, once that has been accepted."""
+    def attach(self, target: ModelRunner) -> None:
+        """Prepare to `match` after the passes of `target`, in a graph if those are graphs."""
         kernels = target.loaded.kernels.step
-        self._batch.stream.submit(
-            lambda: kernels.match_context(
-                self._batch.state, target.latest.runs, self._lengths[0], self._lengths[-1]
-            )
-        )
+
+        def match(latest: LatestPass) -> None:
+            kernels.match_context(self._batch.state, latest.runs, self._lengths[0], self._lengths[-1])
+
+        self._submit_match = target.after_pass(match)
+
+    def match(self) -> None:
+        """Find the next match of each sequence in the target's latest pass, once that has been accepted."""
+        self._submit_match()
 
     def submit(self, requests: list[ProposalRequest]) -> None:
         for request in requests:
@@ -44,8 +53,7 @@ class NgramProposer(Proposer):
             request.num_drafted = request.block_size if may_match else 0
         rows = [request.sequence.row for request in requests if request.num_drafted]
         if rows:
-            size = max(request.num_drafted for request in requests)
-            self._batch.stream.submit(partial(self._copy, np.array(rows, np.int64), size))
+            self._copy_blocks.submit(np.array(rows, np.int64))
 
     def collect(self, requests: list[ProposalRequest]) -> None:
         """Fill in the requests' tokens and confidences, by repeating the copy on the host.
@@ -57,14 +65,14 @@ class NgramProposer(Proposer):
             request.tokens = copied_tokens(sequence, len(sequence.tokens), request.num_drafted)
             request.confidences = copy_confidences(sequence, request.num_drafted)
 
-    def _copy(self, row_array: np.ndarray, size: int) -> None:
-        """Copy `size` draft tokens from after the match of each row that has one, on the device."""
+    def _copy(self, rows: Tensor) -> None:
+        """Copy a whole block from after the match of each row that has one. The target may take less."""
         state = self._batch.state
-        rows = self._batch.stream.upload(row_array)
+        size = self._batch.largest_block
         lengths = state.num_tokens[rows, None]
         starts = state.match_starts[rows, None]
         offsets = torch.arange(size, device=rows.device)
-        sources = starts + offsets % (lengths - starts)
+        sources = starts + offsets % (lengths - starts).clamp_(min=1)
         state.token_ids[rows[:, None], lengths + offsets] = state.token_ids[rows[:, None], sources]
         state.num_draft_tokens[rows] = (state.match_lengths[rows] > 0) * size
 

@@ -48,6 +48,12 @@ class Speculator:
     def hidden_states(self) -> HiddenStateBuffer | None:
         return self.drafter.hidden_states if self.drafter else None
 
+    def attach(self, target: ModelRunner) -> None:
+        """Capture the work that follows the passes of `target`, before the first of them."""
+        self._ngram_proposer.attach(target)
+        if self.hidden_states:
+            self.hidden_states.attach(target)
+
     def propose(self, plan: StepPlan) -> dict[ScheduledSequence, list[int]]:
         """Launch the drafting for a step, and settle each block's size.
 
@@ -81,7 +87,7 @@ class Speculator:
         if self.drafter:
             self.drafter.after_target_pass(plan)
         if any(self._may_copy(scheduled.sequence) for scheduled in plan.scheduled):
-            self._ngram_proposer.match(target)
+            self._ngram_proposer.match()
         if not self.hidden_states:
             return
         first_token = 0
@@ -92,7 +98,8 @@ class Speculator:
                 self._buffer_chunk(self.hidden_states, scheduled, target, first_token)
             first_token += scheduled.num_tokens
         if any(scheduled.captures_hidden_states for scheduled in plan.decodes):
-            self.hidden_states.store_decodes(target, first_token)
+            num_tokens = sum(1 + scheduled.num_draft_tokens for scheduled in plan.decodes)
+            self.hidden_states.store(target, range(first_token, first_token + num_tokens))
 
     def learn(self, step: StepOutput) -> None:
         """Update the statistics, and each sequence's draft state, once a step's tokens are committed."""
@@ -177,7 +184,7 @@ class Speculator:
         def store(start: int, end: int) -> None:
             if start < end:
                 token = first_token + start - scheduled.start
-                buffer.store_chunk(target, token, scheduled.sequence.row, range(start, end))
+                buffer.store(target, range(token, token + end - start))
 
         stored_end = max(scheduled.start, scheduled.end - buffer.window)
         request = scheduled.proposal

@@ -1,129 +1,156 @@
 """Replays passes as CUDA graphs, because launching a model's kernels takes longer than running them.
 
-A pass is two graphs: the layers, padded to a bucket of tokens, and the head with the sampler, padded to a
+A pass's layers are one graph, padded to a bucket of tokens. Its head and sampler are another, padded to a
 bucket of samples. How the tokens divide among sequences is only data, so one graph serves decoding,
 verification at any block size, drafting and prefill.
 """
 
-from bisect import bisect_left
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from leadout.engine.kv_cache.spec import RECURRENT
-from leadout.engine.worker.executor import Executor, ModelOnDevice, Samples
+from leadout.engine.worker.buckets import bucket_for, buckets_up_to, capture_each
+from leadout.engine.worker.executor import Executor, ModelOnDevice, PassOutput, Samples
+from leadout.engine.worker.graph_buffers import GraphBuffers
+from leadout.engine.worker.logits_processor import ApplyPenalties, LogitsProcessor
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
+from leadout.engine.worker.processor_graphs import ProcessorGraphs
 from leadout.kernels.step import PassInputs
-
-_BUCKETS = (
-    1,
-    2,
-    4,
-    8,
-    *range(16, 128, 16),
-    *range(128, 256, 32),
-    *range(256, 1024, 64),
-    *range(1024, 2049, 256),
-)
 
 
 class GraphExecutor(Executor):
     """Runs passes by replaying CUDA graphs, which it captures as it is built.
 
-    A pass that is too large for every graph runs eagerly.
+    Only a pass that scores more of a prompt than `capacity` has samples for runs eagerly.
     """
 
     def __init__(self, loaded: ModelOnDevice, capacity: PassShape) -> None:
         super().__init__(loaded)
-        self._token_buckets = _buckets_up_to(capacity.tokens)
-        self._sample_buckets = _buckets_up_to(capacity.samples)
-        self._capacity = capacity._replace(tokens=self._token_buckets[-1], samples=self._sample_buckets[-1])
+        self.capacity = capacity
+        self.token_buckets = buckets_up_to(capacity.tokens)
+        self._sample_buckets = buckets_up_to(capacity.samples)
         self._views = cache(self._narrow)
+        self._buffers = GraphBuffers(
+            loaded.stream, loaded.model, capacity, self.kinds, loaded.vocab_size, len(loaded.aux_layers)
+        )
+        self._processor_graphs: ProcessorGraphs | None = None
+        sample_buckets = [size for size in self._sample_buckets if size]
+        chunks = {chunk for size in sample_buckets for chunk in self._chunks(size)}
+        self._all_chunks = sorted(chunks, key=lambda chunk: (len(chunk), chunk.start))
 
-        device = loaded.kernels.device
-        max_tokens = self._capacity.tokens
-        self._buffers = PassBuffers.allocate(self._capacity, self.kinds, device)
-        self._input_hidden_states = torch.zeros(max_tokens, loaded.model.input_hidden_size, device=device)
-        self._hidden = torch.zeros(max_tokens, loaded.model.hidden_size, device=device)
-        self._aux_hidden_states: Tensor | None = None  # as wide as the first pass shows that it must be
-        self._tokens = torch.zeros(self._capacity.samples, dtype=torch.int64, device=device)
-        self._confidences = torch.zeros(self._capacity.samples, device=device)
-
-        # The graphs are captured on nothing but padding, which leaves the cache alone. The largest go first,
-        # so that the rest fit in the memory that they took.
-        self._buffers.inputs.sampling.top_ps.fill_(1)
-        for kind, slots in self._buffers.slots.items():
+        # The graphs are captured on nothing but padding, which leaves the cache alone.
+        self._buffers.passes.inputs.sampling.top_ps.fill_(1)
+        for kind, slots in self._buffers.passes.slots.items():
             slots.fill_(0 if kind == RECURRENT else -1)
-        with torch.inference_mode():
+        # A pass whose hidden states nobody wants, as in bypass, has graphs that do not gather them.
+        variants = (True, False) if loaded.aux_layers else (False,)
+        with loaded.group.capturing():
             self._layer_graphs = {
-                size: loaded.stream.capture(partial(self._run_layers, size))
-                for size in reversed(self._token_buckets)
+                with_aux: capture_each(loaded.stream, partial(self._run_layers, with_aux), self.token_buckets)
+                for with_aux in variants
             }
-            self._head_graphs = {
-                size: loaded.stream.capture(partial(self._run_head, size))
-                for size in reversed(self._sample_buckets)
-                if size
-            }
+            self._head_graphs = capture_each(loaded.stream, self._run_head, sample_buckets)
+            self._logits_graphs = capture_each(loaded.stream, self._store_logits, self._all_chunks)
 
-    def _buffers_for(self, shape: PassShape) -> PassBuffers:
+    @property
+    def fixed_output(self) -> PassOutput:
+        """The whole of the buffers in which a replayed pass leaves its output."""
+        buffers = self._buffers
+        samples = Samples(buffers.tokens, buffers.confidences)
+        return PassOutput(buffers.passes.inputs, samples, buffers.aux_hidden_states)
+
+    def capture_processors(self, apply_penalties: ApplyPenalties) -> None:
+        """Capture the logits processors for one input batch. Only rank 0 runs them."""
+        if self._all_chunks:
+            self._processor_graphs = ProcessorGraphs(
+                self.loaded, self._buffers, self._all_chunks, apply_penalties
+            )
+
+    def buffers_for(self, shape: PassShape) -> PassBuffers:
         """Return the graphs' fixed buffers, cut to the smallest buckets that hold `shape`, if any do."""
-        if not shape.fits_in(self._capacity):
-            return super()._buffers_for(shape)
-        tokens = self._token_buckets[bisect_left(self._token_buckets, shape.tokens)]
-        samples = self._sample_buckets[bisect_left(self._sample_buckets, shape.samples)]
-        return self._views(tokens, samples)
+        if not shape.fits_in(self.capacity):
+            return super().buffers_for(shape)
+        tokens = bucket_for(shape.tokens, self.token_buckets)
+        return self._views(tokens, bucket_for(shape.samples, self._sample_buckets))
 
     def _forward(
-        self,
-        shape: PassShape,
-        buffers: PassBuffers,
-        hidden_states: Tensor | None,
-        returns_hidden_states: bool,
+        self, shape: PassShape, buffers: PassBuffers, returns_hidden_states: bool
     ) -> tuple[Tensor, Tensor | None]:
-        if not shape.fits_in(self._capacity):
-            return super()._forward(shape, buffers, hidden_states, returns_hidden_states)
-        indices = buffers.inputs.hidden_state_indices
-        if hidden_states is not None:
-            torch.index_select(hidden_states, 0, indices, out=self._input_hidden_states[: len(indices)])
-        self._layer_graphs[len(indices)]()
-        return self._hidden, self._aux_hidden_states
+        if not shape.fits_in(self.capacity):
+            return super()._forward(shape, buffers, returns_hidden_states)
+        with_aux = returns_hidden_states and bool(self.loaded.aux_layers)
+        self._layer_graphs[with_aux][len(buffers.inputs.token_ids)]()
+        return self._buffers.hidden, self._buffers.aux_hidden_states if with_aux else None
 
     def _sample(self, shape: PassShape, hidden: Tensor, inputs: PassInputs) -> Samples:
-        if not shape.fits_in(self._capacity):
+        if not shape.fits_in(self.capacity):
             return super()._sample(shape, hidden, inputs)
         size = len(inputs.logits_indices)
         self._head_graphs[size]()
-        return Samples(self._tokens[:size], self._confidences[:size])
+        return Samples(self._buffers.tokens[:size], self._buffers.confidences[:size])
+
+    def _sample_with(
+        self, processor: LogitsProcessor, shape: PassShape, hidden: Tensor, inputs: PassInputs
+    ) -> Samples:
+        if not shape.fits_in(self.capacity):
+            return super()._sample_with(processor, shape, hidden, inputs)
+        buffers = self._buffers
+        tokens = buffers.tokens[: shape.samples]
+        confidences = buffers.confidences[: shape.samples]
+        graphs = self._processor_graphs
+        # A subclass does something that the graphs do not.
+        is_plain = type(processor) is LogitsProcessor
+        if not graphs or not is_plain or graphs.apply_penalties is not processor.apply_penalties:
+            samples = super()._sample_with(processor, shape, hidden, inputs)
+            return Samples(
+                tokens.copy_(samples.tokens), confidences.copy_(samples.confidences), samples.logprobs
+            )
+
+        for chunk in self._chunks(shape.samples):
+            graphs.run(self._replay_logits(chunk, inputs), processor.samples)
+        return Samples(tokens, confidences, buffers.logprobs[: shape.samples])
+
+    def _chunk_logits(self, shape: PassShape, hidden: Tensor, inputs: PassInputs, chunk: range) -> Tensor:
+        if not shape.fits_in(self.capacity):
+            return super()._chunk_logits(shape, hidden, inputs, chunk)
+        self._replay_logits(chunk, inputs)
+        return self._buffers.raw_logits[: len(chunk)].clone()
+
+    def _replay_logits(self, chunk: range, inputs: PassInputs) -> range:
+        """Put the logits of a chunk of samples in `raw_logits`. Returns the chunk with its padding."""
+        padded = range(chunk.start, min(chunk.start + self._chunk_size, len(inputs.logits_indices)))
+        self._logits_graphs[padded]()
+        return padded
 
     def _narrow(self, tokens: int, samples: int) -> PassBuffers:
         """Return views of the fixed buffers for a bucket of tokens and a bucket of samples.
 
         They have room for no more sequences than tokens, since a pass counts at least one token for each.
         """
-        return self._buffers.narrowed(tokens, min(tokens, self._capacity.sequences), samples)
+        return self._buffers.passes.narrowed(tokens, min(tokens, self.capacity.sequences), samples)
 
-    def _run_layers(self, tokens: int) -> None:
+    def _run_layers(self, with_aux: bool, tokens: int) -> None:
         """Run the layers on the fixed buffers, for a bucket of `tokens`. A layer graph records this."""
-        model = self.loaded.model
-        hidden_states = self._input_hidden_states[:tokens] if model.input_hidden_size else None
-        inputs = self._model_inputs(self._views(tokens, 0), hidden_states)
-        hidden, aux = model.forward(inputs, self.loaded.aux_layers)
-        if self._capacity.samples:
-            self._hidden[:tokens] = hidden
+        hidden, aux = self.run_model(self._views(tokens, 0), with_aux)
+        if self.capacity.samples:
+            self._buffers.hidden[:tokens] = hidden
         if aux:
-            if self._aux_hidden_states is None:
-                width = sum(states.shape[1] for states in aux)
-                self._aux_hidden_states = hidden.new_zeros(self._capacity.tokens, width, dtype=torch.float32)
-            torch.cat(aux, dim=1, out=self._aux_hidden_states[:tokens])
+            torch.cat(aux, dim=1, out=self._buffers.aux_hidden_states[:tokens])
 
     def _run_head(self, samples: int) -> None:
         """Run the head and the sampler for a bucket of `samples`. This is what a head graph records."""
         inputs = self._views(0, samples).inputs
-        logits = self._logits(self._hidden, inputs.logits_indices)
+        logits = self._logits(self._buffers.hidden, inputs.logits_indices)
         tokens, confidences = self.loaded.kernels.sample(logits, inputs.sampling)
-        self._tokens[:samples] = tokens
-        self._confidences[:samples] = confidences
+        self._buffers.tokens[:samples] = tokens
+        self._buffers.confidences[:samples] = confidences
+
+    def _store_logits(self, chunk: range) -> None:
+        """Run the head for a chunk of samples, and leave the logits for the logits processors."""
+        indices = self._buffers.passes.inputs.logits_indices[chunk.start : chunk.stop]
+        self._buffers.raw_logits[: len(chunk)] = self._logits(self._buffers.hidden, indices)
 
 
 def executor_for(loaded: ModelOnDevice, capacity: PassShape, enforce_eager: bool) -> Executor:
@@ -132,12 +159,3 @@ def executor_for(loaded: ModelOnDevice, capacity: PassShape, enforce_eager: bool
     if can_capture and not enforce_eager:
         return GraphExecutor(loaded, capacity)
     return Executor(loaded)
-
-
-def _buckets_up_to(largest: int) -> list[int]:
-    """Return the sizes to capture graphs for, ending with `largest` or the last of `_BUCKETS`.
-
-    A larger pass needs no graph: the device is busy for longer than Python takes to launch its work.
-    """
-    largest = min(largest, _BUCKETS[-1])
-    return [*(size for size in _BUCKETS if size < largest), largest]

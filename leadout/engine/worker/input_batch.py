@@ -9,6 +9,8 @@ from torch import Tensor
 
 from leadout.engine.config import EngineSettings
 from leadout.engine.sequence import Sequence
+from leadout.engine.worker.buckets import ListWork
+from leadout.engine.worker.penalty_state import allocate_penalty_state, upload_penalty_state
 from leadout.engine.worker.stream import Stream
 from leadout.kernels.step import SequenceState
 
@@ -16,7 +18,7 @@ _ALIGNMENT = 16  # elements. Triton compiles another kernel for a pointer that i
 
 
 class InputBatch:
-    """The `SequenceState` on the device, with a row for each running sequence.
+    """The `SequenceState` and the `PenaltyState` on the device, with a row for each running sequence.
 
     The target and an inline drafter share it. A sequence is uploaded once. After that the step kernels append
     to its row, and the host learns of the new tokens from each step's download.
@@ -24,6 +26,7 @@ class InputBatch:
 
     def __init__(self, stream: Stream, settings: EngineSettings, max_model_len: int) -> None:
         self.stream = stream
+        self.uses_graphs = stream.captures_graphs and not settings.enforce_eager  # for the work around a pass
         self.max_model_len = max_model_len
         self.largest_block = settings.largest_block
         self.num_rows = min(settings.max_num_seqs, settings.token_budget)
@@ -49,6 +52,10 @@ class InputBatch:
             top_ps=top_ps,
             seeds=seeds,
         )
+        self.penalties = allocate_penalty_state(stream, self.num_rows)
+        self._draft_writer = ListWork(stream, self._write_drafts)
+        if self.uses_graphs:
+            self._draft_writer.capture([self.num_rows * max_draft_tokens], entry_shape=[4])
 
     @property
     def progress(self) -> Tensor:
@@ -58,7 +65,7 @@ class InputBatch:
     def upload(self, sequence: Sequence, start: int = 0) -> None:
         """Write a sequence's tokens and sampling settings to its row, and clear its draft tokens.
 
-        The tokens before `start` are skipped, since the row has them already.
+        The tokens before `start` are skipped, since the row has them already, and the request's options.
         """
         row = sequence.row
         sampling = sequence.request.sampling
@@ -67,11 +74,13 @@ class InputBatch:
         fractions = np.array([sampling.temperature, sampling.top_p], np.float32)
 
         def write() -> None:
-            self.state.token_ids[row, start : start + len(tokens)] = self.stream.upload(tokens)
+            self.stream.upload_to(self.state.token_ids[row, start : start + len(tokens)], tokens)
             self.counters[:, row] = self.stream.upload(counters)
             self._fractions[:, row] = self.stream.upload(fractions)
 
         self.stream.submit(write)
+        if sequence.request.logits_options and not start:
+            upload_penalty_state(self.stream, self.penalties, row, sequence.request.logits_options)
         sequence.is_uploaded = True
 
     def upload_drafts(self, drafts: Mapping[Sequence, list[int]]) -> None:
@@ -79,21 +88,24 @@ class InputBatch:
         if not drafts:
             return
         width = self.state.token_ids.shape[1]
-        places: list[int] = []
-        tokens: list[int] = []
+        entries = []
         for sequence, draft_tokens in drafts.items():
             first = sequence.row * width + len(sequence.tokens)
-            places += range(first, first + len(draft_tokens))
-            tokens += draft_tokens
-        rows = [sequence.row for sequence in drafts]
-        counts = [len(draft_tokens) for draft_tokens in drafts.values()]
-        token_updates = np.array([places, tokens], np.int64)
-        count_updates = np.array([rows, counts], np.int64)
+            # An empty block needs an entry too, to clear the count. Its token is never read.
+            for place, token in enumerate(draft_tokens or [0], first):
+                entries.append((place, token, sequence.row, len(draft_tokens)))
+        self._draft_writer.submit(np.array(entries, np.int64))
 
-        def write() -> None:
-            indices, values = self.stream.upload(token_updates)
-            self.state.token_ids.view(-1).index_copy_(0, indices, values.int())
-            indices, values = self.stream.upload(count_updates)
-            self.state.num_draft_tokens.index_copy_(0, indices, values)
+    def _write_drafts(self, entries: Tensor) -> None:
+        """Write draft tokens. An entry is an index in `token_ids`, a token, its row and that row's count."""
+        places, tokens, rows, counts = entries.T
+        self.state.token_ids.view(-1).index_copy_(0, places, tokens.int())
+        self.state.num_draft_tokens.index_copy_(0, rows, counts)
 
-        self.stream.submit(write)
+
+def ring_size_for(window: int, largest_block: int) -> int:
+    """The hidden states that a row's ring holds, for a drafter that can catch up on `window` positions.
+
+    Beyond the window there is room for the step in flight, and for a drafter's own states in the next.
+    """
+    return window + 2 * largest_block + 3

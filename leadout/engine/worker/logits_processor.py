@@ -1,11 +1,12 @@
 """Logits processors and logprobs: all that a request may ask for beyond a plain sample.
 
 They read a sequence's tokens on the device, so none waits for the host. Each row of logits is treated by
-itself, and by operations that do not depend on the rows beside it.
+itself, and by operations that do not depend on the rows beside it. `processor_graphs.py` captures the same
+operations as CUDA graphs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,203 +18,147 @@ from leadout.engine.request import LogitsOptions, TokenLogprobs
 from leadout.engine.sampling_params import MAX_LOGPROBS
 from leadout.engine.worker.stream import Stream
 
-_MAX_REPETITION_PENALTY = 1e15
-_BAN = -1e24  # finite, so that a grammar that allows only an end token overrules min_tokens
 _ALIGNMENT = 16  # floats. The order of a sum on a GPU depends on how its row is aligned.
+
+# `StepKernels.apply_penalties` on one input batch. It takes the rows, the positions and the logits.
+ApplyPenalties = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class SampleOptions(NamedTuple):
     """What one row of logits needs, beyond its `SamplingMetadata`."""
 
-    row: int = 0  # of the input batch
-    max_position: int = 0  # of the token being sampled
+    row: int = 0  # of the input batch, whose penalty state holds `logits_options`
     logits_options: LogitsOptions | None = None
     temperature: float = 0.0
     grammar_mask: bytes | None = None  # a bit for each token, set if it is allowed
     num_logprobs: int | None = None  # alternatives to list, if the token's logprob is wanted
     scored_token: int = -1  # a token of the prompt, whose logprob is wanted in place of the sampled one's
 
+    @property
+    def penalty_row(self) -> int:
+        """The row of the penalty state to apply, or -1 for none."""
+        return self.row if self.logits_options else -1
 
-class _Processed(NamedTuple):
-    """A row of logits that has `LogitsOptions`."""
-
-    index: int  # type: ignore[assignment]  # within the chunk of logits
-    sample: SampleOptions
-    options: LogitsOptions
+    @property
+    def max_gap(self) -> float:
+        """How far below the best logit `min_p` allows a token's to be."""
+        if self.logits_options and self.logits_options.min_p:
+            return -self.temperature * math.log(self.logits_options.min_p)
+        return math.inf
 
 
 class LogitsProcessor:
     """Applies the options of one pass's samples, a chunk of rows at a time. It runs as work on the stream."""
 
-    def __init__(self, stream: Stream, token_ids: Tensor | None, samples: Sequence[SampleOptions]) -> None:
-        """Take the options of each of a pass's samples.
-
-        `token_ids` is the input batch's, [rows, width]. It may be None if no sample has `logits_options`.
-        """
+    def __init__(
+        self, stream: Stream, apply_penalties: ApplyPenalties | None, samples: Sequence[SampleOptions]
+    ) -> None:
+        """Take the options of each sample. `apply_penalties` may be None if none has `logits_options`."""
         self._stream = stream
-        self._token_ids = token_ids
-        self._samples = samples
+        self.apply_penalties = apply_penalties
+        self.samples = samples
 
     def apply(self, raw_logits: Tensor, positions: Tensor, rows: slice) -> Tensor:
         """The logits to sample from, [rows, vocabulary]. `positions` are those of the tokens being sampled.
 
         The order is vLLM's: bias, repetition, the other penalties, bans, the grammar, and min_p.
         """
-        samples = self._samples[rows]
-        processed = [
-            _Processed(index, sample, sample.logits_options)
-            for index, sample in enumerate(samples)
-            if sample.logits_options
-        ]
-        masks = {index: sample.grammar_mask for index, sample in enumerate(samples) if sample.grammar_mask}
-        if not processed and not masks:
+        samples = self.samples[rows]
+        has_options = any(sample.logits_options for sample in samples)
+        has_masks = any(sample.grammar_mask for sample in samples)
+        if not has_options and not has_masks:
             return raw_logits
 
-        # One more column takes the updates for padding, and for tokens that this model does not have.
-        logits = pad(raw_logits, (0, 1))
-        self._add_bias(logits, [row for row in processed if row.options.bias])
-        self._apply_penalties(logits, positions, [row for row in processed if _has_penalty(row.options)])
-        self._ban_early_ends(logits, positions, [row for row in processed if row.options.min_tokens])
-        self._ban_bad_words(logits, positions, [row for row in processed if row.options.bad_words])
-        logits = logits[:, :-1]
-        self._apply_masks(logits, masks)
-        self._apply_min_p(logits, [row for row in processed if row.options.min_p])
+        logits = raw_logits.clone(memory_format=torch.contiguous_format)
+        if has_options:
+            assert self.apply_penalties is not None
+            self.apply_penalties(self._upload([sample.penalty_row for sample in samples]), positions, logits)
+        if has_masks:
+            masks, mask_indices = pack_masks(samples, logits.shape[1])
+            apply_masks(logits, self._stream.upload(masks), self._upload(mask_indices))
+        max_gaps = [sample.max_gap for sample in samples]
+        if min(max_gaps) < math.inf:
+            apply_min_p(logits, self._upload(max_gaps, np.float32))
         return logits
 
     def logprobs(self, raw_logits: Tensor, sampled: Tensor, rows: slice) -> Tensor:
-        """Compute a row of logprobs for each sample in `rows` that wants them, for `read_logprobs` to unpack.
-
-        A row holds the token, its logprob, its rank, the top tokens, and then their logprobs. It is float64,
-        which holds token ids exactly.
-        """
-        samples = self._samples[rows]
-        wanted = [index for index, sample in enumerate(samples) if sample.num_logprobs is not None]
-        # Always as many alternatives, or the batch would decide how ties fall.
-        num_alternatives = min(MAX_LOGPROBS, raw_logits.shape[1])
-        if not wanted:
-            return raw_logits.new_empty(0, 3 + 2 * num_alternatives, dtype=torch.float64)
-        indices, scored_tokens = self._upload([wanted, [samples[index].scored_token for index in wanted]])
-        aligned = pad(raw_logits[indices], (0, -raw_logits.shape[1] % _ALIGNMENT), value=-math.inf)
-        logprobs = aligned.log_softmax(dim=1)
-        tokens = torch.where(scored_tokens < 0, sampled[indices], scored_tokens)[:, None]
-        own_logprobs = logprobs.gather(1, tokens)
-        ranks = 1 + (logprobs > own_logprobs).sum(dim=1, keepdim=True)
-        top_logprobs, top_tokens = logprobs.topk(num_alternatives)
-        columns = tokens, own_logprobs, ranks, top_tokens, top_logprobs
-        return torch.cat([column.double() for column in columns], dim=1)
-
-    def _add_bias(self, logits: Tensor, rows: list[_Processed]) -> None:
-        if not rows:
-            return
-        places = [_place(logits, row.index, token) for row in rows for token in row.options.bias]
-        biases = [bias for row in rows for bias in row.options.bias.values()]
-        logits.view(-1).index_add_(0, self._upload(places), self._upload(biases, np.float32))
-
-    def _apply_penalties(self, logits: Tensor, positions: Tensor, rows: list[_Processed]) -> None:
-        """Penalise the tokens that each sequence has so far, its draft tokens before this sample included."""
-        if not rows:
-            return
-        assert self._token_ids is not None
-        spare_column = logits.shape[1] - 1
-        integers = [(row.index, row.sample.row, row.options.prompt_length) for row in rows]
-        indices, batch_rows, prompt_lengths = self._upload(integers).T
-        factors = [(_repetition(row.options), row.options.frequency, row.options.presence) for row in rows]
-        repetition, frequency, presence = self._upload(factors, np.float32).split(1, dim=1)
-
-        history = self._token_ids[:, : max(row.sample.max_position for row in rows)][batch_rows].long()
-        places = torch.arange(history.shape[1], device=logits.device)
-        is_seen = places < positions[indices, None]
-        tokens = torch.where(is_seen, history.clamp_(max=spare_column), spare_column)
-        is_generated = (places >= prompt_lengths[:, None]).to(logits.dtype)
-        counts = logits.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, tokens, is_generated)
-        counts = counts.gather(1, tokens)
-
-        # A token that occurs several times is given the same new value each time.
-        seen = logits[indices[:, None], tokens]
-        repeated = torch.where(seen > 0, seen / repetition, seen * repetition)
-        logits[indices[:, None], tokens] = repeated - (frequency * counts + presence * counts.sign())
-
-    def _ban_early_ends(self, logits: Tensor, positions: Tensor, rows: list[_Processed]) -> None:
-        """Ban the end tokens where the reply is shorter than `min_tokens`."""
-        bans = [
-            (row.index, _place(logits, row.index, token), row.options.prompt_length + row.options.min_tokens)
-            for row in rows
-            for token in row.options.end_tokens
-        ]
-        if bans:
-            indices, places, min_lengths = self._upload(bans).T
-            _ban(logits, places, positions[indices] < min_lengths)
-
-    def _ban_bad_words(self, logits: Tensor, positions: Tensor, rows: list[_Processed]) -> None:
-        """Ban the last token of each bad word whose other tokens end the reply so far."""
-        if not rows:
-            return
-        assert self._token_ids is not None
-        words = [(row, word) for row in rows for word in row.options.bad_words]
-        bans = [
-            (row.index, row.sample.row, row.options.prompt_length, _place(logits, row.index, word[-1]))
-            for row, word in words
-        ]
-        indices, batch_rows, prompt_lengths, places = self._upload(bans).T
-        # The tokens before each word's last, from the nearest back, and then -1.
-        longest = max(len(word) for _, word in words)
-        prefixes = self._upload(
-            [[*reversed(word[:-1]), *[-1] * (longest - len(word) + 1)] for _, word in words]
-        )
-
-        earlier = positions[indices, None] - 1 - torch.arange(longest, device=logits.device)
-        tokens = self._token_ids[batch_rows[:, None], earlier.clamp(min=0)]
-        matches = (tokens == prefixes) & (earlier >= prompt_lengths[:, None])
-        _ban(logits, places, (matches | (prefixes < 0)).all(dim=1))
-
-    def _apply_masks(self, logits: Tensor, masks: dict[int, bytes]) -> None:
-        """Set the logits that a grammar refuses to -inf. `masks` has a bit for each token, by row."""
-        if not masks:
-            return
-        indices = self._upload(list(masks))
-        packed = self._stream.upload(np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()]))
-        bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-        is_refused = bits.flatten(1)[:, : logits.shape[1]] == 0
-        logits[indices] = logits[indices].masked_fill_(is_refused, -math.inf)
-
-    def _apply_min_p(self, logits: Tensor, rows: list[_Processed]) -> None:
-        """Drop the tokens whose probability is below `min_p` times the best one's."""
-        if not rows:
-            return
-        max_gaps = [math.inf] * len(logits)
-        for row in rows:
-            max_gaps[row.index] = -row.sample.temperature * math.log(row.options.min_p)
-        floors = logits.amax(dim=1) - self._upload(max_gaps, np.float32)
-        logits.masked_fill_(logits < floors[:, None], -math.inf)
+        """Return a row of `compute_logprobs` for each sample in `rows`. It is zeros unless it is wanted."""
+        samples = self.samples[rows]
+        result = raw_logits.new_zeros(len(samples), logprobs_width(raw_logits.shape[1]), dtype=torch.float64)
+        wanted = logprob_requests(samples)
+        if len(wanted):
+            indices, scored_tokens = self._stream.upload(wanted).T
+            result[indices] = compute_logprobs(raw_logits[indices], sampled[indices], scored_tokens)
+        return result
 
     def _upload(self, values: object, dtype: type = np.int64) -> Tensor:
         return self._stream.upload(np.array(values, dtype))
 
 
+def pack_masks(samples: Sequence[SampleOptions], vocab_size: int) -> tuple[np.ndarray, list[int]]:
+    """Return the samples' grammar masks, [masks, bytes], and each sample's index among them.
+
+    The first mask allows every token, and serves the samples that have no grammar.
+    """
+    width = math.ceil(vocab_size / 8)
+    masks = [np.full(width, 0xFF, np.uint8)]
+    indices = []
+    for sample in samples:
+        indices.append(len(masks) if sample.grammar_mask else 0)
+        if sample.grammar_mask:
+            masks.append(np.frombuffer(sample.grammar_mask, np.uint8, width))
+    return np.stack(masks), indices
+
+
+def apply_masks(logits: Tensor, masks: Tensor, mask_indices: Tensor) -> None:
+    """Set the logits that a grammar refuses to -inf. The other arguments come from `pack_masks`."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    bits = masks.index_select(0, mask_indices)[:, :, None] >> shifts & 1
+    logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
+
+
+def apply_min_p(logits: Tensor, max_gaps: Tensor) -> None:
+    """Drop the tokens whose logit is further below their row's best than its `max_gaps`, [rows]."""
+    floors = logits.amax(dim=1) - max_gaps
+    logits.masked_fill_(logits < floors[:, None], -math.inf)
+
+
+def logprob_requests(samples: Sequence[SampleOptions]) -> np.ndarray:
+    """The index and the `scored_token` of each sample whose logprobs are wanted, [wanted, 2]."""
+    wanted = [
+        (index, sample.scored_token)
+        for index, sample in enumerate(samples)
+        if sample.num_logprobs is not None
+    ]
+    return np.array(wanted, np.int64).reshape(len(wanted), 2)
+
+
+def logprobs_width(vocab_size: int) -> int:
+    """The length of a row of `compute_logprobs`."""
+    return 3 + 2 * min(MAX_LOGPROBS, vocab_size)
+
+
+def compute_logprobs(raw_logits: Tensor, sampled: Tensor, scored_tokens: Tensor) -> Tensor:
+    """Compute the logprobs of each row of logits, for `read_logprobs` to unpack.
+
+    A row holds the token, its logprob, its rank, the top tokens, and then their logprobs. It is float64,
+    which holds token ids exactly.
+    """
+    vocab_size = raw_logits.shape[1]
+    logprobs = pad(raw_logits, (0, -vocab_size % _ALIGNMENT), value=-math.inf).log_softmax(dim=1)
+    tokens = torch.where(scored_tokens < 0, sampled, scored_tokens)[:, None]
+    own_logprobs = logprobs.gather(1, tokens)
+    ranks = 1 + (logprobs > own_logprobs).sum(dim=1, keepdim=True, dtype=torch.int32)
+    # Always as many alternatives, or the batch would decide how ties fall.
+    top_logprobs, top_tokens = logprobs.topk(min(MAX_LOGPROBS, vocab_size))
+    columns = tokens, own_logprobs, ranks, top_tokens, top_logprobs
+    return torch.cat([column.double() for column in columns], dim=1)
+
+
 def read_logprobs(row: list[float], num_alternatives: int) -> TokenLogprobs:
-    """Unpack one row of `LogitsProcessor.logprobs` on the host."""
+    """Unpack one row of `compute_logprobs` on the host."""
     token, logprob, rank, *rest = row
     top_tokens = map(int, rest[: len(rest) // 2])
     alternatives = zip(top_tokens, rest[len(rest) // 2 :], strict=True)
     best_first = sorted(alternatives, key=lambda alternative: (-alternative[1], alternative[0]))
     return TokenLogprobs(int(token), logprob, int(rank), best_first[:num_alternatives])
-
-
-def _has_penalty(options: LogitsOptions) -> bool:
-    return options.repetition != 1 or options.frequency != 0 or options.presence != 0
-
-
-def _repetition(options: LogitsOptions) -> float:
-    """The repetition penalty, held to where a logit cannot overflow."""
-    return min(max(options.repetition, 1 / _MAX_REPETITION_PENALTY), _MAX_REPETITION_PENALTY)
-
-
-def _place(logits: Tensor, row: int, token: int) -> int:
-    """A token's index in the flattened logits. One that the model lacks goes to the row's spare column."""
-    width = logits.shape[1]
-    return row * width + min(token, width - 1)
-
-
-def _ban(logits: Tensor, places: Tensor, is_banned: Tensor) -> None:
-    """Add a large negative number to the flattened logits at `places`, wherever `is_banned`."""
-    logits.view(-1).index_add_(0, places, is_banned.to(logits.dtype) * _BAN)

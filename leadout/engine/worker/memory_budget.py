@@ -10,13 +10,16 @@ from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.kv_cache.spec import CacheLayout, CacheSize, CacheSpec
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.worker.cache_sizing import WORKING_BYTES, desired_cache_size, fit_cache_size
+from leadout.engine.worker.memory_plan import MemoryPlan, plan_memory
 from leadout.errors import StartupError
 from leadout.machine import available_memory, gigabytes
 
 # RAM for Ray itself, and for a copy of Python and torch in each actor.
 _PROCESS_BYTES = 2 << 30
-# GPU memory that torch does not track: a process's CUDA context, kernels, graphs and NCCL.
+# GPU memory that torch does not track: a process's CUDA context, kernels and graphs.
 _NON_TORCH_BYTES = 1 << 30
+# The same for the two NCCL communicators of a model with several ranks.
+_NCCL_BYTES = 1 << 30
 # How far the profile run's peak on a GPU, counted twice, may exceed WORKING_BYTES.
 _UNPROFILED_BYTES = 3 << 29
 # A Drafter actor caches for at most this many targets. It keeps a tiny one from listing millions of pages.
@@ -29,6 +32,7 @@ class GpuMemory:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.total = torch.cuda.get_device_properties(device).total_memory
+        self.has_float8 = torch.cuda.get_device_capability(device) >= (8, 9)
 
     def held(self) -> int:
         """Return the bytes that this process's tensors take."""
@@ -68,7 +72,15 @@ class GpuMemoryBudget:
         self._gpu = gpu
         self._checkpoint = checkpoint
         self._layout = CacheLayout(settings, target.max_model_len)
-        self._models = [model.rank_cache_spec for model in colocated]
+        plans = [plan_memory(resolved, model, gpu.has_float8) for model in colocated]
+        self._models = [
+            model.rank_cache_spec._replace(weight_bytes=plan.weight_bytes)
+            for model, plan in zip(colocated, plans, strict=True)
+        ]
+        fixed_bytes = [_fixed_bytes(model, plan) for model, plan in zip(colocated, plans, strict=True)]
+        own_index = next(index for index, model in enumerate(colocated) if model is checkpoint)
+        self.own_spec = self._models[own_index]
+        self._own_fixed_bytes = fixed_bytes[own_index]
         # `model` serves only to name the models in a refusal.
         self._settings = replace(settings, model=" with ".join(model.source.name for model in colocated))
         if not any(model is target for model in colocated):
@@ -80,7 +92,7 @@ class GpuMemoryBudget:
         if _serves_several_targets(resolved, checkpoint) and not self._settings.kv_cache_memory_bytes:
             self._desired = _for_several_targets(self._desired)
         self._usable_bytes = int(gpu.total * settings.gpu_memory_utilization)
-        self._overhead_bytes = len(colocated) * (_NON_TORCH_BYTES + WORKING_BYTES)
+        self._overhead_bytes = sum(fixed_bytes) + len(colocated) * WORKING_BYTES
         self._held_before_loading = gpu.held()
 
     def estimate(self) -> CacheSize:
@@ -96,13 +108,13 @@ class GpuMemoryBudget:
         """The final cache size, once the weights are loaded. `profile_run` runs the largest pass."""
         own_bytes = self._own_part()
         weight_bytes = self._gpu.held() - self._held_before_loading
-        loaded = self._checkpoint.rank_cache_spec._replace(weight_bytes=weight_bytes)
+        loaded = self.own_spec._replace(weight_bytes=weight_bytes)
 
         activation_bytes = self._gpu.peak(profile_run)
         if not self._settings.enforce_eager:
-            # CUDA graphs keep activations of their own, beside those of passes too large for a graph.
+            # CUDA graphs keep a pool of activations of their own, beside those of passes that run eagerly.
             activation_bytes *= 2
-        working_bytes = activation_bytes + _NON_TORCH_BYTES
+        working_bytes = activation_bytes + self._own_fixed_bytes
 
         obtainable_bytes = weight_bytes + self._gpu.free()
         if obtainable_bytes < own_bytes:
@@ -112,13 +124,13 @@ class GpuMemoryBudget:
 
     def _own_part(self) -> int:
         """The bytes of the usable memory that belong to this model: weights, overhead and cache."""
-        own = self._checkpoint.rank_cache_spec
+        own = self.own_spec
         layout = self._layout
         all_weight_bytes = sum(model.weight_bytes for model in self._models)
         all_cache_bytes = self._usable_bytes - all_weight_bytes - self._overhead_bytes
         size = layout.divide(self._models, all_cache_bytes, layout.max_size)
         cache_bytes = all_cache_bytes * layout.bytes([own], size) // max(layout.bytes(self._models, size), 1)
-        return own.weight_bytes + self._overhead_bytes // len(self._models) + cache_bytes
+        return own.weight_bytes + self._own_fixed_bytes + WORKING_BYTES + cache_bytes
 
     @property
     def _hint(self) -> str:
@@ -191,7 +203,7 @@ def memory_budget_for(
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{checkpoint.source.name} ran out of GPU memory as it loaded. Its weights need "
-            f"{gigabytes(checkpoint.rank_cache_spec.weight_bytes)}, and {gigabytes(free_bytes)} of the GPU's "
+            f"{gigabytes(budget.own_spec.weight_bytes)}, and {gigabytes(free_bytes)} of the GPU's "
             f"{gigabytes(gpu.total)} was free. End other programs on the GPU, or lower max_num_seqs, "
             "max_num_batched_tokens or gpu_memory_utilization."
         ) from error
@@ -231,6 +243,12 @@ def _check_models_fit_gpu(resolved: ResolvedConfig, device: torch.device) -> Non
         resolved = replace(resolved, settings=replace(resolved.settings, speculative_config=dedicated))
     for checkpoint in resolved.checkpoints:
         GpuMemoryBudget(resolved, checkpoint, GpuMemory(device)).estimate()
+
+
+def _fixed_bytes(checkpoint: Checkpoint, plan: MemoryPlan) -> int:
+    """The GPU memory that a model takes beside its weights, its cache and its activations."""
+    nccl_bytes = _NCCL_BYTES if checkpoint.ranks > 1 else 0
+    return plan.buffer_bytes + _NON_TORCH_BYTES + nccl_bytes
 
 
 def _colocated_checkpoints(resolved: ResolvedConfig, checkpoint: Checkpoint) -> list[Checkpoint]:

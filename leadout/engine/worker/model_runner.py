@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from torch import Tensor
@@ -15,13 +15,16 @@ from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.kv_cache.pages import PagePool, StateRun
 from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT, CacheLayout, CacheSize, LayerStorage
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.cuda_graph import executor_for
+from leadout.engine.worker.cuda_graph import GraphExecutor, executor_for
+from leadout.engine.worker.drafter_weights import load_drafter
 from leadout.engine.worker.executor import Executor, ModelOnDevice, PassOutput
 from leadout.engine.worker.input_batch import InputBatch
-from leadout.engine.worker.logits_processor import LogitsProcessor
+from leadout.engine.worker.input_builder import InputBuilder, InputSource, LatestPass, PreparedPass
+from leadout.engine.worker.logits_processor import ApplyPenalties, LogitsProcessor, SampleOptions
 from leadout.engine.worker.memory_budget import memory_budget_for
+from leadout.engine.worker.memory_plan import pass_capacity
 from leadout.engine.worker.page_tables import DevicePageTables
-from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
+from leadout.engine.worker.pass_buffers import PassShape
 from leadout.engine.worker.profiling import clear_timed_pages, run_largest_passes, time_passes
 from leadout.engine.worker.run import Run
 from leadout.engine.worker.stream import Stream, stream_for
@@ -35,27 +38,12 @@ from leadout.policy.costs import CostCurve
 
 logger = logging.getLogger(__name__)
 
+# For one pass at start-up, which may have to wait for another rank to compile its kernels.
+_START_UP_PASS_LIMIT_S = 600
 _FEW_STATE_SLOTS = (
     "%s has state slots for %d long requests at once, although max_num_seqs is %d. A lower max_model_len or "
     "a larger cache gives it more."
 )
-
-
-class PreparedPass(NamedTuple):
-    """A pass as the step kernels take it. `kernels/step.py` names the columns."""
-
-    shape: PassShape
-    runs: np.ndarray  # [sequences, NUM_RUN_COLUMNS]
-    state_runs: np.ndarray  # [sequences, NUM_STATE_COLUMNS], with no rows if no layer is recurrent
-    num_attended: int  # query-key pairs
-    num_kv_tokens: int = 0  # the sum of the sequences' lengths
-
-
-class LatestPass(NamedTuple):
-    """The tensors of a runner's latest pass. Only work on the stream may read them."""
-
-    runs: Tensor
-    output: PassOutput
 
 
 @dataclass(eq=False)
@@ -73,6 +61,8 @@ class ModelRunner:
     state_slots: int
     enforce_eager: bool = False
     latest: LatestPass = field(init=False)
+    latest_is_replayed: bool = field(init=False, default=False)  # so that its tensors are the fixed buffers
+    _builder: InputBuilder | None = field(init=False, default=None)
 
     @classmethod
     def load(
@@ -87,7 +77,7 @@ class ModelRunner:
     ) -> "ModelRunner":
         """Load a checkpoint, size its cache by a profile run, and capture its graphs.
 
-        `build` makes the model, where that takes more than `checkpoint.load`. `aux_layers` overrides which
+        `build` makes the model, where that takes more than its checkpoint. `aux_layers` overrides which
         layers' hidden states a pass can return, and only training passes it.
         """
         settings = resolved.settings
@@ -100,8 +90,8 @@ class ModelRunner:
         kernels = kernels or kernels_for(default_device(), checkpoint.dtype, settings.batch_invariant)
         stream = stream or stream_for(kernels.device)
         is_target = checkpoint is resolved.target
-        drafts_blocks = resolved.draft_network is not None and resolved.draft_network.draft_style == "block"
-        capacity = PassShape.largest(settings, checkpoint.max_model_len, is_target or drafts_blocks)
+        capacity = pass_capacity(resolved, checkpoint)
+        build = build or (checkpoint.load if is_target else partial(load_drafter, checkpoint))
         layout = CacheLayout(settings, checkpoint.max_model_len)
         vocab_size = min(checkpoint.config.vocab_size, resolved.limits.vocabulary)
 
@@ -116,7 +106,7 @@ class ModelRunner:
             run_largest_passes(Executor(with_cache(None)), capacity)
 
         with memory_budget_for(resolved, checkpoint, kernels.device) as budget:
-            model = (build or checkpoint.load)(kernels, group)
+            model = build(kernels, group)
             aux_layers = aux_layers or (resolved.aux_layers if is_target else model.aux_layers)
             size = CacheSize(*map(group.min_over_ranks, budget.cache_size(profile_run)))
             executor = executor_for(with_cache(size), capacity, settings.enforce_eager)
@@ -145,6 +135,47 @@ class ModelRunner:
     def stream(self) -> Stream:
         return self.executor.loaded.stream
 
+    @property
+    def fixed_output(self) -> PassOutput | None:
+        """The buffers in which a replayed pass leaves its output, or None if this runner has no graphs."""
+        return self.executor.fixed_output if isinstance(self.executor, GraphExecutor) else None
+
+    @property
+    def apply_penalties(self) -> ApplyPenalties:
+        """`StepKernels.apply_penalties`, on the input batch that is attached."""
+        assert self._builder is not None
+        return self._builder.apply_penalties
+
+    def attach(self, source: InputSource, context_runner: "ModelRunner | None" = None) -> None:
+        """Say where this runner's passes will read their sequences, before any is running.
+
+        If the model has graphs, this captures those that read the input batch. A `context_runner` shares this
+        runner's KV cache and has been attached. It computes a pass's `context_runs`, as in `InputBuilder`.
+        """
+        context = context_runner._builder if context_runner else None
+        self._builder = InputBuilder(self.executor, self.page_tables, source, context)
+        self._builder.capture()
+
+    def after_pass(self, work: Callable[[LatestPass], object]) -> Callable[[], None]:
+        """Return a function that queues `work` on the latest pass, as a graph if that pass was replayed.
+
+        The runner must be attached. The work must do nothing for runs that are padding.
+        """
+        assert self._builder is not None
+        graphs = self._builder.capture_after(work)
+
+        def run() -> None:
+            if self.latest_is_replayed:
+                graphs[len(self.latest.runs)]()
+            else:
+                work(self.latest)
+
+        return partial(self.stream.submit, run)
+
+    def logits_processor(self, samples: Sequence[SampleOptions]) -> LogitsProcessor:
+        """Return a logits processor for a pass over the input batch that is attached."""
+        return LogitsProcessor(self.stream, self.apply_penalties, samples)
+
     def with_shared_kv_cache(
         self, model: Model, storage: Sequence[LayerStorage], capacity: PassShape
     ) -> "ModelRunner":
@@ -164,15 +195,19 @@ class ModelRunner:
         processor: LogitsProcessor | None = None,
         returns_hidden_states: bool = False,
         costs: CostCurve | None = None,
+        context_runs: Sequence[Run] = (),
     ) -> None:
         """Queue one forward pass over `runs`, a span of tokens for each sequence, whose pages are reserved.
 
         `hidden_states` is the buffer that a drafter's inputs point into. The pass's duration updates `costs`,
-        and its outputs go to `self.latest`.
+        and its outputs go to `self.latest`. Each of `context_runs` ends where its sequence's run begins.
         """
+        prepared = self.prepare(runs)
+        if context_runs:
+            prepared = prepared._replace(context_runs=_run_array(context_runs))
         self.launch_prepared(
             batch,
-            self.prepare(runs),
+            prepared,
             input_format,
             hidden_states=hidden_states,
             processor=processor,
@@ -182,7 +217,6 @@ class ModelRunner:
 
     def prepare(self, runs: Sequence[Run]) -> PreparedPass:
         """Make the caches and page tables of `runs` ready for a pass, and describe that pass in arrays."""
-        columns: list[int] = []
         state_runs: list[StateRun] = []
         num_tokens = 0
         num_samples = 0
@@ -195,8 +229,6 @@ class ModelRunner:
             state_run = self.pool.prepare_pass(run.cache, end, sequence.num_in_flight)
             if state_run:
                 state_runs.append(state_run)
-            columns += (sequence.row, run.max_start, run.start_offset, run.max_end, run.end_offset)
-            columns += (run.position_offset, run.num_samples)
             count = max(run.max_tokens, 1)  # a graph has room for no more sequences than tokens
             num_tokens += count
             num_samples += run.num_samples
@@ -206,9 +238,8 @@ class ModelRunner:
         self.page_tables.update({run.sequence.row: run.cache for run in runs})
 
         shape = PassShape(num_tokens, len(runs), num_samples, math.ceil(longest / PAGE_SIZE))
-        run_array = np.array(columns, np.int64).reshape(len(runs), NUM_RUN_COLUMNS)
         state_array = np.array(state_runs, np.int64).reshape(len(state_runs), NUM_STATE_COLUMNS)
-        return PreparedPass(shape, run_array, state_array, num_attended, num_kv_tokens)
+        return PreparedPass(shape, _run_array(runs), state_array, num_attended, num_kv_tokens)
 
     def launch_prepared(
         self,
@@ -223,12 +254,17 @@ class ModelRunner:
     ) -> None:
         """Queue a pass that has been prepared. The other arguments are as in `launch`."""
         shape = prepared.shape
+        source = InputSource(batch, input_format, hidden_states)
+        if self._builder and self._builder.source.is_same(source):
+            builder = self._builder
+        else:
+            builder = InputBuilder(self.executor, self.page_tables, source)
 
         def run_pass() -> None:
-            device_runs = self.stream.upload(prepared.runs)
-            fill = partial(self._fill, batch, device_runs, prepared.state_runs, input_format)
-            output = self.executor.run(shape, fill, hidden_states, processor, returns_hidden_states)
-            self.latest = LatestPass(device_runs, output)
+            runs = builder.build(prepared)
+            output = self.executor.run_filled(shape, processor, returns_hidden_states)
+            self.latest = LatestPass(runs, output)
+            self.latest_is_replayed = builder.is_replayed(shape)
 
         if costs is None:
             self.stream.submit(run_pass)
@@ -244,23 +280,14 @@ class ModelRunner:
     def measure_costs(self) -> CostCurve:
         """Time passes of several sizes. Call it before any sequence uses the cache."""
         state_slots = self.state_slots if RECURRENT in self.executor.kinds else self.capacity.sequences
-        return time_passes(self.executor, self.capacity, state_slots, self.max_model_len, self.pool.size)
+        with self.stream.time_limit(_START_UP_PASS_LIMIT_S):
+            return time_passes(self.executor, self.capacity, state_slots, self.max_model_len, self.pool.size)
 
-    def _fill(
-        self,
-        batch: InputBatch,
-        runs: Tensor,
-        state_array: np.ndarray,
-        input_format: InputFormat,
-        buffers: PassBuffers,
-    ) -> None:
-        """Build a pass's inputs on the device, from the sequences as they stand there."""
-        kernels = self.loaded.kernels.step
-        kernels.prepare_inputs(batch.state, runs, input_format, buffers.inputs)
-        for kind, page_tables in buffers.page_tables.items():
-            if kind == RECURRENT:
-                state_runs = self.stream.upload(state_array)
-                kernels.prepare_states(batch.state, runs, state_runs, buffers.inputs, page_tables)
-            else:
-                all_tables = self.page_tables.by_kind[kind]
-                kernels.prepare_pages(runs, buffers.inputs, all_tables, buffers.slots[kind], page_tables)
+
+def _run_array(runs: Sequence[Run]) -> np.ndarray:
+    """Describe runs as the step kernels take them, [runs, NUM_RUN_COLUMNS]."""
+    columns: list[int] = []
+    for run in runs:
+        columns += (run.sequence.row, run.max_start, run.start_offset, run.max_end, run.end_offset)
+        columns += (run.position_offset, run.num_samples)
+    return np.array(columns, np.int64).reshape(len(runs), NUM_RUN_COLUMNS)

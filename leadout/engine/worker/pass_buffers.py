@@ -59,10 +59,16 @@ class PassBuffers:
     slots: dict[int, Tensor]  # [tokens] for each kind of layer. Recurrent layers do not read theirs.
     page_tables: dict[int, Tensor]  # [sequences, pages] likewise, or a `StateSlot` for each sequence
     packed: Tensor  # the memory of `inputs` and `slots`, so that one message takes them to another rank
+    hidden_states: Tensor | None  # [tokens, hidden size], for a drafter that takes them
 
     @classmethod
-    def allocate(cls, shape: PassShape, kinds: Sequence[int], device: torch.device) -> "PassBuffers":
-        """Allocate zeroed buffers of exactly this shape. `kinds` are the model's kinds of layer."""
+    def allocate(
+        cls, shape: PassShape, kinds: Sequence[int], device: torch.device, hidden_size: int = 0
+    ) -> "PassBuffers":
+        """Allocate zeroed buffers of exactly this shape.
+
+        `kinds` are the model's kinds of layer, and `hidden_size` is its `input_hidden_size`.
+        """
         sizes = [shape.sequences + 1] + [shape.samples] * 6 + [shape.tokens] * (3 + len(kinds))
         sizes_and_gaps = [length for size in sizes for length in (size, -size % _ALIGNMENT)]
         packed = torch.zeros(sum(sizes_and_gaps), dtype=torch.int64, device=device)
@@ -79,7 +85,17 @@ class PassBuffers:
             )
             for kind in kinds
         }
-        return cls(inputs, dict(zip(kinds, slots, strict=True)), page_tables, packed)
+        hidden_states = torch.zeros(shape.tokens, hidden_size, device=device) if hidden_size else None
+        return cls(inputs, dict(zip(kinds, slots, strict=True)), page_tables, packed, hidden_states)
+
+    @property
+    def nbytes(self) -> int:
+        tensors = [self.packed, *self.page_tables.values(), self.hidden_states]
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    def gather_hidden_states(self, source: Tensor) -> None:
+        """Copy each token's hidden state from the buffer that `hidden_state_indices` points into."""
+        torch.index_select(source, 0, self.inputs.hidden_state_indices, out=self.hidden_states)
 
     def narrowed(self, tokens: int, sequences: int, samples: int) -> "PassBuffers":
         """Views of the start of each buffer."""
@@ -93,7 +109,8 @@ class PassBuffers:
         )
         slots = {kind: kind_slots[:tokens] for kind, kind_slots in self.slots.items()}
         page_tables = {kind: table[:sequences] for kind, table in self.page_tables.items()}
-        return PassBuffers(inputs, slots, page_tables, self.packed)
+        hidden_states = None if self.hidden_states is None else self.hidden_states[:tokens]
+        return PassBuffers(inputs, slots, page_tables, self.packed, hidden_states)
 
     def batch(self, kind: int) -> Batch:
         """The batch as one kind of layer sees it."""

@@ -1,5 +1,6 @@
 """The queue of work for one device. All that the engine does on a device goes through it, in order."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from leadout.errors import StartupError
 
 Work = Callable[[], object]
 
@@ -32,6 +35,7 @@ class Stream:
         self.device = device
         self.clock = clock
         self._timers: list[_Timer] = []
+        self._wait_limit_s: float | None = None
 
     def submit(self, work: Work) -> None:
         """Queue a function that launches kernels."""
@@ -41,6 +45,10 @@ class Stream:
     def upload(self, array: np.ndarray) -> Tensor:
         """Copy an array to the device without waiting. It is for submitted work to call."""
         return torch.from_numpy(array)
+
+    def upload_to(self, destination: Tensor, array: np.ndarray) -> None:
+        """Do as `upload` does, but into a contiguous tensor of the array's shape and dtype."""
+        destination.copy_(torch.from_numpy(array))
 
     def download(self, select: Callable[[], Sequence[Tensor]]) -> Callable[[], list[np.ndarray]]:
         """Queue a copy of some tensors to the host. Calling the result waits for them, and returns them.
@@ -67,6 +75,15 @@ class Stream:
         start = self._record_event()
         yield
         self._timers.append(_Timer(start, self._record_event(), report))
+
+    @contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Make a wait within raise a StartupError after `seconds`. No watchdog runs until start-up ends."""
+        self._wait_limit_s = seconds
+        try:
+            yield
+        finally:
+            self._wait_limit_s = None
 
     def capture(self, work: Work) -> Work:
         """Record work on fixed buffers as a graph, and return a function that replays it."""
@@ -107,6 +124,9 @@ class CudaStream(Stream):
         # after the copy has run.
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
+    def upload_to(self, destination: Tensor, array: np.ndarray) -> None:
+        destination.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
+
     def capture(self, work: Work) -> Work:
         """Record work as a CUDA graph, and return a function that replays it.
 
@@ -117,9 +137,10 @@ class CudaStream(Stream):
             work()  # compiles kernels and connects ranks, which cannot be done during a capture
         graph = torch.cuda.CUDAGraph()
         # thread_local, or NCCL's watchdog thread would break the capture by querying its events.
-        with torch.cuda.graph(
+        capturing = torch.cuda.graph(
             graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"
-        ):
+        )
+        with _no_garbage_collection(), capturing:
             work()
         return graph.replay
 
@@ -135,7 +156,17 @@ class CudaStream(Stream):
         return event
 
     def _wait_for(self, event: Any) -> None:
-        event.synchronize()
+        if self._wait_limit_s is None:
+            event.synchronize()
+            return
+        # NCCL's own timeout does not see a collective that a graph replays.
+        deadline = self.clock() + self._wait_limit_s
+        while not event.query():
+            if self.clock() > deadline:
+                raise StartupError(
+                    f"The GPU did not finish a pass within {self._wait_limit_s:.0f} s at start-up. It has "
+                    "hung, or is waiting for another rank. Run `leadout selftest`, or set enforce_eager."
+                )
 
     def _seconds_between(self, start: Any, end: Any) -> float:
         return start.elapsed_time(end) / 1000
@@ -143,3 +174,15 @@ class CudaStream(Stream):
 
 def stream_for(device: torch.device) -> Stream:
     return CudaStream(device) if device.type == "cuda" else Stream(device)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Hold off Python's collector, which would break a capture if it destroyed an old graph meanwhile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

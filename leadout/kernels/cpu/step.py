@@ -5,6 +5,7 @@ from torch import Tensor
 
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu.compiler import helper, kernel
+from leadout.kernels.cpu.penalties import apply_penalties
 from leadout.kernels.step import (
     END_OFFSET,
     LONGEST_MATCH,
@@ -21,6 +22,7 @@ from leadout.kernels.step import (
     START_OFFSET,
     InputFormat,
     PassInputs,
+    PenaltyState,
     SequenceState,
 )
 
@@ -86,6 +88,14 @@ class CpuStepKernels:
             *_arrays(runs, state.token_ids, state.num_tokens, state.match_starts, state.match_lengths),
             min_length,
             max_length,
+        )
+
+    def apply_penalties(
+        self, state: SequenceState, penalties: PenaltyState, rows: Tensor, positions: Tensor, logits: Tensor
+    ) -> None:
+        apply_penalties(
+            *_arrays(logits, rows, positions, state.token_ids, state.num_tokens, state.num_draft_tokens),
+            *_arrays(*penalties),
         )
 
 
@@ -248,6 +258,8 @@ def _accept(
 ) -> None:
     first_sample = 0
     for run in range(len(runs)):
+        if runs[run, NUM_SAMPLES] == 0:
+            continue
         row = runs[run, ROW]
         old_length = num_tokens[row]
         num_new_samples = 0

@@ -9,10 +9,11 @@ from torch import Tensor
 from triton.language import tensor
 
 from leadout.kernels import step
+from leadout.kernels.gpu import penalties as penalty_kernels
 from leadout.kernels.gpu import step_inputs
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.step_inputs import BLOCK, NUM_SAMPLES, ROW, first_sample_of, run_column
-from leadout.kernels.step import InputFormat, PassInputs, SequenceState
+from leadout.kernels.step import InputFormat, PassInputs, PenaltyState, SequenceState
 
 _SEARCH_BLOCK = tl.constexpr(2048)
 _NO_POSITION = tl.constexpr(2**31 - 1)
@@ -82,6 +83,11 @@ class GpuStepKernels:
             num_warps=8,
         )
 
+    def apply_penalties(
+        self, state: SequenceState, penalties: PenaltyState, rows: Tensor, positions: Tensor, logits: Tensor
+    ) -> None:
+        penalty_kernels.apply_penalties(self._gpu, state, penalties, rows, positions, logits)
+
 
 @triton.jit
 def _last_samples(runs: tensor, run: tensor, positions: tensor) -> tuple[tensor, tensor]:
@@ -109,6 +115,8 @@ def _append_drafts(
     draft_stride: tensor,
 ) -> None:
     run = tl.program_id(0)
+    if run_column(runs, run, NUM_SAMPLES) == 0:
+        return
     row = run_column(runs, run, ROW)
     samples, position = _last_samples(runs, run, positions)
     depth = position - tl.load(num_tokens + row)
@@ -133,6 +141,8 @@ def _accept(
     num_verified: tensor,
 ) -> None:
     run = tl.program_id(0)
+    if run_column(runs, run, NUM_SAMPLES) == 0:
+        return
     row = run_column(runs, run, ROW)
     samples, position = _last_samples(runs, run, positions)
     old_length = tl.load(num_tokens + row)

@@ -71,6 +71,7 @@ class Gemma4Assistant(DraftNetwork):
             weights, "pre_projection", config.hidden_size, 2 * target_size
         )
         self.model = Gemma4(config, weights, max_model_len + 1)  # `forward` adds 1 to the positions
+        self.cos_sin_cache = self.model.cos_sin_cache
         self.model.shared_kv_index = {
             layer_type: index for index, layer_type in enumerate(_SHARED_LAYER_TYPES)
         }

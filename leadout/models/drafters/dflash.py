@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
 from leadout.loader.weights import Weights
@@ -22,7 +23,7 @@ from leadout.models.drafters.network import (
     require_same,
     to_aux_layers,
 )
-from leadout.models.hf_config import get_sliding_window
+from leadout.models.hf_config import get_head_size, get_sliding_window
 from leadout.models.interface import Inputs, Model
 from leadout.models.layers.attention import Attention
 from leadout.models.layers.linear import Linear
@@ -50,6 +51,7 @@ class DFlash(DraftNetwork):
     """
 
     draft_style = "block"
+    uses_target_head = True
     projection_class = _DFlashProjection
 
     @staticmethod
@@ -88,6 +90,7 @@ class DFlash(DraftNetwork):
         self.prefill_cost_fraction = _prefill_cost_fraction(config)
         self.layers = [_build_layer(weights, config, index) for index in range(config.num_hidden_layers)]
         self.norm = FusedAddRMSNorm(weights, "norm", config)
+        self.context_kv_proj = _build_context_kv_proj(weights, config)
         self.cache_shapes = [
             layer.self_attn.cache_shape for layer in self.layers if layer.self_attn.cache_shape
         ]
@@ -99,15 +102,20 @@ class DFlash(DraftNetwork):
     def precompute_context_kv(self, inputs: Inputs) -> None:
         """Cache every layer's keys and values for context tokens, from their projected hidden states.
 
-        All layers take the same `inputs.hidden_states`, [tokens, hidden size], so no layer is run.
+        All layers take the same `inputs.hidden_states`, [tokens, hidden size], so no layer is run, and one
+        matmul serves them all.
         """
         assert inputs.hidden_states is not None
         cos_sin = self.cos_sin_cache[inputs.positions]
-        for layer, cache in zip(self.layers, inputs.cache, strict=True):
+        keys_and_values = self.context_kv_proj(inputs.hidden_states).chunk(len(self.layers), dim=1)
+        for layer, kv, cache in zip(self.layers, keys_and_values, inputs.cache, strict=True):
             attention = layer.self_attn
-            assert isinstance(attention, Attention)
-            qkv = attention.normalize_heads(attention.project_qkv(inputs.hidden_states))
-            attention.rope_and_cache(qkv, cos_sin, cache)
+            assert isinstance(attention, Attention) and attention.head_norm_weights is not None
+            key_norm_weights = attention.head_norm_weights[attention.num_heads :]
+            heads = self.kernels.norm(
+                kv.unflatten(1, (-1, attention.head_size)), key_norm_weights, attention.eps
+            )
+            self.kernels.rope_and_cache(heads, cos_sin, cache.batch, cache.store)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         x = self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding) * self._embedding_scale
@@ -154,6 +162,17 @@ def _build_layer(weights: Weights, config: Any, index: int) -> DecoderLayer:
     return DecoderLayer(weights, name, config, attention)
 
 
+def _build_context_kv_proj(weights: Weights, config: Any) -> Linear:
+    """Every layer's k_proj and v_proj once more, stacked: layer 0's keys, then its values, and so on."""
+    kv_rows = Shard.whole(config.num_key_value_heads * get_head_size(config))
+    rows = {
+        f"layers.{index}.self_attn.{projection}": kv_rows
+        for index in range(config.num_hidden_layers)
+        for projection in ("k_proj", "v_proj")
+    }
+    return Linear(weights, rows, Shard.whole(config.hidden_size), getattr(config, "attention_bias", False))
+
+
 def _default_target_layer_ids(num_target_layers: int, num_draft_layers: int) -> list[int]:
     """The target layers to read if the config lists none: one for each draft layer, spaced evenly."""
     if num_draft_layers == 1:
@@ -165,13 +184,13 @@ def _default_target_layer_ids(num_target_layers: int, num_draft_layers: int) -> 
 def _prefill_cost_fraction(config: Any) -> float:
     """Estimate what a context token costs, as a fraction of what a token of the block does.
 
-    It counts weights, in units of the hidden size. A context token meets only `fc` and each qkv_proj.
+    It counts weights, in units of the hidden size. A context token meets only `fc` and the keys' and values'.
     """
     num_layers = config.num_hidden_layers
     qkv_proj = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim
     o_proj = config.num_attention_heads * config.head_dim
     mlp = 3 * config.intermediate_size
     fc = len(config.target_aux_layers) * config.hidden_size
-    context_token = fc + num_layers * qkv_proj
+    context_token = fc + num_layers * 2 * config.num_key_value_heads * config.head_dim
     block_token = num_layers * (qkv_proj + o_proj + mlp) + config.vocab_size
     return min(context_token / block_token, 1.0)

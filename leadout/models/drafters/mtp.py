@@ -29,6 +29,7 @@ class Qwen3_5MTP(DraftNetwork):
     """Qwen's MTP head, which predicts token i + 2 from final hidden state i and token i + 1."""
 
     draft_style = "autoregressive"
+    uses_target_head = True
     prefix_lookahead_pages = 1
     aux_layers = (1,)  # its own final hidden state takes the place of the target's in the next pass
 

@@ -28,13 +28,13 @@ class TargetEmbeddings(NamedTuple):
     """The target's input embedding and LM head, each [vocabulary, hidden size], with no scale or soft cap."""
 
     embedding: Matrix
-    head: Matrix
+    head: Matrix  # only for a network that `uses_target_head`
 
     @classmethod
-    def load(cls, weights: Weights, target_config: Any) -> "TargetEmbeddings":
+    def load(cls, weights: Weights, target_config: Any, with_head: bool) -> "TargetEmbeddings":
         """Load a copy, for a drafter that cannot use the target's own."""
         embedding = Embedding(weights, "model.embed_tokens", target_config).matrix
-        if target_config.tie_word_embeddings:
+        if target_config.tie_word_embeddings or not with_head:
             return cls(embedding, embedding)
         return cls(embedding, Embedding(weights, "lm_head", target_config).matrix)
 
@@ -65,6 +65,7 @@ class DraftNetwork(Model):
 
     draft_style: ClassVar[DraftStyle]
     target_embeddings: TargetEmbeddings  # set by whoever builds it
+    uses_target_head = False  # or else it has an LM head of its own
     projection_class: type[HiddenStateProjection] = HiddenStateProjection
     # While a sequence does not speculate, the target buffers the hidden states of so many last positions.
     hidden_state_window = 128

@@ -13,7 +13,8 @@ from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT
 from leadout.engine.spec.ahead.trunks import Trunk
 from leadout.engine.worker.executor import CacheCopies
 from leadout.engine.worker.input_batch import InputBatch
-from leadout.engine.worker.model_runner import ModelRunner, PreparedPass
+from leadout.engine.worker.input_builder import PreparedPass
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.pass_buffers import PassShape
 from leadout.kernels import step
 from leadout.kernels.constants import PAGE_SIZE
@@ -178,6 +179,8 @@ class BranchPool:
             setting[rows] = setting[trunk_rows]
         if history_length:
             state.token_ids[rows, :history_length] = state.token_ids[trunk_rows, :history_length]
+            for options in self._batch.penalties:
+                options[rows] = options[trunk_rows]
         state.num_tokens[rows] = positions + 1
         state.num_draft_tokens.index_fill_(0, rows, 0)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
+from leadout.engine.worker.logits_processor import ApplyPenalties, LogitsProcessor, SampleOptions
 from leadout.engine.worker.stream import Stream
 from leadout.kernels.interface import Kernels, SamplingMetadata
 
@@ -16,9 +16,13 @@ class LogitsKeeper(LogitsProcessor):
     """A logits processor that also keeps the processed logits of a pass's samples, from `first_kept` on."""
 
     def __init__(
-        self, stream: Stream, token_ids: Tensor, samples: Sequence[SampleOptions], first_kept: int
+        self,
+        stream: Stream,
+        apply_penalties: ApplyPenalties | None,
+        samples: Sequence[SampleOptions],
+        first_kept: int,
     ) -> None:
-        super().__init__(stream, token_ids, samples)
+        super().__init__(stream, apply_penalties, samples)
         self._first_kept = first_kept
         self._chunks: list[Tensor] = []
 

@@ -13,8 +13,9 @@ from leadout.engine.spec.ahead.choices import EXCLUDED, LogitsKeeper, top_choice
 from leadout.engine.spec.ahead.rounds import ActiveRound
 from leadout.engine.spec.ahead.trunks import Trunk, Trunks
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.input_builder import InputSource, PreparedPass
 from leadout.engine.worker.logits_processor import SampleOptions
-from leadout.engine.worker.model_runner import ModelRunner, PreparedPass
+from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.pass_buffers import PassShape
 from leadout.kernels.interface import SamplingMetadata
 from leadout.kernels.step import InputFormat
@@ -64,6 +65,7 @@ class PassLauncher:
         self._branches = branches
         self._costs = costs
         self._input_format = InputFormat(runner.loaded.vocab_size)
+        runner.attach(InputSource(batch, self._input_format))
 
     def launch(self, plan: PassPlan) -> LaunchedPass:
         """Queue a pass, the forks that follow it, and a download. Its trunks' pages must be reserved."""
@@ -156,20 +158,18 @@ class PassLauncher:
         for active in plan.drafting:
             if has_options and active.branches:
                 rows = self._branches.rows(active.branches).tolist()
-                max_position = int(active.branches.positions.max()) + 1 + active.num_passes
                 for row, trunk in zip(rows, active.branch_trunks, strict=True):
-                    samples.append(_sample_options(trunk, row, max_position))
+                    samples.append(_sample_options(trunk, row))
         for active in plan.starting:
             for member in active.members:
                 count = 1 + len(member.block)
-                options = _sample_options(member.trunk, member.trunk.row, member.num_tokens + count)
-                samples += [options] * count
-        return LogitsKeeper(self._batch.stream, self._batch.state.token_ids, samples, num_branches)
+                samples += [_sample_options(member.trunk, member.trunk.row)] * count
+        return LogitsKeeper(self._batch.stream, self._runner.apply_penalties, samples, num_branches)
 
 
-def _sample_options(trunk: Trunk, row: int, max_position: int) -> SampleOptions:
+def _sample_options(trunk: Trunk, row: int) -> SampleOptions:
     request = trunk.request
-    return SampleOptions(row, max_position, request.logits_options, request.sampling.temperature)
+    return SampleOptions(row, request.logits_options, request.sampling.temperature)
 
 
 def _concatenate(parts: list[PreparedPass]) -> PreparedPass:

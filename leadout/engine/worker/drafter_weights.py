@@ -1,0 +1,107 @@
+"""Quantizes a drafter's weights to FP8 as they load onto a GPU, which halves what a draft pass reads.
+
+It is safe as a default, because no drafter can change a reply.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, cast
+
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.config import EngineSettings
+from leadout.kernels.constants import SCALE_BLOCK
+from leadout.kernels.interface import Float8Kernels, Kernels, Matrix
+from leadout.loader.inventory import WeightInventory
+from leadout.loader.quantization.integer import bits_for_weight
+from leadout.loader.weights import Rows, Weights, row_shards
+from leadout.models.interface import Model
+
+_SCALE_BYTES = 4
+
+
+class _Float8Weights:
+    """`Weights` that quantize the dense float matrices of other `Weights`, and pass on all else."""
+
+    def __init__(self, weights: Weights, kernels: Float8Kernels) -> None:
+        self._weights = weights
+        self._float8_kernels = kernels
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._weights, name)
+
+    def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
+        matrix = self._weights.matrix(rows, inputs)
+        return _in_float8(self._float8_kernels, matrix) if _may_quantize(rows) else matrix
+
+
+class Float8Inventory(WeightInventory):
+    """Sizes a drafter whose dense float matrices will be quantized to FP8."""
+
+    def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
+        bytes_before = self.bytes
+        placeholder = super().matrix(rows, inputs)
+        outputs = sum(shard.size for _, shard in row_shards(rows))
+        is_float = self.bytes - bytes_before == outputs * inputs.size * self.dtype.itemsize
+        if is_float and _may_quantize(rows):
+            self.bytes = bytes_before + float8_bytes(outputs, inputs.size)
+        return placeholder
+
+    def experts(self, rows_by_expert: Any, inputs: Shard) -> Matrix:
+        placeholders = [WeightInventory.matrix(self, rows, inputs) for rows in rows_by_expert]
+        return placeholders[0]
+
+
+def drafts_in_float8(settings: EngineSettings, has_float8: bool) -> bool:
+    """Whether the drafter is quantized to FP8, on a device that has FP8 tensor cores or lacks them."""
+    speculative = settings.speculative_config
+    return has_float8 and speculative is not None and speculative.quantization == "auto"
+
+
+def drafter_weights(checkpoint: Checkpoint, kernels: Kernels, group: TensorParallelGroup) -> Weights:
+    """Return the weights of `checkpoint` for a drafter's use: in FP8, where that is on."""
+    return _quantizing(checkpoint.settings, checkpoint.weights(kernels, group))
+
+
+def load_drafter(checkpoint: Checkpoint, kernels: Kernels, group: TensorParallelGroup) -> Model:
+    """Build this rank of a drafter, with its weights on the kernels' device."""
+
+    def build(config: Any, weights: Weights, max_model_len: int) -> Model:
+        return checkpoint.build(config, _quantizing(checkpoint.settings, weights), max_model_len)
+
+    # An empty build, which only lists the tensors, has the reference's kernels and so quantizes nothing.
+    return replace(checkpoint, build=build).load(kernels, group)
+
+
+def head_for_drafter(settings: EngineSettings, kernels: Kernels, head: Matrix) -> Matrix:
+    """Return an FP8 copy of the target's LM head where that is on, and otherwise the head itself."""
+    float8_kernels = _float8_kernels(settings, kernels)
+    return _in_float8(float8_kernels, head) if float8_kernels else head
+
+
+def float8_bytes(outputs: int, inputs: int) -> int:
+    """The memory that a matrix takes in FP8, with a scale for each square block."""
+    num_blocks = math.ceil(outputs / SCALE_BLOCK) * math.ceil(inputs / SCALE_BLOCK)
+    return outputs * inputs + num_blocks * _SCALE_BYTES
+
+
+def _quantizing(settings: EngineSettings, weights: Weights) -> Weights:
+    kernels = _float8_kernels(settings, weights.kernels)
+    return cast(Weights, _Float8Weights(weights, kernels)) if kernels else weights
+
+
+def _float8_kernels(settings: EngineSettings, kernels: Kernels) -> Float8Kernels | None:
+    if isinstance(kernels, Float8Kernels) and drafts_in_float8(settings, kernels.has_float8):
+        return kernels
+    return None
+
+
+def _in_float8(kernels: Float8Kernels, matrix: Matrix) -> Matrix:
+    """Quantize a matrix, unless it is stored quantized."""
+    return kernels.quantize_float8(matrix) if matrix.scales is None else matrix
+
+
+def _may_quantize(rows: Rows) -> bool:
+    """Whether a weight is one that quantization takes. Small and sensitive ones, such as routers, are not."""
+    return bits_for_weight(next(iter(rows)), 8) > 0
