@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,6 +12,7 @@ from leadout.cluster.environment import prepare_environment
 from leadout.cluster.flags import ConfigSource, VllmStyleCommand, takes_config
 from leadout.cluster.key_flags import ApiKeyFileFlag, ApiKeyFlags, GivenKeys
 from leadout.cluster.render import render
+from leadout.engine.selftest import command as selftest_command
 from leadout.errors import LeadoutError
 from leadout.tools.bench.command import bench
 from leadout.tools.simulate.command import simulate
@@ -119,11 +121,21 @@ def selftest(
     only: Annotated[
         str, typer.Option(metavar="TEXT", help="Run only the checks whose names hold this.")
     ] = "",
+    part: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="|".join(selftest_command.PARTS), help="Run only this part. Repeat it for more."
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Where to add the results. By default ~/.cache/leadout/selftest."
+        ),
+    ] = None,
 ) -> None:
-    """Check the GPU kernels. With a GPU, also check CUDA graphs and speculation on it, and time it."""
-    from leadout.engine.selftest.stages import run
-
-    raise typer.Exit(run(only))
+    """Check and time the GPU path. Without a GPU, run it at tiny sizes in Triton's interpreter."""
+    raise typer.Exit(selftest_command.run(only, part or (), output))
 
 
 app.command()(status)

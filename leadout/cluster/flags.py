@@ -43,6 +43,7 @@ _HELP = {
     "tensor_parallel_size": "The number of ranks that each target is sharded over.",
     "batch_invariant": "Give the same text under any load.",
     "enforce_eager": "Turn CUDA graphs off.",
+    "tile_config": "A file of matmul tiles that `leadout selftest` measured on this kind of GPU.",
     "chat_template": "A Jinja template, or the path of a file that holds one.",
     "tool_call_parser": "The format of tool calls. By default it is detected.",
     "reasoning_parser": "The format of reasoning. By default it is detected.",

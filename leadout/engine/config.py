@@ -164,6 +164,7 @@ class EngineSettings:
     speculative_config: SpeculativeSettings | None = None
     quantization: Quantization | None = None
     load_format: LoadFormat = "auto"
+    tile_config: str | None = None
 
     def __post_init__(self) -> None:
         _require(bool(self.model), "model must be a hub name or a folder.")

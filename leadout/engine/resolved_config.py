@@ -13,6 +13,7 @@ from leadout.engine.pairing import drafter_for
 from leadout.engine.request import NEUTRAL, Limits
 from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import InvalidRequestError, StartupError
+from leadout.kernels.tile_config import TileConfig
 from leadout.loader.hub import Source
 from leadout.models.drafters.mtp import declares_mtp_head
 from leadout.models.drafters.network import DraftNetwork
@@ -28,6 +29,7 @@ class ResolvedConfig:
     target: Checkpoint
     drafter: Checkpoint | None  # None also for `ngram`, which has no weights
     limits: Limits
+    tile_config: TileConfig | None = None
     fingerprint: Fingerprint | None = (
         None  # of the files on disk. Only a server, with its replicas, takes one
     )
@@ -38,6 +40,7 @@ class ResolvedConfig:
 
         It reads none of the target's weights, so that a mistake shows before they are downloaded.
         """
+        tile_config = TileConfig.read(settings.tile_config) if settings.tile_config else None
         target = _resolve_target(settings)
         tokenizer = target.tokenizer()
         drafter = _resolve_drafter(settings, target, tokenizer)
@@ -47,7 +50,7 @@ class ResolvedConfig:
             target.end_tokens(tokenizer),
             _default_sampling_params(target),
         )
-        return cls(settings, target, drafter, limits)
+        return cls(settings, target, drafter, limits, tile_config=tile_config)
 
     def with_fingerprint(self) -> "ResolvedConfig":
         """Return a copy that is pinned to the present contents of its local files, which this may read."""

@@ -7,6 +7,7 @@ import torch
 
 from leadout.kernels.cuda_start import start_cuda, was_given_real_gpu
 from leadout.kernels.interface import Kernels
+from leadout.kernels.tile_config import TileConfig
 from leadout.machine import usable_cores
 
 
@@ -21,11 +22,16 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype, batch_invariant: bool = True) -> Kernels:
+def kernels_for(
+    device: torch.device,
+    dtype: torch.dtype,
+    batch_invariant: bool = True,
+    tile_config: TileConfig | None = None,
+) -> Kernels:
     """Return the back end for `device`, importing Numba or Triton only when it is needed.
 
-    The CPU back end ignores `dtype` and `batch_invariant`: it always computes in float32, and batch
-    invariance costs it nothing.
+    The CPU back end ignores the other arguments: it always computes in float32, and batch invariance costs
+    it nothing.
     """
     if device.type == "cpu":
         if "numba" not in sys.modules:
@@ -36,5 +42,8 @@ def kernels_for(device: torch.device, dtype: torch.dtype, batch_invariant: bool 
         return CpuKernels()
     from leadout.kernels.gpu import GpuKernels
     from leadout.kernels.gpu.device import Gpu
+    from leadout.kernels.gpu.measured_tiles import tile_table
 
-    return GpuKernels(Gpu.of(device), dtype, batch_invariant)
+    gpu = Gpu.of(device)
+    tiles = tile_table(tile_config, gpu, torch.cuda.get_device_name(device)) if tile_config else None
+    return GpuKernels(gpu, dtype, batch_invariant, tiles)

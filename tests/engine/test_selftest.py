@@ -1,106 +1,155 @@
-"""The self-test passes, fails when a kernel is wrong, and has no slip in the parts that need a GPU."""
+"""The self-test's items pass, and fail when a kernel or the engine is wrong."""
 
-import os
 import re
-import subprocess
-import sys
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 pytest.importorskip("triton")
 
-from leadout.cli import app
 from leadout.engine.selftest import (
     cases,
-    checks,
     generation,
+    kernel_profile,
     kernels,
+    logits,
     models,
-    stages,
+    plan,
+    sizes,
+    speed,
     stateful_kernels,
-    timing,
+    sweep,
 )
-from leadout.engine.selftest.interpreter import INTERPRETER
+from leadout.engine.selftest.configs import REFERENCE_PAIR, TINY_PAIRS, TINY_REFERENCE_PAIR
+from leadout.engine.selftest.device import InterpretedDevice
+from leadout.engine.selftest.kernel_profile import Span
+from leadout.engine.selftest.processes import outcome_of
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
 
-INTERPRETER_CHECKS = checks.interpreter_checks()
-without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton does not interpret")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton does not interpret")
+
+INTERPRETER_ITEMS = {item.name.removeprefix("interpreter "): item for item in plan.interpreter_items()}
 
 
-@without_a_gpu
+def run(name):
+    return outcome_of(INTERPRETER_ITEMS[name].run)
+
+
+def corrupt_results(monkeypatch, method, corrupt):
+    """Make a method of the Triton back end return `corrupt(its result, the back end)`."""
+    correct = getattr(GpuKernels, method)
+    monkeypatch.setattr(
+        GpuKernels, method, lambda self, *args, **kwargs: corrupt(correct(self, *args, **kwargs), self)
+    )
+
+
 @pytest.mark.parametrize(
-    "name", [name for name in INTERPRETER_CHECKS if not re.search("attention|rope|windows", name)]
+    "name", ["product", "fp8", "norm", "activation", "experts", "delta", "sampling", "generation"]
 )
 def test_the_interpreted_kernels_pass(name):
-    """The slowest checks are left to the whole command's test. The generation uses their kernels too."""
-    assert "reference" in INTERPRETER_CHECKS[name]()
+    """The other items are left to the whole command's test."""
+    outcome = run(name)
+    assert outcome.status == "ok", outcome.traceback
+    assert "reference" in outcome.finding
 
 
-@without_a_gpu
 @pytest.mark.parametrize(
     ("corrupt", "expected_finding"),
     [
-        (lambda out: out * 1.001, "from the reference"),
-        (lambda out: out * torch.nan, "a row depends on its batch"),
-        (lambda out: out + 1e-7 * len(out), "a row depends on its batch"),
+        (lambda out, _: out * 1.001, "from the reference"),
+        (lambda out, _: out * torch.nan, "a row depends on its batch"),
+        (lambda out, _: out + 1e-7 * len(out), "a row depends on its batch"),
     ],
     ids=["inexact", "nan", "batch-dependent"],
 )
 def test_a_wrong_kernel_fails_its_check(monkeypatch, corrupt, expected_finding):
-    correct = GpuKernels.gated
-    monkeypatch.setattr(GpuKernels, "gated", lambda *args, **kwargs: corrupt(correct(*args, **kwargs)))
-    passed, finding = stages._run_check(INTERPRETER_CHECKS["interpreter activation"])
-    assert not passed
-    assert expected_finding in finding
+    corrupt_results(monkeypatch, "gated", corrupt)
+    outcome = run("activation")
+    assert outcome.status == "failed"
+    assert expected_finding in outcome.finding
+
+
+@pytest.mark.parametrize(
+    ("item", "method"), [("repeated split-k", "linear"), ("repeated delta", "gated_delta")]
+)
+def test_a_race_is_noticed(monkeypatch, item, method):
+    corrupt_results(monkeypatch, method, lambda out, _: out + 1e-4 * torch.rand(()))
+    assert "differ from the first" in run(item).finding
+
+
+def test_a_page_offset_that_wraps_is_noticed(monkeypatch):
+    correct = GpuKernels.rope_and_cache
+
+    def wrapping(self, qkv, cos_sin, batch, pages):
+        return correct(self, qkv, cos_sin, batch._replace(slots=batch.slots % 32), pages)
+
+    monkeypatch.setattr(GpuKernels, "rope_and_cache", wrapping)
+    assert "a far page differs" in run("large cache").finding
 
 
 @pytest.mark.slow
-def test_a_check_that_fails_or_crashes_gets_a_line_and_fails_the_command(monkeypatch, capsys):
-    made_up = {"x good": partial(str, "fine"), "x bad": partial(int, "one"), "x crash": partial(os._exit, 1)}
-    monkeypatch.setattr(checks, "interpreter_checks", lambda: made_up)
-    monkeypatch.setattr(stages, "_MAX_WORKERS", 1)
-    assert stages.run("x ") == 1
-    report = (
-        r"ok +x good +fine\nFAIL +x bad +ValueError.*\nFAIL +x crash +BrokenProcessPool.*\n1 passed, 2 failed"
-    )
-    assert re.search(report, capsys.readouterr().out)
-
-
-@without_a_gpu
-def test_asking_for_a_gpu_that_is_not_there_fails():
-    result = CliRunner().invoke(app, ["selftest", "--only", "gpu"])
-    assert result.exit_code == 1
-    assert "no GPU found" in result.output
-    assert "FAIL" in result.output
+def test_a_kernel_that_is_wrong_only_in_a_model_is_named(monkeypatch):
+    corrupt_results(monkeypatch, "linear", lambda out, _: out * 1.05)
+    assert "in linear" in run("serving strides").finding
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_the_whole_command_passes_without_ray_pydantic_or_a_network(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(ray=None, pydantic=None)\n")
-    variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "HF_HUB_OFFLINE": "1"}
-    result = subprocess.run(
-        [sys.executable, "-m", "leadout.engine.selftest"],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    for name in INTERPRETER_CHECKS | checks.compile_checks():
-        assert re.search(f"^ok +{name} ", result.stdout, re.MULTILINE)
-    assert ("None ran on a GPU" in result.stdout) != torch.cuda.is_available()
+def test_a_tile_that_changes_a_bit_fails_the_sweep_and_is_never_chosen(monkeypatch):
+    def depends_on_the_tile(out, backend):
+        stages = [tile.num_stages for tiles in backend._tiles.values() for tile in tiles.values()]
+        return out + 1e-4 * sum(stages)
+
+    corrupt_results(monkeypatch, "linear", depends_on_the_tile)
+    monkeypatch.setattr(sweep, "_MIN_GAIN", -1e9)
+    outcome = run("tiles for decoding")
+    assert outcome.status == "failed"
+    for row in outcome.figures["rows"]:
+        assert row["tiles_that_change_bits"]
+        assert row["best_tile"] not in row["tiles_that_change_bits"]
+
+
+def test_a_profile_counts_overlapping_kernels_once_and_finds_the_gaps():
+    spans = [Span(0, 4, "a"), Span(1, 2, "b"), Span(6, 8, "b"), Span(8, 9, "a"), Span(12, 14, "b")]
+    assert kernel_profile.summarize(spans, num_steps=2) == {
+        "busy_s": 4.5,
+        "idle_s": 2.5,
+        "kernels": [
+            {"name": "a", "launches": 1, "seconds": 2.5},
+            {"name": "b", "launches": 1.5, "seconds": 2.5},
+        ],
+        "gaps": [{"after": "a", "before": "b", "seconds": 2.5}],
+    }
+
+
+def test_the_reference_pair_has_the_bytes_of_the_published_one():
+    with models.resolved_pair(REFERENCE_PAIR, **sizes.FULL.settings) as resolved:
+        assert resolved.aux_layers == (2, 17, 32, 47, 62)
+        # 24.3 billion weights in FP8, and an LM head of 2.5 GB.
+        assert speed._bytes_per_step(resolved, 0, 0) == pytest.approx(26.9e9, rel=0.005)
+        # 64 KiB a token, and a state of 144 MiB that is read and written.
+        per_stream = speed._bytes_per_step(resolved, 1, 1000) - speed._bytes_per_step(resolved, 0, 0)
+        assert per_stream == 1000 * (64 << 10) + 2 * (144 << 20)
+
+
+def test_the_sanitizer_sees_every_method():
+    assert {pair.method for pair in TINY_PAIRS} >= {
+        "draft_model",
+        "ngram",
+        "eagle3",
+        "dflash",
+        "medusa",
+        "mtp",
+    }
 
 
 class CpuAsGpuKernels(CpuKernels):
     """The CPU back end with the constructor of `GpuKernels`. It is quick enough for a real GPU's sizes."""
 
     fuse = None
+    capturable = True
 
     def __init__(self, gpu, dtype, batch_invariant=True):
         super().__init__()
@@ -111,44 +160,67 @@ class CpuAsGpuKernels(CpuKernels):
 
 @pytest.fixture
 def cpu_as_gpu(monkeypatch):
-    """Make the checks for a real GPU run on the CPU back end."""
+    """A device with a GPU's sizes but a tiny pair, on which the items use the CPU back end."""
     h100 = SimpleNamespace(major=9, minor=0, shared_memory_per_block_optin=227 << 10, multi_processor_count=2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: h100)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (80 << 30, 80 << 30))
-    gpu = Gpu.of(torch.device("cpu"))
-    monkeypatch.setattr(Gpu, "of", lambda _: gpu)
     monkeypatch.setattr(cases, "is_real", lambda _: True)
-    for module in kernels, stateful_kernels, generation, timing:
+    for module in kernels, stateful_kernels, models, logits:
         monkeypatch.setattr(module, "GpuKernels", CpuAsGpuKernels)
-    monkeypatch.setattr(generation, "_SMALL", models.llama(128, 256, 2, (4, 2, 32), 1024))
-    monkeypatch.setattr(timing, "_PROBE_BYTES", 1 << 20)
-
-
-@without_a_gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in checks.gpu_checks() if "speed" not in name])
-def test_the_checks_for_a_gpu_pass_with_the_cpu_in_its_place(cpu_as_gpu, name):
-    assert re.search("the reference|tokens equal", checks.gpu_checks()[name]())
-
-
-@without_a_gpu
-@pytest.mark.slow
-def test_the_speed_check_reports_each_figure_or_why_not(cpu_as_gpu, monkeypatch):
-    finding = timing.race(models.llama(32, 48, 1, (2, 1, 16), 97), INTERPRETER)
-    assert re.fullmatch(
-        r"\d+ tok/s, which is \d+% of .* GB/s; 16 tokens cost .*x one; transformers \d+ tok/s", finding
+    pair = TINY_REFERENCE_PAIR._replace(
+        target={**TINY_REFERENCE_PAIR.target, "max_position_embeddings": 32768},
+        drafter={**TINY_REFERENCE_PAIR.drafter, "block_size": 16},
+        block_size=15,
     )
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10**10, 10**10))
-    assert checks.gpu_checks()["gpu speed of 8B"]() == "not timed: it needs 19.60 GB, and 10.00 GB is free"
+    device = InterpretedDevice()
+    device.gpu = Gpu.of(torch.device("cpu"))
+    device.sizes = sizes.FULL._replace(pair=pair, repeats=1)
+    return device
 
 
-def test_the_timed_models_have_the_parameters_of_qwen3():
-    from transformers import AutoConfig, AutoModelForCausalLM
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [name for name, entry in plan._ENTRIES.items() if getattr(entry.run, "func", 0) is plan._check_on_gpu],
+)
+def test_the_kernel_checks_pass_at_real_sizes_with_the_cpu_for_a_gpu(cpu_as_gpu, name):
+    torch.manual_seed(0)
+    assert "the reference" in plan._ENTRIES[name].run(cpu_as_gpu)
 
-    billions = []
-    for shape in timing.SHAPES.values():
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape))
-        billions.append(round(model.num_parameters() / 1e9, 1))
-    assert billions == [0.6, 8.2]
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "check",
+    [generation.graphs_against_eager, generation.speculation_against_plain],
+    ids=lambda check: check.__name__,
+)
+def test_the_generations_agree_at_real_lengths(cpu_as_gpu, check):
+    assert "96 tokens equal" in check(cpu_as_gpu)
+
+
+@pytest.mark.slow
+def test_scripted_acceptance_gives_six_tokens_a_step_at_real_lengths(cpu_as_gpu):
+    finding = speed.measure_decoding(cpu_as_gpu)
+    assert finding.passed
+    rows = finding.figures["rows"]
+    assert [row["streams"] for row in rows] == [1] * 4 + [8] * 4 + [32] * 4
+    assert [row["tokens_per_step"] for row in rows] == pytest.approx([1, 6] * 6, rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_longest_prompt_fits_the_timed_engine(cpu_as_gpu):
+    assert speed.measure_prefill(cpu_as_gpu).figures["rows"][-1]["tokens"] == 32000
+
+
+@pytest.mark.slow
+def test_logits_that_depend_on_the_batch_are_noticed_although_no_token_changes(cpu_as_gpu, monkeypatch):
+    assert logits.check_logits(cpu_as_gpu).passed
+    correct = CpuAsGpuKernels.linear
+
+    def by_batch(self, x, weight):
+        is_head = weight.outputs == TINY_REFERENCE_PAIR.target["vocab_size"]
+        return correct(self, x, weight) + (1e-6 if is_head and len(x) > 8 else 0)
+
+    monkeypatch.setattr(CpuAsGpuKernels, "linear", by_batch)
+    finding = logits.check_logits(cpu_as_gpu)
+    assert not finding.passed
+    assert re.fullmatch(r"decoding's logits differ in verification from row \d+", finding.text)

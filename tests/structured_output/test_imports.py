@@ -4,7 +4,7 @@ import sys
 SCRIPT = """
 import sys
 sys.modules["llguidance"] = None
-import leadout.engine.llm, leadout.engine.selftest.generation, leadout.engine.selftest.stages
+import leadout.engine.llm, leadout.engine.selftest.plan
 """
 
 

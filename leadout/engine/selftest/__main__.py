@@ -2,9 +2,19 @@
 
 import argparse
 import sys
+from pathlib import Path
 
-from leadout.engine.selftest.stages import run
+from leadout.engine.selftest.command import PARTS, run
+from leadout.errors import LeadoutError
 
 parser = argparse.ArgumentParser("python -m leadout.engine.selftest", description="Check the GPU path.")
 parser.add_argument("--only", default="", metavar="TEXT", help="run only the checks whose names hold this")
-sys.exit(run(parser.parse_args().only))
+parser.add_argument(
+    "--part", action="append", default=[], help=f"run only this part; repeat for more: {', '.join(PARTS)}"
+)
+parser.add_argument("--output", type=Path, metavar="FOLDER", help="where to add the results")
+arguments = parser.parse_args()
+try:
+    sys.exit(run(arguments.only, arguments.part, arguments.output))
+except LeadoutError as error:
+    sys.exit(f"error: {error}")

@@ -1,128 +1,92 @@
-"""Engines whose models have random weights, and so need no checkpoint."""
+"""Engines for the self-test, on dummy weights, with no checkpoint and no tokenizer."""
 
 import gc
 import json
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
-import torch
-from torch import Tensor
-
-from leadout.distributed.group import TensorParallelGroup
-from leadout.distributed.shard import Shard
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
-from leadout.engine.request import EngineOutput, Limits, Request
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.spec.draft_model import DraftModelProposer
-from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.selftest.configs import Config, Pair
+from leadout.engine.selftest.device import Device, without_start_up_timing
+from leadout.engine.selftest.item import CannotRunError
 from leadout.engine.worker.model_runner import ModelRunner
-from leadout.kernels.constants import SCALE_BLOCK
-from leadout.kernels.interface import Kernels, Matrix
-from leadout.loader.hub import Source
-from leadout.loader.inventory import WeightInventory
-from leadout.loader.weights import Rows, row_shards
-from leadout.models.interface import Model
-from leadout.policy.costs import CostCurve
+from leadout.engine.worker.stream import Stream
+from leadout.kernels.gpu import GpuKernels
+from leadout.kernels.interface import Kernels
+from leadout.machine import gigabytes
 
-Shape = Mapping[str, Any]  # the keys of a Llama's config.json
-
-_DISTINCT_ROWS = 521  # of a weight. Generating all of a large model's would take minutes.
-_DRAFTER_BLUR = 0.15  # enough that some of its draft tokens are wrong
+# All that resolving a config asks of a tokenizer. Prompts are token ids here, and replies never become text.
+_NO_TOKENIZER = SimpleNamespace(end_token=None, vocabulary={})
+_MEMORY_PER_WEIGHT_BYTE = 1.4  # which leaves room for the cache and the activations
 
 
-def llama(
-    hidden: int, inner: int, layers: int, heads: tuple[int, int, int], vocabulary: int, **more: Any
-) -> Shape:
-    """A Llama's config. `heads` is the number of query heads, the number of KV heads, and their size."""
-    return {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads[0],
-        "num_key_value_heads": heads[1],
-        "head_dim": heads[2],
-        "vocab_size": vocabulary,
-        **more,
-    }
+@contextmanager
+def resolved_pair(pair: Pair, **settings: Any) -> Iterator[ResolvedConfig]:
+    """Resolve a pair as a server on a GPU would, from configs that are on disk for the length of the block.
+
+    `settings` are `EngineSettings`.
+    """
+    with TemporaryDirectory(prefix="leadout-selftest-") as root:
+        target = _write_config(Path(root, pair.name), pair.target)
+        drafter = _write_config(Path(root, pair.method), pair.drafter) if pair.drafter else None
+        speculative = SpeculativeSettings(
+            method=pair.method,
+            model=drafter,
+            num_speculative_tokens=pair.block_size,
+            placement="inline",
+            copy_first=False,
+        )
+        engine_settings = EngineSettings(
+            target, speculative_config=speculative, load_format="dummy", **settings
+        )
+        with patch.object(Checkpoint, "tokenizer", lambda checkpoint: _NO_TOKENIZER):
+            resolved = ResolvedConfig.resolve(engine_settings.for_device("cuda"))
+        yield resolved
 
 
-def load(shape: Shape, kernels: Kernels, drafts: bool, **settings: Any) -> Engine:
-    """An engine on random weights. The drafter, if it `drafts`, is a blurred copy of the target."""
-    gc.collect()  # an old engine's graphs must not be destroyed during a capture
-    speculative = SpeculativeSettings(model="a random drafter", copy_first=False) if drafts else None
-    settings.setdefault("max_num_seqs", 4)
-    checked = EngineSettings("a random model", speculative_config=speculative, **settings)
-    target = _RandomCheckpoint.shaped(shape, checked)
-    drafter = _RandomCheckpoint.shaped({**shape, "blur": _DRAFTER_BLUR}, checked) if drafts else None
-    limits = Limits(shape["vocab_size"], target.max_model_len, frozenset())
-    resolved = ResolvedConfig(checked, target, drafter, limits)
-    runner = _UntimedRunner.load(resolved, target, kernels)
-    batch = InputBatch(runner.stream, checked, target.max_model_len)
-    if drafter is None:
-        return Engine(checked, runner, batch)
-    draft_runner = _UntimedRunner.load(resolved, drafter, kernels, stream=runner.stream)
-    return Engine(checked, runner, batch, DraftModelProposer(draft_runner, batch, checked.token_budget))
+def load_engine(
+    device: Device,
+    pair: Pair,
+    kernels: Kernels | None = None,
+    stream: Stream | None = None,
+    timed: bool = True,
+    **settings: Any,
+) -> tuple[Engine, ResolvedConfig]:
+    """Start an engine as a replica does. By default it has the device's Triton kernels and a new stream.
+
+    Unless it is `timed`, it does not measure its cost curves.
+    """
+    gc.collect()  # an earlier engine may still hold memory and graphs
+    device.release_memory()
+    settings.setdefault("dtype", device.sizes.dtype)
+    # Requests repeat their prompts, and each must be computed.
+    with resolved_pair(pair, enable_prefix_caching=False, **settings) as resolved:
+        _require_memory(device, pair, resolved)
+        kernels = kernels or GpuKernels(device.gpu, resolved.target.dtype)
+        load = partial(ModelRunner.load, kernels=kernels, stream=stream or device.new_stream())
+        with nullcontext() if timed else without_start_up_timing():
+            return Engine.load(resolved, load=load), resolved
 
 
-def generate(engine: Engine, requests: Sequence[Request]) -> list[list[EngineOutput]]:
-    """Run the requests side by side, and return each one's outputs."""
-    outputs: dict[str, list[EngineOutput]] = {request.id: [] for request in requests}
-    for request in requests:
-        engine.add(request)
-    while engine.scheduler.depth:
-        for request_id, output in engine.step().items():
-            outputs[request_id].append(output)
-    return list(outputs.values())
+def _write_config(folder: Path, config: Config) -> str:
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
 
 
-class _UntimedRunner(ModelRunner):
-    """A model runner that does not time its passes at start-up."""
-
-    def measure_costs(self) -> CostCurve:
-        """Return a made-up curve. Block sizes are fixed here, and timing is slow in the interpreter."""
-        return CostCurve([1], [1.0])
-
-
-class _RandomCheckpoint(Checkpoint):
-    """A checkpoint that has a config and no weight files."""
-
-    @classmethod
-    def shaped(cls, shape: Shape, settings: EngineSettings) -> Checkpoint:
-        with TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(shape))
-            return cls.inspect(Source(folder), settings, None)
-
-    def load(self, kernels: Kernels, group: TensorParallelGroup) -> Model:
-        return self.build(self.config, _RandomWeights(self, kernels, group), self.max_model_len)
-
-
-class _RandomWeights(WeightInventory):
-    """Makes up each tensor that a model asks for. Models of one shape differ only by their blur."""
-
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, group: TensorParallelGroup) -> None:
-        super().__init__(checkpoint.dtype, checkpoint.quant_layout, group)
-        self._checkpoint = checkpoint
-        self.kernels = kernels
-        self._generator = torch.Generator().manual_seed(0)
-
-    def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
-        outputs = sum(shard.size for _, shard in row_shards(rows))
-        values, blur = torch.randn(2, min(outputs, _DISTINCT_ROWS), inputs.size, generator=self._generator)
-        values += getattr(self._checkpoint.config, "blur", 0) * blur
-        picks = torch.arange(outputs) % _DISTINCT_ROWS
-        scale = inputs.size**-0.5
-        if self.quant_layout and "_proj." in next(iter(rows)):
-            scales = torch.full([outputs, math.ceil(inputs.size / SCALE_BLOCK)], scale)
-            return self.kernels.pack(values[picks].to(torch.float8_e4m3fn), scales)
-        return self.kernels.pack((values * scale).to(self._checkpoint.dtype)[picks])
-
-    def vector(self, rows: Rows) -> Tensor:
-        size = sum(shard.size for _, shard in row_shards(rows))
-        return (1 + 0.2 * torch.randn(size, generator=self._generator)).to(self.kernels.device)
+def _require_memory(device: Device, pair: Pair, resolved: ResolvedConfig) -> None:
+    """Skip the item on a GPU that is too small for the pair. On one that is only taken, it is to fail."""
+    weight_bytes = sum(checkpoint.cache_spec.weight_bytes for checkpoint in resolved.checkpoints)
+    needed = _MEMORY_PER_WEIGHT_BYTE * weight_bytes
+    total = device.memory().total
+    if total < needed:
+        raise CannotRunError(f"{pair.name} needs a GPU of {gigabytes(needed)}, not {gigabytes(total)}")

@@ -87,7 +87,11 @@ class ModelRunner:
                 f"{checkpoint.source.name} is to have {checkpoint.ranks} ranks, and leadout.LLM runs only "
                 "one. Use `leadout serve`, or leave tensor_parallel_size and draft_tensor_parallel_size at 1."
             )
-        kernels = kernels or kernels_for(default_device(), checkpoint.dtype, settings.batch_invariant)
+        # The tiles were measured on the target's GPU, and a Drafter actor may be on another kind.
+        tile_config = resolved.tile_config if checkpoint is resolved.target else None
+        kernels = kernels or kernels_for(
+            default_device(), checkpoint.dtype, settings.batch_invariant, tile_config
+        )
         stream = stream or stream_for(kernels.device)
         is_target = checkpoint is resolved.target
         capacity = pass_capacity(resolved, checkpoint)

@@ -9,9 +9,8 @@ from pydantic import AfterValidator, BaseModel, Field, PositiveInt, ValidationEr
 
 from leadout.errors import LeadoutError
 from leadout.kernels.constants import PAGE_SIZE
+from leadout.policy.cost_profile import FORMAT_VERSION
 from leadout.tools.bench.client import printable
-
-FORMAT_VERSION = 1
 
 
 def _check_token_counts(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
