@@ -1,6 +1,6 @@
 """Compares the simulator's throughput with a running server's.
 
-    leadout bench --workload mix@1,2,4,8 --json bench.json
+    leadout bench --workload mix@1,2,4,8 --repeats 2 --json bench.json
     leadout status --json > status.json
     python -m benchmarks.simulator_accuracy status.json bench.json
 
@@ -10,6 +10,7 @@ The server is the default pair. Of the report, the simulator is told only how lo
 import json
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from leadout.engine.resolved_config import ResolvedConfig
@@ -52,6 +53,7 @@ def simulated_throughput(
 def main(status_path: Path, report_path: Path) -> None:
     profile = profile_from_status(json.loads(status_path.read_bytes()))
     system = System.load(None, profile, start_up_seconds=0).with_replicas(1, 1)
+    system = replace(system, drafter_gpus=0)  # on a CPU the target waits for its drafter
     tokenizer = ResolvedConfig.resolve(system.settings).target.tokenizer()
     report = BenchReport.model_validate_json(report_path.read_bytes())
     print("| streams | arm | measured tok/s | range of the repeats | simulated | error |")
