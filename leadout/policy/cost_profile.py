@@ -5,7 +5,7 @@ from typing import Any
 
 from leadout.policy.costs import CostCurve
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def measured_fields(
@@ -17,6 +17,8 @@ def measured_fields(
         "draft": draft.points(),
         "verify_per_attended": verify.per_attended * verify.level,
         "draft_per_attended": draft.per_attended * draft.level,
+        "verify_per_kv_token": verify.per_kv_token * verify.level,
+        "draft_per_kv_token": draft.per_kv_token * draft.level,
         "draft_block_rows": draft.block_rows,
         "draft_delay": draft_delay_s,
         "acceptance": list(acceptance),

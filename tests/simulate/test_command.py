@@ -19,7 +19,7 @@ COSTS = {
 }
 STATUS = {"model": "[red]$x_$\x1b[2J", "targets": [{"costs": COSTS, "kv_pages": 60, "acceptance": 0.6}]}
 FILES = {
-    "later.json": json.dumps(COSTS | {"format_version": 2}),
+    "later.json": json.dumps(COSTS | {"format_version": 3}),
     "unsorted.json": json.dumps({"format_version": 1, "verify": [[1, 1], [8, 2], [4, 3]], "kv_tokens": 9}),
     "long.csv": HEADER + "0,900000,1",
 }
@@ -85,7 +85,7 @@ def test_the_built_in_costs_are_called_an_estimate_in_every_output(simulate):
         ("--trace long.csv", "900001 tokens"),
         ("--trace long.csv --rate 2", "its own times"),
         ("--trace long.csv --json long.csv", "given twice"),
-        ("--profile later.json", "format_version 1"),
+        ("--profile later.json", "format_version 1 or 2"),
         ("--profile unsorted.json", "verify: Value error, the token counts must start at 1 and rise"),
         ("--profile long.csv", "not valid JSON"),
         ("--profile later.json --url nowhere", "not both"),

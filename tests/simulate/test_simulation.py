@@ -37,6 +37,17 @@ def test_a_lone_request_takes_its_passes(system, block_size, latency):
     assert (*simulation.first_token_latencies, *simulation.latencies) == pytest.approx((0.1, latency))
 
 
+@pytest.mark.parametrize(("block_size", "steps"), [(0, 40), (2, 23)])
+def test_draft_tokens_share_their_sequences_read_of_the_kv_cache(system, block_size, steps):
+    def decoding_s(per_kv_token):
+        profile = FLAT.model_copy(update={"verify_per_kv_token": per_kv_token})
+        inline = system(profile, speculative_config=INLINE).with_block_size(block_size)
+        simulation = Simulation(inline, [TYPICAL._replace(prompt_tokens=999)]).run()
+        return simulation.latencies[0] - simulation.first_token_latencies[0]
+
+    assert decoding_s(1e-4) - decoding_s(0) == pytest.approx(steps * 1000 * 1e-4)
+
+
 def test_a_target_never_waits_for_a_drafter_that_works_ahead_but_a_fixed_block_does(system):
     def latency(draft_s, block_size=None):
         profile = FLAT.model_copy(update={"draft": [(1, draft_s), (16, draft_s)]})

@@ -1,6 +1,8 @@
-"""What leadout 0.1.0 wrote, in `samples/`, must open whole."""
+"""The files in `samples/`, one for each version of a format, must open whole."""
 
 from pathlib import Path
+
+import pytest
 
 from leadout.tools.simulate.profile import read_profile
 from leadout.tools.simulate.report import SimulationReport
@@ -9,8 +11,9 @@ from tests.stored_formats import assert_opens_whole
 SAMPLES = Path(__file__).with_name("samples")
 
 
-def test_a_cost_profile_survives_a_round_trip():
-    path = SAMPLES / "cost_profile.json"
+@pytest.mark.parametrize("name", ["cost_profile.json", "cost_profile_v2.json"])
+def test_a_cost_profile_survives_a_round_trip(name):
+    path = SAMPLES / name
     assert_opens_whole(read_profile(path), path.read_text())
 
 

@@ -18,7 +18,7 @@ class AheadDrafter(NamedTuple):
     def passes_per_step(self, num_drafting: int, context_length: int, step_s: float) -> float:
         """The passes that fit in a step. Every target's branches are rows of each pass."""
         rows = num_drafting * self.num_targets * _BRANCHES_PER_SEQUENCE
-        pass_s = self.costs.seconds(rows, rows * context_length)
+        pass_s = self.costs.seconds(rows, rows * context_length, rows * context_length)
         return step_s / pass_s
 
     def longest_block(self, num_drafting: int, context_length: int, step_s: float) -> int:

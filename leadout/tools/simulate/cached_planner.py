@@ -39,8 +39,12 @@ class CachedPlanner:
         self._policy = system.policy
         self._draft_delay = profile.draft_delay
         self._mean_reply_tokens = mean_reply_tokens
-        self.verify_cost = _cost_curve(profile.verify, profile.verify_per_attended)
-        unshared_draft_cost = _cost_curve(profile.draft, profile.draft_per_attended)
+        self.verify_cost = _cost_curve(
+            profile.verify, profile.verify_per_attended, profile.verify_per_kv_token
+        )
+        unshared_draft_cost = _cost_curve(
+            profile.draft, profile.draft_per_attended, profile.draft_per_kv_token
+        )
         self.draft_cost = _shared_drafter_cost(unshared_draft_cost, targets_per_drafter)
         self.draft_cost.block_rows = profile.draft_block_rows
         self._ahead: AheadDrafter | None = None
@@ -181,10 +185,12 @@ def _draft_lengths(plan: DraftPlan, confidences: list[float]) -> tuple[int, ...]
                 lengths[index] += 1
 
 
-def _cost_curve(points: list[tuple[int, float]], per_attended: float) -> CostCurve:
+def _cost_curve(points: list[tuple[int, float]], per_attended: float, per_kv_token: float) -> CostCurve:
     """The curve through a profile's points. With no points, a pass takes no time."""
     points = points or [(1, 0.0)]
-    return CostCurve([tokens for tokens, _ in points], [seconds for _, seconds in points], per_attended)
+    sizes = [tokens for tokens, _ in points]
+    times = [seconds for _, seconds in points]
+    return CostCurve(sizes, times, per_attended, per_kv_token=per_kv_token)
 
 
 def _shared_drafter_cost(cost: CostCurve, num_targets: int) -> CostCurve:
@@ -199,5 +205,6 @@ def _shared_drafter_cost(cost: CostCurve, num_targets: int) -> CostCurve:
         cost,
         times=[cost.seconds(round(size * calls_per_batch)) for size in cost.sizes],
         per_attended=cost.per_attended * calls_per_batch,
+        per_kv_token=cost.per_kv_token * calls_per_batch,
         level=1 + busy_probability / 2,
     )

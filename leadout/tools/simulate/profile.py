@@ -35,6 +35,8 @@ class CostProfile(BaseModel, extra="forbid"):
     draft: CostPoints = []
     verify_per_attended: Seconds = 0.0
     draft_per_attended: Seconds = 0.0
+    verify_per_kv_token: Seconds = 0.0  # version 1 has neither of these
+    draft_per_kv_token: Seconds = 0.0
     draft_block_rows: Annotated[int, Field(ge=0, le=1024)] = 0
     draft_delay: Seconds = 0.0
     acceptance: list[Annotated[float, Field(ge=0, le=1)]] = []  # at each position, given those before it
@@ -64,8 +66,10 @@ def read_profile(path: Path | None) -> CostProfile:
         raise LeadoutError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise LeadoutError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(fields, dict) or fields.get("format_version") != FORMAT_VERSION:
-        raise LeadoutError(f"{path} is not a profile of format_version {FORMAT_VERSION}; see --save-profile")
+    if not isinstance(fields, dict) or fields.get("format_version") not in (1, FORMAT_VERSION):
+        raise LeadoutError(
+            f"{path} is not a profile of format_version 1 or {FORMAT_VERSION}; see --save-profile"
+        )
     return _validate_profile(fields, str(path))
 
 

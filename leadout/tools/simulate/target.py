@@ -156,9 +156,11 @@ class SimulatedTarget:
 
         num_steps = _MAX_STRETCH_STEPS
         attended = 0.0  # pairs of a token and an earlier one, in a step
+        kv_tokens = 0.0  # that a step reads
         self._prefill_chunk = 0
         if self._prefilling:
-            num_steps, self._prefill_chunk, attended = self._schedule_prefill()
+            num_steps, self._prefill_chunk, kv_tokens = self._schedule_prefill()
+            attended = self._prefill_chunk * kv_tokens
 
         decode_tokens = 0.0
         draft_seconds = 0.0
@@ -167,16 +169,19 @@ class SimulatedTarget:
             draft_tokens, draft_seconds = self._schedule_drafts(_round_to_bits(int(context_length)))
             decode_tokens = len(self._decoding) + draft_tokens
             attended += decode_tokens * context_length
+            kv_tokens += len(self._decoding) * context_length
             steps_left = min([sequence.reply_left / sequence.tokens_per_step for sequence in self._decoding])
             num_steps = min(num_steps, math.ceil(steps_left - _EPSILON / 100))
 
         verify_seconds = self.planner.verify_seconds(max(round(decode_tokens) + self._prefill_chunk, 1))
-        self._step_seconds = draft_seconds + verify_seconds + self.planner.verify_cost.per_attended * attended
+        verify_cost = self.planner.verify_cost
+        attention_seconds = verify_cost.per_attended * attended + verify_cost.per_kv_token * kv_tokens
+        self._step_seconds = draft_seconds + verify_seconds + attention_seconds
         self._num_steps = num_steps
         self.stretch_end = self._stretch_start + num_steps * self._step_seconds
 
     def _schedule_prefill(self) -> tuple[int, int, float]:
-        """Return the steps until the first prefill ends, their chunk size, and a chunk's attended pairs."""
+        """Return the steps until the first prefill ends, their chunk size, and a chunk's mean context."""
         first = self._prefilling[0]
         budget = self._token_budget - len(self._decoding)
         if len(self._prefilling) == 1:
@@ -186,7 +191,7 @@ class SimulatedTarget:
             num_steps = max(first.prefill_left // budget, 1)
             chunk = min(budget, sum(sequence.prefill_left for sequence in self._prefilling))
         mean_context_length = first.request.prompt_tokens - first.prefill_left + (num_steps - 1) * chunk / 2
-        return num_steps, chunk, chunk * mean_context_length
+        return num_steps, chunk, mean_context_length
 
     def _schedule_drafts(self, context_length: int) -> tuple[float, float]:
         """Set each sequence's `tokens_per_step`. Return a step's draft tokens, and the time to draft them."""
