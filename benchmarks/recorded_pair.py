@@ -165,7 +165,7 @@ def _draft_runner(recording: Recording, settings: EngineSettings, gpu: TimedGpu)
 def _player(
     recording: Recording, gpu: TimedGpu, pass_s: float, row_s: float, tokens: np.ndarray, num_layers: int
 ) -> _Player:
-    return _Player(
+    player = _Player(
         lambda rows: pass_s + row_s * rows,
         gpu.queue,
         gpu.clock,
@@ -175,3 +175,5 @@ def _player(
         confidences=recording.confidences,
         blank_logits=torch.zeros(1, recording.vocab_size),
     )
+    player.vocab_size = recording.vocab_size
+    return player

@@ -2,8 +2,13 @@
 
 import pickle
 import random
+from unittest.mock import patch
 
+from leadout.engine.spec.ahead import proposer
 from leadout.engine.spec.ahead.messages import AheadClient
+
+# For a test on the real clock, where a busy machine must not make the drafter time out.
+without_timeouts = patch.object(proposer, "timeout_for", lambda expected_s: 600.0)
 
 
 class LocalClient(AheadClient):

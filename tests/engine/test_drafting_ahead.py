@@ -18,7 +18,7 @@ from leadout.engine.spec.remote import DraftRequest
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.policy.admission import Decision
 from leadout.policy.costs import CostCurve
-from tests.ahead import LocalClient
+from tests.ahead import LocalClient, without_timeouts
 from tests.families import save_family
 from tests.late_stream import late_device
 
@@ -144,14 +144,18 @@ def test_every_branch_drafts_what_the_model_would_from_its_outcome(resolved, req
     assert drafter.pages_used == drafter.num_requests == 0
 
 
-def test_a_fixed_block_size_gets_the_very_blocks_of_an_inline_drafter(resolved, requests):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 4))])
+@without_timeouts
+def test_a_fixed_block_size_gets_the_very_blocks_of_an_inline_drafter(resolved, requests, seed):
     fixed = with_decision(requests[:1] + requests[2:], Decision(3, ""))
-    client = LocalClient(load_ahead_drafter(resolved, as_on_a_gpu()), seed=0)
+    client = LocalClient(load_ahead_drafter(resolved, as_on_a_gpu()), seed)
 
     def steps(engine):
         return [[(step.tokens, step.drafted) for step in outputs] for outputs in serve(engine, fixed)]
 
-    assert steps(Engine.load(resolved, client)) == steps(Engine.load(resolved))
+    # With a small token budget, an inline drafter may still be prefilling at a request's first decode.
+    roomy = replace(resolved, settings=replace(resolved.settings, max_num_batched_tokens=256))
+    assert steps(Engine.load(resolved, client)) == steps(Engine.load(roomy))
     assert {draft_round.is_verifying for draft_round in client.rounds} == {False, True}
 
 

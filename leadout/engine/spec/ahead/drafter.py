@@ -50,6 +50,7 @@ class AheadDrafter:
 
         self._rounds: list[ActiveRound] = []  # oldest first
         self._lagging: dict[Hashable, dict[Trunk, None]] = {}  # by target, whose turn comes in this order
+        self._prefill_is_overdue = False  # the last pass left it out
         self._last_round_at: dict[Hashable, float] = {}  # by target
         self._in_flight: deque[LaunchedPass] = deque()
         self._free_at = 0.0  # when the device should finish the passes in flight
@@ -127,7 +128,7 @@ class AheadDrafter:
         return answers
 
     def _schedule(self) -> PassPlan:
-        """Plan a pass: every forked round, and the rounds that can start or else some prefill."""
+        """Plan a pass: every forked round, the rounds that can start, and some prefill."""
         now = self._stream.clock()
         self._last_round_at = {
             target: sent_at for target, sent_at in self._last_round_at.items() if now - sent_at < _ACTIVE_S
@@ -140,7 +141,9 @@ class AheadDrafter:
                 budget -= self._try_to_start(active, plan, budget)
             else:
                 self._close(active)
-        if not plan.starting:  # whose results are the most urgent
+        # A round's first pass is the most urgent. But with many targets, nearly every pass is one.
+        self._prefill_is_overdue = bool(plan.starting and self._lagging) and not self._prefill_is_overdue
+        if not self._prefill_is_overdue:
             self._schedule_prefill(plan, budget)
         return plan
 
@@ -150,7 +153,7 @@ class AheadDrafter:
         A trunk that lags by more is left out of the round, and prefilled in later passes. If its sequence is
         sitting out, the round waits for that.
         """
-        planned = {member.trunk for starting in plan.starting for member in starting.members}
+        planned = plan.starting_trunks
         has_rows = len(planned) + len(active.members) <= self._trunks.rows.size
         if not has_rows or any(member.trunk in planned for member in active.members):
             return 0
@@ -201,10 +204,13 @@ class AheadDrafter:
         """Give `budget` tokens of prefill to the target whose turn it is, for its requests in order."""
         if not self._lagging:
             return
+        planned = plan.starting_trunks
         target = next(iter(self._lagging))
         still_lagging: dict[Trunk, None] = {}
         for trunk in self._lagging.pop(target):
-            if not budget or len(plan.prefills) == self._trunks.rows.size:
+            if trunk in planned:  # it catches up in its round
+                continue
+            if not budget or len(planned) + len(plan.prefills) == self._trunks.rows.size:
                 still_lagging[trunk] = None
             elif self._trunks.reserve(trunk, []) and self._trunks.lag(trunk):
                 trunk.named_at = self._stream.clock()  # so that it keeps its pages however long this takes

@@ -34,6 +34,10 @@ class PassPlan:
     def is_empty(self) -> bool:
         return not (self.drafting or self.starting or self.prefills)
 
+    @property
+    def starting_trunks(self) -> set[Trunk]:
+        return {member.trunk for active in self.starting for member in active.members}
+
 
 class LaunchedPass(NamedTuple):
     """A pass in flight."""

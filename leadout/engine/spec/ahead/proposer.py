@@ -126,7 +126,7 @@ class AheadProposer(Proposer):
 
     def after_commit(self, step: StepOutput) -> None:
         """Repeat the device's picks for the step that has now started, and send that step's round."""
-        self._timer.note_step(step.verifying_s)
+        self._timer.note_step(step)
         plan = self._queued
         self._queued = None
         if plan is None:
@@ -261,7 +261,7 @@ class AheadProposer(Proposer):
             if _has_fixed_block_size(scheduled):
                 min_block_size = max(min_block_size, size)
         if requests and self._can_send():
-            pick_at = self._timer.pick_time(started_at, plan.overlaps_next)
+            pick_at = self._timer.pick_time(plan, started_at)
             self._send(requests, block_size, min_block_size, pick_at, is_verifying=True)
 
     def _next_block_size(self, scheduled: ScheduledSequence) -> int:

@@ -3,32 +3,48 @@
 import math
 from collections import deque
 from statistics import median
+from typing import NamedTuple
+
+from leadout.engine.step_plan import StepOutput, StepPlan
 
 _STEPS_REMEMBERED = 8
+# A step with more than twice the tokens and this many besides, such as a prompt's, says nothing of another.
+_COMPARABLE_TOKENS = 16
+
+
+class _TimedStep(NamedTuple):
+    num_tokens: int
+    seconds: float
 
 
 class StepTimer:
-    """Predicts when the step in flight will end, from the shortest of the recent ones."""
+    """Predicts when the step in flight will end, from the shortest recent one that was not much larger."""
 
     def __init__(self) -> None:
-        self._verifying_s: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._steps: deque[_TimedStep] = deque(maxlen=_STEPS_REMEMBERED)
         self._launching_s: deque[float] = deque([0.0], maxlen=_STEPS_REMEMBERED)
 
-    def note_step(self, verifying_s: float) -> None:
+    def note_step(self, step: StepOutput) -> None:
         """Record the device's time for a step's pass."""
-        self._verifying_s.append(verifying_s)
+        self._steps.append(_TimedStep(_num_tokens(step.plan), step.verifying_s))
 
     def note_launch(self, seconds: float) -> None:
         """Record the host's time from picking a step's blocks until all of its work was queued."""
         self._launching_s.append(seconds)
 
-    def pick_time(self, started_at: float, overlaps_next: bool) -> float:
-        """When to pick the blocks that follow a step. It is infinite until some step has been timed.
+    def pick_time(self, plan: StepPlan, started_at: float) -> float:
+        """When to pick the blocks that follow a step. It is infinite until one like it has been timed.
 
-        With `overlaps_next`, that is early enough to launch the next step before this one ends. The device
-        needs only the first part of a launch to go on, so the rest is a margin.
+        If the next step overlaps this one, that is early enough to launch it before this one ends. The
+        device needs only the first part of a launch to go on, so the rest is a margin.
         """
-        ends_at = started_at + min(self._verifying_s, default=math.inf)
-        if overlaps_next:
+        max_tokens = 2 * _num_tokens(plan) + _COMPARABLE_TOKENS
+        durations = [step.seconds for step in self._steps if step.num_tokens <= max_tokens]
+        ends_at = started_at + min(durations, default=math.inf)
+        if plan.overlaps_next:
             return ends_at - median(self._launching_s)
         return ends_at
+
+
+def _num_tokens(plan: StepPlan) -> int:
+    return sum(scheduled.num_tokens + scheduled.num_draft_tokens for scheduled in plan.scheduled)
