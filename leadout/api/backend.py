@@ -1,6 +1,7 @@
 """What the API needs of whatever generates tokens, and the events that it gets back."""
 
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ class Admitted:
     """A target has taken the request. This comes exactly once, before any outputs."""
 
     decision: Decision
+    replica: str
 
 
 @dataclass(frozen=True)
@@ -28,21 +30,23 @@ class FailedOver:
     """The request lost its target, and another has taken it. No token is repeated or skipped."""
 
     decision: Decision
+    replica: str
 
 
-@dataclass(frozen=True)
-class Heartbeat:
-    """The request is still queued or running, but has had no output for a while. It may come at any point."""
-
-
-BackendEvent = Admitted | Outputs | FailedOver | Heartbeat
+BackendEvent = Admitted | Outputs | FailedOver
 
 
 class Backend(Protocol):
     """Runs tokenized requests. In a server this is the Router's `Dispatcher`."""
 
-    def require_room(self) -> None:
-        """Raise OverloadedError if a new request would certainly be refused."""
+    def require_room(self, client: str) -> None:
+        """Raise OverloadedError if a new request from `client` would certainly be refused."""
+
+    def reserve(self, client: str) -> AbstractContextManager[None]:
+        """Hold a place while a request is prepared, so that a burst is refused before work is done for it.
+
+        Entering the block raises as `require_room` does.
+        """
 
     def generate(
         self, request: Request, block_size: int | None, refusable: bool

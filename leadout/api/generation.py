@@ -6,11 +6,13 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from leadout.api.backend import Admitted, Backend, FailedOver, Outputs
+from leadout.api.generation_request import GenerationRequest
 from leadout.api.request_stats import RequestStats
 from leadout.engine.reply import Reply
 from leadout.engine.reply_events import ReplyEvent
 from leadout.engine.request import EngineOutput
 from leadout.errors import UnavailableError
+from leadout.policy.fairness import SchedulingParams
 
 EventsByChoice = dict[int, list[ReplyEvent]]
 
@@ -19,11 +21,14 @@ class Generation:
     """One HTTP request in flight. Each of its choices is a request of its own to the backend."""
 
     def __init__(
-        self, backend: Backend, replies: Sequence[Reply], block_size: int | None, stats: RequestStats
+        self, backend: Backend, asked: GenerationRequest, replies: Sequence[Reply], stats: RequestStats
     ) -> None:
         self._backend = backend
         self._replies = replies
-        self._block_size = block_size
+        self._block_size = asked.params.block_size
+        self._scheduling = SchedulingParams(
+            stats.client.name, stats.client.priority, asked.priority, asked.flex
+        )
         self._stats = stats
         self._tasks: list[asyncio.Task[None]] = []
         self._admitted = False
@@ -82,17 +87,19 @@ class Generation:
         """Run choice `index` on the backend, and feed its events to its reply until that finishes."""
         reply = self._replies[index]
         cache_salt = self._stats.client.cache_salt(reply.request.cache_salt)
-        request = replace(reply.request, id=f"{self._stats.id}-{index}", cache_salt=cache_salt)
+        request = replace(
+            reply.request, id=f"{self._stats.id}-{index}", cache_salt=cache_salt, scheduling=self._scheduling
+        )
         stream = self._backend.generate(request, self._block_size, refusable=index == 0)
         async with aclosing(stream):
             async for event in stream:
                 match event:
-                    case Admitted(decision):
+                    case Admitted(decision, replica):
                         reply.set_decision(decision)
-                        self._stats.record_admission(index, reply)
+                        self._stats.record_admission(index, reply, replica)
                         self._admitted = True
-                    case FailedOver():
-                        self._stats.record_failover()
+                    case FailedOver(_, replica):
+                        self._stats.record_failover(replica)
                     case Outputs(outputs):
                         self._add_outputs(index, outputs)
                 self._changed.set()

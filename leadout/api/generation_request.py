@@ -60,3 +60,5 @@ class GenerationRequest:
     # The first prompt with its options, as a chat or completion body. Only a recording calls for it.
     replay_body: Callable[[], dict[str, Any]]
     prompt_logprobs_param: str = "prompt_logprobs"  # the client's name for `params.prompt_logprobs`
+    priority: int = 0  # among its client's own requests. Lower goes first
+    flex: bool = False  # it yields to every request that is not

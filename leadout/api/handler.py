@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
@@ -57,6 +57,7 @@ class GenerationHandler(Response):
         """Serve one request. An error after a stream has begun is sent as the stream's last event."""
         try:
             with self._service.request_stats(scope) as stats:
+                self._service.backend.require_room(stats.client.name)  # before even the body is read
                 request = Request(scope, receive)
                 self._may_record = request.headers.get("x-leadout-record") != "false"
                 raw = await self._body_type.read(request.stream())
@@ -75,9 +76,9 @@ class GenerationHandler(Response):
     async def _respond(self, raw: bytes, stats: RequestStats, send: Send) -> bytes:
         """Run the request, and send all but the last part of its response, which is returned."""
         service = self._service
-        service.backend.require_room()  # before any work is spent on a request that would be refused
-        prepared = await service.preprocessor.run_for_generation(partial(self._prepare, raw, stats.id))
-        generation = Generation(service.backend, prepared.replies, prepared.request.params.block_size, stats)
+        with service.backend.reserve(stats.client.name):
+            prepared = await service.preprocessor.run_for_generation(partial(self._prepare, raw, stats.id))
+        generation = Generation(service.backend, prepared.request, prepared.replies, stats)
         with closing(generation):
             await generation.start(service.max_concurrent_choices)
             if prepared.request.stream:
@@ -93,7 +94,9 @@ class GenerationHandler(Response):
         preprocessor = self._service.preprocessor
         body = self._body_type.parse(raw)
         with body.errors_in_own_terms():
-            request = body.to_request()
+            request = replace(
+                body.to_request(), priority=body.priority or 0, flex=body.service_tier == "flex"
+            )
             replies = preprocessor.build_replies(request)
         context = ResponseContext(
             request_id, preprocessor.model_name, replies, preprocessor.tokenizer, preprocessor.limits.context

@@ -165,7 +165,11 @@ class _ChoiceStats:
             self.first_token_at = now
             self._record_prefill(output, now)
         else:
-            self._metrics.inter_token_latency.observe(now - self._last_token_at)
+            # Outputs may arrive in batches, so the engine's own time counts, except over a failover.
+            latency_s = output.timing.since_last_output_s
+            if latency_s is None:
+                latency_s = now - self._last_token_at
+            self._metrics.inter_token_latency.observe(latency_s)
             self._record_step(output, accepted=num_new_tokens - 1)
         self._num_tokens = len(self.reply.tokens)
         self._last_token_at = now

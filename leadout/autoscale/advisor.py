@@ -46,7 +46,7 @@ class Advisor:
         recommendations = {}
         for name, context in contexts.items():
             if name not in ("Target", "Drafter"):
-                recommendations[name] = self._by_own_load(context, "requests", context.total_num_requests)
+                recommendations[name] = self._by_own_load(context, "requests", _open_requests(context))
 
         target = contexts.get("Target")
         drafter = contexts.get("Drafter")
@@ -165,6 +165,11 @@ class _SlidingMaximum:
         while self._samples[0].time < now - window_s:
             self._samples.popleft()
         return self._samples[0].value
+
+
+def _open_requests(router: "AutoscalingContext") -> float:
+    """The requests that Serve has counted, and those that went round it by the relay."""
+    return router.total_num_requests + (metric_sum(router, "relayed_requests") or 0.0)
 
 
 def _target_demand(

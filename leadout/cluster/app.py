@@ -18,7 +18,6 @@ from leadout.cluster.resources import dedicated_drafter_gpus
 from leadout.config import Config
 from leadout.config.defaults import DEFAULT_DRAIN_LIMIT_S
 from leadout.deployments.drafter.drafter import Drafter
-from leadout.deployments.replica_choice import CallersChoice
 from leadout.deployments.router.router import Router
 from leadout.deployments.target.target import Target
 from leadout.engine.config import EngineSettings
@@ -71,12 +70,11 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         drafter_class = starting_on_deployed_files(Drafter, ["drafter"])
         drafters = _deployment(config, "Drafter", drafter_class).bind(resolved, drafter_gpus > 0)
 
-    routing = {"request_router_class": CallersChoice, "request_routing_stats_period_s": 2}
     target_parts: list[Part] = ["metadata", "weights"]
     if drafters is None:
         target_parts.append("drafter")
     target_class = starting_on_deployed_files(Target, target_parts)
-    target = _deployment(config, "Target", target_class, request_router_config=routing)
+    target = _deployment(config, "Target", target_class)
     targets = target.bind(resolved, drafters, drafter_gpus)
 
     # It needs no weights, so it can still be replaced while the Targets serve ones that have left the disk.

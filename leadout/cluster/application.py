@@ -15,7 +15,7 @@ from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 from leadout.api.keys import ApiKey
 from leadout.cluster.api_keys import store_api_keys
 from leadout.cluster.endpoint import Endpoint
-from leadout.cluster.environment import NODE_ENVIRONMENT
+from leadout.cluster.environment import CONTROLLER_ENVIRONMENT
 from leadout.cluster.resources import HEAD_RESOURCE, MARKER_AMOUNT
 from leadout.config import Config, Tree
 from leadout.errors import LeadoutError, StartupError
@@ -168,7 +168,7 @@ def _controller_options(config: Config, external_cluster: bool) -> Tree | None:
     env_vars = config.tree.get("controller_options", {}).get("runtime_env", {}).get("env_vars", {})
     if not external_cluster and not env_vars:
         return None
-    return {"runtime_env": {"env_vars": NODE_ENVIRONMENT | env_vars}}
+    return {"runtime_env": {"env_vars": CONTROLLER_ENVIRONMENT | env_vars}}
 
 
 def _delete_applications(names: list[str]) -> None:

@@ -15,12 +15,16 @@ from pathlib import Path
 from leadout.errors import StartupError
 from leadout.machine import cache_home, is_writable_folder
 
-# For every node of every cluster. Rendered files set these too.
-NODE_ENVIRONMENT = {
+# For Serve's controller and all that it starts, even on a cluster that is not ours.
+CONTROLLER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     # A frozen replica would otherwise keep its GPU, and its streams, for the whole drain limit.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+# For every node of our own clusters, all of which have leadout installed. Rendered files set these too.
+NODE_ENVIRONMENT = CONTROLLER_ENVIRONMENT | {
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "leadout.cluster.proxy:middlewares",
 }
 _DRIVER_ENVIRONMENT = NODE_ENVIRONMENT | {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

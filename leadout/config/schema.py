@@ -74,7 +74,7 @@ def _normalize_deployment(deployment: Tree) -> Tree:
         raise StartupError(f"{name}.user_config has no use. Move it to the Router.")
     if name == "Target" and "request_router_config" in deployment:
         raise StartupError(
-            "Target.request_router_config would replace the Router's choice of target. Remove it."
+            "Target.request_router_config has no effect, since the Router chooses the target. Remove it."
         )
     validate(DeploymentSchema, copy.deepcopy(deployment), name)
     return deployment

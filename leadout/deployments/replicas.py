@@ -1,14 +1,18 @@
 """A replica's own process: how it is set up, where it runs, and when it must stop."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import ray
 from ray import serve
+
+from leadout.deployments.link import Link, LinkServer
 
 Location = dict[str, Any]  # "pid", "node" and "gpus", as /status shows them
 
@@ -26,6 +30,17 @@ def prepare_process() -> None:
     logger.setLevel(logging.INFO)
     _bind_to_loopback()
     sys.unraisablehook = _report_unless_exit
+
+
+def freeze_heap() -> None:
+    """Exempt all that has been loaded from garbage collection, whose full passes would pause every stream."""
+    gc.collect()
+    gc.freeze()
+
+
+def listen_for_links(accept: Callable[[bytes], Link]) -> LinkServer:
+    """Listen on this node's address in the cluster, which is loopback on a single machine."""
+    return LinkServer(ray.util.get_node_ip_address(), accept)
 
 
 def actor_location() -> Location:

@@ -11,14 +11,12 @@ class Timeouts:
     acknowledgement_s: float = 10.0
     # The pause between two tries at placing one request.
     retry_pause_s: float = 0.25
-    # How often a Target sends a heartbeat for a request that has no output.
-    heartbeat_s: float = 10.0
-    # How long a stream may be silent before its Target counts as lost. It must exceed `heartbeat_s`.
+    # How often each end of a link sends a heartbeat.
+    heartbeat_s: float = 1.0
+    # How long a link may be silent before its other end counts as lost. It must exceed `heartbeat_s`.
     silence_s: float = 25.0
     # How long a Target that failed a request is ranked last.
     cool_down_s: float = 60.0
-    # How often a quarantined request gets a heartbeat before its turn. It must be below `acknowledgement_s`.
-    quarantine_heartbeat_s: float = 2.5
     # How long a quarantined request is held back, so that its acknowledgement leaves before it can crash.
     quarantine_delay_s: float = 0.25
     # How far a step may overrun its predicted time before the engine counts as hung.

@@ -1,6 +1,8 @@
 """The arithmetic by which clients share a queue's places and a step's prefill."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 # A waiting request gives way to those one priority level ahead that arrive within this time of it.
@@ -15,6 +17,27 @@ class SchedulingParams(NamedTuple):
     client_priority: int = 0  # the operator's, between clients. Lower goes first
     priority: int = 0  # the client's, among its own requests. Lower goes first
     flex: bool = False  # it yields to every request that is not
+
+
+class PlacesByClient(Counter[str]):
+    """How many places in a queue each client holds. A client that holds none is not listed."""
+
+    def take(self, client: str) -> None:
+        self[client] += 1
+
+    def release(self, client: str) -> None:
+        self[client] -= 1
+        if not self[client]:
+            del self[client]
+
+    @contextmanager
+    def holding(self, client: str) -> Iterator[None]:
+        """Hold one place for as long as the block lasts."""
+        self.take(client)
+        try:
+            yield
+        finally:
+            self.release(client)
 
 
 def clamp_client_priority(client_priority: int) -> int:

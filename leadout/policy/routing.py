@@ -1,112 +1,99 @@
 """Which target a request goes to, and how many targets it may lose before it is given up."""
 
-import threading
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
 
-_MIN_PREFIX_TOKENS = 16
-_MAX_PREFIXES = 100_000
+PREFIX_STRIDE = 64  # tokens between two of a prompt's hashes
+_MAX_PREFIXES = 1 << 15  # for one target, which is 2 million tokens
+_TYPICAL_REPLY_TOKENS = 256
+_PREFILL_WEIGHT = 2  # a request waits for its own prefill, and so do the target's other requests
 _FAILURES_BEFORE_QUARANTINE = 2
 _MAX_FAILURES_AT_ONE_TOKEN = 3
 _MAX_FAILURES = 5
 
 
-class LoadTable:
-    """Which target has each of one Router's requests, and which got each recent prompt prefix.
+class QueueLoad(NamedTuple):
+    """The work that a target has in hand."""
 
-    It is safe to share between threads.
+    depth: int = 0
+    num_to_prefill: int = 0  # prompt tokens of the requests that have had no output yet
+
+
+class PrefixMatch(NamedTuple):
+    """How much of a prompt a target is thought to have cached."""
+
+    num_tokens: int = 0
+    # The tokens that this request alone would save. A prefix that n prompts have gone on from in different
+    # ways counts 1/n, since prefilling it on another target would serve as many there.
+    own_tokens: float = 0.0
+
+
+def routing_cost(load: QueueLoad, match: PrefixMatch, max_tokens: int) -> float:
+    """What it costs to send a request to a target, in tokens of work, less what is the same for all targets.
+
+    Each request that is there already adds a token to every step of the reply.
     """
+    wait = load.num_to_prefill + load.depth * min(max(max_tokens, 1), _TYPICAL_REPLY_TOKENS)
+    return wait - _PREFILL_WEIGHT * match.own_tokens
+
+
+def prefix_hashes(prompt: Sequence[int], salt: str) -> list[int]:
+    """Hash a prompt's first 64, 128, 192... tokens. Integers hash alike in every process, unlike text."""
+    hashes = []
+    parent = hash(tuple(map(ord, salt)))
+    for end in range(PREFIX_STRIDE, len(prompt) + 1, PREFIX_STRIDE):
+        parent = hash((parent, *prompt[end - PREFIX_STRIDE : end]))
+        hashes.append(parent)
+    return hashes
+
+
+class PrefixIndex:
+    """The prompt prefixes that one target has admitted lately, and so probably has in its prefix cache."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._prefixes_by_request: dict[str, list[int]] = {}
-        self._target_by_request: dict[str, str] = {}
-        self._depth_by_target: Counter[str] = Counter()
-        self._target_by_prefix: OrderedDict[int, str] = OrderedDict()  # least recently used first
-
-    @contextmanager
-    def open(self, request_id: str, prompt: Sequence[int], salt: str) -> Iterator[None]:
-        """Track a request for as long as the block lasts."""
-        self._prefixes_by_request[request_id] = _prefix_hashes(prompt, salt)
-        try:
-            yield
-        finally:
-            with self._lock:
-                del self._prefixes_by_request[request_id]
-                self._move(request_id, None)
+        self._capacity = _MAX_PREFIXES
+        # How many different continuations each prefix has had. The least recently used is first.
+        self._branches: OrderedDict[int, int] = OrderedDict()
 
     def __len__(self) -> int:
-        """The number of open requests, whether or not a target has them."""
-        return len(self._prefixes_by_request)
+        return len(self._branches)
 
-    def target_of(self, request_id: str) -> str | None:
-        """The target that a request counts against, if any."""
-        return self._target_by_request.get(request_id)
+    def resize(self, cache_tokens: int) -> None:
+        """From now on, remember no more than a cache of this size can hold."""
+        self._capacity = min(cache_tokens // PREFIX_STRIDE, _MAX_PREFIXES)
 
-    def rank(
-        self, request_id: str, targets: Iterable[str], extra_load: Mapping[str, float] | None = None
-    ) -> list[str]:
-        """Order targets for a request: the shortest queue first, and among equals the longest cached prefix.
+    def record(self, prefixes: Sequence[int]) -> None:
+        """Note that the target has admitted a prompt with these `prefix_hashes`."""
+        has_new_branch = False
+        # From the end, so that a prefix is remembered for longer than what follows it, as in the cache.
+        for prefix in reversed(prefixes):
+            is_new = prefix not in self._branches
+            branches = self._branches.pop(prefix, 0)
+            self._branches[prefix] = branches + 1 if has_new_branch else branches
+            has_new_branch = is_new
+        while len(self._branches) > self._capacity:
+            self._branches.popitem(last=False)
 
-        `extra_load` is added to a target's queue depth. The request counts against the best target at once,
-        so that a burst spreads evenly.
-        """
-        extra = extra_load or {}
-        with self._lock:
-            self._move(request_id, None)
-            matches = self._prefix_matches(request_id)
-
-            def sort_key(target: str) -> tuple[float, int]:
-                depth = self._depth_by_target[target] + extra.get(target, 0)
-                return depth, -matches.get(target, 0)
-
-            ranked = sorted(targets, key=sort_key)
-            # The request may have been aborted while another thread was about to rank for it.
-            if ranked and request_id in self._prefixes_by_request:
-                self._move(request_id, ranked[0])
-            return ranked
-
-    def assign(self, request_id: str, target: str) -> None:
-        """Record the target that really took a request, and will now cache its prompt."""
-        with self._lock:
-            self._move(request_id, target)
-            for prefix in self._prefixes_by_request[request_id]:
-                self._target_by_prefix[prefix] = target
-                self._target_by_prefix.move_to_end(prefix)
-            while len(self._target_by_prefix) > _MAX_PREFIXES:
-                self._target_by_prefix.popitem(last=False)
-
-    def unassign(self, request_id: str) -> None:
-        """Stop counting a request against any target."""
-        with self._lock:
-            self._move(request_id, None)
-
-    def _prefix_matches(self, request_id: str) -> dict[str, int]:
-        """For each target that got a prefix of this request's prompt, a score that grows with its length."""
-        matches = {}
-        for score, prefix in enumerate(self._prefixes_by_request.get(request_id, []), start=1):
-            if prefix in self._target_by_prefix:
-                matches[self._target_by_prefix[prefix]] = score
-        return matches
-
-    def _move(self, request_id: str, target: str | None) -> None:
-        """Count a request against `target` in place of its previous one, or against none. Hold the lock."""
-        previous = self._target_by_request.pop(request_id, None)
-        if previous is not None:
-            self._depth_by_target[previous] -= 1
-            if not self._depth_by_target[previous]:
-                del self._depth_by_target[previous]
-        if target is not None:
-            self._target_by_request[request_id] = target
-            self._depth_by_target[target] += 1
+    def match(self, prefixes: Sequence[int]) -> PrefixMatch:
+        """Find how much of the prompt with these `prefix_hashes` is cached."""
+        matched = []
+        for prefix in prefixes:
+            if prefix not in self._branches:
+                break
+            matched.append(self._branches[prefix])
+        own_tokens = 0.0
+        num_sharing = 1
+        for branches in reversed(matched):
+            num_sharing = max(num_sharing, branches)
+            own_tokens += PREFIX_STRIDE / num_sharing
+        return PrefixMatch(len(matched) * PREFIX_STRIDE, own_tokens)
 
 
 class CoolDowns:
     """Tracks the targets that failed within the last `duration_s`, so that requests can avoid them.
 
-    A failed target's queue empties, which would otherwise make it every request's first choice. One thread
-    may start cool-downs while others read them.
+    A failed target's queue empties, which would otherwise make it every request's first choice.
     """
 
     def __init__(self, duration_s: float) -> None:
@@ -152,13 +139,3 @@ class FailureHistory:
     def is_poison(self) -> bool:
         """Whether the request has lost so many targets that it must be given up."""
         return self._at_same_token >= _MAX_FAILURES_AT_ONE_TOKEN or self.total >= _MAX_FAILURES
-
-
-def _prefix_hashes(prompt: Sequence[int], salt: str) -> list[int]:
-    """Hash a prompt's first 16, 32, 64... tokens."""
-    hashes = []
-    length = _MIN_PREFIX_TOKENS
-    while length <= len(prompt):
-        hashes.append(hash((salt, *prompt[:length])))
-        length *= 2
-    return hashes

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from leadout.api.backend import Admitted, Outputs
 from leadout.engine.request import EngineOutput
@@ -49,8 +49,11 @@ class ScriptedBackend:
             self._tokenizer.decode(request.prompt, skip_special_tokens=False) for request in self.requests
         ]
 
-    def require_room(self):
+    def require_room(self, client):
         pass
+
+    def reserve(self, client):
+        return nullcontext()
 
     async def generate(self, request, block_size, refusable):
         if self.refusal:
@@ -60,7 +63,7 @@ class ScriptedBackend:
         text = self.replies.pop(0) if self.replies else "Fine."
         self.num_running += 1
         try:
-            yield Admitted(self.decision)
+            yield Admitted(self.decision, "scripted")
             await asyncio.sleep(self.prefill_s)
             for step, output in enumerate(self._outputs(request, text, block_size)):
                 if self.failure and step == 2:

@@ -2,22 +2,21 @@
 
 import asyncio
 import itertools
-import pickle
 from contextlib import aclosing, asynccontextmanager, suppress
 
 from leadout.api.backend import Admitted, FailedOver, Outputs
 from leadout.config import RouterSettings
-from leadout.deployments.messages import Acknowledgement
+from leadout.deployments.link import Address
 from leadout.deployments.router.dispatch import Dispatcher
-from leadout.deployments.router.transport import NotDeliveredError, TargetInfo, TargetLostError
 from leadout.deployments.target.engine_thread import EngineThread
 from leadout.deployments.target.request_handler import RequestHandler
 from leadout.deployments.timeouts import DEFAULT_TIMEOUTS
 from leadout.deployments.watchdog import Watchdog
+from tests.deployments.pipes import Host, join
 from tests.deployments.simulated_time import now
 
 STEP_S = 0.02
-LATENCY_S = 0.001
+KEY = b"shared by all"
 RESTART_S = 30
 POISON_SEED = 666  # a request with this seed crashes any Target on which it has POISON_TOKENS tokens
 POISON_TOKENS = 10
@@ -32,7 +31,8 @@ class EngineTask(EngineThread):
         self._has_commands = asyncio.Event()
         self.hang = False
 
-    def start(self):
+    def start(self, deliver):
+        self._deliver = deliver
         self._task = asyncio.create_task(self._run_on_loop())
 
     def call_between_steps(self, command):
@@ -47,7 +47,7 @@ class EngineTask(EngineThread):
             self._task.result()
         self._run_commands()
         while self._has_work():
-            self._step()
+            self._step(self._deliver)
 
     def _run_commands(self):
         self._has_commands.clear()
@@ -65,126 +65,97 @@ class EngineTask(EngineThread):
                 with self._watchdog.watching(lambda: STEP_S):
                     await asyncio.Event().wait()
             self._before_step()
-            self._step()
+            self._step(self._deliver)
 
 
-class InMemoryTarget:
+class RecordingHandler(RequestHandler):
+    """A `RequestHandler` that keeps every `GenerateRequest` that reaches it."""
+
+    def __init__(self, target, *args):
+        super().__init__(*args)
+        self._target = target
+
+    def admit(self, router, message):
+        self._target.received.append(message)
+        if self._target.dies_on_receipt:
+            self._target.kill()
+        if not self._target.dead.is_set():
+            super().admit(router, message)
+
+
+class InMemoryTarget(Host):
     """One life of a Target replica. Tests make it die, freeze or hang."""
 
     def __init__(self, name, resolved, engine, timeouts):
+        super().__init__()
         self.name = name
         self.resolved = resolved
         self.engine = engine
         self.thread = EngineTask(engine, Watchdog(timeouts.hang_grace_s, now), self._crash_if_poisoned)
-        self.handler = RequestHandler(name, resolved, self.thread, timeouts)
-        self.received = []  # every GenerateRequest that was sent here
-        self.streams = set()
+        self.handler = RecordingHandler(self, resolved, self.thread, timeouts)
+        self.received = []
         self.dead = asyncio.Event()
-        self.awake = asyncio.Event()
-        self.awake.set()
         self.dies_on_receipt = False
-        self.thread.start()
+        self.is_listed = True
+        self._watching = asyncio.create_task(self.handler.watch_engine())
 
     def kill(self):
         self.dead.set()
-        for stream in list(self.streams):
-            stream.break_off()
-
-    def freeze(self):
-        """Stop sending anything, as a stopped process or a cut-off node does."""
-        self.awake.clear()
-
-    def thaw(self):
-        self.awake.set()
+        self.break_connections()
+        self.thaw()
 
     def hang(self):
         """Make the engine's next step last for ever, while the replica goes on answering."""
         self.thread.hang = True
 
+    async def stop(self):
+        self._watching.cancel()
+        self.break_connections()
+        await self.thread.stop()
+
     def _crash_if_poisoned(self):
-        for stream in list(self.streams):
-            if stream.is_poison():
+        for sequence in self.engine._sequences.values():
+            if sequence.request.sampling.seed == POISON_SEED and sequence.num_generated >= POISON_TOKENS:
                 self.kill()
 
 
-class InMemoryStream:
-    """One call to a Target. A task runs the Target's side, as a Serve replica would."""
+class InMemoryRouter(Host):
+    """A Router's process, and its `Transport`."""
 
-    def __init__(self, transport, message, rank):
-        self._message = pickle.loads(pickle.dumps(message))
-        self._num_tokens = len(message.request.resumed)
-        self._acknowledged = False
-        self._inbox = asyncio.Queue()
-        self.task = asyncio.create_task(self._call(transport, rank))
+    def __init__(self, cluster):
+        super().__init__()
+        self._cluster = cluster
 
-    async def receive(self):
-        item = await self._inbox.get()
-        if isinstance(item, Exception):
-            raise item
-        return item
+    def running_targets(self):
+        listed = [target for target in self._cluster.living() if target.is_listed]
+        return {target.name: Address(target.name, 0, KEY) for target in listed}
 
-    def close(self):
-        self.task.cancel()
+    def connect(self, link, address):
+        if self._cluster.undeliverable:
+            self._cluster.undeliverable -= 1
+            asyncio.get_running_loop().call_soon(link.close)
+            return
+        (target,) = [target for target in self._cluster.targets if target.name == address.host]
+        join(link, self, target.handler.accept(KEY), target)
 
-    def break_off(self):
-        self._inbox.put_nowait(TargetLostError())
-        self.task.cancel()
-
-    def is_poison(self):
-        has_seed = self._message.request.sampling.seed == POISON_SEED
-        return has_seed and self._acknowledged and self._num_tokens >= POISON_TOKENS
-
-    async def _call(self, transport, rank):
-        try:
-            target = await transport.choose_target(rank)
-            await self._run_on(target)
-        except Exception as error:
-            self._inbox.put_nowait(error)
-        else:
-            self._inbox.put_nowait(TargetLostError())
-
-    async def _run_on(self, target):
-        target.received.append(self._message)
-        target.streams.add(self)
-        try:
-            await asyncio.sleep(LATENCY_S)
-            if target.dies_on_receipt:
-                target.kill()
-            await target.awake.wait()
-            async with aclosing(target.handler.generate(self._message)) as answers:
-                async for answer in answers:
-                    await target.awake.wait()
-                    self._record(answer)
-                    self._inbox.put_nowait(answer)
-        finally:
-            target.streams.remove(self)
-
-    def _record(self, answer):
-        if isinstance(answer, Acknowledgement):
-            self._acknowledged = True
-        if isinstance(answer, Outputs):
-            self._num_tokens += sum(len(output.tokens) for output in answer.outputs)
+    async def wait_for_target(self):
+        while not self.running_targets():
+            await self._cluster.next_target()
 
 
-class InMemoryTransport:
-    """A `Transport` to Targets on the same event loop. Like Serve, it replaces those that die."""
+class InMemoryCluster:
+    """Routers and Targets on the same event loop. Like Serve, it replaces the Targets that die."""
 
     def __init__(self, timeouts):
         self.timeouts = timeouts
         self.targets = []  # the latest life of each
-        self.dispatchers = []
+        self.routers = {}  # each dispatcher's process
         self.restart_s = RESTART_S
-        self.undeliverable = 0  # how many of the next calls fail before they reach a Target
+        self.undeliverable = 0  # how many of the next connections fail
         self._names = (f"target-{number}" for number in itertools.count())
         self._target_started = asyncio.Event()
         self._newest = None
         self._supervisors = []
-        self._streams = []
-
-    def send(self, message, rank):
-        stream = InMemoryStream(self, message, rank)
-        self._streams.append(stream)
-        return stream
 
     def add_target(self, resolved, engine):
         target = self._start_target(resolved, engine)
@@ -193,16 +164,18 @@ class InMemoryTransport:
         return target
 
     def add_router(self, resolved, **settings):
-        dispatcher = Dispatcher(resolved, self, f"router-{len(self.dispatchers)}", self.timeouts, now)
+        router = InMemoryRouter(self)
+        dispatcher = Dispatcher(resolved, router, self.timeouts, now)
         dispatcher.configure(RouterSettings(**settings))
-        self.dispatchers.append(dispatcher)
+        dispatcher.targets.refresh()
+        self.routers[dispatcher] = router
         return dispatcher
 
     def living(self):
         return [target for target in self.targets if not target.dead.is_set()]
 
     def busy_target(self):
-        (target,) = [target for target in self.living() if target.streams]
+        (target,) = [target for target in self.living() if target.handler.num_requests]
         return target
 
     async def next_target(self):
@@ -211,34 +184,24 @@ class InMemoryTransport:
         await self._target_started.wait()
         return self._newest
 
-    async def choose_target(self, rank):
-        if self.undeliverable:
-            self.undeliverable -= 1
-            raise NotDeliveredError
-        while not self.living():
-            await self.next_target()
-        by_name = {target.name: target for target in self.living()}
-        infos = [TargetInfo(name, self.reported_load(target)) for name, target in by_name.items()]
-        return by_name[rank(infos)[0]]
-
-    def reported_load(self, target):
-        return dict(target.handler.requests_by_router)
-
     async def shut_down(self):
         """Stop the Targets, and check that every request let go of all that it held."""
+        for target in self.targets:
+            target.thaw()
         await asyncio.sleep(1)
-        left_open = [stream for stream in self._streams if not stream.task.done()]
-        for task in [*self._supervisors, *(stream.task for stream in left_open)]:
+        left_open = sum(target.handler.num_requests for target in self.targets)
+        loads = [link.load for dispatcher in self.routers for link in dispatcher.targets.refresh()]
+        for task in self._supervisors:
             task.cancel()
         await asyncio.sleep(0)
         for target in self.targets:
-            await target.thread.stop()
+            await target.stop()
         assert not left_open
+        assert set(loads) <= {(0, 0)}
         for target in self.targets:
-            assert target.thread.depth == target.engine.pool.used == 0
-            assert not target.handler.requests_by_router
-        for dispatcher in self.dispatchers:
-            assert dispatcher.num_unassigned == len(dispatcher._load) == 0
+            assert target.thread.depth == target.engine.pool.used == len(target.handler._places) == 0
+        for dispatcher in self.routers:
+            assert dispatcher.num_unassigned == len(dispatcher._places) == len(dispatcher._reserved) == 0
 
     def _start_target(self, resolved, engine):
         self._newest = InMemoryTarget(next(self._names), resolved, engine, self.timeouts)
@@ -250,7 +213,7 @@ class InMemoryTransport:
             target = self.targets[index]
             await target.dead.wait()
             await asyncio.sleep(self.restart_s)
-            await target.thread.stop()
+            await target.stop()
             self.targets[index] = self._start_target(target.resolved, target.engine)
 
 
@@ -313,15 +276,15 @@ class Client:
 
 @asynccontextmanager
 async def in_memory_targets(replicas, timeouts=DEFAULT_TIMEOUTS):
-    """A transport to one Target for each (resolved config, engine). On leaving, it checks for leaks."""
-    transport = InMemoryTransport(timeouts)
+    """A cluster with one Target for each (resolved config, engine). On leaving, it checks for leaks."""
+    cluster = InMemoryCluster(timeouts)
     for resolved, engine in replicas:
-        transport.add_target(resolved, engine)
+        cluster.add_target(resolved, engine)
     try:
-        yield transport
+        yield cluster
     except BaseException:
         # The engines are shared with later tests, so they must be emptied. The first failure is the news.
         with suppress(AssertionError):
-            await transport.shut_down()
+            await cluster.shut_down()
         raise
-    await transport.shut_down()
+    await cluster.shut_down()

@@ -20,23 +20,28 @@ def engine(models):
     return Engine.load(models.replicas[1][0])
 
 
-def test_outputs_reach_their_requests_on_the_event_loop(models, engine):
-    async def generate(thread, request):
-        tokens = []
-        with thread.running(request) as queue:
-            while len(tokens) < request.max_tokens:
-                for output in await queue.take_all(60):
-                    tokens.extend(output.tokens)
-        return tokens
+async def generate_all(thread, requests):
+    """Start the thread, run the requests to their ends, and return each one's tokens."""
+    steps = asyncio.Queue()
+    thread.start(steps.put_nowait)
+    tokens = {request.id: [] for request in requests}
+    for request in requests:
+        thread.add(request)
+    while thread.depth:
+        for request_id, output in (await asyncio.wait_for(steps.get(), 60)).items():
+            tokens[request_id] += output.tokens
+            if output.finish_reason:
+                thread.remove(request_id)
+    return list(tokens.values())
 
-    async def generate_all(requests):
-        thread = EngineThread(engine, Watchdog())
-        thread.start()
-        return await asyncio.gather(*(generate(thread, request) for request in requests))
+
+def test_outputs_reach_their_requests_on_the_event_loop(models, engine):
+    async def generate():
+        return await generate_all(EngineThread(engine, Watchdog()), requests)
 
     requests = [models.request(seed) for seed in range(3)]
     expected = [models.expected(request) for request in requests]
-    assert asyncio.run(generate_all(requests)) == expected
+    assert asyncio.run(generate()) == expected
 
 
 def test_the_autoscaler_is_told_the_traffic_and_the_costs(models, engine):
@@ -45,9 +50,7 @@ def test_the_autoscaler_is_told_the_traffic_and_the_costs(models, engine):
     async def generate():
         thread = EngineThread(engine, Watchdog())
         thread.traffic = TrafficMeter(now=0.0)
-        thread.start()
-        with thread.running(request) as queue:
-            await queue.wait_for_finish(60)
+        await generate_all(thread, [request])
         return thread.traffic
 
     meter = asyncio.run(generate())
@@ -74,9 +77,9 @@ def test_an_error_in_a_step_is_logged_and_ends_the_process(models, engine, monke
 
     async def submit():
         thread = EngineThread(engine, Watchdog())
-        thread.start()
-        with thread.running(models.request()):
-            assert await asyncio.to_thread(exited.wait, 60)
+        thread.start(print)
+        thread.add(models.request())
+        assert await asyncio.to_thread(exited.wait, 60)
 
     engine.step = failing_step
     monkeypatch.setattr(engine_thread, "os", SimpleNamespace(_exit=record_exit))

@@ -53,7 +53,7 @@ def outside_serve(monkeypatch):
     monkeypatch.setattr(overview_module, "_own_actor_name", lambda: "router")
 
 
-def never_any_output():
+def never_heard():
     return math.inf
 
 
@@ -68,7 +68,7 @@ async def test_a_broadcast_tells_a_slow_replica_from_a_dead_one():
 
 
 @pytest.mark.parametrize(
-    ("answers", "seconds_since_output", "healthy", "seconds_taken"),
+    ("answers", "seconds_since_heartbeat", "healthy", "seconds_taken"),
     [
         ([SLOW, WORKING], math.inf, True, 0),
         ([SLOW, SLOW], 0.5, True, 0),
@@ -81,20 +81,20 @@ async def test_a_broadcast_tells_a_slow_replica_from_a_dead_one():
 )
 @in_simulated_time
 async def test_a_busy_target_is_healthy_but_not_a_hung_dead_or_silent_one(
-    answers, seconds_since_output, healthy, seconds_taken
+    answers, seconds_since_heartbeat, healthy, seconds_taken
 ):
     targets = Handle(WORKING)
     overview = Overview(targets, None)
-    assert await overview.healthy(never_any_output)
+    assert await overview.healthy(never_heard)
     targets.answers = answers
-    assert await overview.healthy(lambda: seconds_since_output) == healthy
+    assert await overview.healthy(lambda: seconds_since_heartbeat) == healthy
     assert now() == seconds_taken
 
 
 @in_simulated_time
-async def test_a_router_that_starts_among_busy_targets_is_healthy_once_it_gets_outputs():
+async def test_a_router_that_starts_among_busy_targets_is_healthy_once_it_hears_one():
     overview = Overview(Handle(SLOW), None)
-    assert not await overview.healthy(never_any_output)
+    assert not await overview.healthy(never_heard)
     assert await overview.healthy(lambda: 0.5)
 
 
@@ -104,9 +104,9 @@ def test_only_start_up_waits_for_a_drafter_and_only_for_one_that_is_coming(draft
         targets = Handle(NO_DRAFTER)
         overview = Overview(targets, None)
         overview._count_replicas = lambda: {"Drafter": {"starting": drafters_starting, "running": 0}}
-        assert await overview.healthy(never_any_output) == (drafters_starting == 0)
+        assert await overview.healthy(never_heard) == (drafters_starting == 0)
         for answer in WORKING, NO_DRAFTER:
             targets.answers = [answer]
-            assert await overview.healthy(never_any_output)
+            assert await overview.healthy(never_heard)
 
     asyncio.run(check())

@@ -59,9 +59,9 @@ def test_a_burst_spreads_evenly_and_one_drafter_serves_both_targets(server, expe
 
 
 def test_an_idle_system_sends_a_prompt_where_its_prefix_is(server):
-    prompt = "A long preamble that fills more than two pages of the cache. "
+    prompt = "A long preamble that fills more than two pages of the cache. " * 2
     replies = [server.complete(prompt=prompt + ending, max_tokens=2) for ending in "abcd"]
-    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 48, 48, 48]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 112, 112, 112]
 
 
 def test_auto_gives_the_same_text_and_a_reason(server, expected):

@@ -1,40 +1,60 @@
-import math
-from contextlib import ExitStack
+from collections import Counter
 
 import pytest
 
-from leadout.policy.routing import CoolDowns, FailureHistory, LoadTable
+from leadout.policy.routing import (
+    CoolDowns,
+    FailureHistory,
+    PrefixIndex,
+    PrefixMatch,
+    QueueLoad,
+    prefix_hashes,
+    routing_cost,
+)
 
 
-def test_depth_outranks_a_cached_prefix():
-    table = LoadTable()
-    prompt = [1] * 40
-
-    def send(stack, request_id, tokens):
-        stack.enter_context(table.open(request_id, tokens, ""))
-        best = table.rank(request_id, "xy")[0]
-        table.assign(request_id, best)
-        return best
-
-    with ExitStack() as stack:
-        assert [send(stack, "a", [2] * 40), send(stack, "b", prompt)] == ["x", "y"]
-    with ExitStack() as stack:
-        assert [send(stack, request_id, prompt) for request_id in "cde"] == ["y", "x", "x"]
+def index_of(*prompts):
+    index = PrefixIndex()
+    for prompt in prompts:
+        index.record(prefix_hashes(prompt, ""))
+    return index
 
 
-def test_a_request_that_left_while_being_routed_is_not_counted():
-    table = LoadTable()
-    with table.open("gone", [1], ""):
-        table.rank("gone", "x")
-    table.rank("gone", "x")
-    with table.open("next", [1], ""):
-        assert table.rank("next", "xy") == ["x", "y"]
+def test_a_conversation_matches_all_its_history_but_not_under_another_salt():
+    index = index_of(range(200), range(400), range(650))
+    assert index.match(prefix_hashes(range(900), "")) == (640, 640)
+    assert index.match(prefix_hashes(range(900), "salt")) == (0, 0)
+    assert index.match(prefix_hashes(range(1, 900), "")) == (0, 0)
 
 
-def test_extra_load_counts_against_a_target():
-    table = LoadTable()
-    with table.open("a", [1], ""):
-        assert table.rank("a", "xyz", {"x": math.inf, "y": 2}) == ["z", "y", "x"]
+def test_an_index_forgets_the_ends_of_its_oldest_prompts_first():
+    index = PrefixIndex()
+    index.resize(cache_tokens=640)
+    old, new = prefix_hashes([1] * 640, ""), prefix_hashes([2] * 256, "")
+    index.record(old)
+    index.record(new)
+    assert (index.match(old).num_tokens, index.match(new).num_tokens) == (384, 256)
+
+
+@pytest.mark.parametrize(
+    ("load", "cached", "stays"),
+    [((3, 0), 2000, True), ((3, 0), 64, False), ((40, 0), 2000, False), ((1, 15_000), 2000, False)],
+)
+def test_the_prefill_saved_is_weighed_against_the_wait(load, cached, stays):
+    at_home = routing_cost(QueueLoad(*load), PrefixMatch(cached, cached), max_tokens=4096)
+    assert (at_home < routing_cost(QueueLoad(), PrefixMatch(), max_tokens=4096)) == stays
+
+
+def test_a_long_system_prompt_that_all_share_does_not_draw_them_to_one_target():
+    indexes = [PrefixIndex() for _ in range(4)]
+    depths = Counter()
+    for conversation in range(32):
+        prefixes = prefix_hashes([0] * 4000 + [conversation + 1] * 100, "")
+        costs = [routing_cost(QueueLoad(depths[index]), index.match(prefixes), 4096) for index in indexes]
+        best = indexes[costs.index(min(costs))]
+        best.record(prefixes)
+        depths[best] += 1
+    assert max(depths.values()) <= 1.5 * 8
 
 
 def test_each_cool_down_runs_from_its_own_start():

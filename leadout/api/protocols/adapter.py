@@ -136,6 +136,8 @@ class GenerationBody(Body, ABC):
     cache_salt: str | None = Field(None, max_length=1024)
     speculation: Speculation | None = None
     prediction: Prediction | None = None
+    priority: Integer | None = None
+    service_tier: str | None = None
 
     @abstractmethod
     def to_request(self) -> GenerationRequest:

@@ -124,8 +124,8 @@ class OpenAIBody(GenerationBody):
     grammar: str | None = None
 
     def replay_body(self) -> Json:
-        """This body without its salt, and without the fields that were ignored, such as `user`."""
-        left_out = {"cache_salt", *(self.model_extra or ())}
+        """This body without its salt and its urgency, and without the ignored fields, such as `user`."""
+        left_out = {"cache_salt", "priority", "service_tier", *(self.model_extra or ())}
         return self.model_dump(by_alias=True, exclude_unset=True, exclude=left_out)
 
     def _build_request(

@@ -19,8 +19,7 @@ class Deadlines:
     @asynccontextmanager
     async def within(self, seconds: float) -> AsyncIterator[None]:
         """Interrupt the block with TimeoutError after `seconds`, or with UnavailableError at `abort_all`."""
-        if self._aborted:
-            raise UnavailableError(_STOPPING)
+        self.raise_if_aborted()
         try:
             async with asyncio.timeout(seconds) as timeout:
                 self._active.add(timeout)
@@ -29,9 +28,13 @@ class Deadlines:
                 finally:
                     self._active.remove(timeout)
         except TimeoutError:
-            if self._aborted:
-                raise UnavailableError(_STOPPING) from None
+            self.raise_if_aborted()
             raise
+
+    def raise_if_aborted(self) -> None:
+        """Raise UnavailableError if `abort_all` has been called."""
+        if self._aborted:
+            raise UnavailableError(_STOPPING) from None
 
     def abort_all(self) -> None:
         """Fail every wait in progress, and every later one."""

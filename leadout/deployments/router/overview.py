@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 # Serve's other replica states all count as running.
 _STATE_NAMES = {"STARTING": "starting", "STOPPING": "stopping"}
-_FRESH_OUTPUT_S = 1.0  # an output this recent shows that a Target works, with no need to ask
+_FRESH_HEARTBEAT_S = 2.5  # a heartbeat this recent shows that a Target works, with no need to ask
 _SERVE_NAMESPACE = "serve"  # where Serve registers the names of its replicas' actors
 
 
@@ -61,17 +61,17 @@ class Overview:
             "scaling": (scaling or {}).get("autoscaler", []),
         }
 
-    async def healthy(self, seconds_since_output: Callable[[], float]) -> bool:
-        """Whether start-up is over and some Target works. The argument is the `Dispatcher`'s method."""
+    async def healthy(self, seconds_since_heartbeat: Callable[[], float]) -> bool:
+        """Whether start-up is over and some Target works. The argument is the `TargetPool`'s method."""
         if not self._started_up:
-            return await self._check_start_up(seconds_since_output)
-        if seconds_since_output() < _FRESH_OUTPUT_S:
+            return await self._check_start_up(seconds_since_heartbeat)
+        if seconds_since_heartbeat() < _FRESH_HEARTBEAT_S:
             return True
         result = await broadcast(self._targets, "status", self._timeouts.control_call_s, stop_at=_is_working)
         if any(map(_is_working, result.answers)):
             return True
-        # A Target that is too busy to answer in time is healthy for as long as its streams count as alive.
-        return result.timed_out and seconds_since_output() < self._timeouts.silence_s
+        # A Target that is too busy to answer in time is healthy for as long as its link counts as alive.
+        return result.timed_out and seconds_since_heartbeat() < self._timeouts.silence_s
 
     async def publish_counts(self, counts: Counts) -> None:
         """Store this Router's counts for the others to read."""
@@ -85,7 +85,7 @@ class Overview:
             raise UnavailableError("The cluster's head, which holds the counts, did not answer.")
         return all_counts
 
-    async def _check_start_up(self, seconds_since_output: Callable[[], float]) -> bool:
+    async def _check_start_up(self, seconds_since_heartbeat: Callable[[], float]) -> bool:
         """Return the health of a Router that is starting up, and record when start-up is over.
 
         It is over once a Target works, and either every working Target has a Drafter or none is expected.
@@ -94,7 +94,7 @@ class Overview:
         working = [target for target in result.answers if _is_working(target)]
         if not working:
             # A Router may start under load, when every Target is too busy to answer.
-            return result.timed_out and seconds_since_output() < self._timeouts.silence_s
+            return result.timed_out and seconds_since_heartbeat() < self._timeouts.silence_s
         if all(target["drafter_connected"] for target in working) or not await self._expects_drafter():
             self._started_up = True
         return self._started_up

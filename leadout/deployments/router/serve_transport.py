@@ -1,63 +1,35 @@
-"""The transport to the Targets over Ray Serve."""
+"""The transport to the Targets that Ray Serve runs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import Context
-from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
-from ray.serve.request_router import RunningReplica
 
-from leadout.deployments.messages import GenerateRequest, TargetMessage
-from leadout.deployments.replica_choice import Ranking
-from leadout.deployments.router.transport import (
-    NotDeliveredError,
-    RankTargets,
-    TargetInfo,
-    TargetLostError,
-    TargetStream,
-)
+from leadout.deployments.link import Address, Link
+from leadout.deployments.listing import list_replicas
 
 
 class ServeTransport:
-    """Sends each request as a streaming call to `Target.generate`."""
+    """Finds the Targets in Serve's list of replicas, and reaches them over TCP."""
 
     def __init__(self, targets: DeploymentHandle) -> None:
-        self._handle = targets.options(method_name="generate", stream=True)
+        self._handle = targets
 
-    def send(self, message: GenerateRequest, rank: RankTargets) -> TargetStream:
-        def rank_replicas(replicas: Sequence[RunningReplica]) -> list[RunningReplica]:
-            by_name = {replica.replica_id.unique_id: replica for replica in replicas}
-            targets = [TargetInfo(name, replica.routing_stats) for name, replica in by_name.items()]
-            return [by_name[name] for name in rank(targets)]
+    def running_targets(self) -> Mapping[str, Address]:
+        return {replica.name: replica.address for replica in list_replicas(self._handle)}
 
+    def connect(self, link: Link, address: Address) -> None:
+        link.connect(address.host, address.port)
+
+    async def wait_for_target(self) -> None:
+        """Make a call that Serve queues until a Target runs. That queue scales Targets up from zero."""
         # In the HTTP request's context, all its choices would share the id that Serve routes a call by.
-        empty_context = Context()
-        with _translate_errors():
-            response = empty_context.run(self._handle.remote, message, ranking=Ranking(rank_replicas))
-        return _ServeStream(response)
-
-
-class _ServeStream:
-    def __init__(self, response: Any) -> None:
-        self._response = response
-
-    async def receive(self) -> TargetMessage:
-        with _translate_errors():
-            return await anext(self._response)
-
-    def close(self) -> None:
-        self._response.cancel()
-
-
-@contextmanager
-def _translate_errors() -> Iterator[None]:
-    """Raise Ray's errors as the transport's own."""
-    try:
-        yield
-    except RayServeException as error:
-        raise NotDeliveredError from error
-    except (RayError, StopAsyncIteration) as error:
-        raise TargetLostError from error
+        response = Context().run(self._handle.ping.remote)
+        try:
+            with suppress(RayError, RayServeException):
+                await response
+        finally:
+            response.cancel()

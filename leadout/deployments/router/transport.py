@@ -1,45 +1,19 @@
-"""What dispatch needs of the link from a Router to the Targets."""
+"""What dispatch needs in order to find the Targets and to reach them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Protocol
 
-from leadout.deployments.messages import GenerateRequest, TargetMessage
-
-
-class NotDeliveredError(Exception):
-    """The transport failed, so the request cannot be what caused the failure."""
-
-
-class TargetLostError(Exception):
-    """The Target died, or ended the stream before the reply was complete."""
-
-
-class TargetInfo(NamedTuple):
-    """A running Target, with its load as it last reported it."""
-
-    name: str
-    requests_by_router: Mapping[str, int]
-
-
-# Returns the names of the given Targets, best first.
-RankTargets = Callable[[Sequence[TargetInfo]], list[str]]
-
-
-class TargetStream(Protocol):
-    """The messages that one Target sends for one request."""
-
-    async def receive(self) -> TargetMessage:
-        """Wait for the next message, with no time limit. Raises NotDeliveredError or TargetLostError."""
-
-    def close(self) -> None:
-        """Abort the request, if it is still running or waiting for a Target."""
+from leadout.deployments.link import Address, Link
 
 
 class Transport(Protocol):
-    """Carries requests to Targets."""
+    """Lists the Targets, and connects links to them."""
 
-    def send(self, message: GenerateRequest, rank: RankTargets) -> TargetStream:
-        """Send a request to the best Target that can be reached. With none running, it waits for one.
+    def running_targets(self) -> Mapping[str, Address]:
+        """The Targets that take new requests, by name. One that has just died may still be listed."""
 
-        `rank` may be called from any thread, and more than once. This may raise as `receive` does.
-        """
+    def connect(self, link: Link, address: Address) -> None:
+        """Start to connect a link to a Target. If that fails, the link is closed."""
+
+    async def wait_for_target(self) -> None:
+        """Wait until some Target may be running. Each caller counts as a request for the autoscaler."""

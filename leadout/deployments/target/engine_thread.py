@@ -5,8 +5,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
@@ -14,39 +14,20 @@ from leadout.autoscale.load import TrafficMeter
 from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
 from leadout.engine.request import EngineOutput, Request
+from leadout.kernels.constants import PAGE_SIZE
 
 logger = logging.getLogger(__name__)
 
+Deliver = Callable[[Mapping[str, EngineOutput]], None]
 
-class OutputQueue:
-    """The outputs of one request that have not been sent yet. Only the event loop touches it."""
 
-    def __init__(self) -> None:
-        self._outputs: list[EngineOutput] = []
-        self._not_empty = asyncio.Event()
-        self._finished = asyncio.Event()
-        self.num_generated = 0  # tokens in all outputs so far, sent or not
-        self.num_reused = 0  # prompt tokens that came from the prefix cache
+@dataclass
+class _TokenCounts:
+    """One request's tokens so far, for the autoscaler."""
 
-    def put(self, output: EngineOutput) -> None:
-        self._outputs.append(output)
-        self.num_generated += len(output.tokens)
-        self.num_reused = output.reused
-        self._not_empty.set()
-        if output.finish_reason:
-            self._finished.set()
-
-    async def take_all(self, timeout_s: float) -> list[EngineOutput]:
-        """Wait for an output, and return all that are queued. After `timeout_s` the list is empty."""
-        await _wait(self._not_empty, timeout_s)
-        outputs = self._outputs
-        self._outputs = []
-        self._not_empty.clear()
-        return outputs
-
-    async def wait_for_finish(self, timeout_s: float) -> None:
-        """Wait until the request's last output is queued, or for `timeout_s` at most."""
-        await _wait(self._finished, timeout_s)
+    num_prompt: int
+    num_reused: int = 0  # of those, from the prefix cache
+    num_generated: int = 0
 
 
 class EngineThread:
@@ -57,16 +38,19 @@ class EngineThread:
         self._watchdog = watchdog
         self._loop = asyncio.get_running_loop()
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._output_queues: dict[str, OutputQueue] = {}
+        self._requests: dict[str, _TokenCounts] = {}
+        self._is_paused = False
+        self.cache_tokens = engine.pool.size * PAGE_SIZE
         self.traffic = TrafficMeter(time.monotonic())
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="engine", daemon=True).start()
+    def start(self, deliver: Deliver) -> None:
+        """Start to step. `deliver` is called on the event loop with each step's outputs, by request id."""
+        threading.Thread(target=self._run, args=[deliver], name="engine", daemon=True).start()
 
     @property
     def depth(self) -> int:
         """The number of requests running or waiting, with those that arrived during the current step."""
-        return len(self._output_queues)
+        return len(self._requests)
 
     @property
     def hung(self) -> bool:
@@ -77,22 +61,28 @@ class EngineThread:
         """Run `command` on the engine's thread before the next step."""
         self._commands.put(command)
 
-    @contextmanager
-    def running(self, request: Request) -> Iterator[OutputQueue]:
-        """Keep a request in the engine for as long as the block lasts."""
-        queue = OutputQueue()
-        self._output_queues[request.id] = queue
-        self.call_between_steps(partial(self._engine.add, request))
-        self.traffic.note_arrival()
-        try:
-            yield queue
-        finally:
-            del self._output_queues[request.id]
-            num_prefilled = max(len(request.prompt) + len(request.resumed) - queue.num_reused, 0)
-            self.traffic.note_finish(num_prefilled, queue.num_generated)
-            self.call_between_steps(partial(self._engine.remove, request.id))
+    def set_paused(self, is_paused: bool) -> None:
+        """Stop stepping after the current step, or go on. Commands run either way."""
+        resumes = self._is_paused and not is_paused
+        self._is_paused = is_paused
+        if resumes:
+            self.call_between_steps(lambda: None)  # which wakes the thread
 
-    def _run(self) -> None:
+    def add(self, request: Request) -> None:
+        """Give the engine a request, which counts in `depth` until `remove` is called for it."""
+        self._requests[request.id] = _TokenCounts(len(request.prompt) + len(request.resumed))
+        self.traffic.note_arrival()
+        self.call_between_steps(partial(self._engine.add, request))
+
+    def remove(self, request_id: str) -> None:
+        """Forget a request, and abort it if it has not ended. One that was never added is ignored."""
+        counts = self._requests.pop(request_id, None)
+        if counts is None:
+            return
+        self.traffic.note_finish(max(counts.num_prompt - counts.num_reused, 0), counts.num_generated)
+        self.call_between_steps(partial(self._engine.remove, request_id))
+
+    def _run(self, deliver: Deliver) -> None:
         """Run queued commands and engine steps for ever. An exception ends the whole process."""
         try:
             while True:
@@ -100,28 +90,28 @@ class EngineThread:
                 while not self._commands.empty() or not self._has_work():
                     command = self._commands.get()
                     command()
-                self._step()
+                self._step(deliver)
         except Exception:
             # Left alive, the replica would fail requests so quickly that its short queue drew all traffic.
             logger.exception("The engine failed. This replica exits, and Serve will replace it.")
             os._exit(1)
 
     def _has_work(self) -> bool:
-        return self._engine.scheduler.depth > 0
+        return self._engine.scheduler.depth > 0 and not self._is_paused
 
-    def _step(self) -> None:
+    def _step(self, deliver: Deliver) -> None:
         with self._watchdog.watching(self._engine.longest_step):
             outputs = self._engine.step()
-        self._loop.call_soon_threadsafe(self._deliver, outputs)
+        if outputs:
+            self._loop.call_soon_threadsafe(self._count_and_deliver, outputs, deliver)
 
-    def _deliver(self, outputs: Mapping[str, EngineOutput]) -> None:
+    def _count_and_deliver(self, outputs: Mapping[str, EngineOutput], deliver: Deliver) -> None:
+        wanted = {}
         for request_id, output in outputs.items():
-            # A request may have been aborted while its step ran.
-            if request_id in self._output_queues:
-                self._output_queues[request_id].put(output)
-
-
-async def _wait(event: asyncio.Event, timeout_s: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await event.wait()
+            counts = self._requests.get(request_id)
+            if counts is None:  # it was aborted while its step ran
+                continue
+            counts.num_reused = output.reused
+            counts.num_generated += len(output.tokens)
+            wanted[request_id] = output
+        deliver(wanted)

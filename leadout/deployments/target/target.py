@@ -3,8 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from multiprocessing import AuthenticationError
 from typing import Any
 
@@ -13,9 +12,9 @@ from ray.serve.handle import DeploymentHandle
 
 from leadout.deployments.broadcast import broadcast
 from leadout.deployments.drafter_choice import choose_drafter, works_ahead
-from leadout.deployments.messages import GenerateRequest, TargetMessage
+from leadout.deployments.listing import replica_metadata
 from leadout.deployments.ranks import Ranks
-from leadout.deployments.replicas import prepare_process, replica_location
+from leadout.deployments.replicas import freeze_heap, listen_for_links, prepare_process, replica_location
 from leadout.deployments.target.ahead_client import SocketAheadClient
 from leadout.deployments.target.draft_client import SocketDraftClient
 from leadout.deployments.target.engine_thread import EngineThread
@@ -27,6 +26,8 @@ from leadout.engine.engine import Engine
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.policy.costs import CostCurve
 from leadout.policy.payoff import RecentStats
+
+_FORECAST_PERIOD_S = 2.0
 
 
 class Target:
@@ -51,21 +52,31 @@ class Target:
         self._engine = Engine.load(resolved, client, self._ranks.load)
 
         self._thread = EngineThread(self._engine, Watchdog(timeouts.hang_grace_s))
-        self._handler = RequestHandler(self._location["replica"], resolved, self._thread, timeouts)
+        self._handler = RequestHandler(resolved, self._thread, timeouts)
         self._handler.forecast = self._engine.forecast()
-        self._thread.start()
+        self._server = listen_for_links(self._handler.accept)
+        self._background_tasks = [
+            asyncio.create_task(self._handler.watch_engine()),
+            asyncio.create_task(self._update_forecast_periodically()),
+        ]
+        freeze_heap()
 
         self._drafter_search: asyncio.Task[None] | None = None
         if drafters:
             self._drafter_search = asyncio.create_task(self._stay_connected(drafters))
 
-    async def generate(
-        self, message: GenerateRequest, ranking: object = None
-    ) -> AsyncIterator[TargetMessage]:
-        """Run one request. `ranking` only served the caller's choice of replica."""
-        async with aclosing(self._handler.generate(message)) as answers:
-            async for answer in answers:
-                yield answer
+    async def __del__(self) -> None:
+        """Let the open requests finish. Serve does not count them, but it waits for this."""
+        if hasattr(self, "_handler"):  # which a replica that failed to start lacks
+            await self._handler.drain()
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        """Publish the address at which Routers connect."""
+        await self._server.starting
+        return replica_metadata(self._server.address)
+
+    async def ping(self) -> None:
+        """Do nothing. A request that has no Target waits in this call, where Serve's autoscaling sees it."""
 
     async def status(self) -> dict[str, Any]:
         """This replica's entry in /status."""
@@ -84,12 +95,6 @@ class Target:
             **recent.figures(),
             "costs": _costs(engine),
         }
-
-    async def record_routing_stats(self) -> dict[str, int]:
-        """Report how many requests each Router has here. Serve passes this on to every Router."""
-        # Serve calls this every few seconds, which is often enough for the forecast too.
-        self._handler.forecast = self._engine.forecast()
-        return dict(self._handler.requests_by_router)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Report the load that Serve passes to the autoscaler."""
@@ -110,8 +115,16 @@ class Target:
         await self._ranks.check_health()
         if self._thread.hung:
             raise RuntimeError("The engine has hung.")
+        for task in self._background_tasks:
+            if task.done():
+                task.result()
         if self._drafter_search and self._drafter_search.done():
             raise RuntimeError("The search for drafters has stopped.") from self._drafter_search.exception()
+
+    async def _update_forecast_periodically(self) -> None:
+        while True:
+            await asyncio.sleep(_FORECAST_PERIOD_S)
+            self._handler.forecast = self._engine.forecast()
 
     async def _stay_connected(self, drafters: DeploymentHandle) -> None:
         """Keep a connection to a Drafter as replicas come and go.

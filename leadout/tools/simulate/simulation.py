@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 from leadout.errors import LeadoutError
-from leadout.policy.routing import LoadTable
 from leadout.tools.simulate.cached_planner import CachedPlanner
 from leadout.tools.simulate.controller import SimulatedServeController
 from leadout.tools.simulate.system import System
@@ -48,7 +47,7 @@ class Simulation:
 
         self._system = system
         self._requests = requests
-        self._load_table = LoadTable()
+        self._num_assigned = 0  # requests that some target has
         self._ids = count()
         mean_reply_tokens = round(fmean(request.reply_tokens for request in requests))
         self._planner_for = cache(partial(CachedPlanner, system, mean_reply_tokens))
@@ -94,16 +93,15 @@ class Simulation:
     def _route(self, request: TraceRequest) -> None:
         """Send a request to the best target, hold it until one starts, or refuse it, as the Router does."""
         capacity = self._system.max_requests_per_target * max(len(self._targets), 1)
-        if len(self._load_table) + len(self._unassigned) >= capacity:
+        if self._num_assigned + len(self._unassigned) >= capacity:
             self.num_refused += 1
         elif not self._targets:
             self._unassigned.append(request)
         else:
-            request_id = str(next(self._ids))
-            load_entry = self._load_table.open(request_id, (), "")
-            load_entry.__enter__()
-            target = self._targets[self._load_table.rank(request_id, self._targets)[0]]
-            target.add(request, load_entry, self.now)
+            # A trace has no text, so no target has more of a prompt cached than another.
+            target = min(self._targets.values(), key=lambda target: target.queue_depth)
+            target.add(request, self.now)
+            self._num_assigned += 1
             self._push_stretch_end(target)
 
     def _end_stretch(self) -> int:
@@ -114,7 +112,7 @@ class Simulation:
         finished = target.advance()
         self._push_stretch_end(target)
         for sequence in finished:
-            sequence.load_entry.__exit__(None, None, None)
+            self._num_assigned -= 1
             request = sequence.request
             self.arrival_times.append(request.time)
             self.first_token_latencies.append(sequence.first_token_time - request.time)

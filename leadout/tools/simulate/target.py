@@ -6,7 +6,6 @@ those steps a request generates its expected number of tokens, which may be frac
 
 import math
 from collections import deque
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 
@@ -28,7 +27,6 @@ class SimulatedSequence:
 
     request: TraceRequest
     decision: Decision
-    load_entry: AbstractContextManager[None]  # in the Router's load table, to be exited when it finishes
     final_length: int  # of its prompt and its whole reply
     prefill_left: int  # prompt tokens
     reply_left: float  # tokens
@@ -70,7 +68,7 @@ class SimulatedTarget:
         self._prefill_chunk = 0  # tokens in each step
         self._num_wanting_drafts = 0
 
-    def add(self, request: TraceRequest, load_entry: AbstractContextManager[None], now: float) -> None:
+    def add(self, request: TraceRequest, now: float) -> None:
         """Queue a request, and cut the stretch short so that it is scheduled after the step in progress."""
         self.queue_depth += 1
         self._traffic.note_arrival()
@@ -78,7 +76,6 @@ class SimulatedTarget:
         sequence = SimulatedSequence(
             request=request,
             decision=self._system.policy.decide(arrival),
-            load_entry=load_entry,
             final_length=request.prompt_tokens + request.reply_tokens,
             prefill_left=request.prompt_tokens,
             reply_left=request.reply_tokens,
