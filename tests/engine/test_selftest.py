@@ -1,10 +1,13 @@
 """The self-test's items pass, and fail when a kernel or the engine is wrong."""
 
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("triton")
 
@@ -16,6 +19,7 @@ from leadout.engine.selftest import (
     logits,
     models,
     plan,
+    precompile,
     sizes,
     speed,
     stateful_kernels,
@@ -25,9 +29,11 @@ from leadout.engine.selftest.configs import REFERENCE_PAIR, TINY_PAIRS, TINY_REF
 from leadout.engine.selftest.device import InterpretedDevice
 from leadout.engine.selftest.kernel_profile import Span
 from leadout.engine.selftest.processes import outcome_of
+from leadout.engine.worker.memory_budget import GpuMemoryBudget
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.gpu import GpuKernels
 from leadout.kernels.gpu.device import Gpu
+from tests.fake_gpu import GB, FakeGpuMemory
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton does not interpret")
 
@@ -143,6 +149,67 @@ def test_the_sanitizer_sees_every_method():
         "medusa",
         "mtp",
     }
+
+
+class ZerosOnTheHost(TorchDispatchMode):
+    """Lets the host read meta tensors, as zeros. Mixing them with the CPU's still raises, as on a GPU."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+            if operator is torch.ops.aten._local_scalar_dense.default:
+                return 0
+            if operator is torch.ops.aten.equal.default:
+                return args[1].is_meta
+            if operator is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+                return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        return operator(*args, **kwargs)
+
+
+@pytest.fixture
+def meta_gpu(monkeypatch):
+    """A device with a GPU's sizes, whose launches only check that every tensor is on it."""
+
+    def launch(*arguments, **options):
+        assert all(
+            leaf.is_meta for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)
+        )
+
+    monkeypatch.setattr(precompile._CompilingGpu, "launch", lambda *_: launch)
+    monkeypatch.setattr(precompile.driver, "set_active", lambda _: None)
+    device = precompile.MetaDevice(InterpretedDevice.gpu)
+    with device.in_use(), ZerosOnTheHost():
+        yield device
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["bandwidth", "graph node", "wait", "repeated split-k", "repeated delta", "large cache", "long contexts"],
+)
+def test_an_item_keeps_its_tensors_on_the_device_at_real_sizes(meta_gpu, name):
+    assert outcome_of(partial(plan._ENTRIES[name].run, meta_gpu)).traceback == ""
+
+
+@pytest.mark.slow
+def test_the_sweep_covers_the_reference_pair_s_matmuls_at_real_sizes(meta_gpu, monkeypatch):
+    weights = sweep._weights(meta_gpu, generates=False)
+    monkeypatch.setattr(sweep, "_weights", lambda *_, **__: weights)
+    meta_gpu.sizes = sizes.FULL._replace(decode_sweep_tokens=(16,), sweep_bytes=1)
+    rows = sweep.sweep_matmuls(False, meta_gpu).figures["rows"]
+    shapes = {tuple(row["shape"].values())[:3] for row in rows}
+    assert {
+        (2 * 17408, 5120, "float8_e4m3fn"),
+        (5120, 17408, "float8_e4m3fn"),
+        (248320, 5120, "bfloat16"),
+    } < shapes
+    assert all(len(row["tiles"]) > 3 and len(row["split_k_s"]) == 4 for row in rows)
+
+
+def test_an_h100_has_a_state_slot_for_each_timed_stream():
+    with models.resolved_pair(REFERENCE_PAIR, enable_prefix_caching=False, **sizes.FULL.settings) as resolved:
+        size = GpuMemoryBudget(resolved, resolved.target, FakeGpuMemory(total=80 * GB)).estimate()
+    assert size.state_slots >= max(sizes.FULL.streams)
 
 
 class CpuAsGpuKernels(CpuKernels):

@@ -29,7 +29,7 @@ def measure_kernels(device: Device) -> Finding:
     sizes = device.sizes
     engine, _ = load_engine(device, sizes.pair, **sizes.settings)
     warm_up(device, engine)
-    request = make_request(engine, 0, sizes.prompt_length, sizes.check_reply_length, sampled=True)
+    request = make_request(engine, 0, sizes.prompt_length, sizes.reply_length, sampled=True)
     plain = Traffic(engine, [request])
     figures = {"plain": _profile(device, plain)}
     with scripted_acceptance(engine, [request], plain.replies, sizes.tokens_per_step):
@@ -77,7 +77,8 @@ def summarize(spans: Sequence[Span], num_steps: int) -> dict[str, Any]:
 def _profile(device: Device, traffic: Traffic) -> dict[str, Any]:
     traffic.prefill()
     with profile(activities=[device.profiler_activity], acc_events=True) as profiler:
-        interval = traffic.decode()
+        # The reply goes on afterwards, so each of these steps launches one, and leaving waits for the last.
+        interval = traffic.decode(device.sizes.profiled_steps)
     traffic.finish()
     spans = [
         Span(event.time_range.start / 1e6, event.time_range.end / 1e6, event.name[:_MAX_NAME_LENGTH])

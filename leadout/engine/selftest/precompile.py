@@ -8,8 +8,8 @@ import hashlib
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,13 +45,16 @@ _WARP_SIZE = 32
 class _CompilingGpu(Gpu):
     """A GPU on which a launch only compiles."""
 
+    errors: list[Exception] = field(default_factory=list)
+
     def launch(self, kernel: Any, *grid: int) -> Callable[..., Any]:
         return partial(self._compile, kernel, grid)
 
     def _compile(self, kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
-        # A kernel that does not compile is for the item that launches it to report.
-        with suppress(triton.TritonError, RuntimeError):
+        try:
             kernel.run(*arguments, grid=grid, warmup=True, **(self.OPTIONS | options))
+        except (triton.TritonError, RuntimeError) as error:
+            self.errors.append(RuntimeError(f"{kernel.fn.__name__} does not compile with {options}: {error}"))
 
 
 class _MetaStream(Stream):
@@ -94,9 +97,10 @@ class _EmptyGpuMemory:
         return 0
 
 
-class _MetaDevice(Device):
+class MetaDevice(Device):
     """A GPU's properties, with no GPU behind them. It always has the real sizes."""
 
+    gpu: _CompilingGpu
     sizes = sizes.FULL
 
     def __init__(self, gpu: Gpu) -> None:
@@ -177,13 +181,13 @@ def _compile_unclaimed(
     torch.set_num_threads(1)
     claims = _Claims(folder, device_class.sizes.max_binaries)
     triton.knobs.runtime.jit_cache_hook = claims.should_skip
-    device = _MetaDevice(device_class().gpu)
-    errors = []
+    device = MetaDevice(device_class().gpu)
+    errors = device.gpu.errors  # none is raised until the end, since the rest is still worth compiling
     with device.in_use():
         for launches in all_launches:
             try:
                 launches(device)
-            except Exception as error:  # the others are still worth compiling
+            except Exception as error:
                 errors.append(error)
     if errors:
         raise errors[0]

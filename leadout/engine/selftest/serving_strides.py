@@ -24,6 +24,14 @@ _OUTPUTS_CHECKED = 200  # of a matmul
 _REPLY_LENGTH = 3
 
 
+class _ZeroingKernels(GpuKernels):
+    """Clears its KV caches, so that a whole one can be compared."""
+
+    def allocate_pages(self, num_pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
+        pages = super().allocate_pages(num_pages, kv_heads, head_size, dtype)
+        return KVPages(pages.keys.zero_(), pages.values.zero_())
+
+
 class _Checker:
     """Runs the reference beside a back end's first call with each set of shapes and strides."""
 
@@ -100,7 +108,7 @@ class _Checker:
 def check_serving_strides(device: Device) -> Finding:
     """Check every call of the reference pair's kernels in prefill, decoding, drafting and verification."""
     sizes = device.sizes
-    kernels = GpuKernels(device.gpu, device.dtype)
+    kernels = _ZeroingKernels(device.gpu, device.dtype)
     stream = device.new_stream_without_graphs()  # a comparison cannot be captured
     engine, _ = load_engine(device, sizes.shallow_pair, kernels, stream, timed=False, **sizes.check_settings)
     checker = _Checker(device, kernels)

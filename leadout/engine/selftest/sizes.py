@@ -31,6 +31,7 @@ class Sizes(NamedTuple):
     prompt_length: int
     reply_length: int
     tokens_per_step: int  # that scripted acceptance gives
+    profiled_steps: int
     prefill_lengths: tuple[int, ...]
     check_prompt_length: int
     check_reply_length: int
@@ -62,6 +63,7 @@ FULL = Sizes(
     prompt_length=256,
     reply_length=256,
     tokens_per_step=6,
+    profiled_steps=20,
     prefill_lengths=(1024, 8192, 32000),
     check_prompt_length=1100,
     check_reply_length=48,
@@ -93,13 +95,14 @@ SMALL = Sizes(
     prompt_length=2,
     reply_length=4,
     tokens_per_step=2,
+    profiled_steps=1,
     prefill_lengths=(4,),
     check_prompt_length=9,
     check_reply_length=4,
     sanitizer_prompt_length=2,
     sanitizer_reply_length=3,
     decode_sweep_tokens=(1,),
-    prefill_sweep_tokens=(17,),
+    prefill_sweep_tokens=(20,),
     attention_queries=(1,),
     sweep_bytes=1,
     max_candidates=2,

@@ -23,6 +23,7 @@ _MAX_COPIES = 64
 _MIN_GAIN = 0.02  # over the default tile. Less may be noise.
 _SPLITS = (1, 2, 4, 8)
 _MAX_TOKENS_FOR_SPLITS = 128  # beyond which one program runs all the splits anyway
+_CUBLAS_TOKEN_ALIGNMENT = 4  # it reads the scales of so many tokens at once
 _MAX_ERROR_LENGTH = 200
 
 
@@ -67,10 +68,12 @@ class _Matmul:
         with patch.object(matmul, "_choose_split_k", lambda *_: split_k):
             return self.seconds(self.tiles[0])
 
-    def cublas_seconds(self) -> float:
+    def cublas_seconds(self) -> float | None:
         """Time `torch._scaled_mm`, or `torch.mm` for a weight with no scales."""
         x = self._x
         data, scales = (x.data, x.scales) if isinstance(x, QuantizedActivations) else (x, None)
+        if scales is not None and self._num_tokens % _CUBLAS_TOKEN_ALIGNMENT:
+            return None
         total_s = self._device.seconds(
             lambda: [cublas.multiply(data, scales, weight) for weight in self._copies]
         )
@@ -161,7 +164,7 @@ def _sweep(case: _Matmul) -> dict[str, Any]:
     cublas_s = None
     try:
         cublas_s = case.cublas_seconds()
-    except RuntimeError as error:  # it takes only some shapes, on some GPUs
+    except (RuntimeError, ValueError) as error:  # it takes only some shapes, on some GPUs
         errors["cublas"] = str(error)[:_MAX_ERROR_LENGTH]
     return {
         "default_s": times[default],

@@ -1,5 +1,6 @@
 """Made-up requests, a way to step an engine through them, and a script that makes a dummy drafter right."""
 
+import math
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -53,12 +54,14 @@ class Traffic:
         while not all(self.replies.values()):
             self._step()
 
-    def decode(self) -> Interval:
+    def decode(self, max_steps: float = math.inf) -> Interval:
         """Step until a request ends. After `prefill`, every one of these steps decodes every request."""
+        if self._num_finished:
+            raise AssertionError(f"the cache cannot hold {len(self.replies)} requests at once")
         steps = 0
         tokens = 0
         started_at = time.perf_counter()
-        while not self._num_finished:
+        while not self._num_finished and steps < max_steps:
             tokens += self._step()
             steps += 1
         return Interval(steps, tokens, time.perf_counter() - started_at)
