@@ -24,6 +24,7 @@ from leadout.deployments.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.policy import cost_profile
 from leadout.policy.costs import CostCurve
 from leadout.policy.payoff import RecentStats
 
@@ -167,14 +168,8 @@ class Target:
 def _costs(engine: Engine) -> dict[str, Any]:
     """The engine's measured costs and acceptance rates, as /status shows them."""
     speculator = engine.speculator
-    verify = engine.costs
-    draft = speculator.drafter_costs if speculator else CostCurve.free()
-    return {
-        "verify": verify.points(),
-        "draft": draft.points(),
-        "verify_per_attended": verify.per_attended * verify.level,
-        "draft_per_attended": draft.per_attended * draft.level,
-        "draft_block_rows": draft.block_rows,
-        "draft_delay": speculator.stats.delay.seconds if speculator else 0.0,
-        "acceptance": speculator.planner.typical_acceptance() if speculator else [],
-    }
+    if speculator is None:
+        return cost_profile.measured_fields(engine.costs, CostCurve.free(), 0.0, [])
+    acceptance = speculator.planner.typical_acceptance()
+    delay_s = speculator.stats.delay.seconds
+    return cost_profile.measured_fields(engine.costs, speculator.drafter_costs, delay_s, acceptance)
