@@ -9,6 +9,7 @@ from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.engine import Engine
 from leadout.engine.input_processor import InputProcessor
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker import executor
 from leadout.policy.admission import Decision
 from tests.engine.test_graphs import Recorder, graphed
 from tests.passes import TOKENS, ranks
@@ -48,11 +49,16 @@ def replies(resolved, engine, block_size):
     return [*results.values()]
 
 
-def test_in_graphs(target, drafter):
-    resolved, kernels = resolve(target, drafter), Recorder()
+@pytest.mark.parametrize("chunk_size", [4, 16])
+def test_in_graphs(target, drafter, chunk_size, monkeypatch):
+    resolved = resolve(target, drafter)
+    expected = replies(resolved, Engine.load(resolved), 0)
+    monkeypatch.setattr(executor, "_MAX_LOGITS", 257 * chunk_size)
+    monkeypatch.setattr(executor, "_ROW_ALIGNMENT", 1)
+    kernels = Recorder()
     engine = Engine.load(resolved, load=lambda *model: graphed(*model, kernels))
     kernels.replays = 0
-    assert replies(resolved, engine, 3) == replies(resolved, Engine.load(resolved), 0)
+    assert replies(resolved, engine, 3) == expected
     assert kernels.replays > 5
 
 

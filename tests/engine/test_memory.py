@@ -102,7 +102,7 @@ def test_the_cache_takes_what_the_weights_and_the_largest_pass_leave(resolve):
 
 @pytest.fixture(scope="module")
 def pair(resolve):
-    return resolve("8B", "shared", max_model_len=2048, max_num_seqs=4096)
+    return resolve("8B", "shared", max_model_len=2048, max_num_seqs=4096, max_num_batched_tokens=16)
 
 
 @given(

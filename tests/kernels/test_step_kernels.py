@@ -5,17 +5,25 @@ import random
 import pytest
 import torch
 
+from leadout.engine import input_processor, sampling_params
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.kv_cache.pages import UNBOUNDED
 from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT
+from leadout.engine.request import LogitsOptions
 from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
+from leadout.engine.worker.penalty_state import (
+    MAX_BANNED_TOKENS,
+    MAX_BIASES,
+    allocate_penalty_state,
+    upload_penalty_state,
+)
 from leadout.engine.worker.stream import Stream
 from leadout.kernels.cpu.step import CpuStepKernels
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.step import GpuStepKernels
 from leadout.kernels.reference_step import ReferenceStepKernels
-from leadout.kernels.step import InputFormat, SequenceState
+from leadout.kernels.step import InputFormat, PenaltyState, SequenceState
 
 CPU = torch.device("cpu")
 GPU = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else Gpu(CPU, 90, 227 << 10, 4)
@@ -146,3 +154,80 @@ def test_the_match_with_the_context(name, tokens, start, length):
     state = state_of([tokens], device)
     kernels.match_context(state, torch.tensor([[0, 0, 0, 0, 0, 0, 1]], device=device), 2, 3)
     assert (state.match_starts[0], state.match_lengths[0]) == (start, length)
+
+
+def penalised_logits(name, seed, vocab_size=11, longest=40):
+    """Apply random options to random logits. Two tokens lie beyond the vocabulary."""
+    kernels, device = BACK_ENDS[name]
+    chance = random.Random(seed)
+    tokens = range(vocab_size + 2)
+    texts = [chance.choices(tokens[-5:], k=chance.randint(8, longest)) for _ in range(3)]
+    state = state_of(texts, device, num_draft_tokens=2)
+    stream = Stream(CPU)
+    penalties = allocate_penalty_state(stream, len(texts))
+    for row, text in enumerate(texts):
+        words = [
+            (*text[end - size : end], chance.choice(tokens)) for size in range(4) for end in (5, len(text))
+        ]
+        options = LogitsOptions(
+            prompt_length=chance.randint(1, 5),
+            bias={token: chance.uniform(-9, 9) for token in chance.sample(tokens, len(tokens) // 3)},
+            repetition=chance.choice([1.0, 0.7, 1.3]),
+            frequency=chance.choice([0.0, 0.3]),
+            presence=chance.choice([0.0, -1.1]),
+            min_p=0.0,
+            min_tokens=chance.choice([0, 4, 99]),
+            end_tokens=frozenset(chance.sample(tokens, 2)),
+            bad_words=tuple(chance.sample(words, chance.choice([0, 4]))),
+        )
+        upload_penalty_state(stream, penalties, row, options)
+
+    samples = [
+        (row, position) for row, text in enumerate(texts) for position in (0, 5, len(text), len(text) + 1)
+    ]
+    rows, positions = torch.tensor([*samples, (-1, 7)], device=device).T.contiguous()
+    logits = torch.randn(len(rows), vocab_size, generator=torch.Generator().manual_seed(seed)).to(device)
+    on_device = PenaltyState(*(tensor.to(device) for tensor in penalties))
+    kernels.apply_penalties(state, on_device, rows, positions, logits)
+    return logits.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds"), [("cpu", 20), ("gpu", 1), pytest.param("gpu", 5, marks=pytest.mark.slow)]
+)
+def test_penalties_equal_the_references_bit_for_bit(name, seeds):
+    for seed in range(seeds):
+        assert penalised_logits(name, seed) == penalised_logits("reference", seed), seed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cpu", "gpu"])
+def test_penalties_on_lists_longer_than_a_program_reads_at_once(name):
+    assert penalised_logits(name, 1, 5000, 20_000) == penalised_logits("reference", 1, 5000, 20_000)
+
+
+def test_the_penalty_state_holds_the_most_that_a_request_may_list():
+    assert sampling_params._MAX_LISTED_TOKENS <= MAX_BIASES
+    assert (
+        sampling_params._MAX_LISTED_TOKENS + input_processor._MAX_BAD_WORD_TOKENS + 1000 <= MAX_BANNED_TOKENS
+    )
+
+
+@every_back_end
+def test_a_run_of_zeros_is_padding(name):
+    """It names row 0, which may be empty or have a run of its own."""
+    kernels, device = BACK_ENDS[name]
+    state = state_of([[1, 2, 5], [3, 3, 3]], device, num_draft_tokens=1)
+    state.num_verified[0] = 2
+    runs = torch.zeros(2, 7, dtype=torch.int64, device=device)
+    inputs = PassBuffers.allocate(PassShape(4, 2, 4, 1), [], device).inputs
+    sampled = torch.ones(4, dtype=torch.int64, device=device)
+    for num_tokens in 2, 0:
+        state.num_tokens[0] = num_tokens
+        before = [tensor.tolist() for tensor in state]
+        kernels.prepare_inputs(state, runs, InputFormat(10, mask_token=4), inputs)
+        kernels.append_drafts(state, runs, inputs, sampled, sampled / 2)
+        kernels.accept(state, runs, inputs, sampled)
+        kernels.match_context(state, runs, 1, 2)
+        assert not inputs.starts.any()
+        assert [tensor.tolist() for tensor in state] == before

@@ -21,6 +21,7 @@ from leadout.engine.spec.model_proposer import ModelProposer
 from leadout.engine.spec.proposer import Proposer
 from leadout.engine.spec.remote import DraftClient, RemoteProposer
 from leadout.engine.spec.standalone import StandaloneDrafter
+from leadout.engine.worker.buckets import buckets_up_to
 from leadout.engine.worker.drafter_weights import drafter_weights, head_for_drafter, load_drafter
 from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.memory_plan import pass_capacity
@@ -114,7 +115,10 @@ def _projecting_buffer(resolved: ResolvedConfig, kernels: Kernels, batch: InputB
         checkpoint.config, drafter_weights(checkpoint, kernels, TensorParallelGroup())
     )
     aux_width = len(resolved.aux_layers) * resolved.target.config.hidden_size
-    width = projection(torch.zeros(1, aux_width, device=kernels.device)).shape[1]  # this also warms it up
+    # A GPU compiles another matmul for each size of tile, which must not wait for a request.
+    most_tokens = 1 if kernels.device.type == "cpu" else pass_capacity(resolved, resolved.target).tokens
+    for num_tokens in buckets_up_to(most_tokens):
+        width = projection(torch.zeros(num_tokens, aux_width, device=kernels.device)).shape[1]
     return HiddenStateBuffer(
         batch, network.hidden_state_window, resolved.settings.largest_block, width, projection
     )

@@ -3,7 +3,6 @@
 It is safe as a default, because no drafter can change a reply.
 """
 
-import math
 from dataclasses import replace
 from typing import Any, cast
 
@@ -11,14 +10,10 @@ from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import EngineSettings
-from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.interface import Float8Kernels, Kernels, Matrix
-from leadout.loader.inventory import WeightInventory
 from leadout.loader.quantization.integer import bits_for_weight
-from leadout.loader.weights import Rows, Weights, row_shards
+from leadout.loader.weights import Rows, Weights
 from leadout.models.interface import Model
-
-_SCALE_BYTES = 4
 
 
 class _Float8Weights:
@@ -33,24 +28,7 @@ class _Float8Weights:
 
     def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
         matrix = self._weights.matrix(rows, inputs)
-        return _in_float8(self._float8_kernels, matrix) if _may_quantize(rows) else matrix
-
-
-class Float8Inventory(WeightInventory):
-    """Sizes a drafter whose dense float matrices will be quantized to FP8."""
-
-    def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
-        bytes_before = self.bytes
-        placeholder = super().matrix(rows, inputs)
-        outputs = sum(shard.size for _, shard in row_shards(rows))
-        is_float = self.bytes - bytes_before == outputs * inputs.size * self.dtype.itemsize
-        if is_float and _may_quantize(rows):
-            self.bytes = bytes_before + float8_bytes(outputs, inputs.size)
-        return placeholder
-
-    def experts(self, rows_by_expert: Any, inputs: Shard) -> Matrix:
-        placeholders = [WeightInventory.matrix(self, rows, inputs) for rows in rows_by_expert]
-        return placeholders[0]
+        return _in_float8(self._float8_kernels, matrix) if may_quantize(rows) else matrix
 
 
 def drafts_in_float8(settings: EngineSettings, has_float8: bool) -> bool:
@@ -80,10 +58,9 @@ def head_for_drafter(settings: EngineSettings, kernels: Kernels, head: Matrix) -
     return _in_float8(float8_kernels, head) if float8_kernels else head
 
 
-def float8_bytes(outputs: int, inputs: int) -> int:
-    """The memory that a matrix takes in FP8, with a scale for each square block."""
-    num_blocks = math.ceil(outputs / SCALE_BLOCK) * math.ceil(inputs / SCALE_BLOCK)
-    return outputs * inputs + num_blocks * _SCALE_BYTES
+def may_quantize(rows: Rows) -> bool:
+    """Whether a weight is one that quantization takes. Small and sensitive ones, such as routers, are not."""
+    return bits_for_weight(next(iter(rows)), 8) > 0
 
 
 def _quantizing(settings: EngineSettings, weights: Weights) -> Weights:
@@ -100,8 +77,3 @@ def _float8_kernels(settings: EngineSettings, kernels: Kernels) -> Float8Kernels
 def _in_float8(kernels: Float8Kernels, matrix: Matrix) -> Matrix:
     """Quantize a matrix, unless it is stored quantized."""
     return kernels.quantize_float8(matrix) if matrix.scales is None else matrix
-
-
-def _may_quantize(rows: Rows) -> bool:
-    """Whether a weight is one that quantization takes. Small and sensitive ones, such as routers, are not."""
-    return bits_for_weight(next(iter(rows)), 8) > 0

@@ -18,7 +18,7 @@ from leadout.kernels.step import PassInputs
 from leadout.models.interface import Inputs, LayerCache, Model
 
 _RECENT_SHAPES = 8  # whose input buffers are kept, since decoding repeats a few
-_MAX_LOGITS = 1 << 25  # computed at once for a logits processor, which may score a whole prompt
+_MAX_LOGITS = 1 << 24  # computed at once for a logits processor, which may score a whole prompt
 _ROW_ALIGNMENT = 16  # of such a chunk, so that Triton sees no pointer that is less aligned than usual
 
 

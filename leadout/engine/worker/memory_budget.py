@@ -20,7 +20,7 @@ _PROCESS_BYTES = 2 << 30
 _NON_TORCH_BYTES = 1 << 30
 # The same for the two NCCL communicators of a model with several ranks.
 _NCCL_BYTES = 1 << 30
-# How far the profile run's peak on a GPU, counted twice, may exceed WORKING_BYTES.
+# How far the profile run's peak on a GPU, counted twice, may exceed the plan's estimate.
 _UNPROFILED_BYTES = 3 << 29
 # A Drafter actor caches for at most this many targets. It keeps a tiny one from listing millions of pages.
 _MAX_TARGETS_PER_DRAFTER = 16
@@ -81,6 +81,12 @@ class GpuMemoryBudget:
         own_index = next(index for index, model in enumerate(colocated) if model is checkpoint)
         self.own_spec = self._models[own_index]
         self._own_fixed_bytes = fixed_bytes[own_index]
+        # CUDA graphs keep a pool of activations of their own, beside those of passes that run eagerly.
+        self._activation_copies = 1 if settings.enforce_eager else 2
+        working_bytes = [
+            max(self._activation_copies * plan.activation_bytes, WORKING_BYTES) for plan in plans
+        ]
+        self._own_working_bytes = working_bytes[own_index]
         # `model` serves only to name the models in a refusal.
         self._settings = replace(settings, model=" with ".join(model.source.name for model in colocated))
         if not any(model is target for model in colocated):
@@ -92,7 +98,7 @@ class GpuMemoryBudget:
         if _serves_several_targets(resolved, checkpoint) and not self._settings.kv_cache_memory_bytes:
             self._desired = _for_several_targets(self._desired)
         self._usable_bytes = int(gpu.total * settings.gpu_memory_utilization)
-        self._overhead_bytes = sum(fixed_bytes) + len(colocated) * WORKING_BYTES
+        self._overhead_bytes = sum(fixed_bytes) + sum(working_bytes)
         self._held_before_loading = gpu.held()
 
     def estimate(self) -> CacheSize:
@@ -110,10 +116,7 @@ class GpuMemoryBudget:
         weight_bytes = self._gpu.held() - self._held_before_loading
         loaded = self.own_spec._replace(weight_bytes=weight_bytes)
 
-        activation_bytes = self._gpu.peak(profile_run)
-        if not self._settings.enforce_eager:
-            # CUDA graphs keep a pool of activations of their own, beside those of passes that run eagerly.
-            activation_bytes *= 2
+        activation_bytes = self._activation_copies * self._gpu.peak(profile_run)
         working_bytes = activation_bytes + self._own_fixed_bytes
 
         obtainable_bytes = weight_bytes + self._gpu.free()
@@ -130,7 +133,7 @@ class GpuMemoryBudget:
         all_cache_bytes = self._usable_bytes - all_weight_bytes - self._overhead_bytes
         size = layout.divide(self._models, all_cache_bytes, layout.max_size)
         cache_bytes = all_cache_bytes * layout.bytes([own], size) // max(layout.bytes(self._models, size), 1)
-        return own.weight_bytes + self._own_fixed_bytes + WORKING_BYTES + cache_bytes
+        return own.weight_bytes + self._own_fixed_bytes + self._own_working_bytes + cache_bytes
 
     @property
     def _hint(self) -> str:

@@ -1,4 +1,4 @@
-"""Works out, before anything loads, what one model will hold on a GPU apart from its cache and activations.
+"""Works out, before anything loads, what one model will hold on a GPU apart from its cache.
 
 It builds the engine's own objects on tensors that have no memory, and adds up their sizes.
 """
@@ -12,26 +12,31 @@ from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.kv_cache.spec import layer_kind
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.drafter_weights import Float8Inventory, drafts_in_float8, float8_bytes
+from leadout.engine.worker.drafter_weights import drafts_in_float8
+from leadout.engine.worker.executor import logits_chunk_size
+from leadout.engine.worker.gpu_inventory import GpuInventory, float8_bytes
 from leadout.engine.worker.graph_buffers import GraphBuffers
 from leadout.engine.worker.input_batch import InputBatch, ring_size_for
 from leadout.engine.worker.page_tables import DevicePageTables
 from leadout.engine.worker.pass_buffers import PassShape
 from leadout.engine.worker.stream import Stream
-from leadout.loader.inventory import WeightInventory
 from leadout.models.drafters.network import DraftNetwork, TargetEmbeddings
 from leadout.models.interface import Model
 
 _FLOAT_BYTES = 4
-# Medusa has no profile run. Its logits exist by head and stacked, both in a graph and outside one.
-_MEDUSA_LOGITS_COPIES = 4
+_MEDUSA_LOGITS_COPIES = 2  # by head, and stacked
+_PROCESSED_LOGITS_COPIES = 5  # of one chunk, while it is masked and its logprobs are computed
+_HIDDEN_STATE_COPIES = 4  # that a layer has at once
 
 
 class MemoryPlan(NamedTuple):
-    """The bytes that one rank of a model holds for as long as it runs."""
+    """The bytes that one rank of a model needs."""
 
     weight_bytes: int  # what loading it takes: weights, RoPE tables, and any copy of the target's head
     buffer_bytes: int  # what is allocated after its cache has been sized
+    activation_bytes: (
+        int  # an estimate of its largest pass, which serves until the profile run has measured it
+    )
 
 
 class _SizingStream(Stream):
@@ -77,7 +82,8 @@ def _plan_target(resolved: ResolvedConfig, drafter_in_float8: bool) -> MemoryPla
     if resolved.drafter and resolved.draft_network:
         network, _ = _build_empty(resolved.drafter, drafter_in_float8)
         buffer_bytes += _projection_bytes(resolved, drafter_in_float8) + _ring_bytes(resolved, network)
-    return MemoryPlan(weight_bytes, buffer_bytes)
+    activation_bytes = _activation_bytes(resolved, target, capacity, len(resolved.aux_layers))
+    return MemoryPlan(weight_bytes, buffer_bytes, activation_bytes)
 
 
 def _plan_drafter(resolved: ResolvedConfig, drafter: Checkpoint, in_float8: bool) -> MemoryPlan:
@@ -90,7 +96,7 @@ def _plan_drafter(resolved: ResolvedConfig, drafter: Checkpoint, in_float8: bool
         weight_bytes += _target_embedding_bytes(resolved, network, in_float8)
     if draft_style == "heads":
         logits = capacity.sequences * resolved.settings.largest_block * resolved.limits.vocabulary
-        return MemoryPlan(weight_bytes, _MEDUSA_LOGITS_COPIES * logits * _FLOAT_BYTES)
+        return MemoryPlan(weight_bytes, 0, _MEDUSA_LOGITS_COPIES * logits * _FLOAT_BYTES)
 
     kinds = _kinds(model)
     if draft_style == "kv_sharing":
@@ -103,12 +109,28 @@ def _plan_drafter(resolved: ResolvedConfig, drafter: Checkpoint, in_float8: bool
     if _runs_in_actor(resolved):
         buffer_bytes += _input_batch_bytes(resolved)
         buffer_bytes += _ring_bytes(resolved, model) if network else 0
-    return MemoryPlan(weight_bytes, buffer_bytes)
+    activation_bytes = _activation_bytes(resolved, drafter, capacity, len(model.aux_layers))
+    return MemoryPlan(weight_bytes, buffer_bytes, activation_bytes)
+
+
+def _activation_bytes(
+    resolved: ResolvedConfig, checkpoint: Checkpoint, capacity: PassShape, num_aux_layers: int
+) -> int:
+    """Estimate the peak of a model's largest pass: its hidden states, beside a layer's work or the logits."""
+    config = checkpoint.config
+    # The residual and the final states, and the aux hidden states both by layer and concatenated.
+    kept = capacity.tokens * (2 + 2 * num_aux_layers) * config.hidden_size
+    mlp_width = (getattr(config, "intermediate_size", None) or 4 * config.hidden_size) // checkpoint.ranks
+    in_layer = capacity.tokens * (_HIDDEN_STATE_COPIES * config.hidden_size + 2 * mlp_width)
+    vocab_size = resolved.limits.vocabulary
+    processed_rows = _PROCESSED_LOGITS_COPIES * min(logits_chunk_size(vocab_size), capacity.tokens)
+    logits = max(capacity.samples, processed_rows) * vocab_size
+    return (kept + max(in_layer, logits)) * _FLOAT_BYTES
 
 
 def _build_empty(checkpoint: Checkpoint, in_float8: bool) -> tuple[Model, int]:
     """Build a model's first rank, which is its largest, on empty weights. Returns it, and its bytes."""
-    inventory = _inventory(checkpoint, in_float8, TensorParallelGroup(0, checkpoint.ranks))
+    inventory = GpuInventory(checkpoint, TensorParallelGroup(0, checkpoint.ranks), in_float8)
     model = checkpoint.build(checkpoint.config, inventory, 1)
     # A family has one RoPE table, or one for each type of layer. transformers' own classes have none.
     tables: Any = getattr(model, "cos_sin_cache", {})
@@ -116,14 +138,9 @@ def _build_empty(checkpoint: Checkpoint, in_float8: bool) -> tuple[Model, int]:
     return model, inventory.bytes + checkpoint.max_model_len * sum(widths) * _FLOAT_BYTES
 
 
-def _inventory(checkpoint: Checkpoint, in_float8: bool, group: TensorParallelGroup) -> WeightInventory:
-    inventory_class = Float8Inventory if in_float8 else WeightInventory
-    return inventory_class(checkpoint.dtype, checkpoint.quant_layout, group)
-
-
 def _projection_bytes(resolved: ResolvedConfig, in_float8: bool) -> int:
     assert resolved.drafter is not None and resolved.draft_network is not None
-    inventory = _inventory(resolved.drafter, in_float8, TensorParallelGroup())
+    inventory = GpuInventory(resolved.drafter, TensorParallelGroup(), in_float8)
     resolved.draft_network.projection_class(resolved.drafter.config, inventory)
     return inventory.bytes
 
@@ -134,7 +151,7 @@ def _target_embedding_bytes(resolved: ResolvedConfig, network: type[DraftNetwork
     if network.draft_style == "heads":
         return 0
     if target.ranks > 1 or _runs_in_actor(resolved):
-        inventory = _inventory(target, in_float8, TensorParallelGroup())
+        inventory = GpuInventory(target, TensorParallelGroup(), in_float8)
         TargetEmbeddings.load(inventory, target.config, network.uses_target_head)
         return inventory.bytes
     if in_float8 and network.uses_target_head:

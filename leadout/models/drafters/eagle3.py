@@ -179,6 +179,8 @@ def _load_target_token_ids(weights: Weights, config: Any) -> Tensor:
     """The target's token id for each row of the LM head, [draft_vocab_size]. `d2t` holds the differences."""
     offsets = weights.tensor("d2t", (config.draft_vocab_size,), torch.int64)
     token_ids = offsets + torch.arange(len(offsets), device=offsets.device)
+    if token_ids.is_meta:  # it has no values to check
+        return token_ids
     if token_ids.min() < 0 or token_ids.max() >= config.vocab_size:
         raise StartupError(f"The drafter's d2t leads outside the target's {config.vocab_size} tokens.")
     return token_ids
