@@ -60,11 +60,11 @@ def serve(
     if num_gpus == 0:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     prepare_environment(embedded=not address)
-    config = source.load(host, port)
+    system = source.load(host, port)
 
     from leadout.cluster.foreground import serve_in_foreground
 
-    serve_in_foreground(config, address, num_gpus, api_keys.source)
+    serve_in_foreground(system, address, num_gpus, api_keys.source)
 
 
 @app.command(cls=VllmStyleCommand)
@@ -108,12 +108,31 @@ def apply(
     """Update a running system, saying first what will restart. On an empty cluster, start it."""
     api_keys = GivenKeys.from_command_line(api_key, api_key_file)
     prepare_environment(embedded=address is None)
-    config = source.load(port=port)
+    system = source.load(port=port)
 
     from leadout.cluster.apply import ApplyCommand
 
     command = ApplyCommand(address, api_keys, lambda: yes or _confirm(), dry_run, wait)
-    command.run(config)
+    command.run(system)
+
+
+@app.command()
+def stop(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="The applications to remove. By default all of leadout's.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray cluster, rather than `leadout serve`'s own.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port of the `leadout serve`.")] = 8000,
+    wait: Annotated[bool, typer.Option(help="Wait until the running replies have drained.")] = True,
+) -> None:
+    """Drain and remove leadout's applications. Any others, and the cluster itself, keep running."""
+    prepare_environment(embedded=address is None)
+
+    from leadout.cluster.stop import stop_models
+
+    stop_models(names or [], address, port, wait)
 
 
 @app.command()

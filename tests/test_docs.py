@@ -23,7 +23,7 @@ from leadout.api.protocols.responses.responses_body import ResponsesBody
 from leadout.api.protocols.tokenization import TokenizeBody
 from leadout.cli import app
 from leadout.cluster.flags import ConfigSource, engine_flag_types
-from leadout.config import Config, RouterSettings
+from leadout.config import Config, RouterSettings, SystemConfig
 from leadout.config.schema import IMPORT_PATH
 from leadout.config.settings import ARGS, Recording
 from leadout.engine.config import SpeculativeSettings
@@ -189,7 +189,8 @@ def test_a_config_is_valid(page, item, tmp_path):
     whole = whole_config(part)
     file = tmp_path / "config.yaml"
     file.write_text(item if whole is part else yaml.safe_dump(whole))
-    assert Config.load(file).settings.model in (*item.split(), "target")
+    for config in SystemConfig.load(file).models:
+        assert config.settings.model in (*item.split(), "target")
 
 
 def with_tiny_models(code, target, drafter):

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 _TOP_LEVEL_FIELDS = ("version", "keys")
 _KEY_FIELDS = ("name", "key", "priority", "max_concurrent_requests", "cache_group")
 _MAX_NAME_LENGTH = 64
-_MAX_PRIORITY = 1000
+_MAX_PRIORITY = 8  # each level doubles a share, and the scheduler tells no more of them apart
 
 
 def parse_key_file(content: bytes, origin: str) -> dict[str, ApiKey]:
@@ -28,7 +28,7 @@ def parse_key_file(content: bytes, origin: str) -> dict[str, ApiKey]:
         raise StartupError(f"{origin}, line {mistake.line}: {mistake}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = "Indent with spaces, and put quotes around a key that starts with punctuation."
+        advice = "Use only plain spaces, and put quotes around a key that starts with punctuation."
         raise StartupError(f"{origin}, line {line}: this is not valid YAML. {advice}") from None
     except (yaml.YAMLError, RecursionError):
         raise StartupError(f"{origin} is not YAML in UTF-8.") from None
@@ -124,7 +124,9 @@ def _text(node: yaml.Node, field: str) -> str:
 def _name(node: yaml.Node, field: str) -> str:
     name = _text(node, field)
     if not 1 <= len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
-        raise _Mistake(node, f"`{field}` must have 1 to {_MAX_NAME_LENGTH} printable characters")
+        raise _Mistake(
+            node, f"`{field}` must have 1 to {_MAX_NAME_LENGTH} characters, none of them invisible"
+        )
     return name
 
 

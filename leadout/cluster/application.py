@@ -1,41 +1,159 @@
-"""Controls leadout's application on a running Ray: submits it, waits until it serves, and removes it."""
+"""Controls the applications on a running Ray: submits them, asks after them, and removes them."""
 
 import logging
-import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
-from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
+from ray.serve.schema import ServeDeploySchema
 
 from leadout.api.keys import ApiKey
 from leadout.cluster.api_keys import store_api_keys
-from leadout.cluster.endpoint import Endpoint
 from leadout.cluster.environment import CONTROLLER_ENVIRONMENT
+from leadout.cluster.resolved_config_store import forget_all_but
 from leadout.cluster.resources import HEAD_RESOURCE, MARKER_AMOUNT
-from leadout.config import Config, Tree
+from leadout.cluster.serve_state import ServeState
+from leadout.config import Config, SystemConfig, Tree
+from leadout.engine.config import EngineSettings
+from leadout.engine.fingerprint import Fingerprint, ModelFiles
 from leadout.errors import LeadoutError, StartupError
 
-_POLL_PERIOD_S = 0.5
+T = TypeVar("T")
+
+POLL_PERIOD_S = 0.5
 _API_KEY_RELOAD_TIMEOUT_S = 30
 
 
-def expand_home_in_model_paths(config: Config) -> None:
-    """Expand `~` in the config's model paths, because an embedded Ray's processes have another home."""
-    args = config.application["args"]
+def expand_home_in_model_paths(config: Config) -> Config:
+    """Return a copy with `~` expanded in its paths, because an embedded Ray's processes have another home."""
+    expanded = Config.parse(config.tree)
+    args = expanded.application["args"]
     if args["model"].startswith("~") and not args.get("served_model_name"):
         args["served_model_name"] = args["model"]  # clients know it by the name as it was written
     for block in args, args.get("speculative_config") or {}:
         if block.get("model", "").startswith("~"):
             block["model"] = str(Path(block["model"]).expanduser())
+    if args.get("chat_template", "").startswith("~/"):
+        args["chat_template"] = str(Path(args["chat_template"]).expanduser())
+    return Config.parse(expanded.tree)
 
 
 def resolve_on_head(config: Config, single_machine: bool = False, download_weights: bool = False) -> bool:
     """Run `preflight.resolve_and_store` on the head node, with the cluster's own files and hub token."""
+    return _run_on_head(config, _resolve_task, config.tree, single_machine, download_weights)
+
+
+def fingerprint_on_head(config: Config) -> Fingerprint:
+    """Hash the local files that a config names, as the head node sees them now."""
+
+    # Nested, so that it is sent by value and the task need not import this module and Serve.
+    def fingerprint(settings: EngineSettings) -> Fingerprint:
+        return ModelFiles.from_settings(settings).fingerprint()
+
+    return _run_on_head(config, fingerprint, config.settings)
+
+
+def serve_state() -> ServeState | None:
+    """Return what Serve runs now, or None if Serve is not running."""
+    client = _serve_client()
+    if client is None:
+        return None
+    return ServeState(client.get_serve_details())
+
+
+def submit(system: SystemConfig, external_cluster: bool) -> None:
+    """Hand the whole config to Serve, which is started first if it is not running. This does not wait."""
+    schema = ServeDeploySchema.model_validate(system.tree)
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    if _serve_client() is None:
+        serve.start(
+            proxy_location=schema.proxy_location,
+            http_options=system.http_options,
+            controller_options=_controller_options(system, external_cluster),
+        )
+    # serve.run cannot carry an application's autoscaling policy, so this uses the private client.
+    _serve_client().deploy_apps(schema)
+
+
+def remove(names: Collection[str], wait: bool = True) -> None:
+    """Drain and remove these applications, and leave the others as they are."""
+    state = serve_state()
+    if state is None:
+        return
+    configured = state.configured_applications
+    kept = [application for name, application in configured.items() if name not in names]
+    if len(kept) < len(configured):
+        # By a config without them. Were they only deleted, a restarted controller would bring them back.
+        tree = {"applications": kept, "target_capacity": state.details.get("target_capacity")}
+        _serve_client().deploy_apps(ServeDeploySchema.model_validate(tree))
+    while wait and any(name in names for name in serve.status().applications):
+        time.sleep(POLL_PERIOD_S)
+
+    kept_models = [application for name, application in state.models.items() if name not in names]
+    forget_all_but(application["args"] for application in kept_models)
+    if not kept_models:
+        store_api_keys([])
+
+
+@contextmanager
+def deployed(system: SystemConfig, external_cluster: bool, api_keys: Sequence[ApiKey]) -> Iterator[None]:
+    """Run a config's applications for the length of the block, then drain and remove them.
+
+    An external cluster is left as it was found.
+    """
+    state = serve_state()
+    if state:
+        _require_no_conflict(system, state)
+    if external_cluster:
+        for model in system.models:
+            resolve_on_head(model)
+    store_api_keys(api_keys)
+    try:
+        submit(system, external_cluster)
+        yield
+    finally:
+        names = system.application_names
+        final_state = serve_state()
+        if final_state and not external_cluster:  # `leadout apply` may have added some
+            names = [*names, *final_state.configured_applications]
+        remove(names)
+        if final_state and external_cluster and not state and not serve.status().applications:
+            serve.shutdown()
+
+
+def replica_counts(name: str) -> dict[str, tuple[int, int]]:
+    """Return how many replicas of each of an application's deployments run, and how many Serve wants."""
+    state = serve_state()
+    assert state
+    running = state.count_replicas(name, "RUNNING")
+    return {
+        deployment_name: (running[deployment_name], deployment["target_num_replicas"])
+        for deployment_name, deployment in state.deployments(name).items()
+    }
+
+
+def reload_api_keys() -> None:
+    """Make every model's running Routers read the stored API keys, and wait until they have."""
+    state = serve_state()
+    if state is None:
+        return
+    for name in state.models:
+        if not state.count_replicas(name, "RUNNING").get("Router"):  # a Router reads them as it starts
+            continue
+        routers = serve.get_deployment_handle("Router", name)
+        try:
+            routers.broadcast("reload_api_keys").results(timeout_s=_API_KEY_RELOAD_TIMEOUT_S)
+        except (TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
+            raise LeadoutError(
+                f"The API keys are stored, but not every Router has confirmed that it uses them: {error!r}"
+            ) from error
+
+
+def _run_on_head(config: Config, function: Callable[..., T], *args: Any) -> T:
     as_task = ray.remote(
         num_cpus=0,
         resources={HEAD_RESOURCE: MARKER_AMOUNT},
@@ -43,7 +161,7 @@ def resolve_on_head(config: Config, single_machine: bool = False, download_weigh
         runtime_env=config.application.get("runtime_env", {}),
     )
     try:
-        return ray.get(as_task(_resolve_task).remote(config.tree, single_machine, download_weights))
+        return ray.get(as_task(function).remote(*args))
     except ray.exceptions.RayError as error:
         raise StartupError(str(getattr(error, "cause", error))) from error
 
@@ -54,161 +172,30 @@ def _resolve_task(tree: Tree, single_machine: bool, download_weights: bool) -> b
     return resolve_and_store(Config.parse(tree), single_machine, download_weights)
 
 
-def serve_details() -> Tree | None:
-    """Return Serve's description of all its applications, or None if Serve is not running."""
-    client = _serve_client()
-    if client is None:
-        return None
-    return client.get_serve_details()
-
-
-def submit(config: Config, external_cluster: bool) -> None:
-    """Hand the whole config to Serve, which is started first if it is not running. This does not wait."""
-    schema = ServeDeploySchema.model_validate(config.tree)
-    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    if not serve_details():
-        serve.start(
-            proxy_location=schema.proxy_location,
-            http_options=config.http_options,
-            controller_options=_controller_options(config, external_cluster),
-        )
-    # serve.run cannot carry an application's autoscaling policy, so this uses the private client.
-    _serve_client().deploy_apps(schema)
-
-
-@contextmanager
-def deployed(config: Config, external_cluster: bool, api_keys: Sequence[ApiKey]) -> Iterator[None]:
-    """Run the application for the length of the block, then drain and remove it.
-
-    An external cluster is left as it was found.
-    """
-    details = serve_details()
-    if details:
-        _require_no_conflict(config, details)
-    if external_cluster:
-        resolve_on_head(config)
-    store_api_keys(api_keys)
-    try:
-        submit(config, external_cluster)
-        yield
-    finally:
-        if _serve_client() is not None:
-            _delete_applications(config.application_names)
-            if external_cluster and not details and not serve.status().applications:
-                serve.shutdown()
-        store_api_keys([])
-
-
-def wait_until_serving(config: Config, report: Callable[[str], None]) -> Endpoint:
-    """Wait until every deployment is healthy and `/health` passes. `report` is told what is awaited."""
-    endpoint = Endpoint.from_config(config)
-    while True:
-        status = _status_unless_failed(config)
-        if status.status == "RUNNING" and (not endpoint.reachable or endpoint.is_healthy()):
-            return endpoint
-        deployments = status.deployments
-        starting = sorted(name for name, deployment in deployments.items() if deployment.status != "HEALTHY")
-        if any("to be scheduled" in deployments[name].message for name in starting):
-            report(f"Waiting for resources for {', '.join(starting)}")
-        elif starting:
-            report(f"Starting {', '.join(starting)}")
-        time.sleep(_POLL_PERIOD_S)
-
-
-def wait_until_reconfigured(config: Config) -> None:
-    """Wait until the Routers have the config's `user_config`, though other replicas may still be starting."""
-    user_config = config.deployments["Router"]["user_config"]
-    while True:
-        _status_unless_failed(config)
-        router = _deployment_details(config).get("Router")
-        if (
-            router is not None
-            and router["status"] != "UPDATING"
-            and router["deployment_config"]["user_config"] == user_config
-        ):
-            return
-        time.sleep(_POLL_PERIOD_S)
-
-
-def replica_counts(config: Config) -> dict[str, tuple[int, int]]:
-    """Return how many replicas of each deployment are running, and how many Serve wants."""
-    counts = {}
-    for name, deployment in _deployment_details(config).items():
-        running = sum(replica["state"] == "RUNNING" for replica in deployment["replicas"])
-        counts[name] = (running, deployment["target_num_replicas"])
-    return counts
-
-
-def reload_api_keys(config: Config) -> None:
-    """Make every running Router read the stored API keys, and wait until it has."""
-    running, _ = replica_counts(config).get("Router", (0, 0))
-    if not running:  # a Router reads them as it starts
-        return
-    routers = serve.get_deployment_handle("Router", config.application["name"])
-    try:
-        routers.broadcast("reload_api_keys").results(timeout_s=_API_KEY_RELOAD_TIMEOUT_S)
-    except (TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
-        raise LeadoutError(
-            f"The API keys are stored, but not every Router has confirmed that it uses them: {error!r}"
-        ) from error
-
-
 def _serve_client() -> Any:
     """Return Serve's private client, or None if Serve is not running."""
     return serve.context._get_global_client(raise_if_no_controller_running=False)
 
 
-def _deployment_details(config: Config) -> dict[str, Tree]:
-    applications = _serve_client().get_serve_details()["applications"]
-    return applications[config.application["name"]]["deployments"]
-
-
-def _controller_options(config: Config, external_cluster: bool) -> Tree | None:
+def _controller_options(system: SystemConfig, external_cluster: bool) -> Tree | None:
     """Return the options of Serve's controller. On an external cluster it lacks our environment variables."""
-    env_vars = config.tree.get("controller_options", {}).get("runtime_env", {}).get("env_vars", {})
+    env_vars = system.tree.get("controller_options", {}).get("runtime_env", {}).get("env_vars", {})
     if not external_cluster and not env_vars:
         return None
     return {"runtime_env": {"env_vars": CONTROLLER_ENVIRONMENT | env_vars}}
 
 
-def _delete_applications(names: list[str]) -> None:
-    """Delete applications, and wait for as long as they take to drain."""
-    _serve_client().delete_apps(names, blocking=False)
-    while any(name in names for name in serve.status().applications):
-        time.sleep(_POLL_PERIOD_S)
-
-
-def _require_no_conflict(config: Config, details: Tree) -> None:
+def _require_no_conflict(system: SystemConfig, state: ServeState) -> None:
     """Refuse to replace an application that Serve already runs, or to ask it for another address."""
-    for name, application in details["applications"].items():
+    for name in state.details["applications"]:
         # Submitting a config removes every application that an earlier config made.
-        if name in config.application_names or application["source"] == "declarative":
+        if name in system.application_names or name in state.configured_applications:
             raise StartupError(
                 f"The cluster already runs the Serve application {name}, which this would replace. "
                 "`leadout apply` updates one."
             )
-    host = details["http_options"]["host"]
-    port = details["http_options"]["port"]
-    if host != config.http_options["host"] or port != config.http_options["port"]:
+    state.require_others_kept(system)
+    host = state.details["http_options"]["host"]
+    port = state.details["http_options"]["port"]
+    if host != system.http_options["host"] or port != system.http_options["port"]:
         raise StartupError(f"Serve already listens on this cluster: use --host {host} --port {port}.")
-
-
-def _status_unless_failed(config: Config) -> ApplicationStatusOverview:
-    """Return the application's status, or raise with the cause if it has failed to deploy."""
-    status = serve.status().applications[config.application["name"]]
-    if status.status == "DEPLOY_FAILED":
-        raise StartupError(_failure_cause(status))
-    return status
-
-
-def _failure_cause(status: ApplicationStatusOverview) -> str:
-    """Pick the cause out of the tracebacks that Serve reports: our last `StartupError`, or any last error."""
-    messages = [status.message] + [deployment.message for deployment in status.deployments.values()]
-    tracebacks = "\n".join(messages).strip()
-    startup_errors = re.findall(r"^leadout\.errors\.StartupError: (.+)$", tracebacks, re.MULTILINE)
-    if startup_errors:
-        return startup_errors[-1]
-    other_errors = re.findall(r"^[\w.]+(?:Error|Exception): .+$", tracebacks, re.MULTILINE)
-    if other_errors:
-        return f"{status.message.splitlines()[0]} {other_errors[-1]} (Serve's logs have the rest.)"
-    return tracebacks

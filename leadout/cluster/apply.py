@@ -1,30 +1,26 @@
 """`leadout apply`: says what a config changes, asks before an outage, submits it, and undoes a failure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from ray.serve.config import ProxyLocation
+
 from leadout.api.keys import ApiKey
-from leadout.cluster import application
+from leadout.cluster import application, waiting
 from leadout.cluster.api_keys import KeyChange, load_api_keys, store_api_keys, warn_if_open
-from leadout.cluster.capacity import Cluster
+from leadout.cluster.capacity import Cluster, place_together
 from leadout.cluster.connection import joined_ray
 from leadout.cluster.discovery import find_local_server
 from leadout.cluster.endpoint import Endpoint
 from leadout.cluster.key_flags import GivenKeys
+from leadout.cluster.model_update import ModelUpdate, pin_to_present_files
 from leadout.cluster.progress import Progress
-from leadout.cluster.rollout import RunningApplication
-from leadout.config import Config, Tree
+from leadout.cluster.resolved_config_store import forget_all_but
+from leadout.cluster.rollout import RunningApplication, changed_paths
+from leadout.cluster.serve_state import ServeState
+from leadout.config import Config, SystemConfig
+from leadout.config.system import application_name
 from leadout.errors import LeadoutError, StartupError
-
-# If one of these changes, an old Target cannot serve the requests of a new Router.
-_ARGS_THAT_CHANGE_THE_TEXT = (
-    "model",
-    "revision",
-    "dtype",
-    "kv_cache_dtype",
-    "quantization",
-    "tensor_parallel_size",
-)
 
 
 @dataclass
@@ -38,75 +34,101 @@ class ApplyCommand:
     wait: bool
     _progress: Progress = field(default_factory=Progress, init=False)
 
-    def run(self, config: Config) -> None:
-        """Connect to the cluster, and update the application or start it."""
+    def run(self, system: SystemConfig) -> None:
+        """Connect to the cluster, and update the config's applications or start them."""
         if self.address is None:
-            application.expand_home_in_model_paths(config)
-        address = self.address or find_local_server(config.http_options["port"])
-        with joined_ray(address):
-            details = application.serve_details()
-            running = None
-            if details:
-                _require_other_applications_kept(config, details)
-                self._keep_http_options(config, details)
-                running = _running_application(config, details)
-            if running:
-                self._update(running.place(config), running)
+            system = system.with_models(map(application.expand_home_in_model_paths, system.models))
+        with joined_ray(self.address or find_local_server(system.http_options["port"])):
+            state = application.serve_state()
+            if state is None:
+                state = ServeState({"applications": {}})
             else:
-                self._start(Cluster.current().place(config))
+                state.require_others_kept(system)
+                self._keep_proxy_options(system, state)
+            updates = _plan_updates(system, state)
+            self._apply(system.with_models([update.config for update in updates]), updates, state)
 
-    def _keep_http_options(self, config: Config, details: Tree) -> None:
-        """Put Serve's present `http_options` in place of any that the config would change."""
+    def _apply(self, system: SystemConfig, updates: Sequence[ModelUpdate], state: ServeState) -> None:
+        """Report what a placed config changes, and submit it unless this is a dry run.
+
+        It asks first if that would cause an outage or revoke an API key.
+        """
+        for update in updates:
+            self._report_lines(system, update.config.name, update.describe_changes())
+        changed_others = self._report_other_applications(system, state)
+        # With no model running, any stored keys are left over from one that has gone.
+        old_keys = load_api_keys() if state.models else []
+        new_keys = self.api_keys.replacing(old_keys)
+        needs_consent = bool(state.models) and self._report_key_change(old_keys, new_keys)
+        for update in updates:
+            report = self._reporter(system, update.config.name)
+            if update.prepare(report, is_local=self.address is None, dry_run=self.dry_run):
+                needs_consent = True
+        if self.dry_run:
+            return
+        if needs_consent and not self.confirm():
+            raise LeadoutError("Nothing was changed. Answer y, or pass --yes, to accept that.")
+
+        # The keys go first, and stay even if the config is rolled back: a failure must not reopen a server.
+        if self.api_keys.source.keys or not state.models:
+            store_api_keys(new_keys)
+            application.reload_api_keys()
+        if not new_keys and _is_open(updates):
+            warn_if_open(system.http_options["host"], [])
+
+        for update in updates:
+            if update.running:
+                update.running.keep_replica_counts(update.config.application)
+                update.running.keep_replica_counts(update.running.application)
+        application.submit(system, external_cluster=True)
+        if not self.wait:
+            self._progress.report("Submitted.")
+            return
+        try:
+            self._wait(system, updates, changed_others)
+        except StartupError as error:
+            if not state.models:
+                raise
+            self._roll_back(system, updates, state, error)
+        forget_all_but(model.application["args"] for model in system.models)
+        self._report_result(system)
+
+    def _keep_proxy_options(self, system: SystemConfig, state: ServeState) -> None:
+        """Put Serve's present `http_options` and `proxy_location` in place of any that would change."""
         kept = {}
-        for key, value in config.http_options.items():
-            running_value = details["http_options"].get(key, value)
+        for key, value in system.http_options.items():
+            running_value = state.details["http_options"].get(key, value)
             if running_value != value:
                 kept[key] = running_value
         if kept:
             self._progress.report(f"http_options cannot change while Serve runs, so these stay: {kept}")
-            config.http_options.update(kept)
+            system.set_option("http_options", system.http_options | kept)
+        if state.details.get("proxy_location"):
+            system.set_option("proxy_location", ProxyLocation(state.details["proxy_location"]).value)
 
-    def _start(self, config: Config) -> None:
-        self._progress.report(f"Starts: {', '.join(config.deployments)}.")
-        application.resolve_on_head(config)
-        if self.dry_run:
-            return
-        warn_if_open(config.http_options["host"], self.api_keys.source.keys)
-        store_api_keys(self.api_keys.source.keys)
-        application.submit(config, external_cluster=True)
-        if self.wait:
-            application.wait_until_serving(config, self._progress.report)
-        self._report_result(config)
+    def _reporter(self, system: SystemConfig, name: str) -> Callable[[str], None]:
+        """Return a function that prints a line about one application, with its name if there are several."""
+        if len(system.applications) == 1:
+            return self._progress.report
+        return lambda line: self._progress.report(f"[{name}] {line}")
 
-    def _update(self, config: Config, running: RunningApplication) -> None:
-        """Report what a config changes in the running application, and submit it unless this is a dry run.
+    def _report_lines(self, system: SystemConfig, name: str, lines: Sequence[str]) -> None:
+        report = self._reporter(system, name)
+        for line in lines:
+            report(line)
 
-        It asks first if that would cause an outage or revoke an API key.
-        """
-        for line in running.changes(config) or ["Nothing in the application changes."]:
-            self._progress.report(line)
-        old_keys = load_api_keys()
-        new_keys = self.api_keys.replacing(old_keys)
-        revokes_keys = self._report_key_change(old_keys, new_keys)
-        is_outage = self._report_restarts(config, running)
-        if self.dry_run:
-            return
-        if (is_outage or revokes_keys) and not self.confirm():
-            raise LeadoutError("Nothing was changed. Answer y, or pass --yes, to accept that.")
-
-        # The keys go first, and stay even if the config is rolled back: a failure must not reopen a server.
-        if self.api_keys.source.keys:
-            store_api_keys(new_keys)
-            application.reload_api_keys(config)
-        elif not old_keys and Endpoint.from_config(config).is_open():  # its nodes may have a key of their own
-            warn_if_open(config.http_options["host"], [])
-
-        running.keep_replica_counts(config.application)
-        running.keep_replica_counts(running.application)
-        application.submit(config, external_cluster=True)
-        if self.wait:
-            self._wait_or_roll_back(config, running)
-        self._report_result(config)
+    def _report_other_applications(self, system: SystemConfig, state: ServeState) -> list[str]:
+        """Say what changes in the applications that are not leadout's. Return the names of those that do."""
+        changed = []
+        for other in system.other_applications:
+            name = application_name(other)
+            running = state.configured_applications.get(name)
+            # Their values are not shown, since there is no telling which of them is a secret.
+            lines = [f"{path}: changed" for path in changed_paths(running, other)] if running else ["Starts."]
+            if lines:
+                changed.append(name)
+            self._report_lines(system, name, lines or ["Nothing in the application changes."])
+        return changed
 
     def _report_key_change(self, old_keys: list[ApiKey], new_keys: list[ApiKey]) -> bool:
         """Say how the API keys change, without showing one. Return whether any stops working."""
@@ -117,89 +139,76 @@ class ApplyCommand:
             self._progress.report("Clients that send a revoked key will get a 401.")
         return change.revoked > 0
 
-    def _report_restarts(self, config: Config, running: RunningApplication) -> bool:
-        """Check the new models, plan the restarts and describe them. Return whether they are an outage."""
-        report = self._progress.report
-        restarts = running.restarts(config)
-        if not restarts:
-            report("Nothing restarts.")
-            return False
-
-        report(f"Checking {config.settings.model}")
-        is_local = self.address is None
-        has_spare_memory = application.resolve_on_head(
-            config, single_machine=is_local, download_weights=is_local and not self.dry_run
-        )
-        if "Router" in restarts:
-            report("Router restarts: a new one starts before an old one drains.")
-        if "Drafter" in restarts:
-            report("Drafter restarts: speculation pauses meanwhile.")
-        if "Target" not in restarts:
-            return False
-
-        rollout = running.plan_target_rollout(config, has_spare_memory)
-        report(f"Target restarts: {rollout.description}")
-        if rollout.is_outage:
-            return True
-        old_args = running.application["args"]
-        new_args = config.application["args"]
-        if any(old_args.get(key) != new_args.get(key) for key in _ARGS_THAT_CHANGE_THE_TEXT):
-            report("The model changes, so new requests wait until the first new Target has loaded.")
-        elif running.num_replicas.get("Target"):
-            report("Serving goes on meanwhile.")
-        return False
-
-    def _wait_or_roll_back(self, config: Config, running: RunningApplication) -> None:
-        """Wait until a submitted config has taken effect. If it fails, submit the previous one and raise."""
-        try:
-            if running.restarts(config):
-                application.wait_until_serving(config, self._progress.report)
+    def _wait(self, system: SystemConfig, updates: Sequence[ModelUpdate], others: Sequence[str]) -> None:
+        """Wait until the config has taken effect in every model, and in these other applications."""
+        for name in others:
+            waiting.wait_until_running(name, self._reporter(system, name))
+        for update in updates:
+            if update.starts_replicas:
+                waiting.wait_until_serving(update.config, self._reporter(system, update.config.name))
             else:
-                application.wait_until_reconfigured(config)
-        except StartupError as error:
-            self._progress.report("That failed. Going back to the previous config.")
-            others = [listed for listed in config.tree["applications"] if listed is not config.application]
-            previous = replace(config, tree=config.tree | {"applications": [running.application, *others]})
-            application.submit(previous, external_cluster=True)
-            application.wait_until_serving(previous, self._progress.report)
-            raise LeadoutError(f"{error}\nThe previous config is serving again.") from error
+                waiting.wait_until_reconfigured(update.config)
 
-    def _report_result(self, config: Config) -> None:
+    def _roll_back(
+        self, system: SystemConfig, updates: Sequence[ModelUpdate], state: ServeState, error: StartupError
+    ) -> None:
+        """Submit the applications as they were before, and raise with the cause of the failure."""
+        self._progress.report("That failed. Going back to the previous config.")
+        models = []
+        restarted = []
+        for update in updates:
+            if update.running is None:
+                continue
+            tree = update.config.tree | {"applications": [update.running.application]}
+            models.append(replace(update.config, tree=tree))
+            if update.starts_replicas:
+                restarted.append(models[-1])
+        others = [other for name, other in state.configured_applications.items() if name not in state.models]
+        application.submit(SystemConfig(models, others), external_cluster=True)
+        try:
+            for model in restarted:
+                waiting.wait_until_serving(model, self._reporter(system, model.name))
+        except StartupError as second_error:  # as when its files are no longer on the disk
+            raise LeadoutError(
+                f"{error}\nThe previous config does not start either: {second_error}"
+            ) from error
+        raise LeadoutError(f"{error}\nThe previous config is serving again.") from error
+
+    def _report_result(self, system: SystemConfig) -> None:
         """Say that the config is in effect, and what is not running yet."""
-        report = self._progress.report
-        if not self.wait:
-            report("Submitted.")
-            return
-        endpoint = Endpoint.from_config(config)
-        if endpoint.reachable and not endpoint.is_healthy():
-            report("Applied, but /health fails, as no Target is ready. New requests wait for one.")
+        for model in system.models:
+            report = self._reporter(system, model.name)
+            endpoint = Endpoint.from_config(model)
+            if endpoint.reachable and not endpoint.is_healthy():
+                report("Applied, but /health fails, as no Target is ready. New requests wait for one.")
+            else:
+                report("Applied.")
+            for name, (num_running, num_wanted) in application.replica_counts(model.name).items():
+                if num_running < num_wanted:
+                    report(f"{name}: {num_running} of {num_wanted} running so far.")
+
+
+def _plan_updates(system: SystemConfig, state: ServeState) -> list[ModelUpdate]:
+    """Place every model on the cluster. Those that run already choose first, so that they keep their GPUs."""
+    cluster = Cluster.current()
+    updates = {}
+
+    def place_one(config: Config, gpus_of_others: int) -> Config:
+        beside_others = replace(cluster, gpus_of_others=gpus_of_others)
+        if config.name not in state.models:
+            updates[config.name] = ModelUpdate(beside_others.place(config), None, None)
         else:
-            report("Applied.")
-        for name, (num_running, num_wanted) in application.replica_counts(config).items():
-            if num_running < num_wanted:
-                report(f"{name}: {num_running} of {num_wanted} running so far.")
+            running = RunningApplication.from_state(state, config.name, beside_others)
+            changed_files = pin_to_present_files(config, running)
+            updates[config.name] = ModelUpdate(running.place(config), running, changed_files)
+        return updates[config.name].config
+
+    running_first = sorted(system.models, key=lambda model: model.name not in state.models)
+    place_together(running_first, cluster.num_gpus, place_one)
+    return [updates[model.name] for model in system.models]
 
 
-def _require_other_applications_kept(config: Config, details: Tree) -> None:
-    """Refuse a config that would remove another application, or replace one that was deployed from code."""
-    for name, running in details["applications"].items():
-        is_listed = name in config.application_names
-        is_from_config = running["source"] == "declarative"
-        if is_listed and not is_from_config:
-            fate = "replace, though no config made it"
-        elif is_from_config and not is_listed:
-            fate = "remove"
-        else:
-            continue
-        raise LeadoutError(f"The cluster runs the application {name}, which this file would {fate}.")
-
-
-def _running_application(config: Config, details: Tree) -> RunningApplication | None:
-    """Return the running application that has the name of the config's, if there is one."""
-    running = details["applications"].get(config.application["name"])
-    if not running:
-        return None
-    num_replicas = {}
-    for name, deployment in running["deployments"].items():
-        num_replicas[name] = sum(replica["state"] != "STOPPING" for replica in deployment["replicas"])
-    return RunningApplication(running["deployed_app_config"], num_replicas, Cluster.current())
+def _is_open(updates: Sequence[ModelUpdate]) -> bool:
+    """Whether a cluster with no stored keys takes requests without one. Its nodes may have their own."""
+    running = [update.config for update in updates if update.running]
+    return not running or Endpoint.from_config(running[0]).is_open()

@@ -1,6 +1,7 @@
 """Checks a config against a running cluster, because Serve would wait for ever for a missing node or GPU."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -14,8 +15,9 @@ from leadout.cluster.resources import (
     dedicated_drafter_gpus,
     gpus_needed,
     replica_resources,
+    total_initial_gpus,
 )
-from leadout.config import Config
+from leadout.config import Config, SystemConfig
 from leadout.errors import StartupError
 
 Node = dict[str, Any]  # as `ray.nodes()` lists it
@@ -26,6 +28,7 @@ class Cluster:
     """A snapshot of the live nodes of a Ray cluster."""
 
     nodes: list[Node]
+    gpus_of_others: int = 0  # that the config's other models take, when one is being placed
 
     @classmethod
     def current(cls) -> "Cluster":
@@ -53,12 +56,20 @@ class Cluster:
             raise StartupError(
                 "The cluster has no GPU, but it may add nodes. Set `device: gpu` or `device: cpu` in args."
             )
-        placed = place(config, self.num_gpus)
+        placed = place(config, gpus_left(self.num_gpus, self.gpus_of_others), len(self.nodes))
         if not self.can_add_nodes:
             for name in placed.deployments:
                 self._require_nodes_for(placed, name)
-            require_gpus(placed, self.num_gpus)
+            require_gpus(placed, self.num_gpus, self.gpus_of_others)
         return placed
+
+    def place_system(self, system: SystemConfig) -> SystemConfig:
+        """Place all of a config's models on this cluster, and refuse it if they do not fit together."""
+
+        def place_one(config: Config, gpus_of_others: int) -> Config:
+            return replace(self, gpus_of_others=gpus_of_others).place(config)
+
+        return system.with_models(place_together(system.models, self.num_gpus, place_one))
 
     def free_units(self, resources: ReplicaResources, resource: str) -> int:
         """Count the whole unused units of one resource, on the nodes that could run such a replica."""
@@ -90,6 +101,13 @@ class Cluster:
             wanted_node = resources.rank_bundle | resources.label_selector
             raise StartupError(f"No node has {wanted_node}, as {name}.ray_actor_options asks.")
 
+        per_node = placed.deployments[name].get("max_replicas_per_node")
+        if per_node and per_node * len(nodes) < placed.initial_replicas(name):
+            raise StartupError(
+                f"{name}.max_replicas_per_node is {per_node}, so {len(nodes)} nodes cannot hold "
+                f"{placed.initial_replicas(name)} replicas."
+            )
+
         # A shortage in the whole cluster is left to `require_gpus`, which counts all deployments together.
         needed = gpus_needed(placed).get(name, 0)
         eligible = _count_gpus(nodes)
@@ -107,11 +125,34 @@ class Cluster:
         return eligible
 
 
-def require_gpus(placed: Config, num_gpus: int) -> None:
-    """Raise if the initial replicas of all deployments need more than `num_gpus` GPUs."""
+def place_together(
+    models: Sequence[Config], num_gpus: int, place_one: Callable[[Config, int], Config]
+) -> list[Config]:
+    """Place each model with `place_one`, which is also told how many GPUs the others take.
+
+    Those that are still to be placed count with their fewest, so a spare GPU goes to the first that wants it.
+    """
+    placed: list[Config] = []
+    for index, model in enumerate(models):
+        later = [place(other, min(num_gpus, 1)) for other in models[index + 1 :]]
+        placed.append(place_one(model, total_initial_gpus(placed + later)))
+    return placed
+
+
+def gpus_left(num_gpus: int, gpus_of_others: int) -> int:
+    """Return the GPUs to place a model for. If others take them all, it must not slip onto the CPU."""
+    if not num_gpus:
+        return 0
+    return max(num_gpus - gpus_of_others, 1)
+
+
+def require_gpus(placed: Config, num_gpus: int, gpus_of_others: int = 0) -> None:
+    """Raise if the initial replicas of all deployments need more GPUs than the other models leave."""
     needed = gpus_needed(placed)
-    if sum(needed.values()) > num_gpus:
-        raise _too_few_gpus(placed, needed, num_gpus)
+    available = max(num_gpus - gpus_of_others, 0)
+    if sum(needed.values()) > available:
+        where = f" left for {placed.name} beside the other models" if gpus_of_others else ""
+        raise _too_few_gpus(placed, needed, available, where)
 
 
 def _count_gpus(nodes: list[Node]) -> int:

@@ -1,18 +1,26 @@
 """`leadout check`: validates a config and describes its layout, without starting Ray or loading weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from leadout.cluster.capacity import require_gpus
+from leadout.cluster.capacity import gpus_left, place_together, require_gpus
 from leadout.cluster.flags import ConfigSource
 from leadout.cluster.hardware import local_gpu_memory_gib
 from leadout.cluster.placement import place
 from leadout.cluster.progress import warn
-from leadout.cluster.resources import ReplicaResources, dedicated_drafter_gpus, gpus_needed, replica_resources
-from leadout.config import Config, Tree
-from leadout.config.schema import find_application, normalize_serve_config
+from leadout.cluster.resources import (
+    ReplicaResources,
+    dedicated_drafter_gpus,
+    gpus_needed,
+    replica_resources,
+    total_initial_gpus,
+)
+from leadout.config import Config, SystemConfig, Tree
+from leadout.config.schema import find_application, imports_leadout, normalize_serve_config
+from leadout.config.system import application_name
 from leadout.config.yaml_file import read_yaml
 from leadout.engine.config import DUMMY_WEIGHTS_WARNING
 
+_ONLY_UNDER_PLAIN_SERVE = "That is so under `serve run` and `serve deploy`, but not leadout's commands."
 _INLINE_IS_FASTER = (
     "The Drafter shares a Target's GPU, where `placement: inline` is faster: in every step the Target must "
     "wait for the GPU and then for the actor, whereas an inline drafter's work is queued behind the last "
@@ -28,43 +36,66 @@ def check_config(
     `num_gpus` and `gpu_memory_gib` describe the intended hardware, which is by default this machine's.
     """
     tree = read_yaml(source.path) if source.path else {}
-    config = Config.parse(tree, source.args)
+    system = SystemConfig.parse(tree, source.args)
     local_gpus_gib = local_gpu_memory_gib()
+    models = _place(system.models, num_gpus, len(local_gpus_gib), gpu_memory_gib)
 
-    if num_gpus is not None:
-        placed = place(config, num_gpus)
-        require_gpus(placed, num_gpus)
-    elif local_gpus_gib:
-        placed = place(config, len(local_gpus_gib))
-        # A config that selects nodes is meant for a cluster, of which this machine says nothing.
-        if not any(resources.node_labels for resources in replica_resources(placed).values()):
-            require_gpus(placed, len(local_gpus_gib))
-    else:
-        placed = place(config, 1 if gpu_memory_gib else 0)
-
-    for name, resources in replica_resources(placed).items():
-        print(_describe_deployment(placed, name, resources))
-    if placed.device == "gpu":
-        _report_gpu_use(placed)
-
+    estimates: list[list[str]] = [[] for _ in models]
     if read_models:
         from leadout.cluster.memory_estimate import estimate_memory  # torch takes seconds to import
 
-        for line in estimate_memory(placed, gpu_memory_gib, min(local_gpus_gib, default=None)):
+        estimates = estimate_memory(models, gpu_memory_gib, min(local_gpus_gib, default=None))
+
+    for placed, estimate in zip(models, estimates, strict=True):
+        if len(system.applications) > 1:
+            print(f"[{placed.name}] {placed.settings.model_name}, {_describe_route(placed.application)}")
+        for name, resources in replica_resources(placed).items():
+            print(_describe_deployment(placed, name, resources))
+        if placed.device == "gpu":
+            _report_gpu_use(placed)
+        for line in estimate:
             print(line)
+    for other in system.other_applications:
+        name = application_name(other)
+        print(f"[{name}] {other['import_path']}, {_describe_route(other)}. It was not imported.")
+    if len(models) > 1 and total_initial_gpus(models):
+        print(f"GPUs of all the models: {total_initial_gpus(models)} at first")
 
-    if "applications" in tree:
-        as_written = find_application(normalize_serve_config(tree))
-        for problem in _problems_under_plain_serve(as_written, placed):
-            warn(f"{problem} That is so under `serve run` and `serve deploy`, but not leadout's commands.")
-
-    if config.settings.has_dummy_weights:
+    _warn_of_plain_serve(tree, models)
+    if any(placed.settings.has_dummy_weights for placed in models):
         warn(DUMMY_WEIGHTS_WARNING)
 
     verdict = f"{source.path or 'The config'} is valid."
     if not read_models:
         verdict += " Its models were not read."
     print(verdict)
+
+
+def _place(
+    models: Sequence[Config], given_gpus: int | None, local_gpus: int, gpu_memory_gib: float | None
+) -> list[Config]:
+    """Place the models on the GPUs that were given, or else on this machine's, and check that they fit."""
+    if given_gpus is not None:
+        num_gpus = given_gpus
+    elif local_gpus:
+        num_gpus = local_gpus
+    else:
+        num_gpus = 1 if gpu_memory_gib else 0
+
+    def place_one(config: Config, gpus_of_others: int) -> Config:
+        placed = place(config, gpus_left(num_gpus, gpus_of_others))
+        # A config that selects nodes is meant for a cluster, of which this machine says nothing.
+        selects_nodes = any(resources.node_labels for resources in replica_resources(placed).values())
+        if given_gpus is not None or (local_gpus and not selects_nodes):
+            require_gpus(placed, num_gpus, gpus_of_others)
+        return placed
+
+    return place_together(models, num_gpus, place_one)
+
+
+def _describe_route(application: Tree) -> str:
+    route_prefix = application.get("route_prefix", "/")
+    return "with no route" if route_prefix is None else f"at {route_prefix}"
 
 
 def _describe_deployment(placed: Config, name: str, resources: ReplicaResources) -> str:
@@ -93,6 +124,16 @@ def _report_gpu_use(placed: Config) -> None:
             warn("Ray may put several shared Drafters on one GPU, where a Target leaves room for one.")
     if placed.max_gpus and initial_gpus > placed.max_gpus:
         warn(f"max_gpus is {placed.max_gpus:g}, but the first replicas take {initial_gpus}.")
+
+
+def _warn_of_plain_serve(tree: Tree, models: Sequence[Config]) -> None:
+    if "applications" not in tree:
+        return
+    for application, placed in zip(filter(imports_leadout, tree["applications"]), models, strict=True):
+        as_written = find_application(normalize_serve_config({"applications": [application]}))
+        where = f"[{placed.name}] " if len(models) > 1 else ""
+        for problem in _problems_under_plain_serve(as_written, placed):
+            warn(f"{where}{problem} {_ONLY_UNDER_PLAIN_SERVE}")
 
 
 def _problems_under_plain_serve(as_written: Tree, placed: Config) -> Iterator[str]:

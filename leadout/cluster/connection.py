@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import ray
+from ray._private import ray_constants
 
 from leadout.cluster.environment import private_home, ray_temp_folder
 from leadout.errors import LeadoutError, StartupError
@@ -56,6 +57,12 @@ def joined_ray(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def leave_out_log_prefixes() -> None:
+    """Show the replicas' output as it is, without the name and process id that Ray puts before each line."""
+    # Ray has a variable for this, but reads it on import, which comes before the config can be read.
+    ray_constants.RAY_DISABLE_WORKER_LOG_PREFIX = True
 
 
 class _RaySupervisor:

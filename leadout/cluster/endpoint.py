@@ -30,8 +30,9 @@ class Endpoint(NamedTuple):
         host = config.http_options["host"]
         if host in _LOOPBACK_BY_WILDCARD:
             host = _LOOPBACK_BY_WILDCARD[host] if on_head else head_ip
-        route_prefix = config.application.get("route_prefix") or "/"
-        return cls(host, config.http_options["port"], route_prefix.rstrip("/"), on_head or host == head_ip)
+        route_prefix = config.application.get("route_prefix", "/")
+        reachable = route_prefix is not None and (on_head or host == head_ip)
+        return cls(host, config.http_options["port"], (route_prefix or "").rstrip("/"), reachable)
 
     @property
     def url(self) -> str:

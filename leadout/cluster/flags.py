@@ -21,7 +21,7 @@ from leadout.engine.config import EngineSettings
 from leadout.errors import LeadoutError
 
 if TYPE_CHECKING:
-    from leadout.config import Config
+    from leadout.config import SystemConfig
 
 Command = Callable[..., None]
 
@@ -30,6 +30,7 @@ _HELP = {
     "revision": "A branch, tag or commit of the model.",
     "served_model_name": "The name that clients use. It may be given several times.",
     "device": "What to ask Ray for.",
+    "files_version": "Any text. A new one makes every replica read the model's files anew.",
     "dtype": "How the weights are held.",
     "quantization": "Quantize the target's weights as they load, on a CPU.",
     "load_format": "With dummy, the weights are random and none are downloaded.",
@@ -81,12 +82,12 @@ class ConfigSource:
             )
         return cls(None, {"model": config_or_model} | args)
 
-    def load(self, host: str | None = None, port: int | None = None) -> "Config":
+    def load(self, host: str | None = None, port: int | None = None) -> "SystemConfig":
         """Read and validate the config. This imports Ray, so call `prepare_environment` first."""
-        from leadout.config import Config
+        from leadout.config import SystemConfig
 
         http_options = {"host": host, "port": port}
-        return Config.load(self.path, self.args, _without_none(http_options))
+        return SystemConfig.load(self.path, self.args, _without_none(http_options))
 
 
 class VllmStyleCommand(TyperCommand):
@@ -130,6 +131,7 @@ def engine_flag_types() -> dict[str, Any]:
     """Return the type of each engine flag: the keys of `args`, and `draft_model` as a shorthand."""
     types = get_type_hints(EngineSettings)
     types["device"] = Literal["auto", "gpu", "cpu"]
+    types["files_version"] = str
     types["draft_model"] = str
     return types
 

@@ -8,6 +8,7 @@ from leadout.errors import StartupError
 DEFAULT_GPU_TYPE = "L4"
 # What a program can use, rounded down. Ray calls both sizes of A100 alike, so this is the smaller.
 GPU_MEMORY_GIB = {"A10G": 22, "L4": 22, "L40S": 44, "A100": 39, "H100": 79, "H200": 139, "B200": 178}
+FLOAT8_GPU_TYPES = ("L4", "L40S", "H100", "H200", "B200")
 
 # By cloud, then GPU type, then number of GPUs in rising order. Under "CPU", by number of cores.
 _MACHINE_TYPES = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import ray
 import yaml
 
+from leadout.api.key_source import API_KEY_FILE
 from leadout.cluster.node_pools import (
     IDLE_NODE_TIMEOUT_S,
     MODEL_FOLDER,
@@ -23,6 +24,14 @@ from leadout.errors import StartupError
 _MIN_PODS = 0
 _MAX_PODS = 1000
 _GPU_RESOURCE = "nvidia.com/gpu"
+_KEY_FOLDER = "/etc/leadout-keys"
+_KEY_FILE_NAME = "keys.yaml"
+_REDIS_PASSWORD_KEY = "password"
+# These keep Kubernetes' node autoscalers from evicting the head merely to tidy up.
+_DO_NOT_EVICT = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
 # Where GKE's name for a GPU type is not just Ray's in lower case.
 _GKE_GPU_NAMES = {
     "A100": ["tesla-a100", "a100-80gb"],
@@ -37,6 +46,9 @@ class PodSize:
     memory_gib: int  # which includes what is written to /dev/shm
 
 
+_ROUTER_POD_SIZE = PodSize(cpus=2, memory_gib=8)
+
+
 @dataclass(frozen=True)
 class KubeRayOptions:
     """The flags of `leadout render kuberay`."""
@@ -49,9 +61,18 @@ class KubeRayOptions:
     namespace: str | None = None
     image_pull_secrets: tuple[str, ...] = ()
     service_account: str | None = None
+    api_key_secret: str | None = None
+    redis_address: str | None = None
+    redis_secret: str | None = None
 
     def __post_init__(self) -> None:
-        names = self.namespace, self.secret, self.model_volume, self.service_account, *self.image_pull_secrets
+        if self.redis_secret and not self.redis_address:
+            raise StartupError("--redis-secret needs --redis-address.")
+        # The address is printed, so a password must not hide in it.
+        if self.redis_address and not re.fullmatch(r"(rediss?://)?[\w.-]+:\d+", self.redis_address):
+            raise StartupError("--redis-address takes HOST:PORT. Put any password in a --redis-secret.")
+        secrets = self.secret, self.api_key_secret, self.redis_secret, *self.image_pull_secrets
+        names = self.namespace, self.model_volume, self.service_account, *secrets
         for name in names:
             if name and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", name):
                 raise StartupError(f"{name!r} is not a Kubernetes name, which has only a-z, 0-9, - and dots.")
@@ -59,37 +80,65 @@ class KubeRayOptions:
 
 def ray_service(plan: ClusterPlan, options: KubeRayOptions) -> Tree:
     """Build the RayService: the Serve config, and an autoscaling Ray cluster to run it on."""
+    cluster = {
+        "rayVersion": ray.__version__,
+        "authOptions": {"mode": "token"},
+        "enableInTreeAutoscaling": True,
+        "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": IDLE_NODE_TIMEOUT_S},
+        "headGroupSpec": _head_group(plan, options),
+        "workerGroupSpecs": [_worker_group(plan, options, pool) for pool in plan.pools],
+    }
+    if options.redis_address:
+        cluster["gcsFaultToleranceOptions"] = _gcs_fault_tolerance(options)
+
+    spec: Tree = {
+        "serveConfigV2": yaml.safe_dump(plan.system.tree, sort_keys=False, default_flow_style=None),
+        "rayClusterDeletionDelaySeconds": plan.grace_period_s,
+    }
+    if plan.has_router_nodes:  # a stream ends with its proxy, so none should pass through the head's
+        spec["excludeHeadPodFromServeSvc"] = True
+    spec["rayClusterConfig"] = cluster
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayService",
         "metadata": _metadata(plan, options),
-        "spec": {
-            "serveConfigV2": yaml.safe_dump(plan.config.tree, sort_keys=False, default_flow_style=None),
-            "rayClusterDeletionDelaySeconds": plan.grace_period_s,
-            "rayClusterConfig": {
-                "rayVersion": ray.__version__,
-                "authOptions": {"mode": "token"},
-                "enableInTreeAutoscaling": True,
-                "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": IDLE_NODE_TIMEOUT_S},
-                "headGroupSpec": _head_group(plan, options),
-                "workerGroupSpecs": [_worker_group(plan, options, pool) for pool in plan.pools],
-            },
-        },
+        "spec": spec,
+    }
+
+
+def router_disruption_budget(plan: ClusterPlan, options: KubeRayOptions) -> Tree:
+    """Build a PodDisruptionBudget, so that draining nodes evicts only one Router's pod at a time."""
+    num_pods = sum(pool.min_units for pool in plan.pools if pool.holds_routers)
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": _metadata(plan, options),
+        # Kubernetes can work out `maxUnavailable` only for its own kinds of owner, which a RayCluster is not.
+        "spec": {"minAvailable": max(num_pods - 1, 0), "selector": {"matchLabels": _router_pod_labels(plan)}},
     }
 
 
 def pod_monitor(plan: ClusterPlan, options: KubeRayOptions) -> Tree:
-    """Build a PodMonitor, with which the Prometheus Operator scrapes `/metrics` on the head pod."""
-    route_prefix = plan.config.application.get("route_prefix") or "/"
+    """Build a PodMonitor, with which the Prometheus Operator scrapes each `/metrics` through the head pod."""
+    endpoints = []
+    for model in plan.system.models:
+        route_prefix = model.application.get("route_prefix") or "/"
+        endpoints.append({"port": "serve", "path": f"{route_prefix.rstrip('/')}/metrics"})
     return {
         "apiVersion": "monitoring.coreos.com/v1",
         "kind": "PodMonitor",
         "metadata": _metadata(plan, options),
-        "spec": {
-            "selector": {"matchLabels": _head_pod_labels(plan)},
-            "podMetricsEndpoints": [{"port": "serve", "path": f"{route_prefix.rstrip('/')}/metrics"}],
-        },
+        "spec": {"selector": {"matchLabels": _head_pod_labels(plan)}, "podMetricsEndpoints": endpoints},
     }
+
+
+def _gcs_fault_tolerance(options: KubeRayOptions) -> Tree:
+    """Return the options by which the head keeps its state in Redis, so that a new head can take over."""
+    fault_tolerance: Tree = {"redisAddress": options.redis_address}
+    if options.redis_secret:
+        reference = {"name": options.redis_secret, "key": _REDIS_PASSWORD_KEY}
+        fault_tolerance["redisPassword"] = {"valueFrom": {"secretKeyRef": reference}}
+    return fault_tolerance
 
 
 def _metadata(plan: ClusterPlan, options: KubeRayOptions) -> Tree:
@@ -103,13 +152,17 @@ def _head_pod_labels(plan: ClusterPlan) -> dict[str, str]:
     return {"app.kubernetes.io/instance": plan.name, "app.kubernetes.io/component": "router"}
 
 
+def _router_pod_labels(plan: ClusterPlan) -> dict[str, str]:
+    return {"app.kubernetes.io/instance": plan.name, "app.kubernetes.io/component": "router-worker"}
+
+
 def _head_group(plan: ClusterPlan, options: KubeRayOptions) -> Tree:
     group = _group(plan, options, plan.head_labels, plan.head_resources, options.head_size)
-    group["template"]["metadata"] = {"labels": _head_pod_labels(plan)}
+    group["template"]["metadata"] = {"labels": _head_pod_labels(plan), "annotations": _DO_NOT_EVICT}
     group["template"]["spec"]["containers"][0]["ports"] = [
         {"name": "gcs-server", "containerPort": 6379},
         {"name": "dashboard", "containerPort": 8265},
-        {"name": "serve", "containerPort": plan.config.http_options["port"]},
+        {"name": "serve", "containerPort": plan.system.http_options["port"]},
     ]
     return group
 
@@ -120,13 +173,36 @@ def _worker_group(plan: ClusterPlan, options: KubeRayOptions, pool: NodePool) ->
     initial_pods, most_pods = pool.node_bounds(units_per_pod)
     scale = units_per_pod if pool.unit == "GPU" else 1
     size = PodSize(options.worker_size.cpus * scale, options.worker_size.memory_gib * scale)
+    if pool.holds_routers:
+        size = _ROUTER_POD_SIZE
+    group = _group(plan, options, pool.labels, pool.node_resources(units_per_pod), size)
+
+    if plan.has_router_nodes:  # then every worker has a proxy, and KubeRay probes the port of this name
+        port = {"name": "serve", "containerPort": plan.system.http_options["port"]}
+        group["template"]["spec"]["containers"][0]["ports"] = [port]
+    if pool.holds_routers:
+        group["template"]["metadata"] = {"labels": _router_pod_labels(plan)}
+        group["template"]["spec"]["topologySpreadConstraints"] = _spread_constraints(_router_pod_labels(plan))
     return {
         "groupName": pool.name,
         "replicas": initial_pods,
         "minReplicas": _MIN_PODS,
         "maxReplicas": max(_MAX_PODS, most_pods),
-        **_group(plan, options, pool.labels, pool.node_resources(units_per_pod), size),
+        **group,
     }
+
+
+def _spread_constraints(pod_labels: dict[str, str]) -> list[Tree]:
+    """Ask Kubernetes to put these pods on different machines, and in different zones, where it can."""
+    return [
+        {
+            "maxSkew": 1,
+            "topologyKey": topology_key,
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": pod_labels},
+        }
+        for topology_key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
+    ]
 
 
 def _group(
@@ -162,13 +238,18 @@ def _resource_limits(ray_resources: dict[str, int], size: PodSize) -> dict[str, 
 def _pod_spec(plan: ClusterPlan, options: KubeRayOptions, limits: dict[str, str]) -> Tree:
     """Build the spec of a pod with one Ray container, whose resource requests equal its `limits`."""
     shared_memory = {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_GIB}Gi"}
-    volumes = [{"name": "shared-mem", "emptyDir": shared_memory}]
+    volumes: list[Tree] = [{"name": "shared-mem", "emptyDir": shared_memory}]
     mounts = [{"name": "shared-mem", "mountPath": "/dev/shm"}]
     if options.model_volume:
         volumes.append({"name": "models", "persistentVolumeClaim": {"claimName": options.model_volume}})
         mounts.append({"name": "models", "mountPath": MODEL_FOLDER})
 
     environment = plan.environment(has_model_volume=bool(options.model_volume))
+    if options.api_key_secret:  # as a file, since Kubernetes updates that in a running pod
+        volumes.append({"name": "api-keys", "secret": {"secretName": options.api_key_secret}})
+        mounts.append({"name": "api-keys", "mountPath": _KEY_FOLDER})
+        environment[API_KEY_FILE] = f"{_KEY_FOLDER}/{_KEY_FILE_NAME}"
+
     container = {
         "name": "ray",
         "image": options.image,

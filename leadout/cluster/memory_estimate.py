@@ -1,11 +1,11 @@
 """Estimates the weights and the KV cache of each model in a config, with the replicas' own arithmetic."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from leadout.cluster.hardware import GPU_MEMORY_GIB
-from leadout.cluster.preflight import fit_caches_to_machine
+from leadout.cluster.hardware import FLOAT8_GPU_TYPES, GPU_MEMORY_GIB
+from leadout.cluster.preflight import fit_models_to_machine
 from leadout.cluster.resources import replica_resources
 from leadout.config import Config
 from leadout.engine.checkpoint import Checkpoint
@@ -20,7 +20,8 @@ from leadout.machine import gigabytes
 class _EmptyGpu(GpuMemory):
     """A stand-in for a GPU of a given size on which nothing is loaded."""
 
-    def __init__(self, memory_gib: float) -> None:
+    def __init__(self, memory_gib: float, has_float8: bool = False) -> None:
+        self.has_float8 = has_float8
         self.device = torch.device("cuda")
         self.total = int(memory_gib * 2**30)
 
@@ -28,15 +29,25 @@ class _EmptyGpu(GpuMemory):
         return 0
 
 
-def estimate_memory(placed: Config, given_gib: float | None, local_gib: float | None) -> Iterator[str]:
-    """Yield a line for each model, or raise if one does not fit.
+def estimate_memory(
+    models: Sequence[Config], given_gib: float | None, local_gib: float | None
+) -> list[list[str]]:
+    """Return, for each placed config, a line for its target and its drafter. Raises if one does not fit.
 
     A GPU's memory is `given_gib`, or else that of the deployment's GPU type, or else `local_gib`.
     """
-    resolved = ResolvedConfig.resolve(placed.settings)
-    settings = placed.settings
-    if placed.device == "cpu":
-        settings = fit_caches_to_machine(resolved, placed).settings
+    resolved_by_name = {placed.name: ResolvedConfig.resolve(placed.settings) for placed in models}
+    on_cpu = [placed for placed in models if placed.device == "cpu"]
+    fitted = fit_models_to_machine([(resolved_by_name[placed.name], placed) for placed in on_cpu])
+    for placed, resolved in zip(on_cpu, fitted, strict=True):
+        resolved_by_name[placed.name] = resolved
+    return [list(_describe(placed, resolved_by_name[placed.name], given_gib, local_gib)) for placed in models]
+
+
+def _describe(
+    placed: Config, resolved: ResolvedConfig, given_gib: float | None, local_gib: float | None
+) -> Iterator[str]:
+    settings = resolved.settings
     # This also refuses a kv_cache_memory_bytes that is too small, on any device.
     target = resolved.target
     cpu_cache_size = desired_cache_size(
@@ -57,7 +68,8 @@ def estimate_memory(placed: Config, given_gib: float | None, local_gib: float | 
         default_gib = GPU_MEMORY_GIB.get(gpu_type) if gpu_type else local_gib
         memory_gib = given_gib or default_gib
         if memory_gib:
-            cache_size = GpuMemoryBudget(resolved, checkpoint, _EmptyGpu(memory_gib)).estimate()
+            gpu = _EmptyGpu(memory_gib, has_float8=gpu_type in FLOAT8_GPU_TYPES)
+            cache_size = GpuMemoryBudget(resolved, checkpoint, gpu).estimate()
             capacity = _describe_capacity(checkpoint, cache_size)
             yield f"{weights}, and a cache of about {capacity} on a GPU of {memory_gib:.0f} GiB"
         else:

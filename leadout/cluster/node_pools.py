@@ -3,12 +3,14 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
+from leadout.api.key_source import API_KEYS
 from leadout.cluster.environment import NODE_ENVIRONMENT
-from leadout.cluster.placement import place
+from leadout.cluster.placement import place, routers_may_spread
 from leadout.cluster.resources import HEAD_RESOURCE, replica_resources
-from leadout.config import Config
+from leadout.config import Config, SystemConfig
 from leadout.errors import StartupError
 from leadout.machine import API_KEY
 
@@ -20,19 +22,26 @@ IDLE_NODE_TIMEOUT_S = 300
 # Ray waits this much longer than the replicas may drain, and the container as much longer again.
 _SHUTDOWN_MARGIN_S = 15
 _MAX_NAME_LENGTH = 40
+_ROUTER_RESOURCE = "leadout-router"
+_OTHER_NODE_CORES = 4
+_MAX_OTHER_NODES = 8
 
 
 @dataclass
 class NodePool:
-    """A group of identical worker nodes. Its sizes are in units, which are GPUs, or on a CPU cores."""
+    """A group of identical worker nodes. Its sizes are in units, which are GPUs, cores or Routers."""
 
     name: str
-    unit: str  # "GPU" or "CPU"
+    unit: str  # Ray's name for the resource
     labels: dict[str, str]
     resources_per_unit: Counter[str] = field(default_factory=Counter)
     units_per_replica: int = 0  # of the largest replica, which must fit on one node
     min_units: int = 0
     max_units: int = 0
+
+    @property
+    def holds_routers(self) -> bool:
+        return self.unit == _ROUTER_RESOURCE
 
     def node_bounds(self, units_per_node: int) -> tuple[int, int]:
         """Return the least and the most nodes of this size that the pool needs."""
@@ -52,19 +61,37 @@ class NodePool:
 class ClusterPlan:
     """A config placed for a cluster that does not exist yet, with the head and the workers that it needs."""
 
-    def __init__(self, config: Config, grace_period_s: int | None = None) -> None:
+    def __init__(
+        self, system: SystemConfig, grace_period_s: int | None = None, routers_on_workers: bool = False
+    ) -> None:
         """Place a config, and plan its nodes.
 
-        `grace_period_s` is how long a container gets to stop. By default it follows the drain limit.
+        `grace_period_s` is how long a container gets to stop. By default it follows the drain limit. With
+        `routers_on_workers`, each Router of a model that has several gets a worker node to itself.
         """
-        _refuse_secrets(config)
-        self.config = place(config, config.max_gpus or 1)
-        self.config.http_options["host"] = "0.0.0.0"
-        self.name = _cluster_name(self.config)
-        self.grace_period_s = _grace_period_s(self.config, grace_period_s)
-        self.head_labels = replica_resources(self.config)["Router"].node_labels
-        self.head_resources = _head_resources(self.config)
-        self.pools = _worker_pools(self.config)
+        _refuse_secrets(system)
+        self.head_labels: dict[str, str] = {}
+        self.head_resources = {"CPU": 0, "GPU": 0}
+        self.pools: list[NodePool] = []
+        models = []
+        for model in system.models:
+            # A lone model's pools have no prefix, since a new name would make KubeRay build a new cluster.
+            prefix = f"{_cluster_name(model)}-" if len(system.models) > 1 else ""
+            models.append(self._add_model(model, prefix, routers_on_workers and routers_may_spread(model)))
+        if system.other_applications:
+            self.pools.append(_pool_for_other_applications())
+        for name, count in Counter(pool.name for pool in self.pools).items():
+            if count > 1:
+                raise StartupError(f"Two applications would both name their nodes {name}. Rename one.")
+
+        self.system = system.with_models(models)
+        self.system.set_option("http_options", system.http_options | {"host": "0.0.0.0"})
+        self.name = _cluster_name(models[0])
+        self.grace_period_s = _grace_period_s(models, grace_period_s)
+
+    @property
+    def has_router_nodes(self) -> bool:
+        return any(pool.holds_routers for pool in self.pools)
 
     def environment(self, has_model_volume: bool) -> dict[str, str]:
         """Return the environment variables of every node's container."""
@@ -74,24 +101,47 @@ class ClusterPlan:
             environment["HF_HOME"] = MODEL_FOLDER
         return environment
 
+    def _add_model(self, config: Config, prefix: str, routers_on_workers: bool) -> Config:
+        """Place one model, add the nodes that it needs, and return the placed config."""
+        if routers_on_workers:
+            config = _with_routers_on_workers(config)
+        placed = place(config, config.max_gpus or 1)
+        pools = _worker_pools(placed)
+        if routers_on_workers:
+            pools.append(_router_pool(placed))
+        else:
+            self._add_routers_to_head(placed)
+        self.pools += [replace(pool, name=prefix + pool.name) for pool in pools]
+        return placed
 
-def _refuse_secrets(config: Config) -> None:
-    for name in API_KEY, "HF_TOKEN":
-        if f"'{name}':" in str(config.tree):
+    def _add_routers_to_head(self, placed: Config) -> None:
+        """Give the head Ray resources for the Routers and no more, which keeps other work off it."""
+        router = replica_resources(placed)["Router"]
+        num_routers = 2 * placed.max_replicas("Router")  # old and new ones overlap in a restart
+        self.head_labels |= router.node_labels
+        for resource, amount in router.rank_bundle.items():
+            if resource != HEAD_RESOURCE:
+                already = self.head_resources.get(resource, 0)
+                self.head_resources[resource] = already + math.ceil(amount * num_routers)
+
+
+def _refuse_secrets(system: SystemConfig) -> None:
+    for name in API_KEY, API_KEYS, "HF_TOKEN":
+        if f"'{name}':" in str(system.tree):
             raise StartupError(f"runtime_env sets {name}, which would be printed. Use --secret instead.")
 
 
 def _cluster_name(config: Config) -> str:
     """Turn the application's name into one that Kubernetes and the clouds accept."""
-    name = re.sub("[^a-z0-9]+", "-", config.application["name"].lower())
+    name = re.sub("[^a-z0-9]+", "-", config.name.lower())
     name = name[:_MAX_NAME_LENGTH].strip("-")
     if not name[:1].isalpha():
         raise StartupError("The application's name must start with a to z, as it names the cluster.")
     return name
 
 
-def _grace_period_s(config: Config, requested_s: int | None) -> int:
-    deployments = config.deployments.values()
+def _grace_period_s(models: Sequence[Config], requested_s: int | None) -> int:
+    deployments = [deployment for model in models for deployment in model.deployments.values()]
     drain_limit_s = max(deployment.get("graceful_shutdown_timeout_s", 0) for deployment in deployments)
     needed_s = math.ceil(drain_limit_s) + 2 * _SHUTDOWN_MARGIN_S
     if requested_s is None:
@@ -103,14 +153,38 @@ def _grace_period_s(config: Config, requested_s: int | None) -> int:
     return requested_s
 
 
-def _head_resources(placed: Config) -> dict[str, int]:
-    """Return Ray resources that hold the Routers and nothing more, which keeps other work off the head."""
-    num_routers = 2 * placed.max_replicas("Router")  # old and new ones overlap in a restart
-    resources = {"CPU": 0, "GPU": 0}
-    for resource, amount in replica_resources(placed)["Router"].rank_bundle.items():
-        if resource != HEAD_RESOURCE:
-            resources[resource] = math.ceil(amount * num_routers)
-    return resources
+def _with_routers_on_workers(config: Config) -> Config:
+    """Return a copy in which each Router asks for a resource of which a Router's node has just one."""
+    copied = Config.parse(config.tree)
+    options = copied.deployments["Router"].setdefault("ray_actor_options", {})
+    options["resources"] = options.get("resources", {}) | {_ROUTER_RESOURCE: 1}
+    copied.tree["proxy_location"] = "EveryNode"
+    return copied
+
+
+def _router_pool(placed: Config) -> NodePool:
+    """Return a pool whose nodes hold one Router each, and offer Ray no core beyond that Router's own."""
+    router = replica_resources(placed)["Router"]
+    return NodePool(
+        "router",
+        _ROUTER_RESOURCE,
+        router.node_labels,
+        resources_per_unit=Counter({"CPU": 0} | router.rank_bundle),
+        units_per_replica=1,
+        min_units=placed.initial_replicas("Router"),
+        max_units=2 * placed.max_replicas("Router"),  # old and new ones overlap in a restart
+    )
+
+
+def _pool_for_other_applications() -> NodePool:
+    """Return a pool of CPU nodes, which starts empty. What other applications need is known only to them."""
+    return NodePool(
+        "other",
+        "CPU",
+        labels={},
+        units_per_replica=_OTHER_NODE_CORES,
+        max_units=_OTHER_NODE_CORES * _MAX_OTHER_NODES,
+    )
 
 
 def _worker_pools(placed: Config) -> list[NodePool]:

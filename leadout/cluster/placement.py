@@ -4,6 +4,8 @@ The result is a "placed" config, in which no `auto` is left and every resource i
 because `ray_actor_options` in a Serve config replaces the whole block that the code gives.
 """
 
+import math
+
 from leadout.cluster.resources import (
     HEAD_RESOURCE,
     MARKER_AMOUNT,
@@ -22,8 +24,8 @@ _NODE_SELECTORS = ("accelerator_type", "label_selector")
 _TENSOR_PARALLEL_KEYS = {"Target": "tensor_parallel_size", "Drafter": "draft_tensor_parallel_size"}
 
 
-def place(config: Config, num_gpus: float) -> Config:
-    """Return a copy of `config` that is placed for a cluster with `num_gpus` GPUs."""
+def place(config: Config, num_gpus: float, num_nodes: int = 1) -> Config:
+    """Return a copy of `config` that is placed for a cluster with so many GPUs and nodes."""
     placed = Config.parse(config.tree)
     args = placed.application["args"]
 
@@ -45,7 +47,7 @@ def place(config: Config, num_gpus: float) -> Config:
     for name, num_ranks in _tensor_parallel_sizes(config).items():
         gpu_fraction = gpu_fractions[name] if device == "gpu" else 0
         _fill_in_resources(placed.deployments[name], num_ranks, gpu_fraction)
-    _place_router(placed)
+    _place_router(placed, num_nodes)
 
     placed = Config.parse(placed.tree)
     for name, num_ranks in _tensor_parallel_sizes(placed).items():
@@ -155,12 +157,24 @@ def _fill_in_resources(deployment: Tree, num_ranks: int, gpu_fraction: float) ->
         deployment.setdefault("placement_group_bundle_label_selector", selectors)
 
 
-def _place_router(config: Config) -> None:
-    """Pin the Router and the HTTP proxy to the head node, unless the config chooses nodes for the Router."""
+def routers_may_spread(config: Config) -> bool:
+    """Return whether a config has several Routers, and lets them and their proxies leave the head."""
+    resources = config.deployments["Router"].get("ray_actor_options", {}).get("resources", {})
+    is_pinned = HEAD_RESOURCE in resources or config.tree.get("proxy_location") == "HeadOnly"
+    return config.max_replicas("Router") > 1 and not is_pinned
+
+
+def _place_router(config: Config, num_nodes: int) -> None:
+    """Spread several Routers over the nodes, or pin a lone one to the head, unless the config chooses."""
     router = config.deployments["Router"]
     options = _actor_options(router)
     chooses_nodes = _node_selectors(router) or options.get("resources") or "max_replicas_per_node" in router
-    if not chooses_nodes:
+    if not chooses_nodes and num_nodes > 1 and routers_may_spread(config):
+        router["max_replicas_per_node"] = math.ceil(config.max_replicas("Router") / num_nodes)
+        # That limit counts old and new Routers together, so there may be no room for a surge.
+        router.setdefault("max_surge_percent", 0)
+        config.tree.setdefault("proxy_location", "EveryNode")
+    elif not chooses_nodes:
         # A stream ends with its Router or its proxy, and the head is the one node that is never scaled away.
         options["resources"] = {HEAD_RESOURCE: MARKER_AMOUNT}
         config.tree.setdefault("proxy_location", "HeadOnly")

@@ -65,7 +65,7 @@ def ray_up_file(plan: ClusterPlan, options: LauncherOptions) -> Tree:
 
     load_variables = _load_variables_command(options)
     start_ray = f"{load_variables}ray start --object-store-memory={OBJECT_STORE_BYTES}"
-    config_json = json.dumps(plan.config.tree).replace("~", r"\u007e")  # the launcher would expand a ~
+    config_json = json.dumps(plan.system.tree).replace("~", r"\u007e")  # the launcher would expand a ~
     print_config = f"printf %s {shlex.quote(config_json)}"
     return {
         "cluster_name": plan.name,

@@ -89,6 +89,13 @@ def kuberay(
     worker_memory: Annotated[
         int, typer.Option(min=2, metavar="GIB", help="A worker pod's memory, for each GPU.")
     ] = 24,
+    api_key_secret: Annotated[
+        str | None, typer.Option(help="A Secret whose keys.yaml is a file of named API keys.")
+    ] = None,
+    redis_address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A Redis, which turns GCS fault tolerance on.")
+    ] = None,
+    redis_secret: Annotated[str | None, typer.Option(help="A Secret with that Redis's `password`.")] = None,
     with_pod_monitor: Annotated[
         bool, typer.Option("--pod-monitor", help="Add a PodMonitor for the Prometheus Operator.")
     ] = False,
@@ -96,10 +103,16 @@ def kuberay(
     """Print a RayService for KubeRay."""
     prepare_environment(embedded=False)
 
-    from leadout.cluster.kuberay import KubeRayOptions, PodSize, pod_monitor, ray_service
+    from leadout.cluster.kuberay import (
+        KubeRayOptions,
+        PodSize,
+        pod_monitor,
+        ray_service,
+        router_disruption_budget,
+    )
     from leadout.cluster.node_pools import ClusterPlan
 
-    plan = ClusterPlan(source.load(), grace_period)
+    plan = ClusterPlan(source.load(), grace_period, routers_on_workers=True)
     options = KubeRayOptions(
         image=image,
         head_size=PodSize(head_cpus, head_memory),
@@ -109,11 +122,24 @@ def kuberay(
         namespace=namespace,
         image_pull_secrets=tuple(image_pull_secret or ()),
         service_account=service_account,
+        api_key_secret=api_key_secret,
+        redis_address=redis_address,
+        redis_secret=redis_secret,
     )
     documents = [ray_service(plan, options)]
+    if plan.has_router_nodes:
+        documents.append(router_disruption_budget(plan, options))
     if with_pod_monitor:
         documents.append(pod_monitor(plan, options))
-    _print_documents(documents, has_secret=bool(secret))
+    _print_documents(documents, has_secret=bool(secret or api_key_secret))
+
+    remedies = []
+    if sum(pool.holds_routers for pool in plan.pools) < len(plan.system.models):
+        remedies.append("give the Router 2 replicas or more")
+    if not redis_address:
+        remedies.append("pass --redis-address")
+    if remedies:
+        warn(f"Losing the head pod stops this service. To survive that, {' and '.join(remedies)}.")
 
 
 class _ReadableDumper(yaml.SafeDumper):

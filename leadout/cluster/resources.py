@@ -1,7 +1,7 @@
 """Reads what each replica asks of Ray out of a placed config: GPUs, other resources and node labels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from leadout.config import Config, Tree
@@ -99,6 +99,11 @@ def gpus_needed(placed: Config, num_replicas: Mapping[str, int] = {}) -> dict[st
         if name == "Target" or resources.gpu_fraction == 1:
             needed[name] = resources.gpus_for(num_replicas.get(name, placed.initial_replicas(name)))
     return needed
+
+
+def total_initial_gpus(placed_models: Iterable[Config]) -> int:
+    """Count the GPUs that the first replicas of all these models take."""
+    return sum(sum(gpus_needed(placed).values()) for placed in placed_models)
 
 
 def dedicated_drafter_gpus(placed: Config) -> int:

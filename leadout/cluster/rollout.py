@@ -1,5 +1,6 @@
 """Compares a new config with the running one: what changes, what restarts, and whether that is an outage."""
 
+import itertools
 import json
 import math
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ray.serve.schema import ServeApplicationSchema
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
 from leadout.cluster.resources import gpus_needed, replica_resources
+from leadout.cluster.serve_state import ServeState
 from leadout.config import Config, Tree, router_settings
 from leadout.config.schema import deployments_by_name
 from leadout.errors import StartupError
@@ -30,20 +32,30 @@ class TargetRollout(NamedTuple):
 
 @dataclass(frozen=True)
 class RunningApplication:
-    """leadout's application as it runs on a cluster now."""
+    """One of leadout's applications as it runs on a cluster now."""
 
     application: Tree  # as it was submitted
     num_replicas: dict[str, int]  # by deployment, leaving out those that are stopping
     cluster: Cluster
+
+    @classmethod
+    def from_state(cls, state: ServeState, name: str, cluster: Cluster) -> "RunningApplication":
+        num_replicas = {}
+        for deployment_name, deployment in state.deployments(name).items():
+            replicas = deployment["replicas"]
+            num_replicas[deployment_name] = sum(replica["state"] != "STOPPING" for replica in replicas)
+        return cls(state.models[name], num_replicas, cluster)
 
     def place(self, config: Config) -> Config:
         """Place a new config. `auto` keeps its earlier choices if that avoids a restart.
 
         Placing it afresh could choose otherwise, since nodes may have come or gone.
         """
-        for num_gpus in None, 0, 1, math.inf:  # None, because plain `serve run` submits a file unplaced
+        gpu_counts = None, 0, 1, math.inf  # None, because plain `serve run` submits a file unplaced
+        node_counts = range(1, config.max_replicas("Router") + 1)  # any more spread the Routers no further
+        for num_gpus, num_nodes in itertools.product(gpu_counts, node_counts):
             try:
-                candidate = config if num_gpus is None else place(config, num_gpus)
+                candidate = config if num_gpus is None else place(config, num_gpus, num_nodes)
                 if self.restarts(candidate):
                     continue
                 if self._adds_replicas(candidate):
@@ -79,9 +91,7 @@ class RunningApplication:
         old = _values_by_path(self.application)
         new = _values_by_path(config.application)
         lines = []
-        for path in sorted(old.keys() | new.keys()):
-            if old.get(path) == new.get(path):
-                continue
+        for path in changed_paths(self.application, config.application):
             if "runtime_env" in path:  # it may hold a secret
                 lines.append(f"{path}: changed")
             else:
@@ -145,9 +155,16 @@ class RunningApplication:
         old_gpus = gpus_needed(place(self._config, self.cluster.num_gpus), self.num_replicas)
         new_gpus = gpus_needed(config, self.num_replicas)
         drafter_gpus = max(old_gpus.get("Drafter", 0), new_gpus.get("Drafter", 0))
-        allowed_gpus = min(self.cluster.num_gpus, config.max_gpus or math.inf)
+        allowed_gpus = min(self.cluster.num_gpus - self.cluster.gpus_of_others, config.max_gpus or math.inf)
         spare_gpus = allowed_gpus - old_gpus["Target"] - drafter_gpus
         return min(spare_gpus, self.cluster.free_units(target, "GPU")) >= target.gpus_for(1)
+
+
+def changed_paths(old_application: Tree, new_application: Tree) -> list[str]:
+    """Return the dotted path of each key that differs between two applications."""
+    old = _values_by_path(old_application)
+    new = _values_by_path(new_application)
+    return sorted(path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
 
 
 def _describe_outage(config: Config, num_targets: int) -> str:

@@ -2,6 +2,7 @@
 
 from leadout.config.serve_config import Config
 from leadout.config.settings import RouterSettings, engine_settings, router_settings
+from leadout.config.system import SystemConfig
 from leadout.config.validation import Tree
 
-__all__ = ["Config", "RouterSettings", "Tree", "engine_settings", "router_settings"]
+__all__ = ["Config", "RouterSettings", "SystemConfig", "Tree", "engine_settings", "router_settings"]

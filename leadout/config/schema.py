@@ -44,11 +44,20 @@ def normalize_serve_config(tree: Tree) -> Tree:
     return tree
 
 
+def normalize_other_application(application: Any) -> Tree:
+    """Return a checked copy of an application that is not leadout's. Its deployments are Serve's to check."""
+    if not isinstance(application, dict):
+        raise StartupError("It must hold keys and values, such as `import_path`.")
+    application = normalize(application, ServeApplicationSchema, "", _UNTYPED_BLOCKS | {"deployments": Any})
+    validate(ServeApplicationSchema, copy.deepcopy(application), "")
+    return application
+
+
 def find_application(tree: Tree) -> Tree:
     """Return leadout's entry in the `applications` of a Serve config, which may list others too."""
     applications = tree.get("applications")
     if isinstance(applications, list):
-        matches = [application for application in applications if _imports_leadout(application)]
+        matches = [application for application in applications if imports_leadout(application)]
         if len(matches) == 1:
             return matches[0]
     raise StartupError(f"applications must list exactly one with `import_path: {IMPORT_PATH}`.")
@@ -58,7 +67,8 @@ def deployments_by_name(application: Tree) -> dict[str, Tree]:
     return {deployment["name"]: deployment for deployment in application.get("deployments", [])}
 
 
-def _imports_leadout(application: Any) -> bool:
+def imports_leadout(application: Any) -> bool:
+    """Whether an entry of `applications` is one of leadout's."""
     if not isinstance(application, dict):
         return False
     # Serve takes both `module:name` and `module.name`.

@@ -1,4 +1,4 @@
-"""`Config`: a whole Ray Serve config that has been validated and completed."""
+"""`Config`: a Ray Serve config with one model, that has been validated and completed."""
 
 import copy
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from leadout.errors import StartupError
 
 @dataclass(frozen=True)
 class Config:
-    """A Serve config that holds leadout's application, with every default filled in."""
+    """A Serve config that holds one application of leadout's, with every default filled in."""
 
     tree: Tree  # as it is submitted to Serve
     settings: EngineSettings  # the application's `args`
@@ -67,9 +67,9 @@ class Config:
         return find_application(self.tree)
 
     @property
-    def application_names(self) -> list[str]:
-        """The names of all applications in the file, leadout's and any others."""
-        return [application.get("name", "default") for application in self.tree["applications"]]
+    def name(self) -> str:
+        """The application's name."""
+        return self.application["name"]
 
     @property
     def deployments(self) -> dict[str, Tree]:

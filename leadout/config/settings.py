@@ -12,7 +12,9 @@ from leadout.engine.config import EngineSettings
 from leadout.policy.admission import PolicyName, Row
 
 Device = Literal["auto", "gpu", "cpu"]
-ARGS = field_types(EngineSettings) | {"device": Device}  # the type of every key of `args`
+FILES_VERSION = "files_version"  # nothing reads its value, but Serve restarts an application when it changes
+# The type of every key of `args`.
+ARGS = field_types(EngineSettings) | {"device": Device, FILES_VERSION: str}
 
 
 class Recording(BaseModel):
@@ -70,9 +72,10 @@ class RouterSettings(BaseModel):
 
 
 def engine_settings(args: Mapping[str, Any]) -> EngineSettings:
-    """Validate `args` and build the engine's settings. `device` is left out, as only placement reads it."""
+    """Validate `args` and build the engine's settings. The keys that only the cluster needs are left out."""
     engine_args = normalize(dict(args), ARGS, "args")
     validate(Device, engine_args.pop("device", "auto"), "args.device")  # type: ignore[arg-type]
+    engine_args.pop(FILES_VERSION, None)
     return validate(EngineSettings, engine_args, "args")
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from http.client import HTTPException
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import typer
@@ -21,12 +22,16 @@ from leadout.machine import API_KEY
 
 _REFRESH_INTERVAL_S = 2
 _TIMEOUT_S = 15
+_FETCH_ERRORS = (OSError, ValueError, HTTPException)
+_METRICS_OPENING = b"# HELP leadout:"
 _NUM_CHANGES_SHOWN = 5
 _COLUMNS = "role", "node", "pid", "GPUs", "running", "waiting", "KV used", "block", "accepted", "speed-up"
 
 
 def status(
-    url: Annotated[str, typer.Option(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str, typer.Option(help="The server, or one model's route prefix on it.")
+    ] = "http://127.0.0.1:8000",
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every 2 s, until Ctrl-C.")] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON: with --watch, a line each time.")
@@ -41,9 +46,9 @@ def status(
         with suppress(KeyboardInterrupt):
             _watch(url, api_key, as_json, console)
     elif as_json:
-        print(json.dumps(fetch_status(url, api_key), indent=2))
+        print(json.dumps(_fetch_system(url, api_key), indent=2))
     else:
-        console.print(_render_status(fetch_status(url, api_key)))
+        console.print(_render_status(_fetch_system(url, api_key)))
 
 
 def _watch(url: str, api_key: str | None, as_json: bool, console: Console) -> None:
@@ -51,7 +56,7 @@ def _watch(url: str, api_key: str | None, as_json: bool, console: Console) -> No
     with Live(console=Console(quiet=as_json), redirect_stdout=False) as live:
         while True:
             try:
-                current = fetch_status(url, api_key)
+                current = _fetch_system(url, api_key)
             except LeadoutError as error:  # keep going, since a restart is the very thing that one watches
                 current = {"error": str(error)}
             if as_json:
@@ -64,25 +69,99 @@ def _watch(url: str, api_key: str | None, as_json: bool, console: Console) -> No
 
 
 def fetch_status(url: str, api_key: str | None = None) -> dict[str, Any]:
-    """Fetch a leadout server's /status. Without `api_key`, the key comes from the environment."""
+    """Fetch one model's /status. Without `api_key`, the key comes from the environment."""
     if not url.startswith(("http://", "https://")):
         raise LeadoutError(f"--url must start with http:// or https://, and {url} does not.")
     key = (api_key or os.environ.get(API_KEY, "")).strip()
     if not key.isprintable():
         raise LeadoutError("The API key holds a character that cannot be sent.")
     try:
-        request = Request(f"{url.rstrip('/').removesuffix('/v1')}/status")
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with urlopen(request, timeout=_TIMEOUT_S) as response:
-            current = json.load(response)
-    except (OSError, ValueError, HTTPException) as error:
+        current = _get_json(f"{_without_v1(url)}/status", key)
+    except _FETCH_ERRORS as error:
         raise LeadoutError(f"{url} gave no status: {getattr(error, 'reason', error)}.") from error
     if not isinstance(current, dict) or "targets" not in current:
         raise LeadoutError(f"{url} is not a leadout server.")
     return current
 
 
+def _fetch_system(url: str, api_key: str | None) -> dict[str, Any]:
+    """Fetch the status of the model at `url`, or of every application if that is the root of several."""
+    root = _without_v1(url)
+    names_by_prefix = _list_routes(root)
+    if len(names_by_prefix) == 1:
+        return fetch_status(root + next(iter(names_by_prefix)), api_key)
+
+    applications: dict[str, dict[str, Any]] = {}
+    for prefix, name in names_by_prefix.items():
+        application_url = root + prefix.rstrip("/")
+        current = None
+        if _is_leadout(application_url):
+            try:
+                current = fetch_status(application_url, api_key)
+            except LeadoutError as error:  # the others may be fine
+                current = {"error": str(error)}
+        applications[name] = {"route_prefix": prefix, "status": current}
+
+    statuses = [application["status"] for application in applications.values() if application["status"]]
+    if not applications:
+        return fetch_status(url, api_key)
+    if not statuses:
+        raise LeadoutError(
+            f"None of the applications at {url} answers as leadout's: {', '.join(applications)}."
+        )
+    if all("error" in current for current in statuses):
+        raise LeadoutError(statuses[0]["error"])
+    # With one model, its own keys stay at the top, where scripts look for them.
+    top_level = statuses[0] if len(statuses) == 1 else {}
+    return top_level | {"applications": applications}
+
+
+def _list_routes(root: str) -> dict[str, str]:
+    """Return the names of Serve's applications by route prefix. It is empty unless `root` is Serve's root."""
+    with suppress(*_FETCH_ERRORS):
+        if root.startswith(("http://", "https://")) and not urlsplit(root).path:
+            routes = _get_json(f"{root}/-/routes")
+            if isinstance(routes, dict) and all(prefix.startswith("/") for prefix in routes):
+                return {prefix: str(name) for prefix, name in routes.items()}
+    return {}
+
+
+def _is_leadout(url: str) -> bool:
+    """Whether an application is leadout's. This asks without the key, which must not go to any other."""
+    try:
+        with urlopen(f"{url}/metrics", timeout=_TIMEOUT_S) as response:
+            return response.read(len(_METRICS_OPENING)) == _METRICS_OPENING
+    except _FETCH_ERRORS:
+        return False
+
+
+def _get_json(url: str, key: str | None = None) -> Any:
+    request = Request(url)
+    if key is not None:
+        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    with urlopen(request, timeout=_TIMEOUT_S) as response:
+        return json.load(response)
+
+
+def _without_v1(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1")
+
+
 def _render_status(current: dict[str, Any]) -> RenderableType:
+    """The status of one model, or of each application under its name."""
+    if "applications" not in current:
+        return _render_model(current)
+    parts: list[RenderableType] = []
+    for name, application in current["applications"].items():
+        heading = f"[{name}] at {application['route_prefix']}"
+        if application["status"] is None:
+            parts.append(Text(f"{heading}: another application, or one that does not answer"))
+        else:
+            parts += [Text(heading), _render_model(application["status"])]
+    return Group(*parts)
+
+
+def _render_model(current: dict[str, Any]) -> RenderableType:
     """A summary, a table with a row for each replica, and the latest scaling changes."""
     if "error" in current:
         return Text(current["error"])
@@ -93,6 +172,8 @@ def _render_status(current: dict[str, Any]) -> RenderableType:
     for deployment, states in current["replicas"].items():
         counts = [f"{count} {state}" for state, count in states.items() if count]
         summary.append(f"{deployment}: {', '.join(counts) or 'none'}")
+    for deployment, cause in current.get("start_faults", {}).items():
+        summary.append(f"A {deployment} cannot start: {cause}")
     if current["waiting"]:
         summary.append(f"Waiting for a target: {current['waiting']}")
 

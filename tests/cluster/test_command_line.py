@@ -33,7 +33,8 @@ def serve(monkeypatch):
     """Return a function that runs `leadout serve` with a command line, and returns what it would start."""
     started = SimpleNamespace()
 
-    def record(config, address, num_gpus, api_keys):
+    def record(system, address, num_gpus, api_keys):
+        (config,) = system.models
         started.config = config
         started.settings = config.settings
         started.api_keys = api_keys.keys

@@ -74,7 +74,11 @@ class TestOnARunningCluster:
             assert server.complete(4).speculation["accepted"] > 0
             assert "already runs" in refusal("--address", address, env=environment)
             assert server.healthy()
-        assert server.process.returncode == 0
+            stop = [BIN / "leadout", "stop", "--address", address]
+            assert (
+                subprocess.check_output(stop, env=environment, text=True) == "Draining leadout.\nStopped.\n"
+            )
+            assert server.process.wait(60) == 0
 
     def test_rays_own_serve_run_with_an_inline_drafter_and_a_key_set_later(self, tmp_path, args, cluster):
         address, environment = cluster

@@ -23,7 +23,9 @@ def test_a_gpu_is_measured_only_if_the_replicas_will_use_it(
 ):
     devices = []
     monkeypatch.setattr(preflight, "default_device", lambda: torch.device("cuda"))
-    monkeypatch.setattr(preflight, "cache_size_on_one_machine", lambda *given: devices.append(given[-1].type))
+    monkeypatch.setattr(
+        preflight, "cache_size_on_one_machine", lambda *given, **_: devices.append(given[-1].type)
+    )
     config = Config.parse({"model": target, **args})
     config.deployments["Target"]["ray_actor_options"] = options
     preflight.fit_caches_to_machine(ResolvedConfig.resolve(config.settings), config, gpus)

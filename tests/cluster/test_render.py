@@ -21,7 +21,7 @@ from leadout.cluster.node_pools import ClusterPlan
 from leadout.cluster.placement import place
 from leadout.cluster.ray_up import LauncherOptions, ray_up_file
 from leadout.cluster.resources import replica_resources
-from leadout.config import Config
+from leadout.config import Config, SystemConfig
 from leadout.errors import StartupError
 from tests.configs import EXAMPLES, actor_options, make_config
 
@@ -38,16 +38,21 @@ def run_render(*arguments):
 
 
 def render(*arguments):
-    return yaml.safe_load(run_render(*arguments).stdout)
+    """Return the first document that `leadout render` prints."""
+    return next(yaml.safe_load_all(run_render(*arguments).stdout))
+
+
+def plan_of(config, grace_period_s=None):
+    return ClusterPlan(SystemConfig([config]), grace_period_s)
 
 
 def aws_file(config, secret=None):
-    return ray_up_file(ClusterPlan(config), LauncherOptions("aws", "image", "ami-1", secret=secret))
+    return ray_up_file(plan_of(config), LauncherOptions("aws", "image", "ami-1", secret=secret))
 
 
 def kuberay_service(config, grace_period_s=None):
     options = KubeRayOptions("image", head_size=PodSize(4, 24), worker_size=PodSize(4, 24))
-    return ray_service(ClusterPlan(config, grace_period_s), options)
+    return ray_service(plan_of(config, grace_period_s), options)
 
 
 def autoscaler_config(service):
@@ -144,7 +149,7 @@ def test_cloud_nodes_are_sized_from_the_config():
 def test_a_pod_holds_one_replica_and_the_first_replicas_have_theirs_from_the_start(file, gpus_and_pods):
     service = render("kuberay", file)
     gpus = [node_type[0] for node_type in gpu_node_types(autoscaler_config(service))]
-    pods = [group["replicas"] for group in worker_groups(service)]
+    pods = [group["replicas"] for group in worker_groups(service) if group["groupName"] != "router"]
     assert list(zip(gpus, pods, strict=True)) == gpus_and_pods
 
 
@@ -200,13 +205,14 @@ def test_the_namespace_pull_secrets_and_service_account_reach_every_pod():
 
 def test_the_pod_monitor_scrapes_the_http_port_of_the_head_alone():
     output = run_render("kuberay", POOL, "--pod-monitor", "--namespace", "llm").stdout
-    service, monitor = yaml.safe_load_all(output)
+    service, *_, monitor = yaml.safe_load_all(output)
     head = service["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]
     ports = {port["name"]: port["containerPort"] for port in head["spec"]["containers"][0]["ports"]}
     (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
     assert monitor["metadata"]["namespace"] == "llm"
     assert monitor["spec"]["selector"]["matchLabels"] == head["metadata"]["labels"]
-    assert not any("metadata" in group["template"] for group in worker_groups(service))
+    for group in worker_groups(service):
+        assert group["template"].get("metadata", {}).get("labels") != head["metadata"]["labels"]
     assert ports[endpoint["port"]] == 8000
     assert endpoint["path"] == "/metrics"
 
@@ -239,7 +245,7 @@ def holds_replica(node_type, replica):
 @given(st.integers(1, 4), st.integers(1, 2), NODE_CHOICES, NODE_CHOICES)
 def test_every_deployment_has_a_node_type_that_holds_a_whole_replica(ranks, draft_ranks, target, drafter):
     config = make_config(ranks, draft_ranks, Target=target, Drafter=drafter)
-    resources = replica_resources(ClusterPlan(config).config)
+    resources = replica_resources(plan_of(config).system.models[0])
     for cluster in aws_file(config), autoscaler_config(kuberay_service(config)):
         node_types = cluster["available_node_types"].values()
         for name in "Target", "Drafter":
@@ -270,7 +276,7 @@ def test_no_secret_is_printed_and_an_open_server_is_warned_of(form, monkeypatch)
     assert "CHANGE-ME" in result.stderr
     assert "no API key" not in run_render(form, POOL, "--secret", "keys").stderr
     with pytest.raises(StartupError, match="sets HF_TOKEN, which would be printed"):
-        ClusterPlan(make_config(Target=actor_options(runtime_env={"env_vars": {"HF_TOKEN": "hush"}})))
+        plan_of(make_config(Target=actor_options(runtime_env={"env_vars": {"HF_TOKEN": "hush"}})))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from leadout.api.metrics import Counts
 from leadout.cluster_store import ClusterStore
 from leadout.deployments.broadcast import broadcast
 from leadout.deployments.router.shared_counts import SharedCounts
+from leadout.deployments.start_faults import StartFault, StartFaults
 from leadout.deployments.timeouts import DEFAULT_TIMEOUTS, Timeouts
 from leadout.errors import UnavailableError
 
@@ -48,17 +49,19 @@ class Overview:
 
     async def status(self) -> dict[str, Any]:
         """The part of /status that describes the replicas and the latest scaling decisions."""
-        targets, drafters, replica_counts, scaling = await asyncio.gather(
+        targets, drafters, replica_counts, scaling, start_faults = await asyncio.gather(
             broadcast(self._targets, "status", self._timeouts.control_call_s),
             broadcast(self._drafters, "status", self._timeouts.control_call_s),
             self._call_head(self._count_replicas),
             self._call_head(self._scaling.read),
+            self._call_head(StartFaults(self._application).read),
         )
         return {
             "targets": targets.answers,
             "drafters": drafters.answers,
             "replicas": replica_counts or {},
             "scaling": (scaling or {}).get("autoscaler", []),
+            "start_faults": _present_causes(start_faults or {}, replica_counts or {}),
         }
 
     async def healthy(self, seconds_since_heartbeat: Callable[[], float]) -> bool:
@@ -122,6 +125,15 @@ class Overview:
         except Exception as error:
             logger.warning("The cluster's head did not answer: %r", error)
             return None
+
+
+def _present_causes(
+    faults: dict[str, StartFault], replica_counts: dict[str, dict[str, int]]
+) -> dict[str, str]:
+    """Return the cause of each deployment's fault, unless it has no replica that is still starting."""
+    return {
+        name: fault["cause"] for name, fault in faults.items() if replica_counts.get(name, {}).get("starting")
+    }
 
 
 def _is_working(target_status: dict[str, Any]) -> bool:

@@ -213,9 +213,13 @@ def memory_budget_for(
 
 
 def cache_size_on_one_machine(
-    resolved: ResolvedConfig, num_targets: int, num_drafters: int, device: torch.device
+    resolved: ResolvedConfig,
+    num_targets: int,
+    num_drafters: int,
+    device: torch.device,
+    reserved_bytes: int = 0,
 ) -> CacheSize | None:
-    """Check that so many Target and Drafter replicas fit on this machine.
+    """Check that so many Target and Drafter replicas fit on this machine, beside `reserved_bytes` of RAM.
 
     Replicas on a CPU share its RAM. If their caches must shrink for that, this returns the size to limit
     each one to, and otherwise None.
@@ -232,7 +236,7 @@ def cache_size_on_one_machine(
         cache_only = drafter.rank_cache_spec._replace(weight_bytes=0)
         models += [cache_only] * (max(num_targets - num_drafters, 0) * drafter.ranks)
     desired = desired_cache_size(resolved.settings, target.rank_cache_spec, target.max_model_len, device)
-    free_bytes = available_memory() - _PROCESS_BYTES
+    free_bytes = available_memory() - reserved_bytes - _PROCESS_BYTES
     size = fit_cache_size(resolved.settings, desired, models, target.max_model_len, free_bytes)
     return None if size == desired else size
 
