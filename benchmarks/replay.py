@@ -1,227 +1,186 @@
-"""Compares `auto` with every fixed block size, free of the machine's noise.
+"""Compares `auto` with no drafter and with every fixed block size, free of the machine's noise.
 
-    python -m benchmarks.replay record FILE    # runs the default pair once, and times its passes
-    python -m benchmarks.replay compare FILE
+    python -m benchmarks.replay [--streams 1 8] [--cache FILE] ...
 
-The real engine and planner then run on a simulated clock, fed the recorded tokens and drafts.
+It replays the default pair's recorded acceptance at simulated lengths, on a simulated clock.
 """
 
-import json
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from itertools import count, cycle, islice
-from pathlib import Path
+import argparse
+import dbm.dumb
+import logging
+import math
+import random
+from collections.abc import MutableMapping
+from contextlib import nullcontext
+from functools import cache, lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
-from benchmarks.stand_ins import StandIn, stand_in_engine
-from leadout.engine.config import EngineSettings, SpeculativeSettings
-from leadout.engine.engine import Engine
-from leadout.engine.request import Request, Sampling
-from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.sampling_params import SamplingParams
-from leadout.engine.sequence import Sequence as EngineSequence
-from leadout.engine.worker.input_batch import InputBatch
-from leadout.engine.worker.model_runner import ModelRunner
-from leadout.engine.worker.run import Run
-from leadout.kernels.step import InputFormat
-from leadout.policy.admission import Arrival
-from leadout.policy.costs import CostCurve
-from leadout.text.chat import chat_prompt
-from leadout.tools.bench.workloads import built_in
+from benchmarks import recording
+from benchmarks.replay_server import AutoServer, FixedServer, Hardware, Script
 
-SETTINGS = EngineSettings(
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    speculative_config=SpeculativeSettings(model="HuggingFaceTB/SmolLM2-135M-Instruct"),
-)
-REPLY_TOKENS = 32
-KINDS = "code", "math", "chat", "prose", "editing"  # in the order of the mix
 FIXED_SIZES = 1, 2, 3, 4, 5, 6, 8
+_OPEN_MAX_TOKENS = 4096  # of a reply that ends by itself
+_LONG_CONTEXT_BUDGET = 2048  # max_num_batched_tokens for contexts beyond that length
 
-
-class Recorded(NamedTuple):
-    """One reply, and what the drafter proposes at each of its positions if it is right until there."""
-
-    prompt: list[int]
-    reply: list[int]
-    draft_tokens: list[int]
-    confidences: list[float]
+# SmolLM2-1.7B and 135M, as they were timed on 2 cores of an AMD EPYC.
+CPU = Hardware(
+    lambda _, tokens, attended, kv_tokens: max(0.107, 0.0205 * tokens) + 1e-5 * kv_tokens + 1.2e-6 * attended,
+    lambda _, tokens, attended, kv_tokens: 0.006 + 0.0018 * tokens + max(1.9e-6 * kv_tokens, 6e-7 * attended),
+    token_budget=128,
+    is_cpu=True,
+    host_s=2.6e-3,
+    planning_s=3e-4,
+)
+# The 70B and its draft model of `benchmarks.host`, with attention at an H100's bandwidth or arithmetic rate.
+GPU = Hardware(
+    lambda _, tokens, attended, kv_tokens: (
+        max(13e-3, 1e-4 * tokens) + max(5e-8 * kv_tokens, 2.2e-9 * attended)
+    ),
+    lambda _, tokens, attended, kv_tokens: (
+        max(1.5e-3, 4e-6 * tokens) + max(1e-8 * kv_tokens, 2.5e-10 * attended)
+    ),
+    token_budget=1024,
+    is_cpu=False,
+)
+HARDWARE = {"cpu": CPU, "gpu": GPU}
 
 
 class Case(NamedTuple):
-    name: str
-    temperature: str = "0"
-    useless: bool = False
-    pages: int = 512
+    """A drafter and a kind of load."""
+
+    temperature: int = 0
+    is_useless: bool = False  # its tokens are all wrong, and it is as confident as the real one
+    has_full_cache: bool = False  # which holds half of what the streams need
+    in_rounds: bool = False  # the streams start together, with replies of one length, as in `leadout bench`
 
 
-CASES = Case("default"), Case("temperature 1", "1"), Case("useless", useless=True), Case("KV full", pages=32)
+CASES = {
+    "greedy": Case(),
+    "sampled": Case(temperature=1),
+    "useless": Case(is_useless=True),
+    "useless-sampled": Case(temperature=1, is_useless=True),
+    "full-cache": Case(has_full_cache=True),
+    "rounds": Case(in_rounds=True),
+}
 
 
-def record() -> dict[str, Any]:
-    """Time the default pair, and record its replies to the mix with the drafter's token at every position."""
-    resolved = ResolvedConfig.resolve(SETTINGS)
-    assert resolved.drafter is not None
-    drafter = ModelRunner.load(resolved, resolved.drafter)
-    engine = Engine.load(ResolvedConfig.resolve(EngineSettings(SETTINGS.model)))
-    costs = {"verify": asdict(engine.costs), "draft": asdict(drafter.measure_costs())}
-    tokenizer = resolved.target.tokenizer()
-    prompts = [chat_prompt(tokenizer, body["messages"]).tokens for body in built_in("mix").bodies]
+class Cell(NamedTuple):
+    """One point of the grid."""
 
-    def record_replies(temperature: float) -> Iterator[Recorded]:
-        requests = [
-            resolved.limits.build_request(
-                prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=REPLY_TOKENS)
-            )
-            for seed, prompt in enumerate(prompts)
-        ]
-        replies: dict[str, list[int]] = {request.id: [] for request in requests}
-        for request in requests:
-            engine.add(request)
-        while engine.scheduler.depth:
-            for request_id, output in engine.step().items():
-                replies[request_id] += output.tokens
-        for request in requests:
-            yield _teacher_forced(drafter, request, replies[request.id])
-
-    return costs | {
-        "replies": {str(temperature): list(record_replies(temperature)) for temperature in (0, 1)}
-    }
+    hardware: str
+    case: str
+    context: int
+    reply: int
+    streams: int
+    requests: int
 
 
-def _teacher_forced(drafter: ModelRunner, request: Request, reply: list[int]) -> Recorded:
-    """Run the drafter over a whole reply in one pass, and sample after each of its tokens."""
-    sequence = EngineSequence(replace(request, resumed=reply[:-1]))
-    sequence.row = 0
-    batch = InputBatch(drafter.stream, SETTINGS, drafter.max_model_len)
-    batch.upload(sequence)
-    drafter.pool.reserve(sequence.cache, len(sequence.tokens))
-    run = Run.of_chunk(sequence, sequence.cache, 0, len(sequence.tokens), num_samples=len(reply))
-    drafter.launch(batch, [run], InputFormat(drafter.loaded.vocab_size))
-    tokens, confidences = drafter.stream.download(lambda: drafter.latest.output.samples[:2])()
-    drafter.pool.free(sequence.cache)
-    return Recorded(request.prompt, reply, tokens[: len(reply)].tolist(), confidences[: len(reply)].tolist())
+@lru_cache(maxsize=2)
+def scripts_for(case: Case, context: int, reply: int, count: int) -> list[Script]:
+    """Requests whose replies are recorded ones of one kind, end to end.
 
-
-@dataclass
-class Player(StandIn):
-    """A stand-in that plays back a recording. A request's seed is the index of its recorded reply."""
-
-    replies: Sequence[Recorded] = ()
-    drafts: bool = False
-    curve: CostCurve = field(default_factory=CostCurve.free)
-
-    def measure_costs(self) -> CostCurve:
-        return CostCurve(**asdict(self.curve))
-
-    def token(self, seed: int, position: int) -> int:
-        recorded = self.replies[seed]
-        return self._at(recorded, recorded.draft_tokens if self.drafts else recorded.reply, position)
-
-    def confidence(self, seed: int, position: int) -> float:
-        return self._at(self.replies[seed], self.replies[seed].confidences, position)
-
-    def _at(self, recorded: Recorded, values: Sequence[Any], position: int) -> Any:
-        return values[min(position - len(recorded.prompt), len(values) - 1)]
-
-
-class Replay:
-    """An engine that has just started, on a simulated clock."""
-
-    def __init__(self, recording: dict[str, Any], case: Case, block_size: int | None) -> None:
-        self.now = 0.0
-        self._block_size = block_size
-        self._salts = map(str, count())
-        self.replies = [Recorded(*recorded) for recorded in recording["replies"][case.temperature]]
-        if case.useless:
-            self.replies = [
-                recorded._replace(draft_tokens=[0] * len(recorded.draft_tokens)) for recorded in self.replies
-            ]
-
-        def player(role: str) -> Player:
-            curve = CostCurve(**recording[role])
-            return Player(
-                curve.seconds,
-                self._wait,
-                self._clock,
-                pages=case.pages,
-                replies=self.replies,
-                drafts=role == "draft",
-                curve=curve,
-            )
-
-        self._engine = stand_in_engine(SETTINGS, player("verify"), player("draft"))
-
-    def serve(self, seeds: Sequence[int], streams: int) -> list[float]:
-        """The latencies, where each stream sends its next request when its last one ends."""
-        queue = iter(seeds)
-        began = {}
-        latencies: list[float] = []
-        while True:
-            for seed in islice(queue, streams - self._engine.scheduler.depth):
-                began[self._send(seed)] = self.now
-            if not self._engine.scheduler.depth:
-                return latencies
-            for request_id, output in self._engine.step().items():
-                if output.finish_reason:
-                    latencies.append(self.now - began[request_id])
-
-    def _send(self, seed: int) -> str:
-        recorded = self.replies[seed]
-        depth = self._engine.scheduler.depth + 1
-        ends = frozenset(recorded.reply[-1:] if len(recorded.reply) < REPLY_TOKENS else ())
-        request = Request(recorded.prompt, REPLY_TOKENS, Sampling(0, 0, 1, seed), ends, next(self._salts))
-        arrival = Arrival(
-            depth, len(recorded.prompt), REPLY_TOKENS, self._block_size, self._engine.forecast()
+    Unless they come in rounds, lengths vary by half either way, and every other reply ends before its limit.
+    """
+    generator = random.Random(0)
+    scripts = []
+    for index in range(count):
+        spread = 0.0 if case.in_rounds else 0.5
+        prompt_tokens = round(context * generator.uniform(1 - spread, 1 + spread))
+        length = round(reply * generator.uniform(1 - spread, 1 + spread))
+        same_kind = _recorded(case.temperature)[index % recording.NUM_KINDS :: recording.NUM_KINDS]
+        hits: list[bool] = []
+        confidences: list[float] = []
+        for recorded in random.Random(index).choices(same_kind, k=length // 32 + 1):
+            pairs = zip(recorded.draft_tokens, recorded.reply, strict=True)
+            hits += [draft == true and not case.is_useless for draft, true in pairs]
+            confidences += recorded.confidences
+        max_tokens = length if case.in_rounds or index % 2 else _OPEN_MAX_TOKENS
+        scripts.append(
+            Script(prompt_tokens, max_tokens, _right_in_a_row(hits[:length]), confidences[:length])
         )
-        self._engine.add(request.with_decision(SETTINGS.policy().decide(arrival)))
-        return request.id
-
-    def _clock(self) -> float:
-        return self.now
-
-    def _wait(self, seconds: float) -> None:
-        self.now += seconds
+    return scripts
 
 
-def seconds(recording: dict[str, Any], case: Case, kind: str, streams: int, size: int | None) -> float:
-    """To send every prompt of a kind in rounds of `streams` at once, as `leadout bench` does."""
-    replay = Replay(recording, case, size)
-    seeds = [seed for seed in range(len(replay.replies)) if kind in ("mix", KINDS[seed % len(KINDS)])]
-    endless = cycle(seeds)
-    for _ in range(0, len(seeds), streams):
-        replay.serve([*islice(endless, streams)], streams)
-    return replay.now
+def seconds(cell: Cell, block_size: int | None) -> float:
+    """The simulated time that a server, just started, takes for a cell's requests. None is `auto`."""
+    case = CASES[cell.case]
+    hardware = HARDWARE[cell.hardware]
+    if cell.context > _LONG_CONTEXT_BUDGET:
+        hardware = hardware._replace(token_budget=_LONG_CONTEXT_BUDGET)
+    cache_tokens = math.inf
+    if case.has_full_cache:
+        cache_tokens = max(cell.streams / 2, 1.6) * (cell.context + cell.reply)
+    if block_size is None:
+        server: FixedServer = AutoServer(hardware, cache_tokens)
+    else:
+        server = FixedServer(hardware, block_size, cache_tokens)
+    return server.serve(
+        scripts_for(case, cell.context, cell.reply, cell.requests), cell.streams, case.in_rounds
+    )
 
 
-def swing_latency(recording: dict[str, Any], size: int | None) -> float:
-    replay = Replay(recording, CASES[0], size)
-    phases = zip(range(0, len(replay.replies), 8), cycle((1, 8)))
-    latencies = [
-        latency for start, streams in phases for latency in replay.serve(range(start, start + 8), streams)
-    ]
-    return sum(latencies) / len(latencies)
+def ratios(cell: Cell, known: MutableMapping[Any, Any]) -> tuple[float, float]:
+    """Return `auto`'s speed over no drafter's, and over the best fixed size's, of which 0 is one.
+
+    `known` keeps the times of the fixed sizes, which do not depend on the planner.
+    """
+
+    def fixed_seconds(cell: Cell, block_size: int) -> float:
+        key = f"{tuple(cell)} {block_size}"
+        if key not in known:
+            known[key] = str(seconds(cell, block_size))
+        return float(known[key])
+
+    case = CASES[cell.case]
+    is_like_greedy = not case.has_full_cache and not case.in_rounds
+    bypass_s = fixed_seconds(cell._replace(case="greedy") if is_like_greedy else cell, 0)
+    # With no token ever right, every other size takes bypass's steps, and each takes longer.
+    sizes = () if case.is_useless else FIXED_SIZES
+    best_s = min([bypass_s, *(fixed_seconds(cell, size) for size in sizes)])
+    auto_s = seconds(cell, None)
+    return bypass_s / auto_s, best_s / auto_s
 
 
-def compare(recording: dict[str, Any]) -> None:
-    cells = [(kind, 1) for kind in ("code", "prose", "editing")] + [("mix", n) for n in (2, 4, 8, 32)]
-    print("auto over bypass / over the best fixed size")
-    print("| |", " | ".join(f"{kind}@{streams}" for kind, streams in cells), "|")
-    for case in CASES:
-        ratios = []
-        for cell in cells:
-            auto, *fixed = (seconds(recording, case, *cell, size) for size in (None, 0, *FIXED_SIZES))
-            ratios.append(f"{fixed[0] / auto:.2f} / {min(fixed) / auto:.2f}")
-        print(f"| {case.name} |", " | ".join(ratios), "|")
-    latencies = {size: round(swing_latency(recording, size), 2) for size in (0, *FIXED_SIZES, None)}
-    print("mean latency in a swing between 1 and 8 streams, by block size (None is auto):", latencies)
+@cache
+def _recorded(temperature: int) -> list[recording.Recorded]:
+    return recording.load(temperature)
+
+
+def _right_in_a_row(hits: list[bool]) -> list[int]:
+    counts = [0]
+    for hit in reversed(hits):
+        counts.append(counts[-1] + 1 if hit else 0)
+    return counts[:0:-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.replay", description=__doc__)
+    parser.add_argument("--hardware", nargs="+", choices=HARDWARE, default=list(HARDWARE))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--contexts", nargs="+", type=int, default=[100, 2000, 30_000])
+    parser.add_argument("--replies", nargs="+", type=int, default=[32, 500])
+    parser.add_argument("--streams", nargs="+", type=int, default=[1, 4, 8, 16, 64])
+    parser.add_argument("--requests", type=int, default=200, help="for each cell")
+    parser.add_argument("--cache", help="a file that keeps the fixed sizes' times from one run to the next")
+    arguments = parser.parse_args()
+    logging.getLogger("leadout.policy.payoff").disabled = True  # many cells have a drafter that cannot pay
+
+    print("Each cell is auto over no drafter / over the best fixed size.\n")
+    print("| hardware | case | context | reply |", " | ".join(map(str, arguments.streams)), "|")
+    results: dict[Cell, tuple[float, float]] = {}
+    with dbm.dumb.open(arguments.cache, "c") if arguments.cache else nullcontext({}) as known:
+        for row in product(arguments.hardware, arguments.cases, arguments.contexts, arguments.replies):
+            cells = [Cell(*row, streams, arguments.requests) for streams in arguments.streams]
+            for cell in cells:
+                if cell.streams > 1 or not (CASES[cell.case].has_full_cache or CASES[cell.case].in_rounds):
+                    results[cell] = ratios(cell, known)
+            figures = ["{:.3f} / {:.3f}".format(*results[cell]) if cell in results else "" for cell in cells]
+            print("|", " | ".join([*map(str, row), *figures]), "|", flush=True)
+    for index, name in enumerate(("no drafter", "the best fixed size")):
+        worst = min(results, key=lambda cell: results[cell][index])
+        print(f"\nThe worst of {len(results)} cells over {name}: {results[worst][index]:.3f}, in {worst}")
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["record", path]:
-            Path(path).write_text(json.dumps(record()))
-        case ["compare", path]:
-            compare(json.loads(Path(path).read_text()))
-        case _:
-            sys.exit(__doc__)
+    main()

@@ -54,7 +54,6 @@ class Scheduler:
         self._largest_block = settings.largest_block
         self._max_running = min(settings.max_num_seqs, settings.token_budget)
         self._free_rows = list(reversed(range(self._max_running)))  # of the input batch
-        self._is_short_of_pages = False
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -150,7 +149,6 @@ class Scheduler:
 
         Returns False if one must be preempted and `may_preempt` is false.
         """
-        self._is_short_of_pages = False
         if not self.waiting:
             return True
         now = self._clock()
@@ -164,7 +162,6 @@ class Scheduler:
                 continue
             preempted = places.preemptible_for(sequence)
             if preempted is None:
-                self._is_short_of_pages = bool(self._free_rows)
                 if now - sequence.arrival_time < AGEING_S:
                     self._backfill(sequence)
                 break
@@ -263,8 +260,7 @@ class Scheduler:
             if not scheduled.predicted_tokens:
                 wanted = speculator.sizer.max_block_size(scheduled.sequence)
                 scheduled.max_draft_tokens = self._reserve_draft_tokens(scheduled.sequence, wanted)
-        num_decoding = len(self.running) if self._is_short_of_pages else min(self.depth, self._max_running)
-        speculator.sizer.plan(plan, num_decoding)
+        speculator.sizer.plan(plan, self._num_decoding_soon())
 
         drafter = self._drafter
         if drafter:
@@ -274,6 +270,14 @@ class Scheduler:
             for scheduled in plan.scheduled:
                 if scheduled.proposal and not drafter.pages.reserve(scheduled.proposal, spared):
                     scheduled.proposal = None
+
+    def _num_decoding_soon(self) -> int:
+        """Estimate how many sequences will decode together, counting the waiting that there is room for."""
+        num_starting = len(self.waiting)
+        free_pages = self._pool.size - self._pool.used
+        if self.waiting.num_pages > free_pages:
+            num_starting = num_starting * free_pages // self.waiting.num_pages
+        return min(len(self.running) + num_starting, self._max_running)
 
     def _reserve_draft_tokens(self, sequence: Sequence, wanted: int) -> int:
         """Reserve the target's pages for up to `wanted` draft tokens. Returns how many there is room for."""

@@ -14,8 +14,8 @@ _MIN_EVIDENCE = 2.0  # that time alone never takes away
 _PRIOR_EVIDENCE = 4.0
 _INITIAL_PROBABILITY = 0.7
 _INITIAL_EVIDENCE = 2.0
-_BIAS_LEARNING_RATE = 0.06
-_BIAS_DECAY = 0.98  # each step, so that a request that lost its drafter in a hard passage gets it back
+_BIAS_LEARNING_RATE = 0.025
+_BIAS_DECAY = 0.99  # each step, so that a request that lost its drafter in a hard passage gets it back
 _MIN_PROBABILITY = 0.001
 _MAX_PROBABILITY = 0.99
 

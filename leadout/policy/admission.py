@@ -9,12 +9,12 @@ Cause = Literal["no_drafter", "request", "policy", "load", "acceptance", "short_
 
 
 class Decision(NamedTuple):
-    """How many draft tokens a request starts with, and why."""
+    """How many draft tokens a request is admitted with, and why."""
 
     block_size: int
     reason: str
     cause: Cause = "policy"  # the reason in one word, for a metric's label
-    revisable: bool = False  # whether the planner may change the block size after the first step
+    revisable: bool = False  # whether the planner chooses the block size again in every step
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import numpy as np
 from leadout.policy.acceptance import confidence_bin
 from leadout.policy.costs import CostCurve
 
+_MIN_KV_SHARE = 0.1  # of a large pass, for draft tokens to gain anything by sharing their sequence's read
+
 
 class Candidates(NamedTuple):
     """The draft tokens that each request could have in a step."""
@@ -17,14 +19,14 @@ class Candidates(NamedTuple):
     probabilities: np.ndarray  # [requests, positions] given those before; 0 where there is no token
     contexts: np.ndarray  # [requests] lengths in tokens
     needs_drafter: np.ndarray  # [requests] false if the tokens are copied, or are drafted already
-    weights: np.ndarray  # [requests] up to 1: each request's claim on the step's time
+    weights: np.ndarray  # [requests] what a token gained by each is worth, where 1 is the usual
 
 
 class Allocation(NamedTuple):
     """How many of its candidates each request gets."""
 
     sizes: np.ndarray  # [requests]
-    rate: float  # expected tokens a second
+    rate: float  # expected tokens a second, each counted at its request's weight
 
 
 class StopThresholds(NamedTuple):
@@ -59,29 +61,52 @@ class StepModel:
 
     verify: CostCurve
     draft: CostCurve
-    delay: float  # of a call to the drafter, beyond its passes
+    delay: float  # what a step that calls the drafter takes for that, beyond the drafter's passes
     tokens: int  # in the target's pass
     attended: int  # query-key pairs in that pass
+    kv_tokens: int = 0  # the sum of its sequences' lengths
+    overhead: float = 0.0  # the host's seconds that any step takes, and that the device does not hide
+    prefill_steps: float = 0.0  # how many passes the prompts in hand will fill, counting this one
 
     @property
-    def saturated(self) -> bool:
-        """Whether every token costs its full share of the pass, so that no draft token can gain anything."""
-        return self.tokens >= self.verify.sizes[-1]
+    def plain_seconds(self) -> float:
+        """The step's time without draft tokens."""
+        return self.verify.seconds(self.tokens, self.attended, self.kv_tokens) + self.overhead
 
     @property
     def plain_rate(self) -> float:
         """Tokens a second without draft tokens."""
-        return self.tokens / self.verify.seconds(self.tokens, self.attended)
+        return self.tokens / self.plain_seconds
+
+    @property
+    def saturated(self) -> bool:
+        """Whether every token costs its full share of the pass, so that no draft token can gain anything."""
+        if self.tokens < self.verify.sizes[-1]:
+            return False
+        return self.verify.seconds(0, 0, self.kv_tokens) < _MIN_KV_SHARE * self.plain_seconds
+
+    @property
+    def shared_token_seconds(self) -> float:
+        """What one of the step's requests would add, by decoding, to a pass that a prompt has filled."""
+        full_pass = self.verify.sizes[-1]
+        attention_s = self.verify.seconds(0, self.attended, self.kv_tokens)
+        return self.verify.seconds(full_pass) / full_pass + attention_s / self.tokens
 
     def resized(self, tokens: int) -> "StepModel":
         """The same step with another number of requests, whose contexts are as long."""
-        return replace(self, tokens=tokens, attended=self.attended * tokens // self.tokens)
+        attended = self.attended * tokens // self.tokens
+        kv_tokens = self.kv_tokens * tokens // self.tokens
+        return replace(self, tokens=tokens, attended=attended, kv_tokens=kv_tokens)
+
+    def optimistic(self) -> "StepModel":
+        """The same step, with its draft tokens as cheap to verify as the evidence allows."""
+        return replace(self, verify=self.verify.optimistic(self.tokens))
 
     def allocate(self, candidates: Candidates, price: float | None = None) -> Allocation:
         """Choose the draft tokens that give the most tokens a second.
 
         With a `price`, in tokens a second, it chooses those that give the most tokens beyond what their
-        time would earn at that price. Tokens are added from the likeliest down. Costs rise in steps, so
+        time would earn at that price. Tokens are added from the most valuable down. Costs rise in steps, so
         every stopping point is tried.
         """
         num_requests = len(candidates.contexts)
@@ -93,14 +118,15 @@ class StepModel:
         positions, requests = np.divmod(order, num_requests)
 
         contexts = candidates.contexts[requests]
-        tokens = self.tokens + survival.ravel()[order].cumsum()
+        tokens = self.tokens + priorities[order].cumsum()
         sizes = np.arange(self.tokens + 1, self.tokens + len(order) + 1)
-        seconds = self.verify.seconds_of(sizes, self.attended + contexts.cumsum())
+        seconds = self.verify.seconds_of(sizes, self.attended + contexts.cumsum(), self.kv_tokens)
+        seconds += self.overhead
         drafted = candidates.needs_drafter[requests]
         if drafted.any():
             seconds += self._drafting_seconds(positions, contexts, drafted)
 
-        plain_seconds = self.verify.seconds(self.tokens, self.attended)
+        plain_seconds = self.plain_seconds
         if price is None:
             gains = tokens / seconds - self.tokens / plain_seconds
         else:

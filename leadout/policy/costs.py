@@ -134,13 +134,15 @@ class CostCurve:
     def optimistic(self, tokens: int) -> "CostCurve":
         """The curve at its most hopeful, for passes of more than so many tokens.
 
-        Each larger size is as cheap as the evidence allows, and no cheaper than a pass of `tokens`.
+        Each larger size is as cheap as the evidence allows. It is no cheaper than a pass of `tokens`, nor
+        for each token than the largest.
         """
         floor_s = self._without_attention(tokens)
         times = list(self.times)
         for index, size in enumerate(self.sizes):
             if size > tokens:
-                times[index] = max(times[index] * self.uncertainty.least_plausible(index), floor_s)
+                plausible_s = times[index] * self.uncertainty.least_plausible(index)
+                times[index] = max(plausible_s, floor_s, self.times[-1] * size / self.sizes[-1])
         return replace(self, times=times)
 
     def points(self) -> list[tuple[int, float]]:

@@ -10,18 +10,16 @@ import numpy as np
 from leadout.policy.acceptance import NUM_CONFIDENCE_BINS, Acceptance, confidence_bin, with_biases
 from leadout.policy.admission import Forecast
 from leadout.policy.allocation import Candidates, StepModel, StopThresholds, break_even_survival, net_gains
+from leadout.policy.traffic import Traffic
 
 PROBE_WINDOW = 48  # a probe prefills at most this many tokens, so its cost does not grow with the pause
+MAX_LAG_IN_STEP = 2  # a drafter that drafted in the last step is at most this many tokens behind
 
-_MAX_LAG_IN_STEP = 2  # a drafter that drafted in the last step is at most this many tokens behind
-_MARGIN_TO_START = 1.05  # drafting must promise this gain to start, but none to go on, so it cannot flap
-_PROBE_TIME_SHARE = 0.01  # of the time spent without drafting
+_MARGIN_TO_START = 1.02  # drafting must promise this gain to start, but none to go on, so it cannot flap
 # The best that a probe might find: this acceptance, at this fraction of the drafter's timed cost.
 _HOPEFUL_PROBABILITY = 0.8
 _HOPEFUL_COST_LEVEL = 0.5
 _TYPICAL_CONTEXT = 256
-_INITIAL_TYPICAL_REPLY = 128.0
-_REPLIES_REMEMBERED = 10
 
 
 class RequestView(NamedTuple):
@@ -42,7 +40,7 @@ class RequestView(NamedTuple):
 class RequestArrays:
     """The fields of several `RequestView`s, as an array for each."""
 
-    def __init__(self, views: Sequence[RequestView], typical_reply: float) -> None:
+    def __init__(self, views: Sequence[RequestView], traffic: Traffic) -> None:
         columns = np.fromiter(chain.from_iterable(views), np.float64).reshape(len(views), -1).T
         (
             self.draft_limits,
@@ -56,9 +54,8 @@ class RequestArrays:
             self.confidence_biases,
             self.copy_biases,
         ) = columns
-        # Those nearest their limits are discounted. Otherwise the hardest would finish last, and alone.
-        likely_left = np.minimum(self.left, typical_reply)
-        self.weights: np.ndarray = np.minimum(likely_left * (len(views) / likely_left.sum()), 1.0)
+        self.weights = traffic.weights(self.left)
+        self.luck = traffic.luck_of_slowest(self.left)
 
 
 class DraftPlan(NamedTuple):
@@ -70,6 +67,11 @@ class DraftPlan(NamedTuple):
     probe: int | None  # the request to try one draft token on, only to learn whether it is right
     price: float  # of time, in tokens a second
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no draft tokens to verify."""
+        return not any(self.draft_sizes) and not any(self.copy_sizes)
+
 
 class Planner:
     """Chooses the draft tokens of each step, to generate the most tokens a second.
@@ -79,18 +81,24 @@ class Planner:
     from an n-gram match. A "probe" drafts one token while drafting is off, only to measure acceptance.
     """
 
-    def __init__(self, largest_block: int, smallest_block: int, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, largest_block: int, smallest_block: int, clock: Callable[[], float], has_drafter: bool = True
+    ) -> None:
+        self._has_drafter = has_drafter
         self._largest_block = largest_block
         self._smallest_block = smallest_block
         self._positions = np.arange(largest_block)
         self.drafted = Acceptance(largest_block, clock)
         self.copied = Acceptance(largest_block, clock)
-        self._typical_reply = _INITIAL_TYPICAL_REPLY
-        self._num_replies = 0
-        self._probe_credit_s = 0.0
+        self.traffic = Traffic()
 
     def plan(
-        self, views: Sequence[RequestView], step: StepModel, steady: StepModel, stops_early: bool
+        self,
+        views: Sequence[RequestView],
+        step: StepModel,
+        steady: StepModel,
+        stops_early: bool,
+        may_probe: bool = False,
     ) -> DraftPlan:
         """Choose each request's source of draft tokens, and their number.
 
@@ -101,16 +109,19 @@ class Planner:
         nothing = [0] * len(views)
         if not views or steady.saturated:
             return DraftPlan(nothing, nothing, {}, None, steady.plain_rate)
-        requests = RequestArrays(views, self._typical_reply)
-        probabilities = with_biases(self.drafted.by_position(), requests.position_biases)
+        requests = RequestArrays(views, self.traffic)
+        probabilities = with_biases(self.drafted.by_position(), requests.position_biases) * requests.luck
         candidates, price = self._choose_sources(requests, probabilities, steady, self.drafted.trust)
+        if steady.prefill_steps >= 1:
+            price = 1 / self.traffic.token_seconds(steady, 1 / price)
 
         sizes = step.allocate(candidates, price).sizes
         sizes[sizes < self._smallest_block] = 0
         draft_sizes = sizes * candidates.needs_drafter
         copy_sizes = (sizes - draft_sizes).tolist()
         if not draft_sizes.any():
-            return DraftPlan(nothing, copy_sizes, {}, self._choose_probe(requests, steady), price)
+            probe = self._choose_probe(requests, steady) if may_probe else None
+            return DraftPlan(nothing, copy_sizes, {}, probe, price)
         if not stops_early:
             return DraftPlan(draft_sizes.tolist(), copy_sizes, {}, None, price)
         limits, thresholds = self._stop_thresholds(requests, candidates, draft_sizes, step, price)
@@ -127,7 +138,7 @@ class Planner:
 
         For a request that has no confidences, it is how many tokens to copy.
         """
-        requests = RequestArrays(views, self._typical_reply)
+        requests = RequestArrays(views, self.traffic)
         candidates = self._copy_candidates(requests)
         by_bin = with_biases(self.drafted.by_confidence(), requests.confidence_biases)
         for index, block in enumerate(confidences):
@@ -143,9 +154,8 @@ class Planner:
         """Whether a request that is still in prefill is likely to repay the drafter's prefill too."""
         if steady.saturated:
             return False
-        rates = self._rates_by_depth_and_block_size(steady, np.array([steady.tokens]), view.context)[0]
-        saving_s = 1 / rates[0] - _MARGIN_TO_START / rates[self._smallest_block :].max()
-        requests = RequestArrays([view], self._typical_reply)
+        saving_s = self._typical_saving_s(steady, view.context)
+        requests = RequestArrays([view], self.traffic)
         return bool(self._repays_prefill(requests, steady, saving_s, self.drafted.trust)[0])
 
     def forecast(self, empty: StepModel, max_depth: int) -> Forecast:
@@ -164,18 +174,13 @@ class Planner:
         return Forecast(tuple(sizes), tuple(savings), catch_up, self.typical_acceptance()[0])
 
     def typical_acceptance(self) -> list[float]:
-        """The probability of the drafter's token at each position, for a request with no bias."""
-        return with_biases(self.drafted.by_position(), np.zeros(1))[0].tolist()
-
-    def note_probe(self, seconds: float) -> None:
-        """Charge a probe's time to the budget for probes."""
-        self._probe_credit_s -= seconds
+        """The acceptance at each position, for a request with no bias. With no drafter, it is of copies."""
+        source = self.drafted if self._has_drafter else self.copied
+        return with_biases(source.by_position(), np.zeros(1))[0].tolist()
 
     def note_reply(self, tokens: int) -> None:
         """Update the typical length of a reply with one that has ended."""
-        self._num_replies += 1
-        error = max(tokens, 1) - self._typical_reply
-        self._typical_reply += error / min(self._num_replies, _REPLIES_REMEMBERED)
+        self.traffic.note_reply(tokens)
 
     def _choose_sources(
         self, requests: RequestArrays, probabilities: np.ndarray, steady: StepModel, trust: float
@@ -204,7 +209,7 @@ class Planner:
             rate_without = steady.allocate(copies).rate
 
         pays = np.full(len(can_copy), rate_with_drafter > rate_without)
-        behind = requests.lags > _MAX_LAG_IN_STEP
+        behind = requests.lags > MAX_LAG_IN_STEP
         if behind.any():
             saving_s = 1 / rate_without - _MARGIN_TO_START / rate_with_drafter
             pays = np.where(behind, self._repays_prefill(requests, steady, saving_s, trust), pays)
@@ -219,18 +224,50 @@ class Planner:
     def _repays_prefill(
         self, requests: RequestArrays, steady: StepModel, saving_s: float, trust: float
     ) -> np.ndarray:
-        """Whether the rest of each reply, at `saving_s` a token, wins back the drafter's catching up."""
+        """Whether the rest of each reply wins back the drafter's catching up.
+
+        `saving_s` is for each token that bypass would decode in a `steady` step.
+        """
+        likely_left = self.traffic.likely_left(requests.generated, requests.left)
+        shared = self.traffic.shared_fraction(likely_left, steady)
+        savings_s = (1 - shared) * saving_s
+        if shared.any():
+            savings_s += shared * self._shared_saving_s(steady)
         # A long prefill is not risked on an estimate without evidence. A short one is the way to find out.
-        expected_s = saving_s * np.where(requests.lags > 2 * PROBE_WINDOW, trust, 1.0)
-        typical = self._typical_reply
-        likely_left = np.maximum(np.maximum(typical - requests.generated, typical / 2), requests.generated)
+        savings_s *= np.where(requests.lags > 2 * PROBE_WINDOW, trust, 1.0)
         attended = requests.lags * (requests.contexts - requests.lags // 2)
         if steady.draft.block_rows:
             prefill_s = steady.draft.seconds_of(requests.lags) * steady.draft.prefill_fraction
         else:
             prefill_s = steady.draft.seconds_of(requests.lags, attended)
         extra_s = np.maximum(prefill_s - steady.draft.prefill_seconds(1), 0.0)
-        return np.minimum(requests.left, likely_left) * expected_s > extra_s
+        return likely_left * savings_s > extra_s
+
+    def _typical_saving_s(self, steady: StepModel, context: int) -> float:
+        """The seconds that drafting saves on each token of a typical request, in `steady` steps."""
+        rates = self._rates_by_depth_and_block_size(steady, np.array([steady.tokens]), context)[0]
+        return 1 / rates[0] - _MARGIN_TO_START / rates[self._smallest_block :].max()
+
+    def _shared_saving_s(self, steady: StepModel) -> float:
+        """The seconds that drafting saves on each token of a typical request, in passes that prompts fill.
+
+        There only the read of its KV cache can be saved, so this is 0 unless contexts are long.
+        """
+        row_s = steady.shared_token_seconds
+        read_s = steady.verify.seconds(0, 0, steady.kv_tokens) / steady.tokens
+        seconds = row_s
+        tokens = 1.0
+        survival = 1.0
+        least_s = row_s
+        for position, probability in enumerate(self.typical_acceptance()):
+            drafting_s = steady.draft.draft_seconds(position, steady.tokens, steady.kv_tokens)
+            seconds += row_s - read_s + drafting_s / steady.tokens
+            survival *= probability
+            tokens += survival
+            if seconds / tokens > least_s:
+                break
+            least_s = seconds / tokens
+        return row_s - least_s
 
     def _stop_thresholds(
         self,
@@ -265,13 +302,10 @@ class Planner:
     def _choose_probe(self, requests: RequestArrays, steady: StepModel) -> int | None:
         """Return the index of the request to probe the drafter on, or None for no probe in this step.
 
-        Each call adds to the time budget for probes. There is a probe only if the budget covers it, and a
-        good result could make drafting pay. It goes to the request on which the drafter is least behind.
+        There is a probe only if a good result could make drafting pay. It goes to the request on which the
+        drafter is least behind.
         """
-        cost_s = steady.draft.seconds(PROBE_WINDOW) / max(steady.draft.level, 1.0)
-        earned_s = _PROBE_TIME_SHARE * steady.verify.seconds(steady.tokens, steady.attended)
-        self._probe_credit_s = min(self._probe_credit_s + earned_s, cost_s)
-        if self._probe_credit_s < cost_s or not requests.draft_limits.any():
+        if not requests.draft_limits.any():
             return None
         cheaper = replace(steady.draft, level=min(steady.draft.level, _HOPEFUL_COST_LEVEL))
         hopeful_step = replace(steady, draft=cheaper, delay=0.0)
@@ -301,7 +335,8 @@ class Planner:
         peers = depths[:, None]
         attended = peers * context
         sizes = np.arange(self._largest_block + 1)
-        seconds = step.verify.seconds_of(peers * (1 + sizes), attended * (1 + sizes))
+        seconds = step.verify.seconds_of(peers * (1 + sizes), attended * (1 + sizes), attended)
+        seconds += step.overhead
         seconds[:, 1:] += step.delay + step.draft.draft_seconds_of(self._positions, peers, attended).cumsum(1)
         return peers * survival.cumsum() / seconds
 

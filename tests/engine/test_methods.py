@@ -13,8 +13,10 @@ from leadout.deployments.drafter.draft_server import DraftServer
 from leadout.deployments.target.draft_client import SocketDraftClient
 from leadout.engine.engine import Engine
 from leadout.engine.request import Sampling
+from leadout.engine.spec import block_sizes
 from leadout.engine.spec.loading import load_standalone_drafter
 from leadout.engine.spec.remote import Draft, DraftRequest
+from leadout.policy.account import Account
 from leadout.policy.allocation import StepModel
 from leadout.policy.planner import DraftPlan
 from tests.drafters import BLOCK_SIZE, make_pair
@@ -131,13 +133,18 @@ def test_after_a_long_bypass_it_resumes_from_a_window_and_the_target_prefills_no
     params = replace(HOT, max_tokens=180, cache_salt="pause")
     (plain,) = reader.generate([[1, 2]], replace(params, block_size=0, cache_salt="plain"))
 
-    def plan(views, *_):
+    def plan(views, *_, may_probe):
         (view,) = views
         size = 0 if 9 < view.generated < 160 else min(3, view.draft_limit)
         return DraftPlan([size], [0], {}, 0 if view.generated == 20 else None, 0.0)
 
     monkeypatch.setattr(speculator.planner, "plan", plan)
     monkeypatch.setattr(StepModel, "saturated", False)
+    # The script above is to decide every step, however the real clock runs.
+    monkeypatch.setattr(speculator.stats, "account", Account())
+    monkeypatch.setattr(Account, "note_step", lambda *_: None)
+    monkeypatch.setattr(block_sizes, "_STEPS_PER_CHOICE", 1)
+    monkeypatch.setattr(block_sizes, "_STEPS_PER_EMPTY_CHOICE", 1)
     plans = watch_steps(monkeypatch, reader)
     requests = watch_drafter(monkeypatch, reader)
     (reply,) = reader.generate([[1, 2]], params)

@@ -263,3 +263,12 @@ def test_a_request_that_starts_to_draft_late_catches_up_in_chunks():
     sizes = world.run(200)
     assert sizes[-1] >= [3]
     assert max(tokens for _, _, tokens in world.drafter.passes) <= world.settings.token_budget + 1
+
+
+@pytest.mark.parametrize("block_size", [None, 4])
+def test_with_ngram_the_acceptance_that_is_shown_is_the_measured_one(block_size):
+    world = World(method="ngram", model=None)
+    world.target.token = lambda seed, position: position % 50
+    world.add(200, prompt=[position % 50 for position in range(60)], block_size=block_size)
+    world.run()
+    assert world.engine.speculator.planner.typical_acceptance()[0] > 0.95

@@ -93,7 +93,7 @@ class TokenPrefill(DrafterPrefill):
         for scheduled in plan.scheduled:
             sequence = scheduled.sequence
             decision = sequence.request.decision
-            if scheduled.samples_token or not decision.block_size:
+            if scheduled.samples_token or not (decision.block_size or decision.revisable):
                 continue
             start = self._num_prefilled(sequence)
             # A first draft pass that is sure to come can take the rest, which saves a pass. The planner would

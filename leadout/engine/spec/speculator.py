@@ -35,9 +35,12 @@ class Speculator:
     ) -> None:
         self.drafter = drafter
         self._ngram_proposer = NgramProposer(batch, settings.lookup_lengths)
-        self.planner = Planner(settings.num_speculative_tokens, settings.min_block_size, batch.stream.clock)
-        self.stats = SpeculationStats(self.planner, verify_costs)
-        self.sizer = BlockSizer(settings, token_budget, self.planner, drafter, verify_costs, self.stats.delay)
+        clock = batch.stream.clock
+        self.planner = Planner(
+            settings.num_speculative_tokens, settings.min_block_size, clock, has_drafter=drafter is not None
+        )
+        self.stats = SpeculationStats(self.planner, verify_costs, token_budget, clock)
+        self.sizer = BlockSizer(settings, token_budget, self.planner, drafter, verify_costs, self.stats)
         self._copy_first = settings.copy_first
 
     @property
@@ -87,7 +90,8 @@ class Speculator:
         if self.drafter:
             self.drafter.after_target_pass(plan)
         if any(self._may_copy(scheduled.sequence) for scheduled in plan.scheduled):
-            self._ngram_proposer.match()
+            with self.stats.host_timer():
+                self._ngram_proposer.match()
         if not self.hidden_states:
             return
         first_token = 0
@@ -167,6 +171,8 @@ class Speculator:
     def _may_copy(self, sequence: Sequence) -> bool:
         """Whether a sequence might use n-gram drafting in a later step, and so needs its match found."""
         decision = sequence.request.decision
+        if decision.revisable and self.stats.account.is_backed_off:
+            return False
         if self.drafter:
             return self._copy_first and decision.revisable
         return decision.revisable or decision.block_size > 0
