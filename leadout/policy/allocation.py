@@ -107,7 +107,7 @@ class StepModel:
 
         With a `price`, in tokens a second, it chooses those that give the most tokens beyond what their
         time would earn at that price. Tokens are added from the most valuable down. Costs rise in steps, so
-        every stopping point is tried.
+        every stopping point is tried, under every limit on the drafter's passes.
         """
         num_requests = len(candidates.contexts)
         survival = candidates.probabilities.cumprod(axis=1).T  # by position first, which breaks ties
@@ -118,24 +118,25 @@ class StepModel:
         positions, requests = np.divmod(order, num_requests)
 
         contexts = candidates.contexts[requests]
-        tokens = self.tokens + priorities[order].cumsum()
-        sizes = np.arange(self.tokens + 1, self.tokens + len(order) + 1)
-        seconds = self.verify.seconds_of(sizes, self.attended + contexts.cumsum(), self.kv_tokens)
-        seconds += self.overhead
         drafted = candidates.needs_drafter[requests]
+        allowed = self._allowed_by_pass_limit(positions, drafted, num_requests)  # [limits, candidates]
+        tokens = self.tokens + (allowed * priorities[order]).cumsum(axis=1)
+        attended = self.attended + (allowed * contexts).cumsum(axis=1)
+        seconds = self.verify.seconds_of(self.tokens + allowed.cumsum(axis=1), attended, self.kv_tokens)
+        seconds += self.overhead
         if drafted.any():
-            seconds += self._drafting_seconds(positions, contexts, drafted)
+            seconds += (allowed * self._drafting_seconds(positions, contexts, drafted)).cumsum(axis=1)
 
         plain_seconds = self.plain_seconds
         if price is None:
             gains = tokens / seconds - self.tokens / plain_seconds
         else:
             gains = tokens - self.tokens - price * (seconds - plain_seconds)
-        best = int(gains.argmax())
-        if gains[best] <= 0:
+        limit, last = divmod(int(gains.argmax()), len(order))
+        if gains[limit, last] <= 0:
             return Allocation(np.zeros(num_requests, np.int64), self.plain_rate)
-        chosen = np.bincount(requests[: best + 1], minlength=num_requests)
-        return Allocation(chosen, float(tokens[best] / seconds[best]))
+        chosen = np.bincount(requests[: last + 1][allowed[limit, : last + 1]], minlength=num_requests)
+        return Allocation(chosen, float(tokens[limit, last] / seconds[limit, last]))
 
     def token_costs(
         self, candidates: Candidates, peers: int, price: float, share: float | None = None
@@ -156,10 +157,22 @@ class StepModel:
             costs += (share - 1 / peers) * self.draft.seconds(1)
         return costs * (price / candidates.weights[:, None])
 
+    def _allowed_by_pass_limit(
+        self, positions: np.ndarray, drafted: np.ndarray, num_requests: int
+    ) -> np.ndarray:
+        """Return which candidate tokens are left by each limit on the drafter's passes, [limits, candidates].
+
+        Without limits, one request's likely tokens would call for further passes before the others had been
+        given their rows in the earlier ones, which are nearly free.
+        """
+        if num_requests == 1 or self.draft.block_rows or not drafted.any():
+            return np.ones((1, len(positions)), bool)
+        return (positions <= np.arange(positions.max() + 1)[:, None]) | ~drafted
+
     def _drafting_seconds(
         self, positions: np.ndarray, contexts: np.ndarray, drafted: np.ndarray
     ) -> np.ndarray:
-        """Return the drafter's cumulative time as candidate tokens are added to the step one by one.
+        """Return the drafter's time that each candidate token adds, as they join the step one by one.
 
         Each argument has an entry for each token, in that order: its position in its block, its request's
         context length, and whether the drafter makes it.
@@ -168,7 +181,8 @@ class StepModel:
         rows = in_pass.cumsum(axis=0)[np.arange(len(positions)), positions]  # of its pass, counting itself
         added = self.draft.draft_seconds_of(positions, rows, contexts)
         added -= self.draft.draft_seconds_of(positions, rows - 1)
-        return (added * drafted).cumsum() + self.delay * np.logical_or.accumulate(drafted)
+        added[drafted.argmax()] += self.delay
+        return added * drafted
 
 
 def net_gains(probabilities: np.ndarray, costs: np.ndarray) -> np.ndarray:

@@ -272,3 +272,10 @@ def test_with_ngram_the_acceptance_that_is_shown_is_the_measured_one(block_size)
     world.add(200, prompt=[position % 50 for position in range(60)], block_size=block_size)
     world.run()
     assert world.engine.speculator.planner.typical_acceptance()[0] > 0.95
+
+
+def test_a_hard_request_gets_its_rows_in_the_passes_that_run_anyway():
+    step = StepModel(CostCurve([1, 64], [1.0, 1.0]), CostCurve([1, 64], [0.2, 0.2]), 0.0, 2, 0)
+    probabilities = np.array([[0.85] * 8, [0.5] * 8])
+    easy, hard = step.allocate(Candidates(probabilities, np.zeros(2), np.ones(2, bool), np.ones(2))).sizes
+    assert easy == hard > 1
