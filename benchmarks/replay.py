@@ -169,7 +169,8 @@ def main() -> None:
     print("Each cell is auto over no drafter / over the best fixed size.\n")
     print("| hardware | case | context | reply |", " | ".join(map(str, arguments.streams)), "|")
     results: dict[Cell, tuple[float, float]] = {}
-    with dbm.dumb.open(arguments.cache, "c") if arguments.cache else nullcontext({}) as known:
+    in_memory: MutableMapping[Any, Any] = {}
+    with dbm.dumb.open(arguments.cache, "c") if arguments.cache else nullcontext(in_memory) as known:
         for row in product(arguments.hardware, arguments.cases, arguments.contexts, arguments.replies):
             cells = [Cell(*row, streams, arguments.requests) for streams in arguments.streams]
             for cell in cells:
