@@ -1,7 +1,9 @@
 """What a key's name, limit and cache group do, over a real engine."""
 
 import asyncio
+import shutil
 import socket
+import subprocess
 from contextlib import closing
 
 import openai
@@ -103,3 +105,13 @@ def test_key_labels_are_bounded_even_across_routers(monkeypatch):
     samples = [line for line in lines if line.startswith("leadout:key_requests_total")]
     assert len(samples) == 4
     assert 'key="(other)"' in samples[-1] and samples[-1].endswith(" 12.0")
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
+def test_promtool_accepts_the_metrics_of_a_key_with_an_odd_name(keyed):
+    keyed.service.metrics.count_for_key(f"{ODD_NAME}!", "stop", 1, 0, 1)
+    text = keyed.call("/metrics")[1]
+    lint = subprocess.run(["promtool", "check", "metrics"], input=text, text=True, capture_output=True)
+    complaints = {line.partition(" ")[2] for line in lint.stderr.splitlines()}
+    assert "leadout:key_requests_total" in lint.stderr
+    assert complaints == {"metric names should not contain ':'"}  # which is vLLM's convention

@@ -11,7 +11,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from leadout import cluster_store
 from leadout.api.access import Access
 from leadout.api.keys import numbered_keys
-from leadout.cluster import api_keys, app, replica_start
+from leadout.cluster import api_keys, app, replica_start, waiting
+from leadout.cluster.serve_state import ServeState
 from leadout.deployments.start_faults import StartFaults
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
@@ -107,3 +108,24 @@ def test_a_router_follows_its_nodes_key_file_until_a_command_stores_keys(tmp_pat
         api_keys.KeyFollower(access)
     asyncio.run(scenario())
     assert "stored" not in str(cluster_store.internal_kv.values)
+
+
+@pytest.mark.parametrize("replica", ["r1", "an earlier one"])
+def test_a_command_gives_up_on_a_lasting_fault_but_ignores_a_stopped_replicas(monkeypatch, replica):
+    deployments = {"Target": {"replicas": [{"replica_id": "r1", "state": "STARTING"}]}}
+    state = ServeState({"applications": {"app": {"deployments": deployments}}})
+    statuses = [SimpleNamespace(status=status, deployments={}) for status in ["DEPLOYING"] * 3 + ["RUNNING"]]
+    monkeypatch.setattr(waiting, "serve_state", lambda: state)
+    monkeypatch.setattr(waiting, "_status_unless_failed", Mock(side_effect=statuses))
+    monkeypatch.setattr(waiting, "POLL_PERIOD_S", 0)
+    monkeypatch.setattr(waiting, "_START_FAULT_LIMIT_S", -1)
+    StartFaults("app").report("Target", replica, "The hub is down.")
+
+    lines = []
+    if replica == "r1":
+        with pytest.raises(StartupError, match="A Target cannot start: The hub is down"):
+            waiting.wait_until_running("app", lines.append)
+        assert lines == ["A Target cannot start: The hub is down."]
+    else:
+        waiting.wait_until_running("app", lines.append)
+        assert lines == []
