@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self, runtime_c
 import torch
 from torch import Tensor
 
-from leadout.kernels.constants import QUANT_GROUP_SIZE
+from leadout.kernels.constants import QUANT_GROUP_SIZE, SCALE_BLOCK
 
 if TYPE_CHECKING:
     from leadout.kernels.step import StepKernels
@@ -46,6 +46,11 @@ class QuantizedActivations(NamedTuple):
     data: Tensor  # FP8 [tokens, inputs]
     scales: Tensor  # [blocks of SCALE_BLOCK inputs, tokens]
     unquantized: Tensor | None  # [tokens, inputs] if one of those matmuls has a weight that is not FP8
+
+    def float(self) -> Tensor:
+        """Return the float32 values that the FP8 ones stand for, [tokens, inputs]."""
+        inputs = self.data.shape[1]
+        return self.data.float() * self.scales.T.repeat_interleave(SCALE_BLOCK, dim=1)[:, :inputs]
 
 
 MatmulInput = Tensor | QuantizedActivations

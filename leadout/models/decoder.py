@@ -14,6 +14,7 @@ from leadout.models.layers.delta_net import GatedDeltaNet
 from leadout.models.layers.embedding import Embedding
 from leadout.models.layers.fusion import fuse_layers
 from leadout.models.layers.mlp import GatedMLP
+from leadout.models.layers.moe import MoE
 from leadout.models.layers.norm import FusedAddRMSNorm
 from leadout.models.layers.rope import rope_table
 
@@ -30,7 +31,7 @@ class DecoderLayer:
         name: str,
         config: Any,
         self_attn: Attention | GatedDeltaNet,
-        mlp: Callable[[Tensor], Tensor] | None = None,
+        mlp: MoE | None = None,
     ) -> None:
         self.self_attn = self_attn
         self.mlp = mlp or GatedMLP(weights, f"{name}.mlp", config)
@@ -44,10 +45,10 @@ class DecoderLayer:
 
         The hidden states are their sum, which is left for the next norm's kernel to compute.
         """
-        x = self.input_layernorm(x, residual)
-        x = self.self_attn(x, cos_sin, cache)
-        x = self.post_attention_layernorm(x, residual)
-        return self.mlp(x), residual
+        normed = self.input_layernorm.for_matmuls(x, residual, self.self_attn.input_matrices)
+        x = self.self_attn(normed, cos_sin, cache)
+        normed = self.post_attention_layernorm.for_matmuls(x, residual, self.mlp.input_matrices)
+        return self.mlp(normed), residual
 
 
 class Decoder(Model):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
+from leadout.kernels.interface import MatmulInput
 from leadout.loader.weights import Weights
 from leadout.models.decoder import Decoder
 from leadout.models.hf_config import get_sliding_window, with_overrides
@@ -59,7 +60,7 @@ class Gemma4Attention(Attention):
             value_norms = self.head_norm_weights.new_ones(self.num_kv_heads, self.head_size)
             self.head_norm_weights = torch.cat([self.head_norm_weights, value_norms])
 
-    def project_qkv(self, x: Tensor) -> Tensor:
+    def project_qkv(self, x: MatmulInput) -> Tensor:
         heads = super().project_qkv(x)
         if not self.keys_are_values:
             return heads
@@ -153,12 +154,12 @@ class Gemma4DecoderLayer:
 
         `per_layer_input` is this layer's own embedding of the tokens, [tokens, hidden_size_per_layer_input].
         """
-        x = self.input_layernorm(x, residual)
-        x = self.self_attn(x, cos_sin, cache)
+        normed = self.input_layernorm.for_matmuls(x, residual, self.self_attn.input_matrices)
+        x = self.self_attn(normed, cos_sin, cache)
         x = self.post_attention_layernorm(x)
 
-        x = self.pre_feedforward_layernorm(x, residual)
-        x = self.mlp(x)
+        normed = self.pre_feedforward_layernorm.for_matmuls(x, residual, self.mlp.input_matrices)
+        x = self.mlp(normed)
         if self.moe:
             x = self.moe(x, residual)
         x = residual + self.post_feedforward_layernorm(x)

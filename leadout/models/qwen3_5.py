@@ -6,6 +6,7 @@ from torch import Tensor
 
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
+from leadout.kernels.interface import MatmulInput, Matrix
 from leadout.loader.weights import Weights
 from leadout.models.decoder import Decoder, DecoderLayer
 from leadout.models.hf_config import with_overrides
@@ -20,11 +21,10 @@ from leadout.models.layers.moe import MoE
 class GatedAttention(Attention):
     """Attention whose output is multiplied by a sigmoid gate, which q_proj computes beside the queries."""
 
-    def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+    def __call__(self, x: MatmulInput, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         gates, qkv = self.project_qkv(x).tensor_split([self.num_heads], dim=1)
-        queries = self.rope_and_cache(self.normalize_heads(qkv), cos_sin, cache)
-        output = self.attend(queries, cache)
-        return self.o_proj(output * self.kernels.activate(gates.flatten(1), "sigmoid"))
+        queries = self.rope_and_cache(qkv, cos_sin, cache)
+        return self.o_proj(self.attend(queries, cache, gates.flatten(1)))
 
     def _q_proj_rows(self, query_shard: Shard) -> list[Shard]:
         """All of this rank's gates and then its queries, so that q, k and v come out side by side."""
@@ -47,7 +47,11 @@ class SharedExpertMoE(MoE):
             weights, f"{name}.shared_expert_gate", 1, config.hidden_size
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    @property
+    def input_matrices(self) -> list[Matrix]:
+        return [*super().input_matrices, *self.shared_expert.input_matrices, self.shared_expert_gate.matrix]
+
+    def __call__(self, x: MatmulInput) -> Tensor:
         routed = super().__call__(x)
         shared = self.shared_expert(x)
         return routed + shared * self.kernels.activate(self.shared_expert_gate(x), "sigmoid")

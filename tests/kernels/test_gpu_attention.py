@@ -10,13 +10,15 @@ pytest.importorskip("triton")
 
 from leadout.engine.selftest.harness import AttentionHarness, DeltaHarness
 from leadout.kernels.gpu import GpuKernels
-from leadout.kernels.gpu.attention import NUM_KV_SPLITS, PARTITION_SIZE
+from leadout.kernels.gpu.attention import PARTITION_SIZE, num_kv_splits
 from leadout.kernels.interface import AttentionParams, Batch, DeltaShape, StateSlot
 from tests.kernels.common import FLOAT8, REFERENCE, seeds
 from tests.kernels.gpu_common import FLOAT32_KERNELS, GPU
 
 pytestmark = pytest.mark.usefixtures("patched_interpreter")
-KEYS_IN_ONE_ROUND = NUM_KV_SPLITS * PARTITION_SIZE  # after which a split gets its second partition
+KEYS_IN_ONE_ROUND = (
+    num_kv_splits(kv_heads=1) * PARTITION_SIZE
+)  # after which a split gets its second partition
 
 
 def ragged_batches(max_new_tokens, max_sequences):

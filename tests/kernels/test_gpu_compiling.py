@@ -16,7 +16,6 @@ pytestmark = pytest.mark.slow
 
 DELTA_RULE = "_delta_rule_kernel"
 MOE_MATMUL = "_moe_matmul_kernel"
-QUANTIZE_FP8 = "_quantize_fp8_kernel"
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +31,9 @@ def in_compiler():
     ("model", "special_kernels"),
     [
         ("Qwen3.6-27B", {DELTA_RULE}),
-        ("Qwen3.6-27B-FP8", {DELTA_RULE, QUANTIZE_FP8}),
+        ("Qwen3.6-27B-FP8", {DELTA_RULE}),
         ("Qwen3.6-35B-A3B", {DELTA_RULE, MOE_MATMUL}),
-        ("Qwen3.6-35B-A3B-FP8", {DELTA_RULE, MOE_MATMUL, QUANTIZE_FP8}),
+        ("Qwen3.6-35B-A3B-FP8", {DELTA_RULE, MOE_MATMUL}),
         ("gemma-4-31B", {"_norm_heads_kernel"}),
         ("gpt-oss-20b", {MOE_MATMUL}),
         ("Llama-3.1-70B", set()),

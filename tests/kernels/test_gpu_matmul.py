@@ -91,6 +91,7 @@ def test_a_weight_is_quantized_on_the_device_as_torch_rounds_it():
     assert_close(rows.cpu(), weight[[0, 129]].float(), atol=1e-3, rtol=2**-4)
 
 
+@pytest.mark.slow
 def test_no_tile_changes_a_bit():
     torch.manual_seed(0)
     kernels = GpuKernels(GPU, torch.float16)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from leadout.kernels import reference
+from leadout.kernels.gpu import top_k_top_p
 from leadout.kernels.gpu.sampling import gumbel_noise
 from leadout.kernels.interface import SamplingMetadata
 from tests.kernels.common import REFERENCE, sampling_metadata
@@ -48,6 +49,51 @@ def test_it_samples_what_the_reference_samples(vocab_size, temperature, top_k, t
     expected_ids, expected_confidences = REFERENCE.sample(logits, metadata)
     assert token_ids.tolist() == expected_ids.tolist()
     assert_close(confidences, expected_confidences, atol=2e-3, rtol=0)
+
+
+def smallest_kept_logit(logits, temperature, top_k, top_p):
+    scores = reference._noisy_scores(logits, temperature, top_k, top_p, seed=0, position=0)
+    return logits[scores > -torch.inf].min()
+
+
+@pytest.mark.parametrize(
+    ("kind", "top_k", "top_p", "searches_row"),
+    [
+        ("plain", 8, 1, False),
+        ("plain", 5, 0.8, False),
+        ("plain", 0, 0.3, False),
+        ("plain", 60, 0.99, True),
+        ("plain", 0, 0.999, True),
+        ("in one group", 30, 1, False),
+        ("tied", 3, 1, True),
+        ("masked", 20, 0.9, False),
+    ],
+)
+def test_the_whole_row_is_searched_only_if_the_candidates_fall_short(
+    monkeypatch, kind, top_k, top_p, searches_row
+):
+    torch.manual_seed(0)
+    logits = 3 * torch.randn(1001)
+    if kind == "in one group":
+        logits[64:96] += 20
+    elif kind == "tied":
+        logits.clamp_(max=4)
+    elif kind == "masked":
+        logits[4:-2] = -torch.inf
+    blocks = []
+    search = top_k_top_p._search
+
+    def note_search(*args):
+        blocks.append(args[-1])
+        return search(*args)
+
+    monkeypatch.setattr(top_k_top_p, "CANDIDATE_GROUPS", 8)
+    if GPU.device.type == "cpu":  # only the interpreter can call Python
+        monkeypatch.setattr(top_k_top_p, "_search", note_search)
+    metadata = SamplingMetadata(*(field.to(GPU.device) for field in sampling_metadata(1, 1, top_k, top_p)))
+    threshold = top_k_top_p.find_thresholds(GPU, logits[None].to(GPU.device), metadata)
+    assert threshold.item() == smallest_kept_logit(logits, 1, top_k, top_p)
+    assert all((block is not None) == searches_row for block in blocks)
 
 
 @triton.jit

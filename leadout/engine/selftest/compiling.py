@@ -50,7 +50,7 @@ class CompileOnlyGpu(Gpu):
 
     def launch(self, kernel: Any, *grid: int) -> Callable[..., Any]:
         def compile_only(*args: Any, **kwargs: Any) -> None:
-            binary = kernel.run(*args, grid=grid, warmup=True, **self.OPTIONS, **kwargs)
+            binary = kernel.run(*args, grid=grid, warmup=True, **(self.OPTIONS | kwargs))
             self.binaries[binary.hash] = binary
 
         return compile_only

@@ -13,7 +13,7 @@ from leadout.engine.selftest.generation import mixed_requests
 from leadout.engine.selftest.item import Finding
 from leadout.engine.selftest.models import load_engine
 from leadout.engine.selftest.traffic import Traffic
-from leadout.kernels.constants import SCALE_BLOCK
+from leadout.kernels.fused_ops import FusedOps, UnfusedOps
 from leadout.kernels.gpu import GpuKernels, quantization
 from leadout.kernels.interface import Kernels, KVPages, MatmulInput, Matrix, QuantizedActivations
 
@@ -45,7 +45,7 @@ class _Checker:
     def attach(self) -> None:
         """Check the back end's calls from now on."""
         checks: dict[str, Callable[..., Any]] = {"linear": self._check_linear}
-        for name in vars(Kernels):
+        for name in [*vars(Kernels), *vars(FusedOps)]:
             if not name.startswith(("_", *_NOT_MIRRORED)):
                 checks[name] = partial(self._check_against_reference, name)
         for name, check in checks.items():
@@ -70,7 +70,8 @@ class _Checker:
         reference_args = _for_reference(args)
         reference_kwargs = {key: _for_reference(value) for key, value in kwargs.items()}
         result = method(*args, **kwargs)
-        expected = getattr(REFERENCE, name)(*reference_args, **reference_kwargs)
+        reference = UnfusedOps(REFERENCE) if name in vars(FusedOps) else REFERENCE
+        expected = getattr(reference, name)(*reference_args, **reference_kwargs)
         tolerance = _FLOAT8_TOLERANCE if isinstance(result, QuantizedActivations) else self._tolerance
         self._compare(name, _for_reference(result), expected, tolerance)
         self._compare(name, _for_reference(args), reference_args, self._tolerance)
@@ -137,8 +138,7 @@ def _layout(value: Any) -> object:
 def _for_reference(value: Any) -> Any:
     """Copy an argument or a result to the CPU, in the form in which the reference would have it."""
     if isinstance(value, QuantizedActivations):
-        scales = value.scales.T.repeat_interleave(SCALE_BLOCK, dim=1)[:, : value.data.shape[1]]
-        return (value.data.float() * scales).cpu()
+        return value.float().cpu()
     if isinstance(value, KVPages):
         # From [pages, KV heads, PAGE_SIZE, head size] to [slots, KV heads, head size].
         return KVPages(*(cache.cpu().transpose(1, 2).flatten(0, 1).clone() for cache in value))

@@ -15,7 +15,7 @@ from leadout.engine.selftest.compare import (
 )
 from leadout.engine.selftest.harness import AttentionHarness, DeltaHarness
 from leadout.kernels.gpu import GpuKernels
-from leadout.kernels.gpu.attention import NUM_KV_SPLITS, PARTITION_SIZE
+from leadout.kernels.gpu.attention import PARTITION_SIZE, num_kv_splits
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.interface import AttentionParams, DeltaShape, StateSlot
 
@@ -63,7 +63,7 @@ def check_attention(gpu: Gpu) -> str:
     The batch mixes prefill, verification and decoding. Parts of it are then run in batches of other shapes,
     and must give the same bits.
     """
-    longest = NUM_KV_SPLITS * PARTITION_SIZE + 70  # so that a split has a second partition
+    longest = num_kv_splits(kv_heads=1) * PARTITION_SIZE + 70  # so that a split has a second partition
     # (heads, the KV cache's dtype, the length of the sequence that decodes)
     layers = [
         (_Heads(2, 3, 64), torch.float16, PARTITION_SIZE),

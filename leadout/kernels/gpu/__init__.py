@@ -1,23 +1,30 @@
 """The GPU back end, in Triton. Nothing is autotuned, since two replicas could then round differently."""
 
+from collections.abc import Sequence
+from typing import cast
+
 import torch
+import triton
 from torch import Tensor
 
 from leadout.kernels.constants import PAGE_SIZE, SCALE_BLOCK
+from leadout.kernels.fused_ops import HeadNorm, UnfusedOps
 from leadout.kernels.gpu import (
     attention,
     cublas,
     gated_delta,
     matmul,
     moe,
-    norm,
     quantization,
     rope,
     sampling,
 )
 from leadout.kernels.gpu.activation import activate
+from leadout.kernels.gpu.attention_merge import merge_splits
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.embedding import embed
+from leadout.kernels.gpu.norm import add_norm, gated_norm, norm_heads
+from leadout.kernels.gpu.quantization import ActivationBuffers
 from leadout.kernels.gpu.step import GpuStepKernels
 from leadout.kernels.gpu.tiles import MatmulShape, TileTable
 from leadout.kernels.interface import (
@@ -39,7 +46,7 @@ from leadout.kernels.step import StepKernels
 
 
 class GpuKernels:
-    """Implements `Kernels` and `Float8Kernels` with Triton.
+    """Implements `Kernels`, `FusedOps` and `Float8Kernels` with Triton.
 
     Results that only a matmul will read are written in `dtype`, the model's, ready for the tensor cores.
     Without `batch_invariant`, matmuls go to cuBLAS where it should be faster. `tiles` replaces the default
@@ -95,16 +102,30 @@ class GpuKernels:
         return matmul.multiply(self._gpu, x, x_scales, weight, self._tiles, self._split_k_counters)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return norm.add_norm(self._gpu, x.contiguous(), residual, weight, eps, self._dtype)
+        return cast(Tensor, self.add_norm_quant(x, residual, weight, eps, consumers=()))
+
+    def add_norm_quant(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, consumers: Sequence[Matrix]
+    ) -> MatmulInput:
+        buffers = self._buffers(len(x), x.shape[1], consumers)
+        add_norm(self._gpu, x.contiguous(), residual, weight, eps, buffers)
+        return buffers.result
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return norm.norm_heads(self._gpu, _with_contiguous_rows(x), weight.contiguous(), eps)
+        return norm_heads(self._gpu, _with_contiguous_rows(x), weight.contiguous(), eps)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return activate(self._gpu, _with_contiguous_rows(x), activation, gated=False, dtype=torch.float32)
+        buffers = ActivationBuffers(self._gpu, len(x), x.shape[1], torch.float32, consumers=())
+        activate(self._gpu, _with_contiguous_rows(x), activation, buffers)
+        return cast(Tensor, buffers.result)
 
     def gated(self, gate_up: Tensor, gating: Gating) -> Tensor:
-        return activate(self._gpu, _with_contiguous_rows(gate_up), gating, gated=True, dtype=self._dtype)
+        return cast(Tensor, self.gated_quant(gate_up, gating, consumers=()))
+
+    def gated_quant(self, gate_up: Tensor, gating: Gating, consumers: Sequence[Matrix]) -> MatmulInput:
+        buffers = self._buffers(len(gate_up), gate_up.shape[1] // 2, consumers)
+        activate(self._gpu, _with_contiguous_rows(gate_up), gating, buffers)
+        return buffers.result
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routes:
         return moe.route(self._gpu, _with_contiguous_rows(logits), top_k, renormalize)
@@ -117,16 +138,68 @@ class GpuKernels:
         return moe.combine(self._gpu, expert_outputs.contiguous(), routes.weights.contiguous())
 
     def gated_delta(self, x: Tensor, weights: DeltaWeights, batch: Batch, states: DeltaStates) -> Tensor:
-        return gated_delta.gated_delta(self._gpu, _with_contiguous_rows(x.float()), weights, batch, states)
+        _, value_heads, _, value_size = states.recurrent.shape
+        qkv, ba = _with_contiguous_rows(x.float()).tensor_split([len(weights.convolution)], dim=1)
+        out = self._gpu.empty(len(x), value_heads, value_size).zero_()
+        gated_delta.gated_delta(self._gpu, qkv, ba, weights, batch, states, out)
+        return out
+
+    def gated_delta_quant(
+        self,
+        qkv: Tensor,
+        ba: Tensor,
+        gate: Tensor,
+        weights: DeltaWeights,
+        norm: HeadNorm,
+        batch: Batch,
+        states: DeltaStates,
+        consumers: Sequence[Matrix],
+    ) -> MatmulInput:
+        _, value_heads, _, value_size = states.recurrent.shape
+        if value_size != triton.next_power_of_2(value_size):  # its heads would straddle blocks of scales
+            return UnfusedOps(self).gated_delta_quant(qkv, ba, gate, weights, norm, batch, states, consumers)
+        out = self._gpu.empty(len(qkv), value_heads, value_size)
+        qkv = _with_contiguous_rows(qkv)
+        ba = _with_contiguous_rows(ba)
+        gated_delta.gated_delta(self._gpu, qkv, ba, weights, batch, states, out)
+        buffers = self._buffers(len(qkv), value_heads * value_size, consumers)
+        gated_norm(self._gpu, out, _with_contiguous_rows(gate), norm, batch.starts, buffers)
+        return buffers.result
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, batch: Batch, pages: KVPages | None) -> Tensor:
-        return rope.rope_and_cache(self._gpu, qkv.contiguous(), cos_sin.contiguous(), batch.slots, pages)
+        return self.norm_rope_and_cache(qkv, None, cos_sin, batch, pages)
+
+    def norm_rope_and_cache(
+        self, qkv: Tensor, norm: HeadNorm | None, cos_sin: Tensor, batch: Batch, pages: KVPages | None
+    ) -> Tensor:
+        qkv = _with_contiguous_rows(qkv)
+        return rope.rope_and_cache(self._gpu, qkv, norm, cos_sin.contiguous(), batch.slots, pages)
 
     def attend(self, queries: Tensor, batch: Batch, pages: KVPages, params: AttentionParams) -> Tensor:
-        return attention.attend(self._gpu, queries.contiguous(), batch, pages, params, self._dtype)
+        return cast(Tensor, self.attend_quant(queries, batch, pages, params, gate=None, consumers=()))
+
+    def attend_quant(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        pages: KVPages,
+        params: AttentionParams,
+        gate: Tensor | None,
+        consumers: Sequence[Matrix],
+    ) -> MatmulInput:
+        num_tokens, heads, head_size = queries.shape
+        splits = attention.attend_to_splits(self._gpu, queries.contiguous(), batch, pages, params)
+        buffers = self._buffers(num_tokens, heads * head_size, consumers)
+        if gate is not None:
+            gate = _with_contiguous_rows(gate)
+        merge_splits(self._gpu, splits, batch.starts, params.sinks, gate, buffers)
+        return buffers.result
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
         return sampling.sample(self._gpu, _with_contiguous_rows(logits), metadata)
+
+    def _buffers(self, num_tokens: int, width: int, consumers: Sequence[Matrix]) -> ActivationBuffers:
+        return ActivationBuffers(self._gpu, num_tokens, width, self._dtype, consumers)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         """Return a contiguous copy of `tensor` on the GPU."""

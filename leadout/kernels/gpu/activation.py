@@ -2,17 +2,17 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from leadout.kernels.constants import CLAMP_LIMIT, CLAMP_SLOPE
+from leadout.kernels.constants import CLAMP_LIMIT, CLAMP_SLOPE, SCALE_BLOCK
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.gpu.formats import saturating_store
+from leadout.kernels.gpu.quantization import ActivationBuffers, store_activations
 
-_BLOCK = 1024
+_BLOCKS_PER_PROGRAM = 8
+_SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 _CLAMP_LIMIT = tl.constexpr(CLAMP_LIMIT)
 _CLAMP_SLOPE = tl.constexpr(CLAMP_SLOPE)
 # GELU's tanh approximation equals x * sigmoid(_GELU_SLOPE * (x + _GELU_CUBIC * x^3)).
@@ -20,33 +20,44 @@ _GELU_SLOPE = tl.constexpr(math.sqrt(8 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715)
 
 
-def activate(gpu: Gpu, x: Tensor, activation: str, gated: bool, dtype: torch.dtype) -> Tensor:
-    """Apply an activation to `x`, [tokens, width], and return the result in `dtype`.
+def activate(gpu: Gpu, x: Tensor, activation: str, buffers: ActivationBuffers) -> None:
+    """Apply an activation to `x`, [tokens, width], and write the result to `buffers`.
 
-    If `gated`, `x` is [tokens, 2 * width], and the second half multiplies the activation of the first.
+    If `x` is twice as wide as they are, its second half multiplies the activation of the first.
     """
-    width = x.shape[1] // 2 if gated else x.shape[1]
-    out = gpu.empty(len(x), width, dtype=dtype)
-    gpu.launch(_activation_kernel, len(x), triton.cdiv(width, _BLOCK))(
-        x, x.stride(0), out, width, ACTIVATION=activation, GATED=gated, BLOCK=_BLOCK
+    num_tokens = buffers.num_tokens
+    width = buffers.width
+    gpu.launch(_activation_kernel, num_tokens, triton.cdiv(width, _BLOCKS_PER_PROGRAM * SCALE_BLOCK))(
+        x,
+        x.stride(0),
+        num_tokens,
+        width,
+        ACTIVATION=activation,
+        GATED=x.shape[1] == 2 * width,
+        BLOCKS=_BLOCKS_PER_PROGRAM,
+        **buffers.launch_arguments,
     )
-    return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tokens"])
 def _activation_kernel(
     x: tensor,
     x_stride: tensor,
-    out: tensor,
+    num_tokens: tensor,
     width: tensor,
+    out: tensor,
+    out_float8: tensor,
+    out_scales: tensor,
+    OUT_DTYPE: constexpr,
     ACTIVATION: constexpr,
     GATED: constexpr,
-    BLOCK: constexpr,
+    BLOCKS: constexpr,
 ) -> None:
-    """Grid: (tokens, blocks of columns)."""
-    token = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    pointers = x + token * x_stride + column
+    """Grid: (tokens, tiles of columns)."""
+    token = tl.program_id(0)
+    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    column = block * _SCALE_BLOCK + tl.arange(0, _SCALE_BLOCK)[None, :]
+    pointers = x + token.to(tl.int64) * x_stride + column
     mask = column < width
     values = tl.load(pointers, mask, 0.0).to(tl.float32)
     if ACTIVATION == "tanh":
@@ -66,7 +77,7 @@ def _activation_kernel(
         if ACTIVATION == "clamped":
             up = tl.clamp(up, -_CLAMP_LIMIT, _CLAMP_LIMIT) + 1
         values *= up
-    saturating_store(out + token * width + column, values, mask)
+    store_activations(out, out_float8, out_scales, values, token, block, num_tokens, width, OUT_DTYPE)
 
 
 @triton.jit

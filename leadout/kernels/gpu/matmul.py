@@ -106,8 +106,8 @@ def _matmul_kernel(
     num_k_blocks = tl.cdiv(inputs, BLOCK_K)
     # Offsets from a tile's first row fit in 32 bits, which saves registers.
     x += first_token.to(tl.int64) * inputs
-    if x_scales is not None:
-        x_scales += first_token
+    # They may overhang: see `ActivationBuffers`.
+    row_scales = None if x_scales is None else x_scales + first_token + tl.arange(0, BLOCK_M)
     row = tl.minimum(tl.arange(0, BLOCK_M), num_tokens - 1 - first_token)
 
     # Where a program has one split, the compiler drops this loop and its accumulator.
@@ -116,7 +116,7 @@ def _matmul_kernel(
         split = tl.program_id(2) + i
         total += multiply_tile(
             x,
-            x_scales,
+            row_scales,
             row,
             num_tokens,
             weight,
@@ -181,6 +181,7 @@ def multiply_tile(
     """Multiply BLOCK_N rows of the weight by rows `row` of x over a range of K, as [BLOCK_N, BLOCK_M].
 
     Every `row` must exist. A tile that overhangs x or the weight repeats its last row, so loads need no mask.
+    `x_scales` points to each row's first scale.
     """
     weight_width = inputs
     if weight_scales is not None:
@@ -213,7 +214,7 @@ def multiply_tile(
             if x_scales is None:
                 product = tl.dot(widen_float8(weight_tile).to(x_tile.dtype), x_tile, input_precision="ieee")
             else:
-                scale = scale * tl.load(x_scales + block * num_rows + row)[None, :]
+                scale = scale * tl.load(x_scales + block * num_rows)[None, :]
                 product = tl.dot(weight_tile, x_tile)
             total = tl.fma(product, tl.broadcast_to(scale, total.shape), total)
     return total

@@ -13,8 +13,8 @@ from triton.language import constexpr, tensor
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.matmul import multiply_tile
 from leadout.kernels.gpu.quantization import scale_arguments
-from leadout.kernels.gpu.sampling import load_finite_logits
 from leadout.kernels.gpu.tiles import MatmulShape, default_tile
+from leadout.kernels.gpu.top_k_top_p import load_finite_logits
 from leadout.kernels.interface import Matrix, Routes
 
 _BLOCK = 1024
@@ -180,12 +180,14 @@ def _moe_matmul_kernel(
         route = tl.load(sorted_routes + index, is_own, num_rows * ROUTES_PER_ROW)
         row = route // ROUTES_PER_ROW
         first_output = tl.program_id(1) * BLOCK_N
+        existing_row = tl.minimum(row, num_rows - 1).to(tl.int64)
+        row_scales = None if x_scales is None else x_scales + existing_row
         if weight_scales is not None:
             weight_scales += expert * SCALE_EXPERT_STRIDE
         total = multiply_tile(
             x,
-            x_scales,
-            tl.minimum(row, num_rows - 1).to(tl.int64),
+            row_scales,
+            existing_row,
             num_rows,
             weights + expert * WEIGHT_EXPERT_STRIDE,
             weight_scales,

@@ -15,6 +15,7 @@ from triton.language import constexpr, tensor
 from leadout.kernels.constants import FLOAT8_MAX, SCALE_BLOCK
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.formats import saturating_cast, saturating_store
+from leadout.kernels.gpu.tiles import MAX_BLOCK_M
 from leadout.kernels.interface import MatmulInput, Matrix, QuantizedActivations
 
 _QUANTIZE_BLOCK_M = 8
@@ -38,6 +39,8 @@ class ActivationBuffers:
     def __init__(
         self, gpu: Gpu, num_tokens: int, width: int, dtype: torch.dtype, consumers: Sequence[Matrix]
     ) -> None:
+        self.num_tokens = num_tokens
+        self.width = width
         self._dtype = dtype
         self._unquantized: Tensor | None = None
         self._quantized: Tensor | None = None
@@ -45,7 +48,10 @@ class ActivationBuffers:
         float8_consumers = [weight for weight in consumers if takes_float8(weight)]
         if float8_consumers:
             self._quantized = gpu.empty(num_tokens, width, dtype=torch.float8_e4m3fn)
-            self._scales = gpu.empty(triton.cdiv(width, SCALE_BLOCK), num_tokens)
+            # A matmul's last tile reads scales beyond the last token's, since a mask would cost registers.
+            num_blocks = triton.cdiv(width, SCALE_BLOCK)
+            num_scales = num_blocks * num_tokens
+            self._scales = gpu.empty(num_scales + MAX_BLOCK_M)[:num_scales].view(num_blocks, num_tokens)
         if not consumers or len(float8_consumers) < len(consumers):
             self._unquantized = gpu.empty(num_tokens, width, dtype=dtype)
 

@@ -1,8 +1,8 @@
 """Gumbel-max sampling: argmax(logits / T + noise), among the tokens that top-k and top-p keep.
 
-It takes three launches. The first finds each row's threshold for top-k and top-p, with no sort. Noise for a
-whole vocabulary is too much work for one program, so the second finds the best token of each chunk of a
-row, and the third picks the best of those.
+Once `top_k_top_p.py` has found each row's threshold, it takes two launches. Noise for a whole vocabulary is
+too much work for one program, so the first finds the best token of each chunk of a row, and the second picks
+the best of those.
 """
 
 import torch
@@ -13,15 +13,14 @@ from triton.language import constexpr, tensor
 
 from leadout.kernels.constants import SPLITMIX_GAMMA, SPLITMIX_MULTIPLIER_1, SPLITMIX_MULTIPLIER_2
 from leadout.kernels.gpu.device import Gpu
+from leadout.kernels.gpu.top_k_top_p import find_thresholds, load_finite_logits
 from leadout.kernels.interface import SamplingMetadata
 
-_CHUNK = 2048  # tokens of the vocabulary for each program of the second launch
-_THRESHOLD_BLOCK = 4096
+_CHUNK = 1024  # tokens of the vocabulary for each program of the first launch
 
 _GAMMA = tl.constexpr(SPLITMIX_GAMMA)
 _MULTIPLIER_1 = tl.constexpr(SPLITMIX_MULTIPLIER_1)
 _MULTIPLIER_2 = tl.constexpr(SPLITMIX_MULTIPLIER_2)
-_MAX_LOGIT = tl.constexpr(2.0**100)
 _INFINITY = tl.constexpr(float("inf"))
 
 
@@ -29,23 +28,12 @@ def sample(gpu: Gpu, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor
     """Sample from `logits`, [rows, vocab size]. Returns token ids and confidences, both [rows]."""
     num_rows, vocab_size = logits.shape
     num_chunks = triton.cdiv(vocab_size, _CHUNK)
-    thresholds = gpu.empty(num_rows)
+    thresholds = find_thresholds(gpu, logits, metadata)
     token_ids = gpu.empty(num_rows, dtype=torch.int64)
     confidences = gpu.empty(num_rows)
     chunk_tokens = gpu.empty(num_rows, num_chunks, dtype=torch.int64)
     chunk_stats = gpu.empty(num_rows, num_chunks, 3)
 
-    gpu.launch(_top_k_top_p_kernel, num_rows)(
-        logits,
-        logits.stride(0),
-        vocab_size,
-        metadata.temperatures,
-        metadata.top_ks,
-        metadata.top_ps,
-        thresholds,
-        BLOCK=_THRESHOLD_BLOCK,
-        num_warps=16,
-    )
     gpu.launch(_chunk_argmax_kernel, num_rows, num_chunks)(
         logits,
         logits.stride(0),
@@ -71,94 +59,7 @@ def sample(gpu: Gpu, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor
     return token_ids, confidences
 
 
-@triton.jit
-def load_finite_logits(logits: tensor, token: tensor, vocab_size: tensor) -> tensor:
-    """Load logits as float32, clamped to finite values, with -inf beyond the vocabulary.
-
-    Even from a broken model, a search among them then ends, and a token is sampled. NaN counts as lowest.
-    """
-    logit = tl.load(logits + token, token < vocab_size, 0.0).to(tl.float32)
-    finite = tl.where(logit > -_MAX_LOGIT, tl.minimum(logit, _MAX_LOGIT), -_MAX_LOGIT)
-    return tl.where(token < vocab_size, finite, -_INFINITY)
-
-
 # One binary however the logits lie in memory, since another could add them up in another order.
-@triton.jit(do_not_specialize=["logits", "logits_stride"])
-def _top_k_top_p_kernel(
-    logits: tensor,
-    logits_stride: tensor,
-    vocab_size: tensor,
-    temperatures: tensor,
-    top_ks: tensor,
-    top_ps: tensor,
-    thresholds: tensor,
-    BLOCK: constexpr,
-) -> None:
-    """Find the smallest logit that top-k and then top-p keep. Grid: (rows,)."""
-    row = tl.program_id(0).to(tl.int64)
-    temperature = tl.load(temperatures + row)
-    top_k = tl.load(top_ks + row)
-    top_p = tl.load(top_ps + row)
-    threshold = tl.full((), -_MAX_LOGIT, tl.float32)
-    has_top_k = (top_k > 0) & (top_k < vocab_size)
-    logits += row * logits_stride
-    if (temperature > 0) & (has_top_k | (top_p < 1)):
-        _, _, peak = _mass_from_pivot(logits, vocab_size, _INFINITY, 0.0, 0.0, BLOCK)
-        if has_top_k:  # at a scale of 0, every token has a mass of 1
-            count = top_k.to(tl.float32)
-            threshold = _threshold_for_mass(logits, vocab_size, threshold, peak, 0.0, count, BLOCK)
-        if top_p < 1:
-            scale = 1 / temperature
-            kept_mass, _, _ = _mass_from_pivot(logits, vocab_size, threshold, peak, scale, BLOCK)
-            wanted_mass = top_p * kept_mass
-            threshold = _threshold_for_mass(logits, vocab_size, threshold, peak, scale, wanted_mass, BLOCK)
-    tl.store(thresholds + row, threshold)
-
-
-@triton.jit
-def _threshold_for_mass(
-    logits: tensor,
-    vocab_size: tensor,
-    low: tensor,
-    peak: tensor,
-    scale: tensor,
-    wanted_mass: tensor,
-    BLOCK: constexpr,
-) -> tensor:
-    """Return the largest logit, from `low` to `peak`, that has at least `wanted_mass` from it up.
-
-    It is a bisection whose bounds jump to logits that really occur.
-    """
-    high = peak
-    while low < high:
-        middle = (low + high) * 0.5
-        pivot = tl.where(middle > low, middle, high)  # the middle of neighbouring floats may round down
-        mass, above_pivot, below_pivot = _mass_from_pivot(logits, vocab_size, pivot, peak, scale, BLOCK)
-        low = tl.where(mass >= wanted_mass, above_pivot, low)
-        high = tl.where(mass >= wanted_mass, high, below_pivot)
-    return low
-
-
-@triton.jit
-def _mass_from_pivot(
-    logits: tensor, vocab_size: tensor, pivot: tensor, peak: tensor, scale: tensor, BLOCK: constexpr
-) -> tuple[tensor, ...]:
-    """Sum exp((logit - peak) * scale) over the logits from `pivot` up.
-
-    Also returns the smallest of those logits, and the largest of the rest.
-    """
-    mass = tl.zeros((BLOCK,), tl.float32)
-    smallest_above = mass + _INFINITY
-    largest_below = mass - _INFINITY
-    for start in tl.range(0, vocab_size, BLOCK, num_stages=4):
-        logit = load_finite_logits(logits, start + tl.arange(0, BLOCK), vocab_size)
-        is_above = logit >= pivot
-        mass += tl.where(is_above, tl.exp((logit - peak) * scale), 0.0)
-        smallest_above = tl.where(is_above, tl.minimum(smallest_above, logit), smallest_above)
-        largest_below = tl.where(is_above, largest_below, tl.maximum(largest_below, logit))
-    return tl.sum(mass), tl.min(smallest_above), tl.max(largest_below)
-
-
 @triton.jit(do_not_specialize=["logits", "logits_stride"])
 def _chunk_argmax_kernel(
     logits: tensor,

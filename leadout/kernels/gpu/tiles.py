@@ -15,9 +15,11 @@ from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.interface import Matrix
 
+MAX_BLOCK_M = 128
+
 # Every tile has a multiple of 64 outputs and of 4 warps, so Triton gives all of them the same kind of
 # tensor core instruction. Another kind could round differently.
-_BLOCK_MS = (16, 32, 64, 128)
+_BLOCK_MS = (16, 32, 64, MAX_BLOCK_M)
 _BLOCK_NS = (64, 128)
 _WARPS = (4, 8)
 _STAGES = (3, 4, 6)
@@ -124,7 +126,7 @@ def is_valid_tile(gpu: Gpu, shape: MatmulShape, tile: Tile) -> bool:
 
 def _block_m_to_hold(num_tokens: int) -> int:
     """Return the smallest height of tile that holds `num_tokens`, or the largest if none does."""
-    return min(max(triton.next_power_of_2(num_tokens), min(_BLOCK_MS)), max(_BLOCK_MS))
+    return min(max(triton.next_power_of_2(num_tokens), min(_BLOCK_MS)), MAX_BLOCK_M)
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -9,7 +9,8 @@ from torch import Tensor
 from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
-from leadout.kernels.interface import AttentionParams
+from leadout.kernels.fused_ops import HeadNorm, fused_ops
+from leadout.kernels.interface import AttentionParams, MatmulInput, Matrix
 from leadout.loader.weights import Weights
 from leadout.models.hf_config import get_head_size
 from leadout.models.interface import KVShape, LayerCache
@@ -43,7 +44,7 @@ class Attention:
         input_size: int = 0,
         projections: Projections = "qkv",
     ) -> None:
-        self.kernels = weights.kernels
+        self.ops = fused_ops(weights.kernels)
         self.head_size = get_head_size(config)
         total_heads = config.num_attention_heads
         total_kv_heads = config.num_key_value_heads
@@ -71,31 +72,37 @@ class Attention:
         # [normalized heads, head size]: a row for each query head, and then for each key head.
         self.head_norm_weights = self._load_head_norms(weights, name, config) if qk_norm else None
 
-    def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+    @property
+    def input_matrices(self) -> list[Matrix]:
+        """The weights that multiply its input."""
+        return [self.qkv_proj.matrix]
+
+    def __call__(self, x: MatmulInput, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         """[tokens, input size] -> [tokens, hidden size]. `cos_sin` is each token's row of the RoPE table."""
         # A step that is added here belongs in the kernels' fused layer too, or fusion.py must rule it out.
-        qkv = self.normalize_heads(self.project_qkv(x))
-        queries = self.rope_and_cache(qkv, cos_sin, cache)
+        queries = self.rope_and_cache(self.project_qkv(x), cos_sin, cache)
         return self.o_proj(self.attend(queries, cache))
 
-    def project_qkv(self, x: Tensor) -> Tensor:
+    def project_qkv(self, x: MatmulInput) -> Tensor:
         """[tokens, input size] -> [tokens, heads, head size]: the query, then key, then value heads."""
-        return self.qkv_proj(x).view(x.shape[0], -1, self.head_size)
-
-    def normalize_heads(self, qkv: Tensor) -> Tensor:
-        """Apply the query and key norms, if the layer has them. The shape stays the same."""
-        if self.head_norm_weights is None:
-            return qkv
-        return self.kernels.norm(qkv, self.head_norm_weights, self.eps)
+        return self.qkv_proj(x).unflatten(1, (-1, self.head_size))
 
     def rope_and_cache(self, qkv: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
-        """Apply RoPE, cache the keys and values, and return the queries, [tokens, num_heads, head size]."""
-        pages = cache.store if self.cache_shape else None
-        return self.kernels.rope_and_cache(qkv, cos_sin, cache.batch, pages)
+        """Apply any QK norm and then RoPE, and cache the keys and values.
 
-    def attend(self, queries: Tensor, cache: LayerCache) -> Tensor:
-        """Attend to the cached keys and values. Returns [tokens, num_heads * head size]."""
-        return self.kernels.attend(queries, cache.batch, cache.store, self.params)
+        Returns the queries, [tokens, num_heads, head size].
+        """
+        pages = cache.store if self.cache_shape else None
+        norm = None if self.head_norm_weights is None else HeadNorm(self.head_norm_weights, self.eps)
+        return self.ops.norm_rope_and_cache(qkv, norm, cos_sin, cache.batch, pages)
+
+    def attend(self, queries: Tensor, cache: LayerCache, gate: Tensor | None = None) -> MatmulInput:
+        """Attend to the cached keys and values, and multiply by the sigmoid of any `gate`.
+
+        The result is for o_proj alone. It and `gate` are [tokens, num_heads * head size].
+        """
+        consumers = [self.o_proj.matrix]
+        return self.ops.attend_quant(queries, cache.batch, cache.store, self.params, gate, consumers)
 
     def _q_proj_rows(self, query_shard: Shard) -> Shard | list[Shard]:
         """The rows of q_proj to load. A subclass overrides it if q_proj holds more than queries."""

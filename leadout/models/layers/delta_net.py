@@ -7,21 +7,22 @@ from torch import Tensor
 
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
-from leadout.kernels.interface import DeltaShape, DeltaWeights
+from leadout.kernels.fused_ops import HeadNorm, fused_ops
+from leadout.kernels.interface import DeltaShape, DeltaWeights, MatmulInput, Matrix
 from leadout.loader.weights import Weights
 from leadout.models.hf_config import with_overrides
 from leadout.models.interface import LayerCache
 from leadout.models.layers.attention import shard_heads
 from leadout.models.layers.linear import Linear
 from leadout.models.layers.mlp import get_gating
-from leadout.models.layers.norm import RMSNorm
+from leadout.models.layers.norm import load_norm_weight
 
 
 class GatedDeltaNet:
     """A Gated DeltaNet block, sharded by head. It takes the place of attention in a decoder layer."""
 
     def __init__(self, weights: Weights, name: str, config: Any) -> None:
-        self.kernels = weights.kernels
+        self.ops = fused_ops(weights.kernels)
         full = _read_shape(config)
         value_heads, key_heads = shard_heads(weights.group, full.value_heads, full.key_heads)
         self.cache_shape = full._replace(key_heads=key_heads.size, value_heads=value_heads.size)
@@ -53,15 +54,23 @@ class GatedDeltaNet:
 
         # Unlike Qwen3.5's other norms, this one stores its weight as it is.
         norm_config = with_overrides(config, zero_centred_norms=False)
-        self.norm = RMSNorm(weights, f"{name}.norm", norm_config, full.value_size, value_heads.size)
+        norm_weight = load_norm_weight(weights, f"{name}.norm", norm_config, full.value_size)
+        self.norm = HeadNorm(norm_weight.repeat(value_heads.size, 1), float(config.rms_norm_eps))
         self.out_proj = Linear(weights, {f"{name}.out_proj": hidden}, values)
 
-    def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+    @property
+    def input_matrices(self) -> list[Matrix]:
+        """The weights that multiply its input."""
+        return [self.in_proj_qkvz.matrix, self.in_proj_ba.matrix]
+
+    def __call__(self, x: MatmulInput, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         """[tokens, hidden size] -> [tokens, hidden size]. It takes `cos_sin` only to match `Attention`."""
         qkv, z = self.in_proj_qkvz(x).tensor_split([self.cache_shape.channels], dim=1)
-        qkv_ba = torch.cat([qkv, self.in_proj_ba(x)], dim=1)
-        output = self.kernels.gated_delta(qkv_ba, self.recurrence_weights, cache.batch, cache.store)
-        return self.out_proj(self.norm(output) * self.kernels.activate(z, "silu"))
+        ba = self.in_proj_ba(x)
+        output = self.ops.gated_delta_quant(
+            qkv, ba, z, self.recurrence_weights, self.norm, cache.batch, cache.store, [self.out_proj.matrix]
+        )
+        return self.out_proj(output)
 
 
 def _read_shape(config: Any) -> DeltaShape:

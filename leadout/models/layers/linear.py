@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from leadout.distributed.shard import Shard
+from leadout.kernels.fused_ops import fused_ops
+from leadout.kernels.interface import MatmulInput
 from leadout.loader.weights import Rows, Weights
 
 
@@ -14,7 +16,7 @@ class Linear:
     """
 
     def __init__(self, weights: Weights, outputs: Rows, inputs: Shard, bias: bool = False) -> None:
-        self.kernels = weights.kernels
+        self.ops = fused_ops(weights.kernels)
         self.group = weights.group
         self.is_row_parallel = inputs.size < inputs.total
         self.matrix = weights.matrix({f"{name}.weight": rows for name, rows in outputs.items()}, inputs)
@@ -27,9 +29,9 @@ class Linear:
         """A single projection that every rank holds in full."""
         return cls(weights, {name: Shard.whole(output_size)}, Shard.whole(input_size), bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: MatmulInput) -> Tensor:
         """[tokens, this rank's inputs] -> [tokens, this rank's outputs]"""
-        output = self.kernels.linear(x, self.matrix)
+        output = self.ops.linear(x, self.matrix)
         if self.is_row_parallel:
             output = self.group.all_reduce(output)
         if self.bias is not None:

@@ -7,7 +7,8 @@ from torch import Tensor
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
-from leadout.kernels.interface import Gating
+from leadout.kernels.fused_ops import fused_ops
+from leadout.kernels.interface import Gating, MatmulInput, Matrix
 from leadout.loader.weights import Weights
 from leadout.models.layers.linear import Linear
 
@@ -34,7 +35,7 @@ class GatedMLP:
     """down_proj(activation(gate_proj(x)) * up_proj(x)). `intermediate_size` defaults to the config's."""
 
     def __init__(self, weights: Weights, name: str, config: Any, intermediate_size: int = 0) -> None:
-        self.kernels = weights.kernels
+        self.ops = fused_ops(weights.kernels)
         self.gating = get_gating(config)
         hidden = Shard.whole(config.hidden_size)
         intermediate = shard_intermediate(weights, intermediate_size or config.intermediate_size)
@@ -43,7 +44,12 @@ class GatedMLP:
         self.gate_up_proj = Linear(weights, gate_up_rows, hidden, bias)
         self.down_proj = Linear(weights, {f"{name}.down_proj": hidden}, intermediate, bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    @property
+    def input_matrices(self) -> list[Matrix]:
+        """The weights that multiply its input."""
+        return [self.gate_up_proj.matrix]
+
+    def __call__(self, x: MatmulInput) -> Tensor:
         """[tokens, hidden size] -> [tokens, hidden size]"""
         gate_up = self.gate_up_proj(x)
-        return self.down_proj(self.kernels.gated(gate_up, self.gating))
+        return self.down_proj(self.ops.gated_quant(gate_up, self.gating, [self.down_proj.matrix]))

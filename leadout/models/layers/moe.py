@@ -7,7 +7,8 @@ from torch import Tensor
 
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
-from leadout.kernels.interface import Gating, Routes
+from leadout.kernels.fused_ops import fused_ops
+from leadout.kernels.interface import Gating, MatmulInput, Matrix, Routes
 from leadout.loader.weights import Weights
 from leadout.models.layers.linear import Linear
 from leadout.models.layers.mlp import get_gating, shard_intermediate
@@ -21,6 +22,7 @@ class Experts:
 
     def __init__(self, weights: Weights, name: str, config: Any, gating: Gating, bias: bool = False) -> None:
         self.kernels = weights.kernels
+        self.ops = fused_ops(weights.kernels)
         self.group = weights.group
         self.gating = gating
         self.num_experts, self.top_k = _read_expert_counts(config)
@@ -36,13 +38,13 @@ class Experts:
             if self.group.rank == 0:  # the ranks' outputs are summed, so only one of them adds this bias
                 self.down_bias = self._load_bias(weights, name, _DOWN, hidden)
 
-    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+    def __call__(self, x: MatmulInput, routes: Routes) -> Tensor:
         """The weighted sum of the outputs of each token's experts. Both are [tokens, hidden size]."""
-        gate_up = self.kernels.linear_experts(x, self.gate_up_proj, routes)  # [tokens * top_k, ...]
+        gate_up = self.ops.linear_experts(x, self.gate_up_proj, routes)  # [tokens * top_k, ...]
         if self.gate_up_bias is not None:
             gate_up.add_(self.gate_up_bias[routes.experts.flatten()])
-        activated = self.kernels.gated(gate_up, self.gating)
-        outputs = self.kernels.linear_experts(activated, self.down_proj, routes)
+        activated = self.ops.gated_quant(gate_up, self.gating, [self.down_proj])
+        outputs = self.ops.linear_experts(activated, self.down_proj, routes)
         if self.down_bias is not None:
             outputs.add_(self.down_bias[routes.experts.flatten()])
         return self.group.all_reduce(self.kernels.combine(outputs, routes))
@@ -88,7 +90,12 @@ class MoE:
             weights, f"{name}.{router_name}", self.experts.num_experts, config.hidden_size, bias
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    @property
+    def input_matrices(self) -> list[Matrix]:
+        """The weights that multiply its input."""
+        return [self.router.matrix, self.experts.gate_up_proj]
+
+    def __call__(self, x: MatmulInput) -> Tensor:
         """[tokens, hidden size] -> [tokens, hidden size]"""
         routes = self.kernels.route(self.router(x), self.experts.top_k, self.renormalize)
         return self.experts(x, routes)

@@ -1,10 +1,13 @@
 """RMS norms."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from leadout.distributed.shard import Shard
+from leadout.kernels.fused_ops import fused_ops
+from leadout.kernels.interface import MatmulInput, Matrix
 from leadout.loader.weights import Weights
 
 
@@ -40,8 +43,13 @@ class FusedAddRMSNorm:
     def __init__(self, weights: Weights, name: str, config: Any) -> None:
         self.kernels = weights.kernels
         self.eps = float(config.rms_norm_eps)
+        self.ops = fused_ops(weights.kernels)
         self.weight = load_norm_weight(weights, name, config, config.hidden_size)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         """Add `x` to `residual` in place, and return the norm of the sum. All are [tokens, hidden size]."""
         return self.kernels.add_norm(x, residual, self.weight, self.eps)
+
+    def for_matmuls(self, x: Tensor, residual: Tensor, consumers: Sequence[Matrix]) -> MatmulInput:
+        """Add `x` to `residual` in place, and return the norm of the sum for only `consumers` to multiply."""
+        return self.ops.add_norm_quant(x, residual, self.weight, self.eps, consumers)
