@@ -1,6 +1,7 @@
 """Runs the parts that are named, or all of them."""
 
 import argparse
+import gc
 import resource
 
 import uvloop
@@ -25,6 +26,8 @@ def main() -> None:
         parser.error(f"There is no part {part}. Choose from: {', '.join(_PARTS)}.")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a burst opens 10,000 sockets
+
+    gc.freeze()  # or a full collection in a client would be timed as the server's pause
 
     measures = [measure for part, measure in _ON_DEFAULT_SERVER.items() if part in parts]
     if measures:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -70,10 +71,32 @@ async def stream(
     return result
 
 
+async def burst(port: int, body: dict[str, Any], size: int) -> list[Result]:
+    """Stream `size` chats at once, on bare sockets, since a client library costs more than a refusal does."""
+    data = json.dumps(body | {"stream": True})
+    head = (
+        f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}"
+    )
+    request = f"{head}\r\n\r\n{data}".encode()
+    started_at = time.perf_counter()
+
+    async def send() -> Result:
+        try:
+            reader, writer = await asyncio.open_connection("127.0.0.1", port, local_addr=(FLOODER, 0))
+            writer.write(request)
+            response = await reader.read()
+            writer.close()
+        except OSError:
+            return Result()
+        is_cut_off = not response or (response.startswith(b"HTTP/1.1 200") and b"[DONE]" not in response)
+        return Result(0 if is_cut_off else int(response.split()[1]), time.perf_counter() - started_at)
+
+    return await asyncio.gather(*(send() for _ in range(size)))
+
+
 async def in_another_process(work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
     """Run a load elsewhere, so that its own event loop does not delay this one's timings."""
-    with ProcessPoolExecutor(1) as pool:
-        return await asyncio.wrap_future(pool.submit(_run, work, *args))
+    return await asyncio.wrap_future(_other_process().submit(_run, work, *args))
 
 
 @dataclass
@@ -113,6 +136,11 @@ async def watching(url: str, num_streams: int = 4) -> AsyncIterator[Bystander]:
         finally:
             for task in tasks:
                 task.cancel()
+
+
+@cache
+def _other_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1)
 
 
 def _run(work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:

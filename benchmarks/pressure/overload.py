@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.pressure.client import (
     BYSTANDER,
     FLOODER,
-    Result,
+    burst,
     chat,
     connect,
     in_another_process,
@@ -51,13 +51,15 @@ _LARGE_BODIES: dict[str, tuple[str, Callable[[], dict[str, Any]]]] = {
 
 
 async def bursts(server: Server) -> None:
-    await in_another_process(_send_burst, server.url, 100)  # so that first uses of memory are not counted
+    await in_another_process(
+        burst, server.port, chat(8), 1000
+    )  # so that first uses of memory are not counted
     for size, num_busy_loops in (1000, 0), (1000, 2), (10_000, 2):
         before = megabytes(server)
         cpu_before_s = cpu_seconds(server, "Router")
         with _busy_loops(num_busy_loops):
             async with watching(server.url) as bystander:
-                results = await in_another_process(_send_burst, server.url, size)
+                results = await in_another_process(burst, server.port, chat(8), size)
         cpu_s = cpu_seconds(server, "Router") - cpu_before_s
         await asyncio.sleep(_SETTLE_S)
         statuses = dict(Counter(result.status for result in results))
@@ -108,11 +110,6 @@ async def disconnects(server: Server) -> None:
             task.cancel()
         await asyncio.wait(tasks)
     print(f"312 disconnects at once: the Target is idle after {seconds_until_idle(server):.2f} s")
-
-
-async def _send_burst(url: str, size: int) -> list[Result]:
-    async with connect(url, FLOODER) as session:
-        return await asyncio.gather(*(stream(session, chat(8)) for _ in range(size)))
 
 
 async def _flood(url: str, name: str) -> Counter[int]:

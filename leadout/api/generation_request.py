@@ -62,3 +62,12 @@ class GenerationRequest:
     prompt_logprobs_param: str = "prompt_logprobs"  # the client's name for `params.prompt_logprobs`
     priority: int = 0  # among its client's own requests. Lower goes first
     flex: bool = False  # it yields to every request that is not
+
+    @property
+    def may_have_grammar(self) -> bool:
+        """Whether tokenizing it may wait for a grammar to be compiled: its own, or one for its tools."""
+        if self.params.structured_outputs is not None:
+            return True
+        return any(
+            isinstance(prompt, Conversation) and prompt.options.get("tools") for prompt in self.prompts
+        )

@@ -77,7 +77,7 @@ class GenerationHandler(Response):
         """Run the request, and send all but the last part of its response, which is returned."""
         service = self._service
         with service.backend.reserve(stats.client.name):
-            prepared = await service.preprocessor.run_for_generation(partial(self._prepare, raw, stats.id))
+            prepared = await self._prepare(raw, stats.id)
         generation = Generation(service.backend, prepared.request, prepared.replies, stats)
         with closing(generation):
             await generation.start(service.max_concurrent_choices)
@@ -89,14 +89,26 @@ class GenerationHandler(Response):
             service.recorder.offer(prepared.request, prepared.replies[0])
         return last_part
 
-    def _prepare(self, raw: bytes, request_id: str) -> _PreparedRequest:
-        """Parse, translate and tokenize a body. This blocks, so it runs on a thread."""
+    async def _prepare(self, raw: bytes, request_id: str) -> _PreparedRequest:
+        """Parse, translate and tokenize a body, on other threads."""
         preprocessor = self._service.preprocessor
+        threads = preprocessor.generation_threads
+        body, request = await threads.run(partial(self._parse, raw), len(raw))
+        if request.may_have_grammar:
+            threads = preprocessor.grammar_threads
+        return await threads.run(partial(self._tokenize, body, request, request_id), len(raw))
+
+    def _parse(self, raw: bytes) -> tuple[GenerationBody, GenerationRequest]:
         body = self._body_type.parse(raw)
         with body.errors_in_own_terms():
-            request = replace(
-                body.to_request(), priority=body.priority or 0, flex=body.service_tier == "flex"
-            )
+            request = body.to_request()
+        return body, replace(request, priority=body.priority or 0, flex=body.service_tier == "flex")
+
+    def _tokenize(
+        self, body: GenerationBody, request: GenerationRequest, request_id: str
+    ) -> _PreparedRequest:
+        preprocessor = self._service.preprocessor
+        with body.errors_in_own_terms():
             replies = preprocessor.build_replies(request)
         context = ResponseContext(
             request_id, preprocessor.model_name, replies, preprocessor.tokenizer, preprocessor.limits.context

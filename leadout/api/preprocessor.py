@@ -1,11 +1,9 @@
 """Checks a request against the served model and tokenizes it, before any target is involved."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
+from leadout.api.body_threads import BodyThreads
 from leadout.api.generation_request import Conversation, GenerationRequest, RawPrompt
 from leadout.engine.input_processor import InputProcessor
 from leadout.engine.reply import Reply
@@ -14,8 +12,6 @@ from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import ContextLengthError, InvalidRequestError, UnknownModelError
 from leadout.text.chat import ChatPrompt
-
-T = TypeVar("T")
 
 _MAX_TOKENS_TO_TRUNCATE = 1 << 18  # or twice the context. Tokenizing costs memory in proportion.
 
@@ -32,22 +28,10 @@ class Preprocessor:
         matchers = resolved.matchers()
         matchers.warm_up()
         self._input_processor = InputProcessor(self.limits, matchers, self.tokenizer)
-        self._request_threads = ThreadPoolExecutor(32)  # many, so that a few slow grammars hold up nobody
-        self._tokenize_threads = ThreadPoolExecutor(2)  # few, since these calls read any text to its end
-
-    async def run_for_generation(self, work: Callable[[], T]) -> T:
-        """Run `work` on the large thread pool, which prepares generation requests.
-
-        Such work stops tokenizing a prompt that is well over the context, so many can run at once.
-        """
-        return await asyncio.wrap_future(self._request_threads.submit(work))
-
-    async def run_for_tokenization(self, work: Callable[[], T]) -> T:
-        """Run `work` on the small thread pool, which serves the tokenization routes.
-
-        Such work tokenizes a whole text however long it is, so the pool's size bounds the memory in use.
-        """
-        return await asyncio.wrap_future(self._tokenize_threads.submit(work))
+        # Few, because each thread that wants the GIL makes the event loop wait longer for it.
+        self.generation_threads = BodyThreads(2)
+        self.grammar_threads = BodyThreads(32)  # many, so that a few slow grammars hold up nobody
+        self.tokenization_threads = BodyThreads(2)  # apart, since those routes read any text to its end
 
     def require_model(self, name: str | None) -> None:
         if name is not None and name not in self.model_names:

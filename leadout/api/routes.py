@@ -81,7 +81,7 @@ def _add_tokenization_route(
 
     async def tokenize(request: Request) -> Response:
         raw = await body_type.read(request.stream())
-        return await preprocessor.run_for_tokenization(lambda: respond(raw))
+        return await preprocessor.tokenization_threads.run(lambda: respond(raw), len(raw))
 
     _add_post_route(app, path, body_type, tokenize)
 
