@@ -1,6 +1,7 @@
 """Runs the parts that are named, or all of them."""
 
 import argparse
+import atexit
 import gc
 import resource
 
@@ -28,6 +29,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a burst opens 10,000 sockets
 
     gc.freeze()  # or a full collection in a client would be timed as the server's pause
+    atexit.register(gc.unfreeze)
 
     measures = [measure for part, measure in _ON_DEFAULT_SERVER.items() if part in parts]
     if measures:

@@ -19,10 +19,12 @@ from leadout.api.protocols.adapter import GenerationBody, ResponseContext, Respo
 from leadout.api.request_stats import RequestStats
 from leadout.api.service import ApiService
 from leadout.engine.reply import Reply
-from leadout.errors import LeadoutError
+from leadout.errors import LeadoutError, OverloadedError
 
 logger = logging.getLogger(__name__)
 
+# Clients that ignore Retry-After would otherwise keep the Router and its proxy busy with refusing them.
+_REFUSAL_DELAY_S = 0.25
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -65,6 +67,9 @@ class GenerationHandler(Response):
                     last_part = await self._respond(raw, stats, send)
         except ClientDisconnect:
             return
+        except OverloadedError:  # which never comes after the first byte
+            await asyncio.sleep(_REFUSAL_DELAY_S)
+            raise
         except Exception as error:
             if self._streaming_writer is None:
                 raise

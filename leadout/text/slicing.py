@@ -1,4 +1,4 @@
-"""Encodes a very long text in slices, because a tokenizer takes about 250 bytes of memory for each character."""
+"""Encodes a very long text in slices, since a tokenizer takes hundreds of bytes of memory for each token."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ _WORD_END = re.compile(r"\w(?=\W)")
 def encode_in_slices(encode: Encode, text: str) -> list[int]:
     """Return `encode(text)`, having passed it only a slice at a time.
 
-    Each slice is encoded behind the end of the one before, since the start of a text may be treated specially.
+    Each slice is encoded behind the end of the one before, since a text's start may be treated specially.
     """
     tokens: list[int] = []
     start = 0
