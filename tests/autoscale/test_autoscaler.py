@@ -252,3 +252,8 @@ def test_a_bad_setting_is_refused(key, value):
 def test_the_controller_can_import_it_without_torch():
     script = "import sys, leadout.autoscale; print(sorted({'torch', 'ray', 'numpy'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_routers_scale_by_relayed_requests_and_by_those_that_serve_counts():
+    controller = Controller(Router=Deployment(1, min_replicas=1))
+    assert controller.run(UPSCALE_DELAY_S + 2, queued=3, relayed_requests=9) == [3]
