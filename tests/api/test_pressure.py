@@ -40,7 +40,9 @@ def test_a_bursts_excess_is_refused_while_the_rest_is_still_being_tokenized(serv
     monkeypatch.setattr(preprocessor, "build_replies", held_build_replies)
     monkeypatch.setattr(server.backend, "_settings", RouterSettings(max_waiting_requests=0))
     with ThreadPoolExecutor(70) as pool:
-        calls = [pool.submit(server.call, "/v1/completions", {"prompt": "x", "max_tokens": 1}) for _ in range(70)]
+        calls = [
+            pool.submit(server.call, "/v1/completions", {"prompt": "x", "max_tokens": 1}) for _ in range(70)
+        ]
         try:
             eventually(lambda: sum(call.done() for call in calls) == 6, 30)
         finally:

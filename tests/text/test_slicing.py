@@ -7,7 +7,23 @@ import tokenizers
 from leadout.text import slicing
 from tests.text.families import tokenizer
 
-WORDS = ["the", " the", "ing", "'s", " ", "   ", "\n", "\n\n", "1234", ".", "?!", "é", "你好", "🙂", "<|im_end|>"]
+WORDS = [
+    "the",
+    " the",
+    "ing",
+    "'s",
+    " ",
+    "   ",
+    "\n",
+    "\n\n",
+    "1234",
+    ".",
+    "?!",
+    "é",
+    "你好",
+    "🙂",
+    "<|im_end|>",
+]
 
 
 def random_text(seed):
