@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from leadout.deployments.listing import list_replicas
 from leadout.deployments.relay.client import RouterClients
+from leadout.deployments.relay.heap_trimmer import HeapTrimmer
 
 _PROXY_OWN_PATHS = ("/-/healthz", "/-/routes")
 
@@ -32,6 +33,7 @@ class _RelayingProxy:
     def __init__(self, proxy: Any) -> None:
         self._proxy = proxy
         self._routers = RouterClients(ray.get_runtime_context().get_node_id())
+        self._trimmer = HeapTrimmer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not await self._try_to_relay(scope, receive, send):
@@ -53,8 +55,10 @@ class _RelayingProxy:
 
         scope["root_path"] += route_prefix.removesuffix("/")
         self._proxy._ongoing_requests_start()  # so that a draining proxy waits for this request
+        self._trimmer.note_opened()
         try:
             await router.relay(scope, receive, send)
         finally:
             self._proxy._ongoing_requests_end()
+            self._trimmer.note_closed()
         return True

@@ -156,6 +156,19 @@ async def test_a_draining_router_finishes_its_responses_and_gets_no_more():
     assert await proxy.choose() is None
 
 
+@in_simulated_time
+async def test_memory_is_handed_back_once_after_a_burst_and_never_for_a_few_requests(monkeypatch):
+    trimmed_at = []
+    monkeypatch.setattr(
+        "leadout.deployments.relay.heap_trimmer.release_memory", lambda: trimmed_at.append(now())
+    )
+    proxy = Proxy("here")
+    for size in 10, 500:
+        await asyncio.gather(*(Call(proxy, b"abc").outcome() for _ in range(size)))
+    await asyncio.sleep(60)
+    assert trimmed_at == [pytest.approx(6.5, abs=0.6)]
+
+
 class Recorder(Link):
     def __init__(self, key, is_client):
         super().__init__(key, TIMEOUTS, is_client)

@@ -6,6 +6,7 @@ import logging
 from starlette.types import ASGIApp, Message, Scope
 
 from leadout.deployments.link import Link
+from leadout.deployments.relay.heap_trimmer import HeapTrimmer
 from leadout.deployments.relay.messages import (
     Disconnect,
     Draining,
@@ -29,6 +30,7 @@ class RelayServer:
         self.app = app
         self.proxies: set[ProxyLink] = set()
         self.is_draining = False
+        self.trimmer = HeapTrimmer()
         self._timeouts = timeouts
 
     @property
@@ -64,7 +66,7 @@ class ProxyLink(Link):
     def message_received(self, message: ProxyMessage) -> None:
         if isinstance(message, RequestStart):
             request_id = message.request_id
-            self.requests[request_id] = _RelayedRequest(self, request_id, self._server.app, message.scope)
+            self.requests[request_id] = _RelayedRequest(self, request_id, self._server, message.scope)
             return
         request = self.requests.get(message.request_id)
         if request is None:  # its response ended while this was on its way
@@ -84,13 +86,15 @@ class ProxyLink(Link):
 class _RelayedRequest:
     """One request, and the task that runs the application for it."""
 
-    def __init__(self, proxy: ProxyLink, request_id: int, app: ASGIApp, scope: Scope) -> None:
+    def __init__(self, proxy: ProxyLink, request_id: int, server: RelayServer, scope: Scope) -> None:
         self._proxy = proxy
+        self._trimmer = server.trimmer
+        self._trimmer.note_opened()
         self._id = request_id
         self._must_ask_for_part = False
         self._is_complete = False
         self.parts: asyncio.Queue[Message] = asyncio.Queue()
-        self.task = asyncio.create_task(self._run(app, scope))
+        self.task = asyncio.create_task(self._run(server.app, scope))
         # Not a `finally`, which a task that is cancelled before its first step never reaches.
         self.task.add_done_callback(self._finish)
 
@@ -114,5 +118,6 @@ class _RelayedRequest:
 
     def _finish(self, _: "asyncio.Task[None]") -> None:
         del self._proxy.requests[self._id]
+        self._trimmer.note_closed()
         if not self._is_complete:
             self._proxy.send(ResponseBroken(self._id))
