@@ -32,9 +32,10 @@ class PrefixMatch(NamedTuple):
 def routing_cost(load: QueueLoad, match: PrefixMatch, max_tokens: int) -> float:
     """What it costs to send a request to a target, in tokens of work, less what is the same for all targets.
 
-    Each request that is there already adds a token to every step of the reply.
+    Each request that is there already adds a token to every step of the reply, and on average half of the
+    prompts in hand has been prefilled.
     """
-    wait = load.num_to_prefill + load.depth * min(max(max_tokens, 1), _TYPICAL_REPLY_TOKENS)
+    wait = load.num_to_prefill / 2 + load.depth * min(max(max_tokens, 1), _TYPICAL_REPLY_TOKENS)
     return wait - _PREFILL_WEIGHT * match.own_tokens
 
 
@@ -65,7 +66,8 @@ class PrefixIndex:
 
     def record(self, prefixes: Sequence[int]) -> None:
         """Note that the target has admitted a prompt with these `prefix_hashes`."""
-        has_new_branch = False
+        # A prompt that is sent again shares its whole length with the earlier one.
+        has_new_branch = bool(prefixes) and prefixes[-1] in self._branches
         # From the end, so that a prefix is remembered for longer than what follows it, as in the cache.
         for prefix in reversed(prefixes):
             is_new = prefix not in self._branches
@@ -83,6 +85,9 @@ class PrefixIndex:
                 break
             matched.append(self._branches[prefix])
         own_tokens = 0.0
+        if matched and not matched[-1]:
+            # It continues a whole earlier prompt, whose reply is cached too, though it has no hashes.
+            own_tokens += _TYPICAL_REPLY_TOKENS
         num_sharing = 1
         for branches in reversed(matched):
             num_sharing = max(num_sharing, branches)

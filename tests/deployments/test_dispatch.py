@@ -329,7 +329,7 @@ async def test_a_next_turn_goes_to_its_cached_history_unless_the_wait_there_cost
         assert turn.outputs[0].reused == 64
 
         other.is_listed = False
-        busy += await admit(routers[0], [models.request(max_tokens=40) for _ in range(4)], block_size=0)
+        busy += await admit(routers[0], [models.request(max_tokens=40) for _ in range(12)], block_size=0)
         other.is_listed = True
         await asyncio.sleep(3 * STEP_S)
         turn = Client(router, models.request(prompt=[*history, 8], max_tokens=40))

@@ -22,7 +22,7 @@ def index_of(*prompts):
 
 def test_a_conversation_matches_all_its_history_but_not_under_another_salt():
     index = index_of(range(200), range(400), range(650))
-    assert index.match(prefix_hashes(range(900), "")) == (640, 640)
+    assert index.match(prefix_hashes(range(900), "")) == (640, 640 + 256)
     assert index.match(prefix_hashes(range(900), "salt")) == (0, 0)
     assert index.match(prefix_hashes(range(1, 900), "")) == (0, 0)
 
@@ -45,11 +45,12 @@ def test_the_prefill_saved_is_weighed_against_the_wait(load, cached, stays):
     assert (at_home < routing_cost(QueueLoad(), PrefixMatch(), max_tokens=4096)) == stays
 
 
-def test_a_long_system_prompt_that_all_share_does_not_draw_them_to_one_target():
+@pytest.mark.parametrize("own_length", [0, 100])
+def test_a_long_prefix_that_all_share_does_not_draw_them_to_one_target(own_length):
     indexes = [PrefixIndex() for _ in range(4)]
     depths = Counter()
     for conversation in range(32):
-        prefixes = prefix_hashes([0] * 4000 + [conversation + 1] * 100, "")
+        prefixes = prefix_hashes([0] * 4000 + [conversation + 1] * own_length, "")
         costs = [routing_cost(QueueLoad(depths[index]), index.match(prefixes), 4096) for index in indexes]
         best = indexes[costs.index(min(costs))]
         best.record(prefixes)
