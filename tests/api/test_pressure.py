@@ -86,3 +86,18 @@ def test_large_bodies_take_turns_and_small_ones_pass_them():
 
     asyncio.run(run())
     assert started == ["large", "small", "large", "large"]
+
+
+def test_a_long_prompt_is_tokenized_in_slices(scripted, monkeypatch):
+    tokenizer = scripted.service.preprocessor.tokenizer
+    encode = tokenizer.encode
+    lengths = []
+
+    def recorded(text, *args, **options):
+        lengths.append(len(text))
+        return encode(text, *args, **options)
+
+    prompt = "Once upon a time, " * 15_000
+    monkeypatch.setattr(tokenizer, "encode", recorded)
+    assert scripted.post("/tokenize", {"prompt": prompt})[1]["tokens"] == encode(prompt)
+    assert max(lengths) < len(prompt) / 3

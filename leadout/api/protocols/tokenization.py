@@ -1,5 +1,6 @@
 """vLLM's /tokenize and /detokenize."""
 
+from functools import partial
 from typing import ClassVar
 
 from leadout.api.body import Body, Items, Json
@@ -7,9 +8,11 @@ from leadout.api.protocols.chat_completions import ConversationFields
 from leadout.api.protocols.logprobs import token_name
 from leadout.engine.request import Limits
 from leadout.errors import InvalidRequestError
+from leadout.text.slicing import encode_in_slices
 from leadout.text.tokenizer import Tokenizer
 
 MAX_TOKENIZED_MIB = 4  # lower than elsewhere, since all of the text is tokenized, whatever the context
+_LONG_PROMPT = 1 << 18  # characters
 
 
 class TokenizeBody(ConversationFields):
@@ -24,7 +27,7 @@ class TokenizeBody(ConversationFields):
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("Give either prompt or messages.", "prompt")
         if self.prompt is not None:
-            tokens = tokenizer.encode(self.prompt, self.add_special_tokens is not False)
+            tokens = _encode(tokenizer, self.prompt, self.add_special_tokens is not False)
         else:
             tokens = self.conversation().tokenize(tokenizer, limit=None).tokens
         token_strs = None
@@ -48,3 +51,17 @@ class DetokenizeBody(Body):
     def answer(self, tokenizer: Tokenizer, limits: Limits) -> Json:
         limits.check_tokens(self.tokens, "tokens")
         return {"prompt": tokenizer.decode(self.tokens, skip_special_tokens=False)}
+
+
+def _encode(tokenizer: Tokenizer, prompt: str, add_special_tokens: bool) -> list[int]:
+    """Encode a prompt as `Tokenizer.encode` does, but a long one in slices, which bounds the memory."""
+    if len(prompt) <= _LONG_PROMPT:
+        return tokenizer.encode(prompt, add_special_tokens)
+    tokens = encode_in_slices(partial(tokenizer.encode, add_special_tokens=False), prompt)
+    if not add_special_tokens:
+        return tokens
+    start_tokens = tokenizer.start_tokens
+    end_tokens = tokenizer.encode("")[len(start_tokens) :]
+    if tokens[: len(start_tokens)] == start_tokens:
+        return tokens + end_tokens
+    return start_tokens + tokens + end_tokens
