@@ -26,6 +26,10 @@ _INLINE_IS_FASTER = (
     "wait for the GPU and then for the actor, whereas an inline drafter's work is queued behind the last "
     "step."
 )
+_CANNOT_WORK_AHEAD = (
+    "A GPU of its own will not pay for this {method} drafter. It reads the target's hidden states, so it "
+    "cannot work ahead, and the Target waits for it in every step. Set `placement: inline`."
+)
 
 
 def check_config(
@@ -122,6 +126,9 @@ def _report_gpu_use(placed: Config) -> None:
         print(_INLINE_IS_FASTER)
         if max_replicas["Drafter"] > 1:
             warn("Ray may put several shared Drafters on one GPU, where a Target leaves room for one.")
+    speculative = placed.settings.speculative_config
+    if speculative and speculative.method != "draft_model" and dedicated_drafter_gpus(placed):
+        warn(_CANNOT_WORK_AHEAD.format(method=speculative.method))
     if placed.max_gpus and initial_gpus > placed.max_gpus:
         warn(f"max_gpus is {placed.max_gpus:g}, but the first replicas take {initial_gpus}.")
 

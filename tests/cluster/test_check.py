@@ -125,3 +125,13 @@ def test_inline_is_advised_for_a_drafter_that_shares_the_targets_gpu(placement, 
     drafter = json.dumps({"method": "draft_model", "model": "small", "placement": placement})
     output = check("big", "--speculative-config", drafter, "--num-gpus", str(gpus), "--no-models")
     assert ("`placement: inline` is faster" in output) == advised
+
+
+@pytest.mark.parametrize(
+    ("method", "placement", "warned"),
+    [("eagle3", "dedicated", True), ("eagle3", "auto", False), ("draft_model", "dedicated", False)],
+)
+def test_a_gpu_of_its_own_does_not_pay_for_a_drafter_that_reads_hidden_states(method, placement, warned):
+    drafter = {"method": method, "model": "small", "placement": placement, "num_speculative_tokens": 4}
+    output = check("big", "--speculative-config", json.dumps(drafter), "--num-gpus", "2", "--no-models")
+    assert ("will not pay" in output) == warned

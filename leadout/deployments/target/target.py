@@ -49,7 +49,7 @@ class Target:
         self._ranks = Ranks()
         self._drafter_works_ahead = works_ahead(resolved, has_own_device=drafter_gpus > 0)
         self._drafter = SocketAheadClient() if self._drafter_works_ahead else SocketDraftClient()
-        client: Any = self._drafter if drafters else None
+        client = self._drafter if drafters else None
         self._engine = Engine.load(resolved, client, self._ranks.load)
 
         self._thread = EngineThread(self._engine, Watchdog(timeouts.hang_grace_s))
@@ -94,7 +94,7 @@ class Target:
             "preemptions": engine.scheduler.preemptions,
             "drafter_connected": self._drafter.address is not None,
             **recent.figures(),
-            "costs": _costs(engine),
+            "costs": _costs(engine, self._drafter.costs if self._drafter_works_ahead else None),
         }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -165,11 +165,13 @@ class Target:
         self._thread.call_between_steps(self._engine.reset_drafter)
 
 
-def _costs(engine: Engine) -> dict[str, Any]:
+def _costs(engine: Engine, ahead_costs: CostCurve | None) -> dict[str, Any]:
     """The engine's measured costs and acceptance rates, as /status shows them."""
     speculator = engine.speculator
     if speculator is None:
         return cost_profile.measured_fields(engine.costs, CostCurve.free(), 0.0, [])
     acceptance = speculator.planner.typical_acceptance()
     delay_s = speculator.stats.delay.seconds
-    return cost_profile.measured_fields(engine.costs, speculator.drafter_costs, delay_s, acceptance)
+    # The engine counts a drafter that works ahead as free, but its passes decide how long its blocks are.
+    draft_costs = ahead_costs or speculator.drafter_costs
+    return cost_profile.measured_fields(engine.costs, draft_costs, delay_s, acceptance)
