@@ -10,6 +10,7 @@ from leadout.engine.config import EngineSettings
 from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.worker.model_runner import ModelRunner
+from leadout.engine.worker.stream import Stream
 from leadout.kernels.reference import ReferenceKernels
 from tests.direct_passes import logits_after
 
@@ -35,20 +36,33 @@ def logits_of(runner, sizes=(19, 1, 4)):
     return torch.cat(rows)
 
 
-def join(resolved, rank, lines):
+class PlainCallStream(Stream):
+    """Has graphs that are plain calls. Capturing one runs it once, as on a GPU."""
+
+    captures_graphs = True
+
+    def capture(self, work):
+        work()
+        return work
+
+
+def join(resolved, rank, lines, graphs):
     size, batch_invariant = resolved.target.ranks, resolved.settings.batch_invariant
     group = ConnectedTensorParallelGroup(rank, size, lines, "127.0.0.1", CPU, batch_invariant)
-    return ModelRunner.load(resolved, resolved.target, ReferenceKernels(CPU), group)
+    kernels = ReferenceKernels(CPU)
+    kernels.capturable = graphs
+    stream = PlainCallStream(CPU) if graphs else None
+    return ModelRunner.load(resolved, resolved.target, kernels, group, stream=stream)
 
 
-def follow(resolved, rank, line):
+def follow(resolved, rank, line, graphs):
     torch.set_num_threads(1)
     with suppress(EOFError):
-        join(resolved, rank, [line]).follow()
+        join(resolved, rank, [line], graphs).follow()
 
 
 @contextmanager
-def ranks(resolved):
+def ranks(resolved, graphs=False):
     """Rank 0's runner, and the processes of the others."""
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload([__name__])  # so that torch is imported once
@@ -57,10 +71,10 @@ def ranks(resolved):
         for rank in range(1, resolved.target.ranks):
             ours, theirs = forks.Pipe()
             lines.append(ours)
-            processes.append(forks.Process(target=follow, args=(resolved, rank, theirs)))
+            processes.append(forks.Process(target=follow, args=(resolved, rank, theirs, graphs)))
             processes[-1].start()
             theirs.close()
-        yield join(resolved, 0, lines), processes
+        yield join(resolved, 0, lines, graphs), processes
     finally:
         for process in processes:
             process.kill()

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from leadout import SamplingParams, StructuredOutputsParams
 from leadout.engine.config import EngineSettings, SpeculativeSettings
@@ -10,6 +11,7 @@ from leadout.engine.engine import Engine
 from leadout.engine.input_processor import InputProcessor
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.worker import executor
+from leadout.engine.worker.profiling import run_made_up_pass
 from leadout.policy.admission import Decision
 from tests.engine.test_graphs import Recorder, graphed
 from tests.passes import TOKENS, ranks
@@ -63,7 +65,27 @@ def test_in_graphs(target, drafter, chunk_size, monkeypatch):
 
 
 @pytest.mark.slow
-def test_over_two_ranks(target, drafter):
-    with ranks(resolved := resolve(target, drafter, tensor_parallel_size=2)) as (runner, _):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_over_two_ranks(target, drafter, graphs):
+    with ranks(resolved := resolve(target, drafter, tensor_parallel_size=2), graphs) as (runner, _):
         engine = Engine.load(resolved, load=lambda *_: runner)
         assert replies(resolved, engine, 3) == replies(resolved, engine, 0)
+
+
+@pytest.mark.slow
+def test_graphs_and_eager_passes_never_share_a_communicator(target, drafter, monkeypatch):
+    """A capture's collectives are the ones that a GPU replays."""
+    communicators = []
+    broadcast = torch.distributed.broadcast
+
+    def noting_broadcast(tensor, src, group):
+        communicators.append(group)
+        broadcast(tensor, src, group)
+
+    monkeypatch.setattr(torch.distributed, "broadcast", noting_broadcast)
+    with ranks(resolve(target, drafter, tensor_parallel_size=2), graphs=True) as (runner, _):
+        (captured,) = set(communicators)
+        communicators.clear()
+        too_large = runner.capacity._replace(samples=runner.capacity.tokens)
+        run_made_up_pass(runner.executor, too_large)
+        assert communicators and captured not in communicators
