@@ -69,6 +69,21 @@ def test_tritons_kernels_give_the_same_drafts(kind, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_an_fp8_drafter_is_often_right_and_changes_no_token(tmp_path, monkeypatch):
+    pair = make_pair("dflash", "llama", tmp_path)
+    if not torch.cuda.is_available():
+        kernels = GpuKernels(Gpu(CPU, 90, 227 << 10, 4), torch.float16)
+        monkeypatch.setattr(runner, "kernels_for", lambda *_: kernels)
+        monkeypatch.setattr(CostCurve, "measure", lambda *_: CostCurve([1], [1.0]))
+    llm = LLM(pair.target, speculative_config=pair.speculative, dtype="float16", **SMALL)
+    assert llm._engine.speculator.drafter.runner.loaded.model.target_embeddings.head.scales is not None
+    params = replace(HOT, temperature=20, max_tokens=6)
+    drafted, plain = llm.generate([TOKENS[:5]] * 2, [params, replace(params, block_size=0)])
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.speculation.accepted > 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dflash", "mtp"])
 def test_a_target_on_two_ranks_gives_the_same_drafts(kind, tmp_path):
     pair = make_pair(kind, FAMILIES[kind], tmp_path)

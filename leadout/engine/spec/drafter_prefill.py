@@ -89,27 +89,42 @@ class TokenPrefill(DrafterPrefill):
             if scheduled.proposal and not scheduled.proposal.is_probe:
                 budget -= self._fit_catch_up(scheduled, scheduled.proposal, budget)
 
-        # A prompt's last chunk is left to the first draft pass, so that it does not delay the first token.
+        pauses_decodes = bool(plan.decodes)
         for scheduled in plan.scheduled:
-            sequence = scheduled.sequence
-            decision = sequence.request.decision
-            if scheduled.samples_token or not (decision.block_size or decision.revisable):
-                continue
-            start = self._num_prefilled(sequence)
-            # A first draft pass that is sure to come can take the rest, which saves a pass. The planner would
-            # count that rest against drafting.
-            if not decision.revisable and len(sequence.tokens) - start <= self._token_budget:
-                continue
-            end = min(scheduled.end, start + budget)
-            if start >= end or (decision.revisable and not is_worthwhile(sequence)):
-                continue
-            if plan.decodes:
-                fraction = self._fraction_within_pause(scheduled, start, end)
-                scheduled.shorten(math.ceil(fraction * scheduled.num_tokens))
-                end = min(scheduled.end, start + math.ceil(fraction * (end - start)))
-            if start < end:
-                scheduled.proposal = ProposalRequest(sequence, start, end)
-                budget -= end - start
+            budget -= self._prefill_beside(scheduled, budget, pauses_decodes, is_worthwhile)
+
+    def _prefill_beside(
+        self,
+        scheduled: ScheduledSequence,
+        budget: int,
+        pauses_decodes: bool,
+        is_worthwhile: Callable[[Sequence], bool],
+    ) -> int:
+        """Add the drafter's prefill to one of the target's chunks, and return how much of `budget` it takes.
+
+        If the step `pauses_decodes`, both chunks may be cut short.
+        """
+        sequence = scheduled.sequence
+        decision = sequence.request.decision
+        # A prompt's last chunk is left to the first draft pass, so that it does not delay the first token.
+        if scheduled.samples_token or not (decision.block_size or decision.revisable):
+            return 0
+        start = self._num_prefilled(sequence)
+        # A first draft pass that is sure to come can take the rest, which saves a pass. The planner would
+        # count that rest against drafting.
+        if not decision.revisable and len(sequence.tokens) - start <= self._token_budget:
+            return 0
+        end = min(scheduled.end, start + budget)
+        if start >= end or (decision.revisable and not is_worthwhile(sequence)):
+            return 0
+        if pauses_decodes:
+            fraction = self._fraction_within_pause(scheduled, start, end)
+            scheduled.shorten(math.ceil(fraction * scheduled.num_tokens))
+            end = min(scheduled.end, start + math.ceil(fraction * (end - start)))
+        if start >= end:
+            return 0
+        scheduled.proposal = ProposalRequest(sequence, start, end)
+        return end - start
 
     def _fraction_within_pause(self, chunk: ScheduledSequence, start: int, end: int) -> float:
         """How much to keep of the target's chunk, and of the drafter's from `start` to `end`, in one step."""
