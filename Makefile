@@ -45,9 +45,10 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.installed-dev: .venv/.installed tests/oracles.txt
+.venv/.installed-dev: .venv/.installed tests/oracles.txt tests/quantizers.txt
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps --requirement tests/oracles.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/quantizers --requirement tests/quantizers.txt
 	touch $@
 
 .venv/clients/.installed: tests/api/clients.txt | $(BIN)/python

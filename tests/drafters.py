@@ -6,7 +6,7 @@ An oracle takes the tokens so far, and the draft tokens. It returns the logits o
 import json
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from tests import families
 from tests.families import FULL, LINEAR, SLIDING, WINDOW, edit_config, edit_tensors, randomise
 
 BLOCK_SIZE = 4
+DFLASH2_KEYS = {"conv_kernel_size": 3, "conv_group_size": 2, "selector_rank": 12, "selector_top_k": 40}
 
 
 class Pair(NamedTuple):
@@ -54,21 +55,24 @@ def save(folder, config, tensors, pickled=None):
     torch.save(tensors, folder / pickled) if pickled else save_file(tensors, folder / "model.safetensors")
 
 
-def dflash(target, folder, scale=1.0, **keys):
-    """`scale` is what the embeddings must be multiplied by."""
-    from dflash.model import DFlashDraftModel, extract_context_feature
+def dflash(target, folder, scale=1.0, version=1, saved_keys=None, **keys):
+    """`scale` is what the embeddings must be multiplied by. `saved_keys` say the same in vLLM's words."""
+    from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
 
     layers = target.config.get_text_config().num_hidden_layers
     config = transformers.Qwen3Config(
-        **layer_shape(target, num_hidden_layers=2, layer_types=[SLIDING, FULL], block_size=8),
+        **layer_shape(
+            target, num_hidden_layers=2, layer_types=keys.pop("layer_types", [SLIDING, FULL]), block_size=8
+        ),
         use_sliding_window=True,
         sliding_window=WINDOW,
         num_target_layers=layers,
         dflash_config={"mask_token_id": 200, "target_layer_ids": [0, layers - 1]} | keys.pop("nested", {}),
         **keys,
     )
-    model = randomise(DFlashDraftModel(config).eval(), seed=1)
+    model = randomise((DFlash2DraftModel if version == 2 else DFlashDraftModel)(config).eval(), seed=1)
     model.save_pretrained(folder)
+    edit_config(folder, **saved_keys or {})
 
     def oracle(tokens, draft_tokens):
         block = torch.tensor([[tokens[-1], *[200] * BLOCK_SIZE]])
@@ -77,18 +81,98 @@ def dflash(target, folder, scale=1.0, **keys):
             noise_embedding=target.get_input_embeddings().weight[block] * scale,
             position_ids=torch.arange(len(tokens) + BLOCK_SIZE)[None],
         )
-        return model.compute_logits(hidden, target.lm_head)[0, 1:]
+        logits = model.compute_logits(hidden, target.lm_head)[0, 1:]
+        if version == 1:
+            return logits
+        # The package gives each slot's probabilities after its own choices, so each slot is asked for alone.
+        scores = torch.full_like(logits, -torch.inf)
+        for slot, previous in enumerate([tokens[-1], *draft_tokens[:-1]]):
+            inputs = hidden[:, [slot + 1]], logits[None, [slot]], torch.tensor([previous])
+            _, candidates, probabilities = model.candidate_selector.select(*inputs, temperature=1.0)
+            scores[slot, candidates.flatten()] = probabilities.flatten().log()
+        return scores
 
     return oracle
 
 
+def dflash2(target, folder, **keys):
+    return dflash(target, folder, version=2, nested=DFLASH2_KEYS, is_causal=False, **keys)
+
+
+def in_speculators_layout(kind, target, folder, deepseek_layout=False, **keys):
+    """DFlash, DFlash 2 or DSpark as speculators saves it, or else DSpark with DeepSeek's keys and tensors."""
+    package = _speculators(kind)
+    name = {"dflash": "DFlash", "dflash2": "DFlash2", "dspark": "DSpark"}[kind]
+    vocabulary = target.config.get_text_config().vocab_size
+    shape = layer_shape(target, num_hidden_layers=2, layer_types=[FULL, SLIDING])
+    # Its window counts from the anchor, and vLLM's from each token, so this one is never reached.
+    layer = transformers.Qwen3Config(
+        **shape, use_sliding_window=True, sliding_window=999, attn_implementation="eager"
+    )
+    keys = {"draft_vocab_size": vocabulary, "mask_token_id": 200, "aux_hidden_state_layer_ids": [1, 2]} | keys
+    config = getattr(package, f"{name}SpeculatorConfig")(transformer_layer_config=layer, **keys)
+    config.block_size = BLOCK_SIZE + (0 if config.sample_from_anchor else 1)
+    model = randomise(getattr(package, f"{name}DraftModel")(config).eval(), seed=1)
+
+    ids = (
+        torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0))[: config.draft_vocab_size]
+        .sort()
+        .values
+    )
+    tensors = {
+        key: x for key, x in model.state_dict().items() if not key.startswith(("verifier", "t2d", "d2t"))
+    }
+    if deepseek_layout:
+        own_keys = {
+            key: getattr(config, key) for key in ("block_size", "markov_rank", "enable_confidence_head")
+        }
+        flat = {"architectures": ["Qwen3DSparkModel"], "mask_token_id": 200, "target_layer_ids": [0, 1]}
+        save(folder, layer.to_diff_dict() | own_keys | flat, tensors)
+    else:
+        model.embed_tokens.weight.copy_(target.get_input_embeddings().weight)
+        del tensors["embed_tokens.weight"]
+        if len(ids) < vocabulary:
+            tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(vocabulary), ids)}
+        else:
+            model.lm_head.weight.copy_(target.lm_head.weight)
+            del tensors["lm_head.weight"]
+        save(folder, json.loads(config.to_json_string()), tensors)
+
+    def oracle(tokens, draft_tokens):
+        """Its forward pass is for training: it takes whole texts, and a mask of the blocks' places."""
+        text = torch.tensor([[*tokens, *draft_tokens, 0, 0]])
+        states = read(target, text[0].tolist()).hidden_states
+        only_the_anchor = (torch.arange(text.shape[1]) == len(tokens) - 1)[None].float()
+        inputs = (
+            torch.cat([states[1], states[2]], dim=-1),
+            text,
+            only_the_anchor,
+            states[-1],
+            torch.zeros_like(text),
+        )
+        hidden, logits, *_ = model._backbone_forward(*inputs, max_anchors=1)
+        hidden, logits = hidden[:, -BLOCK_SIZE:], logits[:, -BLOCK_SIZE:]
+        previous = torch.tensor([[tokens[-1], *draft_tokens[:-1]]])
+        if kind == "dflash2":
+            candidates, scores = model.candidate_selector.select(logits, hidden, previous)
+            return torch.full_like(logits, -torch.inf).scatter(2, candidates, scores)[0]
+        if getattr(model, "markov_head", None):
+            logits = logits + model.markov_head.block_bias(prev_token_ids=previous, hidden_states=hidden)
+            features = torch.cat([hidden, model.markov_head.prev_embeddings(previous)], dim=-1)
+            confidences.append(model.confidence_head(features)[0].sigmoid())
+        return torch.full((BLOCK_SIZE, vocabulary), -torch.inf).index_copy_(1, ids, logits[0])
+
+    confidences = oracle.confidences = []  # of DSpark, one for each call
+    return oracle
+
+
 @cache
-def _speculators():
+def _speculators(name="eagle3"):
     """Its package imports a data pipeline, which a forward pass does not use."""
     unused = [name for name in ("datasets", "hs_connectors") if name not in sys.modules]
     sys.modules.update(dict.fromkeys(unused, MagicMock()))
     try:
-        return import_module("speculators.models.eagle3")
+        return import_module(f"speculators.models.{name}")
     finally:
         for name in unused:
             del sys.modules[name]
@@ -216,4 +300,14 @@ def assistant(target, folder, **keys):
     return oracle
 
 
-KINDS = {"dflash": dflash, "eagle3": eagle3, "medusa": medusa, "mtp": mtp, "assistant": assistant}
+KINDS = {
+    "dflash": dflash,
+    "eagle3": eagle3,
+    "medusa": medusa,
+    "mtp": mtp,
+    "assistant": assistant,
+    "dflash2": dflash2,
+    "dspark": partial(in_speculators_layout, "dspark", markov_rank=12),
+    "speculators dflash": partial(in_speculators_layout, "dflash"),
+    "speculators dflash2": partial(in_speculators_layout, "dflash2", **DFLASH2_KEYS),
+}

@@ -37,8 +37,9 @@ def expand_home_in_model_paths(config: Config) -> Config:
     for block in args, args.get("speculative_config") or {}:
         if block.get("model", "").startswith("~"):
             block["model"] = str(Path(block["model"]).expanduser())
-    if args.get("chat_template", "").startswith("~/"):
-        args["chat_template"] = str(Path(args["chat_template"]).expanduser())
+    for key in "base_model", "chat_template":
+        if (args.get(key) or "").startswith("~/"):
+            args[key] = str(Path(args[key]).expanduser())
     return Config.parse(expanded.tree)
 
 

@@ -15,6 +15,7 @@ from leadout.errors import StartupError
 # If one of these changes, an old Target cannot serve the requests of a new Router.
 _ARGS_THAT_CHANGE_THE_TEXT = (
     "model",
+    "base_model",
     "revision",
     "load_format",
     "dtype",

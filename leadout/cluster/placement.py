@@ -33,8 +33,6 @@ def place(config: Config, num_gpus: float, num_nodes: int = 1) -> Config:
     if device is None:
         device = "gpu" if num_gpus else "cpu"
     args["device"] = device
-    if device == "gpu":
-        config.settings.require_fit_for_gpu()
 
     gpu_fractions = {"Target": 1.0, "Drafter": 1.0}
     if config.settings.has_drafter_actor:

@@ -1,5 +1,6 @@
 """A model before it is loaded: what it is, which tensors it needs, and how much memory it will take."""
 
+import logging
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,18 +13,28 @@ from leadout.engine.kv_cache.spec import CacheSpec
 from leadout.errors import StartupError
 from leadout.kernels.interface import Kernels
 from leadout.loader.dummy_tensors import DummyTensors
-from leadout.loader.hub import Source, read_json
+from leadout.loader.hub import Source
 from leadout.loader.inventory import WeightInventory
-from leadout.loader.quantization.config import QuantLayout, read_quant_layout
+from leadout.loader.json_file import read_json
+from leadout.loader.lora.adapter import LoraAdapter
+from leadout.loader.quantization.base import FloatFormat
+from leadout.loader.quantization.config import QuantConfig
 from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weight_loader import WeightLoader
 from leadout.loader.weights_mapper import WeightsMapper
 from leadout.machine import return_freed_memory
-from leadout.models.hf_config import read_config
+from leadout.models.hf_config import read_config, with_overrides
 from leadout.models.interface import Model
 from leadout.models.layers.rope import get_max_model_len
 from leadout.models.registry import ModelBuilder, resolve_architecture
 from leadout.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_UNTIED_HEAD = (
+    "The config of %s ties its LM head to its embedding, but the stored head differs, and is used. To have "
+    "it counted in the memory plan, set tie_word_embeddings to false."
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class Checkpoint:
     build: ModelBuilder
     config: SimpleNamespace
     dtype: torch.dtype  # of the weights that are not quantized
-    quant_layout: QuantLayout | None  # of the weights that are stored quantized
+    quant_config: QuantConfig
     cache_dtype: torch.dtype
     max_model_len: int
     weights_mapper: WeightsMapper
@@ -47,6 +58,7 @@ class Checkpoint:
     settings: EngineSettings
     ranks: int = 1  # its tensor-parallel size
     bits: int = 0  # what its weights are quantized to as they load, or 0
+    quantized_only_on_cpu: bool = False  # a default, which does not apply on a GPU
 
     @classmethod
     def inspect(cls, source: Source, settings: EngineSettings, length_limit: int | None) -> "Checkpoint":
@@ -62,6 +74,7 @@ class Checkpoint:
             raise StartupError(f"The config.json of {source.name} is invalid: {error!r}") from error
         if not checkpoint.cache_spec.shapes:
             raise StartupError(f"{source.name} keeps no keys or values of its own, so it cannot run alone.")
+        checkpoint._check_adapter()
         return checkpoint
 
     @classmethod
@@ -78,20 +91,20 @@ class Checkpoint:
 
         Beside what `build` reads, the config needs `dtype` and `max_position_embeddings`.
         """
-        quant_layout = read_quant_layout(source.name, getattr(config, "quantization_config", None))
-        dtype = _resolve_dtype(settings, config, is_quantized=quant_layout is not None)
+        quant_config = QuantConfig.read(source.name, getattr(config, "quantization_config", None))
+        dtype = _resolve_dtype(settings, config, quant_config.is_quantized)
         cache_dtype = _resolve_cache_dtype(settings, dtype)
         max_model_len = get_max_model_len(config)
         if length_limit:
             max_model_len = min(max_model_len, length_limit)
-        inventory = WeightInventory(dtype, quant_layout, TensorParallelGroup())
+        inventory = WeightInventory(dtype, quant_config, TensorParallelGroup())
         cache_spec = _measure(build, config, inventory, cache_dtype)
         return cls(
             source=source,
             build=build,
             config=config,
             dtype=dtype,
-            quant_layout=quant_layout,
+            quant_config=quant_config,
             cache_dtype=cache_dtype,
             max_model_len=max_model_len,
             weights_mapper=weights_mapper,
@@ -100,12 +113,19 @@ class Checkpoint:
             settings=settings,
         )
 
-    def quantized(self, bits: int) -> "Checkpoint":
+    def quantized(self, bits: int, only_on_cpu: bool = False) -> "Checkpoint":
         """A copy whose weights are quantized to `bits` as they load, unless they are stored quantized.
 
         `rank_cache_spec` reflects that only after `sharded`.
         """
-        return self if self.quant_layout else replace(self, bits=bits)
+        if self.quant_config.is_quantized:
+            return self
+        return replace(self, bits=bits, quantized_only_on_cpu=only_on_cpu)
+
+    @property
+    def bits_on_gpu(self) -> int:
+        """What its weights are quantized to as they load onto a GPU, or 0."""
+        return 0 if self.quantized_only_on_cpu else self.bits
 
     def sharded(self, ranks: int, setting_name: str) -> "Checkpoint":
         """A copy for tensor parallelism over `ranks`. An error blames the setting `setting_name`."""
@@ -113,7 +133,7 @@ class Checkpoint:
         try:
             for rank in range(ranks):
                 group = TensorParallelGroup(rank, ranks)
-                inventory = WeightInventory(self.dtype, self.quant_layout, group, self.bits)
+                inventory = WeightInventory(self.dtype, self.quant_config, group, self.bits)
                 cache_specs.append(_measure(self.build, self.config, inventory, self.cache_dtype))
         except StartupError as error:
             raise StartupError(f"{setting_name} {ranks} does not suit {self.source.name}: {error}") from error
@@ -161,12 +181,15 @@ class Checkpoint:
 
     def fetch_weights(self) -> TensorFiles:
         """Download the weights, and check that they are exactly what the model needs."""
-        inventory = self._inventory()
         paths = self.source.weight_files(self.weights_mapper.selects)
-        files = TensorFiles(paths, self.weights_mapper)
-        files.check(inventory.shapes, inventory.integer_names, inventory.ignored_prefixes)
+        files = TensorFiles(paths, self.weights_mapper, self._adapter())
+        inventory = self._as_stored(files)._inventory()
+        files.check(inventory.shapes, inventory.integer_names, inventory.ignored_prefixes, self.quant_config)
         for copy, original in inventory.tied.items():
-            files.check_tied(copy, original)
+            if files.differ(copy, original):
+                raise StartupError(
+                    f"In {self.source.name}, {copy} differs from {original}, which it is tied to."
+                )
         return files
 
     def weights(self, kernels: Kernels, group: TensorParallelGroup) -> WeightLoader:
@@ -174,23 +197,55 @@ class Checkpoint:
         tensors = (
             self._dummy_tensors(kernels.device) if self.settings.has_dummy_weights else self.fetch_weights()
         )
-        return WeightLoader(tensors, self.dtype, self.quant_layout, kernels, group, self.bits)
+        bits = self.bits if kernels.device.type == "cpu" else self.bits_on_gpu
+        return WeightLoader(tensors, self.dtype, self.quant_config, kernels, group, bits)
 
     def load(self, kernels: Kernels, group: TensorParallelGroup) -> Model:
         """Build this rank of the model, with its weights on the kernels' device."""
-        model = self.build(self.config, self.weights(kernels, group), self.max_model_len)
+        weights = self.weights(kernels, group)
+        checkpoint = self._as_stored(weights.files)
+        if checkpoint is not self:
+            logger.warning(_UNTIED_HEAD, self.source.name)
+        model = self.build(checkpoint.config, weights, self.max_model_len)
         return_freed_memory()
         return model
 
+    def _as_stored(self, files: TensorFiles | DummyTensors) -> "Checkpoint":
+        """A copy with its own head, if the files hold one that differs from the embedding it is tied to.
+
+        transformers does the same.
+        """
+        if isinstance(files, TensorFiles) and getattr(self.config, "tie_word_embeddings", False):
+            for copy, original in self._inventory().tied.items():
+                if files.differ(copy, original):
+                    return replace(self, config=with_overrides(self.config, tie_word_embeddings=False))
+        return self
+
+    def _adapter(self) -> LoraAdapter | None:
+        source = self.source
+        if source.base is None:
+            return None
+        return LoraAdapter(source.name, source.own_folder(), source.adapter_file(), self.weights_mapper)
+
+    def _check_adapter(self) -> None:
+        """Raise a StartupError if it is a LoRA adapter that cannot be merged into its base."""
+
+        def is_quantized(name: str) -> bool:
+            return not isinstance(self.quant_config.expected_format(name, self.dtype), FloatFormat)
+
+        adapter = self._adapter()
+        if adapter and self.source.base:
+            adapter.check(self._inventory().shapes, is_quantized, self.source.base.name)
+
     def _inventory(self) -> WeightInventory:
         """List the tensors that the whole model needs."""
-        inventory = WeightInventory(self.dtype, self.quant_layout, TensorParallelGroup())
+        inventory = WeightInventory(self.dtype, self.quant_config, TensorParallelGroup())
         self.build(self.config, inventory, 1)
         return inventory
 
     def _dummy_tensors(self, device: torch.device) -> DummyTensors:
         inventory = self._inventory()
-        return DummyTensors(inventory.shapes, inventory.integer_names, self.dtype, self.quant_layout, device)
+        return DummyTensors(inventory.shapes, inventory.integer_names, self.dtype, self.quant_config, device)
 
 
 def _resolve_dtype(settings: EngineSettings, config: Any, is_quantized: bool) -> torch.dtype:

@@ -165,9 +165,10 @@ class EngineSettings:
     quantization: Quantization | None = None
     load_format: LoadFormat = "auto"
     tile_config: str | None = None
+    base_model: str | None = None
 
     def __post_init__(self) -> None:
-        _require(bool(self.model), "model must be a hub name or a folder.")
+        _require(bool(self.model), "model must be a hub name, a folder or a GGUF file.")
         _require_choice("dtype", self.dtype, Dtype)
         _require_choice("load_format", self.load_format, LoadFormat)
         if self.quantization is not None:
@@ -210,15 +211,6 @@ class EngineSettings:
             return self
         # A GPU prefills far more tokens in the pause that a CPU's default allows.
         return replace(self, max_num_batched_tokens=max(1024, self.token_budget))
-
-    def require_fit_for_gpu(self) -> None:
-        """Raise a StartupError for a setting that only a CPU supports."""
-        speculative = self.speculative_config
-        quantizes_drafter = speculative is not None and speculative.quantization in QUANTIZATION_BITS
-        _require(
-            self.quantization is None and not quantizes_drafter,
-            "quantization runs only on a CPU. Set device: cpu, or leave it out and use an FP8 checkpoint.",
-        )
 
     @property
     def largest_block(self) -> int:

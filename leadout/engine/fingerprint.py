@@ -44,14 +44,18 @@ _TIMESTAMP_RESOLUTION_NS = 2 * 10**9  # of the coarsest file systems
 
 def local_files(source: Source, with_metadata: bool, with_weights: bool) -> list[Path]:
     """List the files that decide a model's text, apart from those that a hub commit pins."""
-    if source.commit:
-        return []
     paths: set[Path] = set()
+    if source.base:
+        paths.update(local_files(source.base, with_metadata, with_weights))
+    if source.commit:
+        return sorted(paths)
+    if source.gguf_files:  # its first part holds the metadata
+        return source.weight_files() if with_weights else source.weight_files()[:1]
     if with_metadata:
         for pattern in _METADATA_PATTERNS:
-            paths.update(path for path in source.folder().glob(pattern) if path.is_file())
+            paths.update(path for path in source.own_folder().glob(pattern) if path.is_file())
     if with_weights:
-        paths.update(source.weight_files())
+        paths.update([source.adapter_file()] if source.base else source.weight_files())
     return sorted(paths)
 
 
@@ -72,7 +76,10 @@ class ModelFiles:
         if speculative and speculative.model and speculative.num_speculative_tokens:
             drafter = _local_source(speculative.model)
         return cls(
-            _local_source(settings.model), drafter, settings.chat_template, not settings.has_dummy_weights
+            _local_source(settings.model, settings.base_model),
+            drafter,
+            settings.chat_template,
+            not settings.has_dummy_weights,
         )
 
     def fingerprint(self, parts: Sequence[Part] = ALL_PARTS) -> Fingerprint:
@@ -187,10 +194,12 @@ def _hash_file(path: Path) -> str:
         raise _unreadable(path, error) from error
 
 
-def _local_source(name: str) -> Source | None:
-    if not Path(name).expanduser().exists():
+def _local_source(name: str, base_model: str | None = None) -> Source | None:
+    """Resolve a model, unless it and any base that is named for it are on the hub."""
+    locations = [name, name.rpartition(":")[0], base_model]  # a folder may be followed by a GGUF type
+    if not any(Path(location).expanduser().exists() for location in locations if location):
         return None
-    return Source.resolve(name, None)
+    return Source.resolve(name, None, base_model)
 
 
 def _unreadable(path: Path, error: OSError) -> StartupError:

@@ -1,6 +1,7 @@
 """Resolves a drafter's checkpoint, and checks that it suits the target."""
 
 from dataclasses import replace
+from typing import cast
 
 from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
@@ -44,7 +45,7 @@ def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer:
     uses_target_embeddings = network.draft_style != "heads"
     can_share_them = not speculative.in_own_actor and target.ranks == 1
     if uses_target_embeddings and not can_share_them:
-        return _add_embedding_bytes(drafter, target, network.uses_target_head)
+        return _add_embedding_bytes(drafter, target, cast(type[DraftNetwork], drafter.build).uses_target_head)
     return drafter
 
 
@@ -61,17 +62,19 @@ def _resolve_network(
     if network.draft_style == "kv_sharing" and target.ranks > 1:
         raise StartupError("it reads the target's cache, and so needs a tensor_parallel_size of 1.")
     files = None if target.settings.has_dummy_weights else source
-    config, weights_mapper = network.configure(files, raw_config, target.config, num_speculative_tokens)
+    config, weights_mapper, subclass = network.configure(
+        files, raw_config, target.config, num_speculative_tokens
+    )
     # It shares the target's embedding and LM head, and follows the target through its whole context.
     config = with_overrides(config, dtype=target.config.dtype, max_position_embeddings=target.max_model_len)
     return Checkpoint.from_config(
-        source, network, config, target.settings, target.max_model_len, weights_mapper
+        source, subclass or network, config, target.settings, target.max_model_len, weights_mapper
     )
 
 
 def _add_embedding_bytes(drafter: Checkpoint, target: Checkpoint, with_head: bool) -> Checkpoint:
     """Count a copy of the target's embedding, and perhaps its LM head, among the drafter's weights."""
-    inventory = WeightInventory(target.dtype, None, TensorParallelGroup(), target.bits)
+    inventory = WeightInventory(target.dtype, target.quant_config, TensorParallelGroup(), target.bits)
     TargetEmbeddings.load(inventory, target.config, with_head)
     cache_spec = drafter.cache_spec._replace(weight_bytes=drafter.cache_spec.weight_bytes + inventory.bytes)
     return replace(drafter, cache_spec=cache_spec, rank_cache_spec=cache_spec)

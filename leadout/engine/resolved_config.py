@@ -116,14 +116,21 @@ class ResolvedConfig:
     def target_identity(self) -> tuple[object, ...]:
         """A key that is equal for Targets that give the same text, so that one can finish another's reply."""
         contents = summary_digest(self.fingerprint or {}, ("metadata", "weights"))
-        return self.target.source, contents, self.target.precision
+        return self.target.source, contents, self.target.precision, self.settings.load_format
 
     @cached_property
     def pair_identity(self) -> tuple[object, ...]:
         """A key that a Target and a Drafter must share to work together. A rolling restart may change it."""
         drafter_source = self.drafter.source if self.drafter else None
         contents = summary_digest(self.fingerprint or {})
-        return self.target.source, drafter_source, contents, self.method, self.aux_layers
+        return (
+            self.target.source,
+            drafter_source,
+            contents,
+            self.method,
+            self.aux_layers,
+            self.settings.load_format,
+        )
 
     @property
     def _files(self) -> ModelFiles:
@@ -148,14 +155,14 @@ class ResolvedConfig:
 
 
 def _resolve_target(settings: EngineSettings) -> Checkpoint:
-    source = Source.resolve(settings.model, settings.revision)
+    source = Source.resolve(settings.model, settings.revision, settings.base_model)
     target = Checkpoint.inspect(source, settings, settings.max_model_len)
     if settings.max_model_len and settings.max_model_len > target.max_model_len:
         raise StartupError(
             f"max_model_len is {settings.max_model_len}, but {settings.model} allows {target.max_model_len}."
         )
     if settings.quantization:
-        if target.quant_layout:
+        if target.quant_config.is_quantized:
             raise StartupError(f"{settings.model} is quantized already, so leave quantization out.")
         target = target.quantized(QUANTIZATION_BITS[settings.quantization])
     return target.sharded(settings.tensor_parallel_size, "tensor_parallel_size")
@@ -166,7 +173,8 @@ def _resolve_drafter(settings: EngineSettings, target: Checkpoint, tokenizer: To
     if speculative is None or speculative.method == "ngram" or speculative.num_speculative_tokens == 0:
         return None
     drafter = drafter_for(target, speculative, tokenizer)
-    return drafter.quantized(speculative.quantization_bits(drafter.cache_spec.weight_bytes))
+    bits = speculative.quantization_bits(drafter.cache_spec.weight_bytes)
+    return drafter.quantized(bits, only_on_cpu=speculative.quantization == "auto")
 
 
 def _default_sampling_params(target: Checkpoint) -> dict[str, Any]:

@@ -5,7 +5,6 @@ nor on whether the row came by prefill, decoding or verification. That is why sp
 a reply.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self, runtime_checkable
@@ -13,7 +12,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self, runtime_c
 import torch
 from torch import Tensor
 
-from leadout.kernels.constants import QUANT_GROUP_SIZE, SCALE_BLOCK
+from leadout.kernels.constants import SCALE_BLOCK
+from leadout.kernels.integer import IntegerWeight
 
 if TYPE_CHECKING:
     from leadout.kernels.step import StepKernels
@@ -34,9 +34,8 @@ class Matrix:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedMatrix(Matrix):
-    """A weight quantized to 8-bit or 4-bit integers. Matmuls with it quantize their activations to int8."""
+    """A weight of integer codes, whose `data` is bytes in a layout that is private to its back end."""
 
-    bits: int
     inputs: int
 
 
@@ -231,6 +230,12 @@ class Kernels(Protocol):
         stand for 2 ** (scale - 127).
         """
 
+    def pack_integer(self, parts: Sequence[IntegerWeight]) -> Matrix:
+        """Read integer weights, dense or of experts, into one matrix with their outputs side by side.
+
+        They keep their codes and scales. The CPU quantizes activations to int8 to multiply by them.
+        """
+
     def allocate_pages(self, num_pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         """Allocate one layer's KV cache: float32, or float16 or float8_e4m3fn, which saturate."""
 
@@ -309,14 +314,6 @@ class Kernels(Protocol):
 
 
 @runtime_checkable
-class QuantizingKernels(Protocol):
-    """A back end that can quantize weights to integers as it loads them, for the `quantization` option."""
-
-    def pack_quantized(self, weights: Tensor, bits: int) -> Matrix:
-        """Quantize [experts, outputs, inputs] to 8 or 4 bits. A dense weight is a single expert."""
-
-
-@runtime_checkable
 class Float8Kernels(Protocol):
     """A back end that can quantize a weight to FP8 on its device."""
 
@@ -332,12 +329,3 @@ class FusingKernels(Protocol):
 
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
         """Return a function that runs these layers, and gives the same bits as the separate kernels."""
-
-
-def quantized_bytes(inputs: int, bits: int) -> int:
-    """Return the bytes that one row of a weight takes when it is quantized to integers."""
-    num_groups = math.ceil(inputs / QUANT_GROUP_SIZE)
-    code_bytes = QUANT_GROUP_SIZE * bits // 8
-    # Each group has a bfloat16 scale, and with 4 bits a bfloat16 zero point too.
-    parameter_bytes = 2 if bits == 8 else 4
-    return num_groups * (code_bytes + parameter_bytes)

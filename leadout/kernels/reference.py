@@ -3,7 +3,7 @@
 torch picks its algorithms by shape, so each row is computed alone to keep it batch-invariant.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu, softplus
 
 from leadout.kernels import constants
+from leadout.kernels.composite import CompositeMatrix
 from leadout.kernels.constants import PAGE_SIZE, SPLITMIX_GAMMA, SPLITMIX_MULTIPLIER_1, SPLITMIX_MULTIPLIER_2
+from leadout.kernels.integer import IntegerWeight
 from leadout.kernels.interface import (
     Activation,
     AttentionParams,
@@ -57,6 +59,10 @@ class ReferenceKernels:
         packed = self.pack(weights, scales)
         return Matrix(packed.data, weights.shape[1], packed.scales)
 
+    def pack_integer(self, parts: Sequence[IntegerWeight]) -> Matrix:
+        weight = torch.cat([part.dequantize() for part in parts], dim=-2)
+        return Matrix(weight.to(self.device), weight.shape[-2])
+
     def allocate_pages(self, num_pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         num_slots = num_pages * PAGE_SIZE
         keys, values = torch.empty(2, num_slots, kv_heads, head_size, dtype=dtype, device=self.device)
@@ -71,6 +77,8 @@ class ReferenceKernels:
         return _dequantize(table, token_ids)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        if isinstance(weight, CompositeMatrix):
+            return weight.linear(x, self.linear)
         return _row_by_row(_dequantize(weight, slice(None)).mv, x)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -104,6 +112,8 @@ class ReferenceKernels:
         return Routes(experts[:, :top_k].contiguous(), probabilities[:, :top_k].contiguous())
 
     def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
+        if isinstance(weights, CompositeMatrix):
+            return weights.linear_experts(x, routes, self.linear_experts)
         experts = routes.experts.flatten()
         x = x.repeat_interleave(len(experts) // len(x), 0)  # a row for each route
         out = x.new_empty(len(experts), weights.outputs)

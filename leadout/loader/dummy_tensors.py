@@ -3,19 +3,43 @@
 import math
 import zlib
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from leadout.distributed.shard import Shard
 from leadout.kernels.constants import FLOAT8_MAX, MXFP4_BLOCK, SCALE_BLOCK
-from leadout.loader.quantization import fp8, mxfp4
-from leadout.loader.quantization.config import QuantLayout
-from leadout.loader.stored_tensor import Shape
+from leadout.kernels.integer import IntegerRows
+from leadout.loader.quantization.base import FloatFormat, TensorReader, WeightFormat
+from leadout.loader.quantization.config import QuantConfig
+from leadout.loader.quantization.fp8 import Fp8Format
+from leadout.loader.quantization.integer import IntegerFormat
+from leadout.loader.quantization.mxfp4 import Mxfp4Format
+from leadout.loader.stored_tensor import ALL_ROWS, Shape
 
 _SCALE_SUFFIX = "_scale"
 _MXFP4_RMS = 2.93  # of its 16 values
 _MXFP4_EXPONENT_BIAS = 127
 _VECTOR_SPREAD = 0.2
+
+
+@dataclass(frozen=True)
+class _DummyIntegerFormat(IntegerFormat):
+    """Any integer layout, with random codes that `DummyTensors` gives a byte each, and one scale for all."""
+
+    def read_rows(self, tensors: TensorReader, name: str, rows: slice, inputs: Shard) -> IntegerRows:
+        codes = tensors.read(name, rows)
+        middle_code = 2 ** (self.layout.bits - 1)
+        scale = _weight_bound(inputs.total) / middle_code
+        zero_point = middle_code if self.layout.zero_point == "code" else -scale * middle_code
+        values = {"scales": scale, "zero_points": zero_point, "subscales": 1, "sub_zero_points": 1}
+        parameters = {
+            field: torch.full((len(codes), length), values[field], dtype=dtype, device=codes.device)
+            for field, (length, dtype) in self.layout.fields(inputs.total).items()
+            if field in values
+        }
+        return self.cut_inputs(IntegerRows(self.layout, codes, **parameters), inputs)
 
 
 class DummyTensors:
@@ -30,24 +54,39 @@ class DummyTensors:
         shapes: Mapping[str, Shape],
         integer_names: Collection[str],
         dtype: torch.dtype,
-        quant_layout: QuantLayout | None,
+        quant_config: QuantConfig,
         device: torch.device,
     ) -> None:
         self.shapes = shapes
         self._integer_names = integer_names
         self._dtype = dtype
-        self._quant_layout = quant_layout
         self._device = device
-        self.scale_names = {name: name + _SCALE_SUFFIX for name in shapes if self._is_quantized(name)}
+        self._generated: dict[str, Tensor] = {}  # since the last `release`
+        self.formats: dict[str, WeightFormat] = {}  # of the quantized weights
+        for name, shape in shapes.items():
+            weight_format = quant_config.expected_format(name, dtype)
+            if isinstance(weight_format, IntegerFormat):
+                weight_format = _DummyIntegerFormat(weight_format.layout)
+            if len(shape) == 2 and not isinstance(weight_format, FloatFormat):
+                self.formats[name] = weight_format
 
-    def read(self, name: str) -> Tensor:
-        """Generate a whole tensor, or the scales of a quantized one. MXFP4 comes as uint8."""
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
+        """Some rows of a tensor, or of the scales of a quantized one. MXFP4 comes as uint8."""
+        if name not in self._generated:
+            self._generated[name] = self._generate(name)
+        return self._generated[name] if rows == ALL_ROWS else self._generated[name][rows]
+
+    def release(self) -> None:
+        """Drop the tensors that have been generated."""
+        self._generated.clear()
+
+    def _generate(self, name: str) -> Tensor:
         if name not in self.shapes:
             return self._scales(name, *self.shapes[name.removesuffix(_SCALE_SUFFIX)])
         shape = self.shapes[name]
         if name in self._integer_names:
             return self._integers(name, shape)
-        if name in self.scale_names:
+        if name in self.formats:
             return self._quantized_weight(name, *shape)
         if len(shape) < 2:
             mean = _vector_mean(name)
@@ -55,19 +94,13 @@ class DummyTensors:
         bound = _weight_bound(shape[-1])
         return self._uniform(name, shape, -bound, bound, self._dtype)
 
-    def release(self) -> None:
-        """Do nothing, since no file is mapped."""
-
-    def _is_quantized(self, name: str) -> bool:
-        if self._quant_layout is None or len(self.shapes[name]) != 2:
-            return False
-        if self._quant_layout == "mxfp4":
-            return mxfp4.is_usually_quantized(name)
-        return fp8.is_usually_quantized(name)
-
     def _quantized_weight(self, name: str, outputs: int, inputs: int) -> Tensor:
         """Values that cover the format's whole range. The scales bring them down to size."""
-        if self._quant_layout == "mxfp4":
+        weight_format = self.formats[name]
+        if isinstance(weight_format, IntegerFormat):
+            codes = torch.empty(outputs, inputs, dtype=torch.uint8, device=self._device)
+            return codes.random_(2**weight_format.layout.bits, generator=self._generator(name))
+        if isinstance(weight_format, Mxfp4Format):
             packed = torch.empty(outputs, inputs // 2, dtype=torch.uint8, device=self._device)
             return packed.random_(generator=self._generator(name))
         values = self._uniform(name, (outputs, inputs), -FLOAT8_MAX, FLOAT8_MAX, torch.float16)
@@ -75,13 +108,14 @@ class DummyTensors:
 
     def _scales(self, name: str, outputs: int, inputs: int) -> Tensor:
         """The scales of a weight of [outputs, inputs]. They vary, so that using a neighbour's would show."""
-        if self._quant_layout == "mxfp4":
+        weight_format = self.formats[name.removesuffix(_SCALE_SUFFIX)]
+        if not isinstance(weight_format, Fp8Format):
             exponent = _MXFP4_EXPONENT_BIAS - round(math.log2(_MXFP4_RMS * math.sqrt(inputs)))
             exponents = torch.empty(outputs, inputs // MXFP4_BLOCK, dtype=torch.uint8, device=self._device)
             return exponents.random_(exponent - 1, exponent + 1, generator=self._generator(name))
-        if self._quant_layout == "block":
+        if weight_format.scale_layout == "block":
             shape = (math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK))
-        elif self._quant_layout == "channel":
+        elif weight_format.scale_layout == "channel":
             shape = (outputs, 1)
         else:
             shape = (1, 1)

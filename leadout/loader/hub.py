@@ -1,91 +1,203 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, on this machine or on the Hugging Face hub. This module needs no torch."""
 
-import errno
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import errors, is_offline_mode, snapshot_download, try_to_load_from_cache
-from huggingface_hub.utils import tqdm
-
-from leadout.errors import HubUnavailableError, StartupError
+from leadout.errors import StartupError
+from leadout.loader import download
+from leadout.loader.gguf.names import all_parts, choose_file, is_gguf
+from leadout.loader.json_file import read_json
+from leadout.loader.lora.config import ADAPTER_CONFIG, LoraConfig
 
 # The config, the tokenizer and the chat template: everything but the weights.
 _METADATA_FILES = ["*.json", "*.jinja", "*.py", "merges.txt", "tokenizer.model"]
 # In order of preference. Each may also be split into several files, which an index lists.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
-_NEEDS_SAFETENSORS = "leadout reads safetensors checkpoints: name the model that this one was converted from."
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a model's files come from: a folder, or one commit of a hub model.
+    """Where a model's files come from: a path on this machine, or one commit of a hub repository.
 
     The commit is pinned so that every replica loads the same files.
     """
 
-    name: str
-    commit: str | None = None  # None for a folder
+    name: str  # the repository, the folder, or a local GGUF file
+    commit: str | None = None
+    gguf_files: tuple[str, ...] = ()  # a GGUF model's parts, in the repository or beside `name`
+    base: "Source | None" = None  # if this is a LoRA adapter, the model that it adapts
 
     @classmethod
-    def resolve(cls, name: str, revision: str | None) -> "Source":
-        """Find the folder or hub model `name`. For a hub model, download its metadata and pin the commit."""
-        path = Path(name).expanduser()
-        if path.is_dir():
-            return cls(str(path.resolve()))
-        if name.lower().endswith(".gguf"):
-            raise StartupError(f"{name} is a GGUF file. {_NEEDS_SAFETENSORS}")
-        if path.exists():
-            raise StartupError(f"{name} is a file. Name the folder that holds it and its config.json.")
-        if name.startswith((".", "/", "~")):
-            raise StartupError(f"There is no folder {name}.")
-        snapshot = _download(name, revision, _METADATA_FILES)
-        return cls(name, commit=snapshot.name)
+    def resolve(cls, name: str, revision: str | None, base_model: str | None = None) -> "Source":
+        """Find the model `name`. For one on the hub, download its metadata and pin the commit.
+
+        `base_model` takes the place of the base that a LoRA adapter names.
+        """
+        source = cls._resolve_alone(name, revision)
+        if not source._is_adapter():
+            if base_model:
+                raise StartupError(f"base_model is set, but {name} is not a LoRA adapter.")
+            return source
+        config = LoraConfig.read(source.name, source.own_folder())
+        base_name = base_model or config.base_model
+        if not base_name:
+            raise StartupError(f"The adapter {name} does not name its base. Set base_model.")
+        try:
+            base = cls._resolve_alone(base_name, None if base_model else config.base_revision)
+        except StartupError as error:
+            message = (
+                f"The base of the adapter {name} cannot be used: {error} To name another, set base_model."
+            )
+            raise type(error)(message) from error
+        if base._is_adapter():
+            raise StartupError(
+                f"The base of the adapter {name} is an adapter too. Set base_model to a model."
+            )
+        return replace(source, base=base)
 
     def folder(self) -> Path:
-        """The folder with the config and the tokenizer, which are downloaded if need be."""
-        folder = _snapshot(self.name, self.commit) if self.commit else Path(self.name)
+        """The folder with the config and the tokenizer, which are downloaded or derived if need be."""
+        if self.gguf_files:
+            # Importing the gguf package takes a while, which other models need not spend.
+            from leadout.loader.gguf.folder import hub_metadata_folder, local_metadata_folder
+
+            if self.commit:
+                return hub_metadata_folder(self.name, self.commit, self.gguf_files)
+            return local_metadata_folder(self._local_gguf_paths())
+        if self.base:
+            from leadout.loader.lora.folder import merged_metadata_folder
+
+            return merged_metadata_folder(
+                self.name, self.own_folder(), self.adapter_file(), self.base.folder()
+            )
+        folder = self.own_folder()
         if not (folder / "config.json").is_file():
-            raise self._missing_file_error("config.json", folder)
+            raise self._missing_file_error("config.json")
         return folder
 
+    def own_folder(self) -> Path:
+        """The folder that `name` stands for, as it is."""
+        return _snapshot(self.name, self.commit) if self.commit else Path(self.name)
+
     def weight_files(self, is_wanted: Callable[[str], bool] = lambda tensor_name: True) -> list[Path]:
-        """Download the safetensors files, or failing those the pickles, and return their paths.
+        """Download the weights and return their paths. An adapter gives its base's.
 
-        If the weights are split over several files, only those with a tensor that `is_wanted` are fetched.
+        Of files that an index lists, only those with a tensor that `is_wanted` are fetched.
         """
-        folder = self.folder()
+        if self.base:
+            return self.base.weight_files(is_wanted)
+        if self.gguf_files:
+            return self._first_present([self.gguf_files]) if self.commit else self._local_gguf_paths()
+        choices = []
         for weight_file in _WEIGHT_FILES:
-            index = folder / f"{weight_file}.index.json"
-            names = _indexed_files(index, is_wanted) if index.is_file() else [weight_file]
-            if self.commit:
-                _download(self.name, self.commit, names)
-            absent = [name for name in names if not (folder / name).is_file()]
-            if not absent:
-                return [folder / name for name in names]
+            index = self.folder() / f"{weight_file}.index.json"
             if index.is_file():
-                raise self._missing_file_error(absent[0], folder)
-        raise self._missing_file_error(_WEIGHT_FILES[0], folder)
+                choices.append(_indexed_files(index, is_wanted))
+                break
+            choices.append([weight_file])
+        return self._first_present(choices)
 
-    def _missing_file_error(self, file: str, folder: Path) -> StartupError:
-        if any(folder.glob("*.gguf")) or self.name.lower().endswith("gguf"):
-            return StartupError(f"{self.name} holds GGUF files. {_NEEDS_SAFETENSORS}")
-        offline = ", or the hub is out of reach and the file is not cached" if self.commit else ""
-        return StartupError(f"{self.name} has no {file}{offline}.")
+    def adapter_file(self) -> Path:
+        """Download a LoRA adapter's own weights, and return their path."""
+        return self._first_present([[name] for name in _ADAPTER_FILES])[0]
+
+    @classmethod
+    def _resolve_alone(cls, name: str, revision: str | None) -> "Source":
+        """Resolve a name, without looking for an adapter's base."""
+        path = Path(name).expanduser()
+        if path.is_dir():
+            has_config = any((path / file).is_file() for file in ("config.json", ADAPTER_CONFIG))
+            if not has_config and any(path.glob("*.gguf")):
+                return cls._local_gguf_in(path, None)
+            return cls(str(path.resolve()))
+        if path.exists():
+            if is_gguf(name):
+                return cls._local_gguf(path)
+            raise StartupError(f"{name} is a file. Name the folder that holds it and its config.json.")
+
+        location, has_tag, tag = name.rpartition(":")
+        if has_tag and Path(location).expanduser().is_dir():
+            return cls._local_gguf_in(Path(location).expanduser(), tag)
+        repository = "/".join(name.split("/")[:2])
+        file_name = name.removeprefix(repository).removeprefix("/")
+        if name.startswith((".", "/", "~")) or (is_gguf(name) and not is_gguf(file_name)):
+            raise StartupError(f"There is no {'file' if is_gguf(name) else 'folder'} {name}.")
+        if is_gguf(file_name):
+            return cls(repository, _commit(repository, revision), all_parts(file_name))
+        if has_tag:
+            return cls._hub_gguf(location, revision, tag)
+        if name.lower().endswith("gguf"):
+            return cls._hub_gguf(name, revision, None)
+        return cls(name, _commit(name, revision))
+
+    @classmethod
+    def _local_gguf(cls, path: Path) -> "Source":
+        # The file's own link is not followed: in the hub's cache, it leads away from the other parts.
+        parts = all_parts(path.name)
+        return cls(str(path.parent.resolve() / parts[0]), gguf_files=parts)
+
+    @classmethod
+    def _local_gguf_in(cls, folder: Path, tag: str | None) -> "Source":
+        names = [str(path.relative_to(folder)) for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+        return cls._local_gguf(folder / choose_file(str(folder), names, tag))
+
+    @classmethod
+    def _hub_gguf(cls, repository: str, revision: str | None, tag: str | None) -> "Source":
+        snapshot = download.snapshot(repository, revision, _METADATA_FILES)
+        first_part = choose_file(repository, download.list_files(repository, snapshot), tag)
+        return cls(repository, snapshot.name, all_parts(first_part))
+
+    def _is_adapter(self) -> bool:
+        """Whether the folder holds an adapter. One that was saved beside a whole model is not used."""
+        if self.gguf_files:
+            return False
+        folder = self.own_folder()
+        weight_files = [*_WEIGHT_FILES, *(f"{name}.index.json" for name in _WEIGHT_FILES)]
+        has_weights = any((folder / name).is_file() for name in weight_files)
+        return (folder / ADAPTER_CONFIG).is_file() and not has_weights
+
+    def _local_gguf_paths(self) -> list[Path]:
+        return [Path(self.name).with_name(part) for part in self.gguf_files]
+
+    def _first_present(self, choices: Sequence[Sequence[str]]) -> list[Path]:
+        """The paths of the first choice of files that are all there, downloaded if need be."""
+        failure = None
+        first_missing = None
+        for names in choices:
+            paths: list[Path | None]
+            if self.commit is None:
+                paths = [path if path.is_file() else None for path in map(Path(self.name).joinpath, names)]
+            elif failure:  # the hub is out of reach, but an earlier start may have cached this choice
+                paths = [download.cached_file(self.name, self.commit, name) for name in names]
+            else:
+                try:
+                    paths = download.fetch_files(self.name, self.commit, names)
+                except StartupError as error:
+                    failure = error
+                    continue
+            if None not in paths:
+                return [path for path in paths if path]
+            if first_missing is None or len(names) > 1:
+                first_missing = names[paths.index(None)]
+        raise failure or self._missing_file_error(str(first_missing))
+
+    def _missing_file_error(self, file: str) -> StartupError:
+        if self.commit is None and any(Path(self.name).glob("*.gguf")):
+            return StartupError(f"{self.name} has no {file}. To serve one of its GGUF files, name that file.")
+        return StartupError(f"{self.name} has no {file}.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a file that must hold a JSON object."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{path} cannot be read as JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object.")
-    return content
+def _commit(repository: str, revision: str | None) -> str:
+    return download.snapshot(repository, revision, _METADATA_FILES).name
+
+
+@cache
+def _snapshot(repository: str, commit: str) -> Path:
+    """The folder with a commit's metadata. A commit never changes, so a process asks the hub only once."""
+    return download.snapshot(repository, commit, _METADATA_FILES)
 
 
 def _indexed_files(index: Path, is_wanted: Callable[[str], bool]) -> list[str]:
@@ -94,61 +206,3 @@ def _indexed_files(index: Path, is_wanted: Callable[[str], bool]) -> list[str]:
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise StartupError(f"{index} has no weight_map from tensors to files.")
     return sorted({file for tensor_name, file in weight_map.items() if is_wanted(tensor_name)})
-
-
-class _DelayedProgressBar(tqdm):
-    """A progress bar that appears only if a download is slow, and is cleared when it ends."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options.update(delay=2, leave=False)
-        super().__init__(*args, **options)
-
-
-@cache
-def _snapshot(name: str, commit: str) -> Path:
-    """The folder with a commit's metadata. A commit never changes, so a process asks the hub only once."""
-    return _download(name, commit, _METADATA_FILES)
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """Download the top-level files that match `patterns`, and return the snapshot's folder in the cache."""
-    try:
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns="*/*",
-            tqdm_class=_DelayedProgressBar,
-        )
-    except errors.GatedRepoError as error:
-        raise StartupError(
-            f"{name} is gated. Ask for access at https://huggingface.co/{name}, and set HF_TOKEN."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise StartupError(f"{name} has no revision {revision!r}.") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise StartupError(
-            f"Unknown model {name!r}: it is neither a folder nor on the hub. If it is private, set HF_TOKEN."
-        ) from error
-    except errors.LocalEntryNotFoundError as error:
-        # Another program may have cached fewer files than we ask for, yet all that we need.
-        cached_config = try_to_load_from_cache(name, "config.json", revision=revision)
-        if isinstance(cached_config, str):
-            return Path(cached_config).parent
-        error_type = StartupError if is_offline_mode() else HubUnavailableError
-        raise error_type(
-            f"Unknown model {name!r}: it is neither a folder nor cached, and the hub did not supply it "
-            f"({_first_line(error.__cause__ or error)})"
-        ) from error
-    except OSError as error:
-        cause = _first_line(error)
-        if error.errno in (errno.EROFS, errno.EACCES):
-            raise StartupError(
-                f"{name} could not be downloaded: {cause}. Set HF_HOME to a writable folder."
-            ) from error
-        raise HubUnavailableError(f"{name} could not be downloaded: {cause}") from error
-    return Path(folder)
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
-from leadout.kernels.interface import Kernels, Matrix, quantized_bytes
+from leadout.kernels.interface import Kernels, Matrix
 from leadout.kernels.reference import ReferenceKernels
-from leadout.loader.quantization import fp8, mxfp4
-from leadout.loader.quantization.config import QuantLayout
-from leadout.loader.quantization.integer import bits_for_weight
+from leadout.loader.quantization.base import WeightFormat
+from leadout.loader.quantization.config import QuantConfig
+from leadout.loader.quantization.on_load import format_once_loaded
 from leadout.loader.stored_tensor import Shape
 from leadout.loader.weights import Rows, row_shards
 
@@ -26,13 +26,13 @@ class WeightInventory:
     def __init__(
         self,
         dtype: torch.dtype,
-        quant_layout: QuantLayout | None,
+        quant_config: QuantConfig,
         group: TensorParallelGroup,
         bits: int = 0,
     ) -> None:
         self.kernels: Kernels = ReferenceKernels(torch.device("cpu"))
         self.dtype = dtype
-        self.quant_layout = quant_layout
+        self.quant_config = quant_config
         self.group = group
         self._bits = bits
 
@@ -45,7 +45,7 @@ class WeightInventory:
     def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
         for name, outputs in row_shards(rows):
             self.shapes[name] = (outputs.total, inputs.total)
-            self.bytes += outputs.size * self._row_bytes(name, inputs)
+            self.bytes += self.format_of(name).size_bytes(outputs, inputs)
         return Matrix(torch.empty(0), 0)
 
     def experts(self, rows_by_expert: Sequence[Rows], inputs: Shard) -> Matrix:
@@ -74,14 +74,6 @@ class WeightInventory:
         self.ignore(copy)
         self.tied[copy] = original
 
-    def _row_bytes(self, name: str, inputs: Shard) -> int:
-        """The memory that one output of the weight `name` takes, in the format it will be held in."""
-        bits = bits_for_weight(name, self._bits)
-        if bits:
-            return quantized_bytes(inputs.size, bits)
-        if self.quant_layout == "mxfp4":
-            if mxfp4.is_usually_quantized(name):
-                return mxfp4.row_bytes(inputs)
-        elif self.quant_layout and fp8.is_usually_quantized(name):
-            return fp8.row_bytes(inputs, blockwise=self.quant_layout == "block")
-        return inputs.size * self.dtype.itemsize
+    def format_of(self, name: str) -> WeightFormat:
+        """The format that the weight `name` is expected to be held in."""
+        return format_once_loaded(name, self.quant_config.expected_format(name, self.dtype), self._bits)

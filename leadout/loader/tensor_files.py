@@ -1,226 +1,179 @@
 """A checkpoint's weight files, seen as one set of tensors under the names that the model uses."""
 
-import pickle
-import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from leadout.errors import StartupError
-from leadout.kernels.constants import MXFP4_BLOCK
 from leadout.loader.fused_experts import split_fused_experts
-from leadout.loader.quantization import fp8
+from leadout.loader.lora.adapter import LoraAdapter
+from leadout.loader.quantization.base import FloatFormat, StoredWeight, WeightFormat
+from leadout.loader.quantization.config import QuantConfig
+from leadout.loader.quantization.fp8 import Fp8Format
+from leadout.loader.quantization.mxfp4 import Mxfp4Format
 from leadout.loader.stored_tensor import (
+    ALL_ROWS,
     FLOAT_DTYPES,
-    FP8,
     INTEGER_DTYPES,
-    MXFP4,
-    UINT8,
     Shape,
     StoredTensor,
+    require_tensor,
 )
+from leadout.loader.weight_files import MappedFiles, list_tensors
 from leadout.loader.weights_mapper import WeightsMapper
 
-_SAFETENSORS_DTYPES = {
-    "bfloat16": "BF16",
-    "float16": "F16",
-    "float32": "F32",
-    "float8_e4m3fn": FP8,
-    "int64": "I64",
-    "int32": "I32",
-    "bool": "BOOL",
-}
 # Some tools save these, although they follow from the config or from other tensors.
 _DERIVED_SUFFIXES = ("rotary_emb.inv_freq", "lm_head.weight")
 # Calibrated scales for activations and for the KV cache. The kernels need none of them.
-_CALIBRATION_SUFFIXES = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
-_TIED_ROWS_COMPARED = 64
+_CALIBRATION_SUFFIXES = (
+    ".input_scale",
+    ".input_zero_point",
+    ".activation_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
+# A tensor's dtype gives these away, so they are read even if the config does not name them.
+_SELF_EVIDENT_FORMATS = (Fp8Format(), Mxfp4Format())
+_ROWS_PER_COMPARISON = 4096
 
 
 class TensorFiles:
-    """The tensors in safetensors files or torch pickles. Creating one reads only the files' headers.
+    """The tensors in safetensors files, torch pickles or GGUF files. Creating one reads only their headers.
 
     Tensors are renamed by `mapper`, and fused experts appear as one tensor for each expert and projection.
+    An `adapter` is merged into them as they are read.
     """
 
-    def __init__(self, paths: list[Path], mapper: WeightsMapper = WeightsMapper()) -> None:  # noqa: B008
+    def __init__(
+        self,
+        paths: list[Path],
+        mapper: WeightsMapper = WeightsMapper(),  # noqa: B008
+        adapter: LoraAdapter | None = None,
+    ) -> None:
         self._mapper = mapper
-        self._pickles = {path: _read_pickle(path) for path in paths if path.suffix != ".safetensors"}
-        self._open_files: dict[Path, Any] = {}
+        self._files = MappedFiles()
         self._tensors = split_fused_experts(self._index(paths))
+        if adapter:
+            self._tensors = adapter.merged_into(self._tensors)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
-        self.scale_names: dict[str, str] = {}  # by the name of a quantized weight. `check` fills it in.
+        self.formats: dict[str, WeightFormat] = {}  # of the quantized weights. `check` fills it in
+        self._comparisons: dict[tuple[str, str], bool] = {}
 
     def check(
         self,
         needed: Mapping[str, Shape],
         integers: Collection[str] = (),
         ignored_prefixes: tuple[str, ...] = (),
+        quant_config: QuantConfig = QuantConfig(),  # noqa: B008
     ) -> None:
         """Raise a StartupError unless the files hold exactly the `needed` tensors, in those shapes.
 
         The tensors named in `integers` must hold integers, and all others floats or quantized weights.
         """
-        needed = {
-            name: shape for name, shape in needed.items() if name.startswith(self._mapper.only_prefixes)
-        }
-        for name in self._tensors:
-            if name in needed:
-                self._check_tensor(name, needed[name], name in integers)
+        used: set[str] = set()
+        missing = []
+        for name, shape in needed.items():
+            if not name.startswith(self._mapper.only_prefixes):
+                continue
+            quantized = self._find_quantized(name, shape, quant_config)
+            if quantized:
+                self.formats[name] = quantized.format
+                used.update(quantized.tensor_names)
+            elif name in self._tensors:
+                require_tensor(
+                    self._tensors, name, shape, *(INTEGER_DTYPES if name in integers else FLOAT_DTYPES)
+                )
+                used.add(name)
+            else:
+                missing.append(name)
 
-        unused = self._tensors.keys() - needed.keys() - set(self.scale_names.values())
-        for name in sorted(unused):
+        for name in sorted(self._tensors.keys() - used):
             if not self._may_go_unused(name, ignored_prefixes):
                 tensor = self._tensors[name]
                 raise StartupError(
                     f"{tensor.path} holds {tensor.key}, for which its config.json has no place."
                 )
-
-        missing = sorted(needed.keys() - self._tensors.keys())
         if missing:
-            raise StartupError(f"The checkpoint lacks {len(missing)} of its tensors, such as {missing[0]}.")
+            raise StartupError(f"The checkpoint lacks {len(missing)} of its tensors, such as {min(missing)}.")
 
-    def check_tied(self, copy: str, original: str) -> None:
-        """Raise a StartupError if the files hold the tied weight `copy`, and it differs from `original`."""
-        for name in (copy, original):
-            if name not in self._tensors or self._tensors[name].dtype not in FLOAT_DTYPES:
-                return
-        same = _equal_on_sampled_rows(self.read(copy), self.read(original))
-        self.release()
-        if not same:
-            stored = self._tensors[copy]
-            raise StartupError(
-                f"{stored.path}: {stored.key} differs from {self._tensors[original].key}, although its "
-                "config.json ties them. Set tie_word_embeddings to false there."
-            )
+    def differ(self, first: str, second: str) -> bool:
+        """Whether the files hold both of these weights as floats, and they are not equal in every row."""
+        if (first, second) not in self._comparisons:
+            self._comparisons[first, second] = self._compare(first, second)
+        return self._comparisons[first, second]
 
-    def read(self, name: str) -> Tensor:
-        """Memory-map a tensor, so that a slice of it costs only its own bytes. MXFP4 comes as uint8."""
-        stored = self._tensors[name]
-        if stored.path in self._pickles:
-            tensor = self._pickles[stored.path][stored.key]
-        else:
-            if stored.path not in self._open_files:
-                self._open_files[stored.path] = safe_open(stored.path, "pt")
-            tensor = self._open_files[stored.path].get_tensor(stored.key)
-        return stored.view(tensor) if stored.view else tensor
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
+        """Map some rows of a tensor. MXFP4 and GGUF's quantized types come as uint8."""
+        return self._files.read(self._tensors[name], rows)
 
     def release(self) -> None:
-        """Unmap the safetensors files, whose pages would otherwise count as a second copy of the weights."""
-        self._open_files.clear()
+        """Unmap the files, whose pages would otherwise count as a second copy of the weights."""
+        self._files.release()
 
     def _index(self, paths: list[Path]) -> dict[str, StoredTensor]:
         """The tensors that the mapper selects, by their new names."""
         tensors: dict[str, StoredTensor] = {}
-        for path in paths:
-            listed = _list_pickle(path, self._pickles[path]) if path in self._pickles else _list_file(path)
-            for tensor in listed:
-                if not self._mapper.selects(tensor.key):
-                    continue
-                first = tensors.setdefault(self._mapper.rename(tensor.key), tensor)
-                if first.key != tensor.key:
-                    raise StartupError(f"{tensor.path}: {first.key} and {tensor.key} are the same tensor.")
+        for name, tensor in _named_tensors(paths):
+            if not self._mapper.selects(name):
+                continue
+            first = tensors.setdefault(self._mapper.rename(name), tensor)
+            if first.key != tensor.key:
+                raise StartupError(f"{tensor.path}: {first.key} and {tensor.key} are the same tensor.")
         for name in self._mapper.transposed & tensors.keys():
             tensors[name] = tensors[name]._replace(shape=tensors[name].shape[::-1], view=torch.t)
         return tensors
 
-    def _check_tensor(self, name: str, shape: Shape, is_integer: bool) -> None:
-        """Check one tensor's shape and dtype. For a quantized weight, find and check its scales too."""
-        tensor = self._tensors[name]
-        if tensor.shape != shape:
-            is_whole = tensor.view in (None, torch.t)
-            what = tensor.key if is_whole else f"an expert's part of {tensor.key}"
-            raise StartupError(f"{tensor.path}: {what} is {tensor.shape}, but config.json implies {shape}.")
-        if tensor.dtype in (FP8, MXFP4) and len(shape) == 2:
-            self.scale_names[name] = self._find_scales(name)
-        elif tensor.dtype not in (INTEGER_DTYPES if is_integer else FLOAT_DTYPES):
-            raise StartupError(
-                f"{tensor.path} stores {tensor.key} as {tensor.dtype}, which is not supported."
-            )
+    def _compare(self, first: str, second: str) -> bool:
+        for name in (first, second):
+            if name not in self._tensors or self._tensors[name].dtype not in FLOAT_DTYPES:
+                return False
+        if self.shapes[first] != self.shapes[second]:
+            return True
+        for start in range(0, self.shapes[first][0], _ROWS_PER_COMPARISON):
+            rows = slice(start, start + _ROWS_PER_COMPARISON)
+            are_equal = _equal_in_either_dtype(self.read(first, rows), self.read(second, rows))
+            self.release()
+            if not are_equal:
+                return True
+        return False
+
+    def _find_quantized(self, name: str, shape: Shape, quant_config: QuantConfig) -> StoredWeight | None:
+        """Find and check the tensors of the weight `name`, if it is stored quantized."""
+        if len(shape) != 2:
+            return None
+        named_format = quant_config.named_format(name)
+        if named_format and not isinstance(named_format, FloatFormat):
+            return named_format.find(name, shape, self._tensors)
+        for weight_format in (*quant_config.formats, *_SELF_EVIDENT_FORMATS):
+            found = weight_format.find(name, shape, self._tensors)
+            if found:
+                return found
+        return None
 
     def _may_go_unused(self, name: str, ignored_prefixes: tuple[str, ...]) -> bool:
-        return (
-            name.endswith(_DERIVED_SUFFIXES + _CALIBRATION_SUFFIXES)
-            or name.startswith(ignored_prefixes)
-            or self._mapper.may_skip(name)
-        )
-
-    def _find_scales(self, weight_name: str) -> str:
-        """The name of a quantized weight's scales, once their dtype and shape are checked."""
-        weight = self._tensors[weight_name]
-        outputs, inputs = weight.shape
-        if weight.dtype == MXFP4:
-            format_name = "MXFP4"
-            dtypes = [UINT8]
-            shapes: list[Shape] = [(outputs, inputs // MXFP4_BLOCK)]
-            expected = "a byte for each block"
-        else:
-            format_name = "FP8"
-            dtypes = list(FLOAT_DTYPES)
-            shapes = fp8.scale_shapes(outputs, inputs)
-            expected = "a float for each tensor, channel or block"
-
-        for suffix in fp8.SCALE_SUFFIXES:
-            scales = self._tensors.get(weight_name + suffix)
-            if scales is None:
-                continue
-            if scales.dtype not in dtypes or scales.shape not in shapes:
-                raise StartupError(
-                    f"{scales.path}: {scales.key} is {scales.shape} of {scales.dtype}, which is not "
-                    f"{expected} of a weight that is {weight.shape}."
-                )
-            return weight_name + suffix
-        raise StartupError(f"{weight.path} stores {weight.key} as {format_name}, but it has no scales.")
+        if name.endswith(_DERIVED_SUFFIXES + _CALIBRATION_SUFFIXES):
+            return True
+        if name.startswith(ignored_prefixes) or self._mapper.may_skip(name):
+            return True
+        # AutoGPTQ gives every module that it quantizes a bias, of zeros if it had none.
+        is_added_bias = name.endswith(".bias") and f"{name.removesuffix('.bias')}.qweight" in self._tensors
+        return is_added_bias and not self.read(name).any()
 
 
-def _equal_on_sampled_rows(first: Tensor, second: Tensor) -> bool:
-    """Whether two matrices agree on evenly spaced rows, once one is cast to the other's dtype."""
-    if first.shape != second.shape:
-        return False
-    rows = torch.linspace(0, len(second) - 1, _TIED_ROWS_COMPARED).long()
-    first = first[rows]
-    second = second[rows]
+def _named_tensors(paths: list[Path]) -> Iterator[tuple[str, StoredTensor]]:
+    """The tensors in a checkpoint's files, under the names that transformers would save them by."""
+    if paths and paths[0].suffix.lower() == ".gguf":
+        from leadout.loader.gguf.tensors import list_gguf_tensors
+
+        yield from list_gguf_tensors(paths).items()
+        return
+    for path in paths:
+        for tensor in list_tensors(path):
+            yield tensor.key, tensor
+
+
+def _equal_in_either_dtype(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.to(second.dtype), second) or torch.equal(second.to(first.dtype), first)
-
-
-def _list_file(path: Path) -> list[StoredTensor]:
-    """The tensors in a safetensors file, from its header."""
-    tensors = []
-    try:
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                header = file.get_slice(key)
-                tensors.append(StoredTensor(path, key, tuple(header.get_shape()), header.get_dtype()))
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"{path} is truncated or is not a safetensors file: {error}") from error
-    return tensors
-
-
-def _list_pickle(path: Path, state_dict: Mapping[str, Tensor]) -> list[StoredTensor]:
-    """The tensors in a pickle that has been read, with their dtypes under safetensors' names."""
-    tensors = []
-    for key, tensor in state_dict.items():
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        tensors.append(StoredTensor(path, key, tuple(tensor.shape), _SAFETENSORS_DTYPES.get(dtype, dtype)))
-    return tensors
-
-
-def _read_pickle(path: Path) -> dict[str, Tensor]:
-    """Load a torch state dict, without running any code that the file may hold."""
-    try:
-        state_dict = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # a damaged pickle can raise anything
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise StartupError(
-                f"{path} holds more than tensors, and loading it could run its code."
-            ) from None
-        raise StartupError(f"{path} is truncated or is not a torch checkpoint.") from error
-    if not isinstance(state_dict, dict) or not all(
-        isinstance(key, str) and isinstance(tensor, Tensor) for key, tensor in state_dict.items()
-    ):
-        raise StartupError(f"{path} does not hold a dictionary of named tensors.")
-    return {key: tensor.detach() for key, tensor in state_dict.items()}

@@ -9,7 +9,7 @@ from torch import Tensor
 from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.kernels.interface import Kernels, Matrix
-from leadout.loader.quantization.config import QuantLayout
+from leadout.loader.quantization.config import QuantConfig
 from leadout.loader.stored_tensor import Shape
 
 # Rows to stack into one tensor: by each stored tensor's name, the shard or shards of its rows to take.
@@ -36,7 +36,7 @@ class Weights(Protocol):
     kernels: Kernels
     group: TensorParallelGroup
     dtype: torch.dtype  # of the weights that are not quantized
-    quant_layout: QuantLayout | None  # of the weights that the checkpoint stores quantized
+    quant_config: QuantConfig
 
     def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
         """A weight, [stacked rows, inputs.size], packed for the kernels.

@@ -1,10 +1,12 @@
 """Reads a model's config.json into a plain namespace, and derives values that several layers need."""
 
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from leadout.errors import StartupError
-from leadout.loader.hub import Source, read_json
+from leadout.loader.hub import Source
+from leadout.loader.json_file import read_json
 
 # Where a multimodal config sets these at the top level, they hold for its text model too.
 _TOP_LEVEL_KEYS = ("tie_word_embeddings", "eos_token_id", "quantization_config")
@@ -15,6 +17,11 @@ _POSITIVE_KEYS = (
     "max_position_embeddings",
     "decoder_sparse_step",
 )
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 _MINIMUMS = dict.fromkeys(_POSITIVE_KEYS, 1) | {"sliding_window": 0}
 
 
@@ -39,6 +46,9 @@ def read_config(source: Source) -> SimpleNamespace:
         dtype = keys.get("dtype") or text_keys.get("dtype")
         keys = text_keys | top_level | {"dtype": dtype}
 
+    if not keys.get("quantization_config"):
+        keys["quantization_config"] = _quantization_config_beside(source.folder())
+
     # Some classes have their own names for the common keys: GPT-2's hidden_size is n_embd.
     aliases = config.get_text_config().attribute_map
     for key in _POSITIVE_KEYS:
@@ -50,6 +60,16 @@ def read_config(source: Source) -> SimpleNamespace:
         if isinstance(value, int) and value < minimum:
             raise StartupError(f"The config.json of {source.name} is invalid: {key} is {value}.")
     return SimpleNamespace(**keys)
+
+
+def _quantization_config_beside(folder: Path) -> dict[str, Any] | None:
+    """The quantization that a file of its own names, as NVIDIA's checkpoints and older 4-bit ones have it."""
+    for file_name, method in _QUANTIZATION_FILES.items():
+        if (folder / file_name).is_file():
+            keys = read_json(folder / file_name)
+            nested = keys.get("quantization")
+            return {"quant_method": method} | (nested if isinstance(nested, dict) else keys)
+    return None
 
 
 def with_overrides(config: Any, **overrides: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from leadout.kernels.interface import Batch, DeltaShape
+from leadout.kernels.interface import Batch, DeltaShape, SamplingMetadata
 
 
 class KVShape(NamedTuple):
@@ -35,6 +35,19 @@ class Inputs(NamedTuple):
     hidden_states: Tensor | None = None  # [tokens, input_hidden_size], for a drafter that takes them
 
 
+class InOrderSampler(Protocol):
+    """A drafter's LM head and sampler together, which go through its blocks from left to right."""
+
+    def __call__(
+        self, hidden: Tensor, token_ids: Tensor, indices: Tensor, sampling: SamplingMetadata, vocab_size: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return a token below `vocab_size`, and a confidence, for each of `indices`.
+
+        `hidden` and `token_ids` have a row for each token of a pass, and `indices` picks those to sample
+        from, a block at a time.
+        """
+
+
 class Model(Protocol):
     """One rank of a loaded model."""
 
@@ -43,6 +56,8 @@ class Model(Protocol):
     input_hidden_size: int = 0  # the width of `Inputs.hidden_states`, or 0 if it takes none
     aux_layers: Sequence[int] = ()  # for a drafter, those whose hidden states feed its next draft token
     capturable: bool = True  # whether a CUDA graph can replay it
+    # Set if a token's logits depend on the token sampled before it. It then takes the place of `logits`.
+    in_order_sampler: InOrderSampler | None = None
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """Run the tokens through the model, and write them to the cache.

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from leadout.errors import StartupError
-from leadout.loader.hub import Source, read_json
+from leadout.loader.hub import Source
+from leadout.loader.json_file import read_json
 from leadout.loader.weights import Weights
 from leadout.loader.weights_mapper import WeightsMapper
 from leadout.models.decoder import Decoder

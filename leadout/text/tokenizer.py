@@ -145,12 +145,15 @@ class Tokenizer:
 
 
 def _load(folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise StartupError(f"{folder} has no tokenizer: tokenizer.json is missing.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # For some model types AutoTokenizer keeps only the vocabulary, and supplies the rest by itself.
+        loader = PreTrainedTokenizerFast if get_tokenizer_config(folder).get("from_gguf") else AutoTokenizer
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the Rust parser raises the base class
         raise StartupError(f"The tokenizer in {folder} cannot be read: {error}") from error
     tokenizer.model_max_length = 1 << 62  # the engine has its own limit, and a clearer message

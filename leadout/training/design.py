@@ -12,7 +12,9 @@ from leadout.engine.config import SpeculativeSettings
 from leadout.engine.pairing import drafter_for
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import LeadoutError
-from leadout.loader.hub import Source, read_json
+from leadout.loader.hub import Source
+from leadout.loader.json_file import read_json
+from leadout.models.drafters.detection import is_dflash2, read_raw_config, samples_from_anchor
 from leadout.models.drafters.medusa import Medusa
 from leadout.models.hf_config import with_overrides
 from leadout.models.registry import ARCHITECTURES
@@ -106,13 +108,18 @@ class DrafterDesigner:
     def _check_trainable(self, resolved: ResolvedConfig) -> None:
         """Refuse to fine-tune a drafter whose network the training kernels cannot run."""
         known_method = self.method in _DEFAULT_BLOCK_SIZES
+        if self.method == "dflash" and self._initial:
+            keys = read_raw_config(self._initial.source)
+            is_first_version = not is_dflash2(keys) and not samples_from_anchor(keys)
+            known_method = is_first_version and "speculators_model_type" not in keys
         if known_method and (
             resolved.draft_network or self._initial_config["architectures"][0] in _DENSE_ARCHITECTURES
         ):
             return
         architectures = ", ".join(_DENSE_ARCHITECTURES)
         raise LeadoutError(
-            f"--from takes DFlash, EAGLE-3, Medusa, or a model that is one of {architectures}."
+            "--from takes DFlash in its first version and layout, EAGLE-3, Medusa, or a model that is one of "
+            f"{architectures}."
         )
 
     def _input_layer_ids(self, resolved: ResolvedConfig) -> list[int]:

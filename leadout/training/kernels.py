@@ -1,11 +1,13 @@
 """Differentiable kernels, on which the drafter networks that serve can also be trained."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
+from leadout.kernels.integer import IntegerWeight
 from leadout.kernels.interface import AttentionParams, Matrix
 from leadout.loader.quantization import fp8
 
@@ -61,6 +63,9 @@ class TrainingKernels:
         if scales is not None:
             weight = fp8.dequantize(weight, scales)
         return Matrix(weight.to(self.device, copy=True), len(weight))
+
+    def pack_integer(self, parts: Sequence[IntegerWeight]) -> Matrix:
+        return self.pack(torch.cat([part.dequantize() for part in parts]))
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return table.data[token_ids].float()

@@ -9,7 +9,7 @@ from torch import Tensor
 from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.kernels.interface import Kernels, Matrix
-from leadout.loader.quantization.config import QuantLayout
+from leadout.loader.quantization.config import QuantConfig
 from leadout.loader.weights import Rows, Weights, row_shards
 from leadout.training.kernels import TrainingKernels
 
@@ -38,7 +38,7 @@ class TrainableWeights:
         self.kernels = cast(Kernels, kernels)
         self.group = TensorParallelGroup()
         self.dtype = torch.float32
-        self.quant_layout: QuantLayout | None = None
+        self.quant_config = QuantConfig()
         self._frozen = dict(frozen)
         self._initial = initial
         self._initializer = initializer

@@ -120,8 +120,8 @@ def test_a_bad_flag_is_named(serve, command_line, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--model", "model.gguf"], "is a GGUF file"),
-        (["model.gguf"], "is a GGUF file"),
+        (["--model", "model.gguf"], "There is no file model.gguf"),
+        (["model.gguf"], "There is no file model.gguf"),
         (["./no/such/folder"], "There is no folder"),
         (["--speculative-config", "{"], "not valid JSON"),
         (["missing.yaml"], "cannot be read: No such file"),

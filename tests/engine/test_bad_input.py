@@ -110,13 +110,6 @@ def test_a_drafter_with_no_speculative_tokens_is_not_even_looked_for(target):
     assert not SpeculativeSettings(**unused).in_own_actor
 
 
-def test_gguf_is_refused(tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    for name in tmp_path / "model.gguf", tmp_path:
-        with pytest.raises(LeadoutError, match=r"GGUF.*safetensors"):
-            LLM(name)
-
-
 def test_a_drafter_with_another_tokenizer(target, tmp_path):
     drafter = save(random_llama(), tmp_path, byte_tokenizer(reverse=True))
     with pytest.raises(LeadoutError, match=r"another tokenizer.*token 1 is"):

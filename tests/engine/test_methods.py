@@ -40,9 +40,11 @@ MATRIX = [
     ("mtp", "qwen3_5_moe"),
     ("assistant", "gemma4_moe"),
     ("assistant", "gemma4_small"),
+    ("dflash2", "qwen3_5_moe"),
+    ("dspark", "qwen3_moe"),
 ]
 READERS = [("dflash", "qwen3_5"), ("eagle3", "mistral"), ("medusa", "llama"), ("mtp", "qwen3_5")]
-READERS.append(("assistant", "gemma4"))
+READERS += [("assistant", "gemma4"), ("dflash2", "llama"), ("dspark", "qwen3")]
 
 
 def pair(kind, family, folder):

@@ -3,14 +3,18 @@
 import math
 from dataclasses import replace
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
 from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
 from leadout.engine.selftest.compiling import LAUNCHES, SHARED_BYTES, compile_launches
+from leadout.engine.selftest.configs import QWEN3_6_27B_DFLASH
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu import GpuKernels
+from leadout.kernels.integer import IntegerLayout, IntegerWeight
 from leadout.kernels.interface import (
     AttentionParams,
     Batch,
@@ -20,21 +24,55 @@ from leadout.kernels.interface import (
     StateSlot,
 )
 from leadout.loader.inventory import WeightInventory
-from leadout.loader.quantization import fp8
+from leadout.loader.quantization.config import QuantConfig
+from leadout.loader.quantization.fp8 import Fp8Format
+from leadout.loader.quantization.ggml import GgmlFormat
+from leadout.loader.quantization.mxfp4 import Mxfp4Format
 from leadout.loader.weights import row_shards
+from leadout.models.drafters.dflash import DFlash
+from leadout.models.drafters.network import TargetEmbeddings
 from leadout.models.interface import Inputs, KVShape, LayerCache
 from tests.real_sizes import inspect
 
 FLOAT8 = torch.float8_e4m3fn
 FP8_CONFIG = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 TOKEN_COUNTS = (1, 32, 64, 128, 256, 512, 1024, 2048)  # which take every tile of dense and MoE matmuls
+_DFLASH2 = QWEN3_6_27B_DFLASH | {
+    "architectures": ["DFlash2DraftModel"],
+    "block_size": 8,
+    "layer_types": ["sliding_attention"] * 5,
+    "is_causal": False,
+    "mask_token_id": 248070,
+    "target_layer_ids": [5, 19, 33, 47, 61],
+    "conv_kernel_size": 2,
+    "conv_group_size": 16,
+    "selector_rank": 256,
+    "selector_top_k": 16,
+}
+_DSPARK = {
+    "architectures": ["Qwen3DSparkModel"],
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "vocab_size": 151936,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "block_size": 7,
+    "mask_token_id": 151669,
+    "target_layer_ids": [1, 9, 17, 25, 33],
+    "markov_rank": 256,
+    "enable_confidence_head": True,
+}
+# For each: its config, its target's layers, and its draft tokens.
+BLOCK_DRAFTERS = {"Qwen3.8-27B-DFlash2": (_DFLASH2, 64, 7), "dspark_qwen3_8b_block7": (_DSPARK, 36, 7)}
 
 
 class ShapeOnlyWeights(WeightInventory):
     """Weights for the Triton back end that have their real shapes and formats, but no memory."""
 
-    def __init__(self, gpu, dtype, quant_layout):
-        super().__init__(dtype, quant_layout, TensorParallelGroup())
+    def __init__(self, gpu, dtype, quant_config):
+        super().__init__(dtype, quant_config, TensorParallelGroup())
         self.kernels = GpuKernels(gpu, dtype)
         self._gpu = gpu
 
@@ -54,12 +92,14 @@ class ShapeOnlyWeights(WeightInventory):
     def _weight_and_scales(self, rows, inputs, expert_dims):
         outputs = sum(shard.size for _, shard in row_shards(rows))
 
+        weight_format = self.format_of(next(iter(rows)))
+
         def per_output(count, dtype):
             return self._gpu.empty(*expert_dims, outputs, count, dtype=dtype)
 
-        if self.quant_layout == "mxfp4" and expert_dims:
+        if isinstance(weight_format, Mxfp4Format):
             return per_output(inputs // 2, torch.uint8), per_output(inputs // MXFP4_BLOCK, torch.uint8)
-        if self.quant_layout == "block" and all(fp8.is_usually_quantized(name) for name in rows):
+        if isinstance(weight_format, Fp8Format):
             return per_output(inputs, FLOAT8), per_output(math.ceil(inputs / SCALE_BLOCK), torch.float32)
         return per_output(inputs, self.dtype), None
 
@@ -72,7 +112,7 @@ def compile_published_model(name):
     kernel_names = set()
 
     def launch_passes(gpu):
-        weights = ShapeOnlyWeights(gpu, checkpoint.dtype, checkpoint.quant_layout)
+        weights = ShapeOnlyWeights(gpu, checkpoint.dtype, checkpoint.quant_config)
         model = checkpoint.build(checkpoint.config, weights, 1)
         for num_tokens in TOKEN_COUNTS:
             per_token = gpu.empty(num_tokens, dtype=torch.int64)
@@ -82,6 +122,47 @@ def compile_published_model(name):
         kernel_names.update(binary.name for binary in gpu.binaries.values())
 
     return compile_launches(90, launch_passes), kernel_names
+
+
+def launch_integer_matmuls(gpu):
+    """Launch a Llama 8B's largest matmul, experts and a lookup, in each kind of integer layout."""
+    kernels = GpuKernels(gpu, torch.bfloat16)
+    layouts = [GgmlFormat.named(name).layout for name in ("Q4_K", "Q5_K", "Q6_K", "Q8_0")]
+    layouts += [
+        IntegerLayout(4, 128, torch.bfloat16, "code"),
+        IntegerLayout(4, 32, torch.float32, "midpoint"),
+    ]
+    for layout in layouts:
+        matrix = kernels.pack_integer([IntegerWeight(layout, (4096, 14336), [])])
+        for num_tokens in 1, 512:
+            kernels.linear(gpu.empty(num_tokens, 14336), matrix)
+    kernels.embed(gpu.empty(1, dtype=torch.int64), matrix)
+    experts = kernels.pack_integer([IntegerWeight(layouts[0], (128, 1536, 2048), [])])
+    kernels.linear_experts(gpu.empty(1, 2048), experts, kernels.route(gpu.empty(1, 128), 8, renormalize=True))
+
+
+def launch_block_drafter(name, gpu):
+    """Launch the context, the block and the sampling of DFlash 2 or DSpark, at its published size."""
+    raw_config, num_target_layers, block_size = BLOCK_DRAFTERS[name]
+    sizes = {key: raw_config[key] for key in ("hidden_size", "vocab_size")}
+    target = SimpleNamespace(**sizes, num_hidden_layers=num_target_layers, model_type="qwen3")
+    config, _, network_class = DFlash.configure(None, raw_config, target, block_size)
+    weights = ShapeOnlyWeights(gpu, torch.bfloat16, QuantConfig())
+    network = network_class(config, weights, 1)
+    table = weights.matrix(
+        {"lm_head.weight": Shard.whole(target.vocab_size)}, Shard.whole(target.hidden_size)
+    )
+    network.target_embeddings = TargetEmbeddings(table, table)
+
+    per_token = gpu.empty(8 * network.num_query_tokens, dtype=torch.int64)
+    caches = [_layer_cache(weights.kernels, shape, per_token) for shape in network.cache_shapes]
+    aux_hidden_states = gpu.empty(len(per_token), len(config.target_aux_layers) * target.hidden_size)
+    network.precompute_context_kv(Inputs(per_token, per_token, caches, network.projection(aux_hidden_states)))
+    hidden, _ = network.forward(Inputs(per_token, per_token, caches))
+    integers = gpu.empty(8 * block_size, dtype=torch.int64)
+    sampling = SamplingMetadata(integers.float(), integers, integers.float(), integers, integers)
+    tokens, _ = network.in_order_sampler(hidden, per_token, integers, sampling, target.vocab_size)
+    assert tokens.shape == integers.shape
 
 
 def _layer_cache(kernels, shape, per_token):

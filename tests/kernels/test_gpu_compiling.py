@@ -3,6 +3,7 @@
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -43,6 +44,15 @@ def test_what_a_published_model_launches_compiles_and_fits_an_h100(in_compiler, 
     finding, kernel_names = in_compiler(launches.compile_published_model, model)
     assert "of 227 KiB" in finding
     assert {"_matmul_kernel", "_attention_kernel"} | special_kernels <= kernel_names
+
+
+@pytest.mark.parametrize("name", launches.BLOCK_DRAFTERS)
+def test_dflash_2_and_dspark_compile_at_their_published_sizes(in_compiler, name):
+    assert "of 227 KiB" in in_compiler(compile_launches, 90, partial(launches.launch_block_drafter, name))
+
+
+def test_integer_matmuls_compile_and_fit_an_h100(in_compiler):
+    assert "of 227 KiB" in in_compiler(compile_launches, 90, launches.launch_integer_matmuls)
 
 
 @pytest.mark.parametrize("name", ["product", "fp8", "attention", "experts"])

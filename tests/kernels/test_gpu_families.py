@@ -12,6 +12,8 @@ from leadout.kernels.reference import ReferenceKernels
 from tests import passes
 from tests.families import WINDOW, save_family
 from tests.kernels.common import REFERENCE
+from tests.loader.gguf_files import SAMPLES, quantizing, rewrite
+from tests.loader.test_integer_formats import save_quantized
 from tests.models import harness
 
 pytestmark = [
@@ -54,3 +56,24 @@ def test_a_family_gives_the_reference_logits_whatever_the_passes(tmp_path, famil
     logits = harness.logits_of(tested, prefill_verify_decode)
     assert_close(logits, harness.logits_of(reference, prefill_verify_decode), atol=tolerance, rtol=0)
     assert torch.equal(harness.logits_of(tested, [(WINDOW + 3, 0, 0)]), logits)
+
+
+@pytest.mark.parametrize("kind", ["gguf", "gptq", "int4"])
+def test_integer_weights_give_the_reference_logits_whatever_the_passes(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    settings = {"dtype": "float32"}
+    if kind == "gguf":
+        model = rewrite(
+            SAMPLES / "qwen3moe.gguf", tmp_path / "model.gguf", change=quantizing("Q4_1", "Q8_0", "F32")
+        )
+    elif kind == "gptq":
+        model, _ = save_quantized(tmp_path, "gptq in activation order", "qwen3_moe")
+    else:
+        model = save_family("llama", tmp_path, num_hidden_layers=1)
+        settings["quantization"] = kind
+    tested = harness.load(model, GpuKernels(INTERPRETER, torch.float32), **settings)
+    prefill_verify = [(3, 0, 0), (1, 1, 1)]
+    logits = harness.logits_of(tested, prefill_verify)
+    expected = harness.logits_of(harness.load(model, REFERENCE, **settings), prefill_verify)
+    assert_close(logits, expected, atol=1e-3, rtol=0)
+    assert torch.equal(harness.logits_of(tested, [(5, 0, 0)]), logits)

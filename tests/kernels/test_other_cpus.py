@@ -38,7 +38,9 @@ sys.exit(pytest.main(sys.argv[1:]))
 COUNT_WIDE_INSTRUCTIONS = """
 from numba.types import CPointer, Tuple, boolean, float32, float64, int16, int32, int64, none, uint8, uint16
 
-from leadout.kernels.cpu import attention, matmul, quantized_matmul
+from numba import from_dtype
+
+from leadout.kernels.cpu import attention, integer_layout, matmul, quantized_matmul
 
 rows = float32[:, ::1]
 heads = float32[:, :, ::1]
@@ -46,12 +48,13 @@ integers = int64[::1]
 table = int64[:, ::1]
 cache = int16[:, :, :, ::1]
 bfloat16_panels = uint16[:, :, ::1]
-integer_panels = uint8[:, :, ::1]
+integer_panels = uint8[::1]
+part = from_dtype(integer_layout.PART)
 params = Tuple([float64, int64, boolean, float64])
 
 matmul.multiply.compile((rows, table, bfloat16_panels, none, int64, int64))
 attention.attend.compile((heads, integers, integers, table, cache, cache, float32[::1], params, int64))
-quantized_matmul.multiply.compile((rows, table, integer_panels, int64, int64, int64))
+quantized_matmul.multiply.compile((rows, table, integer_panels, part[::1], int64, int64))
 
 
 def count(function, signature, instruction):
@@ -69,7 +72,7 @@ count(
 count(attention._multiply_by_keys, (rows, int64, cache, int64, CPointer(int64), int64, rows), "vfmadd")
 count(
     quantized_matmul._multiply_panel,
-    (int32[:, :, ::1], int64, int64, integer_panels, int64, int64, int64, rows),
+    (int32[:, :, ::1], int64, int64, integer_panels, part, int64, int64, rows),
     "vpdpbusd",
 )
 """

@@ -1,4 +1,6 @@
-"""The CPU's int8 and int4 weights, against plain torch."""
+"""The CPU's integer weights in every layout, and our own int8 and int4, against plain torch."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,20 +9,29 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 from torch.testing import assert_close
 
+from leadout.distributed.shard import Shard
 from leadout.kernels.constants import QUANT_GROUP_SIZE
-from leadout.kernels.interface import quantized_bytes
+from leadout.kernels.integer import IntegerLayout, IntegerRows
+from leadout.loader.quantization.base import FloatFormat, Stack
+from leadout.loader.quantization.on_load import format_once_loaded
 from tests.kernels.common import CPU_KERNELS, seeds
-
-bit_widths = st.sampled_from([8, 4])
+from tests.kernels.integer_weights import as_weight, layouts, random_rows
 
 
 def random_normal(seed, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def our_format(bits):
+    return format_once_loaded("up_proj.weight", FloatFormat(torch.float32), bits)
+
+
 def quantize(weight, bits):
-    """Quantize a dense weight, [outputs, inputs]."""
-    return CPU_KERNELS.pack_quantized(weight[None], bits)
+    """Quantize a dense weight, [outputs, inputs], as the `quantization` setting does."""
+    outputs, inputs = map(Shard.whole, weight.shape)
+    tensors = SimpleNamespace(read=lambda name, rows: weight[rows])
+    stack = Stack([[("weight", outputs)]], inputs, has_experts=False)
+    return CPU_KERNELS.pack_integer([our_format(bits).read(tensors, stack)])
 
 
 def dequantize(matrix):
@@ -36,20 +47,54 @@ def fake_quantize_activations(x):
     return (codes * scales).flatten(1)[:, :inputs]
 
 
-@given(bit_widths, st.integers(1, 150), st.integers(1, 100), st.integers(1, 200), seeds)
-def test_a_matmul_is_that_of_the_quantized_activations_and_weights(bits, num_tokens, outputs, inputs, seed):
+def usable_inputs(layout_list, inputs):
+    """Round the inputs up to whole blocks, if a K-quant is among the layouts."""
+    if any(layout.subgroup_size for layout in layout_list):
+        return inputs + -inputs % QUANT_GROUP_SIZE
+    return inputs
+
+
+@given(
+    st.lists(layouts, min_size=1, max_size=3),
+    st.integers(1, 150),
+    st.integers(1, 50),
+    st.integers(1, 600),
+    seeds,
+)
+def test_a_matmul_is_that_of_the_quantized_activations_and_weights(
+    part_layouts, num_tokens, outputs, inputs, seed
+):
+    inputs = usable_inputs(part_layouts, inputs)
     x = random_normal(seed, num_tokens, inputs)
-    matrix = quantize(random_normal(seed + 1, outputs, inputs), bits)
-    expected = fake_quantize_activations(x) @ dequantize(matrix).double().T
-    assert_close(CPU_KERNELS.linear(x, matrix).double(), expected, atol=1e-4, rtol=1e-5)
+    parts = [
+        random_rows(layout, outputs + index, inputs, seed + index)
+        for index, layout in enumerate(part_layouts)
+    ]
+    matrix = CPU_KERNELS.pack_integer([as_weight(rows) for rows in parts])
+    expected = fake_quantize_activations(x) @ torch.cat([rows.dequantize() for rows in parts]).double().T
+    result = CPU_KERNELS.linear(x, matrix)
+    assert_close(result.double(), expected, atol=2e-4, rtol=1e-5)
+    for row in 0, num_tokens - 1:
+        assert torch.equal(CPU_KERNELS.linear(x[row][None], matrix)[0], result[row])
 
 
-@given(bit_widths, st.integers(2, 150), seeds)
-def test_a_row_has_the_same_bits_in_any_batch(bits, num_tokens, seed):
-    x = random_normal(seed, num_tokens, 200)
-    matrix = quantize(random_normal(seed + 1, 70, 200), bits)
-    alone = torch.cat([CPU_KERNELS.linear(row[None], matrix) for row in x])
-    assert torch.equal(CPU_KERNELS.linear(x, matrix), alone)
+@pytest.mark.parametrize("bits", [4, 5, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_extreme_codes_overflow_nothing(bits, sign):
+    codes = torch.tensor([0, 2**bits - 1], dtype=torch.uint8)[:, None].expand(2, 64)
+    rows = IntegerRows(IntegerLayout(bits, 64, torch.float32, "midpoint"), codes, torch.ones(2, 1))
+    x = torch.full([1, 64], sign * 127.0)
+    assert torch.equal(
+        CPU_KERNELS.linear(x, CPU_KERNELS.pack_integer([as_weight(rows)])), x @ rows.dequantize().T
+    )
+
+
+@given(layouts, st.integers(1, 70), st.integers(1, 600), seeds)
+def test_a_lookup_gives_the_weights_themselves(layout, outputs, inputs, seed):
+    rows = random_rows(layout, outputs, usable_inputs([layout], inputs), seed)
+    assert_close(
+        dequantize(CPU_KERNELS.pack_integer([as_weight(rows)])), rows.dequantize(), atol=1e-6, rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("magnitude", [1e-12, 0.02, 1e9])
@@ -87,18 +132,21 @@ def test_a_nan_in_a_weight_is_not_hidden(bits, index):
     assert result.isnan().tolist() == [[True, False]]
 
 
-@given(bit_widths, st.integers(1, 80), seeds)
-def test_an_expert_multiplies_as_its_weight_does_alone(bits, num_tokens, seed):
-    x = random_normal(seed, num_tokens, 72)
-    weights = random_normal(seed + 1, 5, 40, 72)
+@given(layouts, st.integers(1, 80), seeds)
+def test_an_expert_multiplies_as_its_rows_do_in_a_dense_weight(layout, num_tokens, seed):
+    x = random_normal(seed, num_tokens, 96)
+    rows = random_rows(layout, 5 * 40, 96, seed + 1)
     routes = CPU_KERNELS.route(random_normal(seed + 2, num_tokens, 5), top_k=2, renormalize=True)
-    by_every_expert = torch.stack([CPU_KERNELS.linear(x, quantize(weight, bits)) for weight in weights])
-    expected = by_every_expert[routes.experts, torch.arange(num_tokens)[:, None]].flatten(0, 1)
-    experts = CPU_KERNELS.pack_quantized(weights, bits)
+    by_every_expert = CPU_KERNELS.linear(x, CPU_KERNELS.pack_integer([as_weight(rows)])).view(
+        num_tokens, 5, 40
+    )
+    expected = by_every_expert[torch.arange(num_tokens)[:, None], routes.experts].flatten(0, 1)
+    experts = CPU_KERNELS.pack_integer([as_weight(rows, num_experts=5)])
     assert torch.equal(CPU_KERNELS.linear_experts(x, experts, routes), expected)
 
 
 @pytest.mark.parametrize(("bits", "bits_with_scales"), [(8, 8.5), (4, 5.0)])
 def test_the_memory_is_what_was_planned(bits, bits_with_scales):
     matrix = quantize(random_normal(0, 64, 128), bits)
-    assert matrix.data.nbytes == 64 * quantized_bytes(128, bits) == 64 * 128 * bits_with_scales / 8
+    planned = our_format(bits).size_bytes(Shard.whole(64), Shard.whole(128))
+    assert matrix.data.nbytes == planned == 64 * 128 * bits_with_scales / 8

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
@@ -14,7 +16,7 @@ from leadout.errors import StartupError
 from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weights_mapper import WeightsMapper
 from tests.families import FULL, SLIDING, edit_config, edit_tensors, save_family
-from tests.passes import load, logits_of
+from tests.passes import TOKENS, load, logits_of
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -37,7 +39,7 @@ def check(folder, **settings):
         ("qwen3_5_text", {"linear_num_key_heads": 4}, "key heads that divide the value heads"),
         ("qwen3_5_text", {"linear_conv_kernel_dim": 3}, r"conv1d.weight is \(68, 1, 4\)"),
         ("qwen3_5_text", {"layer_types": [FULL, SLIDING, FULL]}, "layer_types"),
-        ("gemma4_moe", {"moe_intermediate_size": 20}, r"expert's part of .*down_proj is \(54, 22\)"),
+        ("gemma4_moe", {"moe_intermediate_size": 20}, r"expert's part of .*gate_up_proj is \(22, 54\)"),
         ("gemma4_moe", {"use_bidirectional_attention": "all"}, "does not generate text"),
         ("gemma4_small", {"num_kv_shared_layers": 4}, "no keys and values to share"),
         ("gemma4_small", {"num_kv_shared_layers": 5, "use_double_wide_mlp": False}, "keeps no keys"),
@@ -171,18 +173,24 @@ def test_a_weights_mapper_renames_and_skips_tensors(tmp_path):
         TensorFiles([path], WeightsMapper({"midlayer.weight": "d2t"}))
 
 
-def test_a_head_that_is_said_to_be_tied_must_equal_the_embedding(tmp_path):
+def test_a_head_that_is_said_to_be_tied_is_used_if_it_differs_in_any_row(tmp_path, caplog):
     def store_head(change):
         edit_tensors(tmp_path, lambda old: old | {"lm_head.weight": change(old["model.embed_tokens.weight"])})
 
     edit_config(save_family("qwen3", tmp_path), tie_word_embeddings=True)
     for same in torch.clone, torch.Tensor.bfloat16:
         store_head(same)
+        model = load(str(tmp_path)).loaded.model
+        assert model.head is model.embedding
+
+    store_head(lambda rows: rows.index_fill(0, torch.tensor([1, 2, 255]), 0.5))
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([TOKENS])).logits[0]
+    assert_close(logits_of(load(str(tmp_path))), expected.detach(), atol=1e-3, rtol=0)
+    assert "the stored head differs" in caplog.text
+
+    store_head(lambda rows: rows[:5].clone())
+    with pytest.raises(StartupError, match=r"lm_head.weight is \(5, 54\)"):
         check(tmp_path)
-    for other in torch.neg, lambda rows: rows[:5].clone():
-        store_head(other)
-        with pytest.raises(StartupError, match=r"lm_head.weight differs .*tie_word_embeddings to false"):
-            check(tmp_path)
 
 
 def test_the_embedding_and_lm_head_need_only_their_own_files(tmp_path):

@@ -10,20 +10,20 @@ from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM
 
 from leadout import LLM, SamplingParams, StartupError
-from leadout.cluster.placement import place
-from leadout.config import Config
 from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.config import EngineSettings, SpeculativeSettings
 from leadout.engine.resolved_config import ResolvedConfig
-from leadout.engine.worker.memory_budget import GpuMemoryBudget
 from leadout.kernels.cpu import CpuKernels
 from leadout.kernels.interface import QuantizedMatrix
 from tests.engine.test_same_text import GREEDY, PROMPTS, SEEDED, tokens
-from tests.fake_gpu import FakeGpuMemory
 from tests.families import edit_config, random_model, save_family
 from tests.models.harness import ONE_PREFILL, load, logits_of, oracle_logits, resolve
 from tests.real_models import SMALL
 from tests.tiny import quantize
+
+
+def bits_of(matrix):
+    return matrix.parts["bits"].item() if isinstance(matrix, QuantizedMatrix) else None
 
 
 def fake_quantize(values, bits):
@@ -100,7 +100,7 @@ def test_real_weights_lose_about_what_llama_cpps_formats_do(bits):
 def test_a_tiny_draft_model_is_quantized_only_if_asked(target, drafter, setting, bits):
     llm = LLM(target, speculative_config={"model": drafter, "quantization": setting})
     matrix = llm._engine.speculator.drafter.runner.loaded.model.layers[0].mlp.down_proj.matrix
-    assert getattr(matrix, "bits", None) == bits
+    assert bits_of(matrix) == bits
     assert not isinstance(llm._engine.target.loaded.model.layers[0].mlp.down_proj.matrix, QuantizedMatrix)
 
 
@@ -116,8 +116,8 @@ def test_the_lm_head_keeps_8_bits_and_routers_are_not_quantized(tmp_path):
     checkpoint = resolve(folder, quantization="int4").target
     model = checkpoint.load(CpuKernels(), TensorParallelGroup())
     moe = model.layers[0].mlp
-    assert model.head.matrix.bits == 8
-    assert moe.experts.down_proj.bits == 4
+    assert bits_of(model.head.matrix) == 8
+    assert bits_of(moe.experts.down_proj) == 4
     assert not isinstance(moe.router.matrix, QuantizedMatrix)
     assert checkpoint.rank_cache_spec.weight_bytes < resolve(folder).target.rank_cache_spec.weight_bytes / 3
 
@@ -126,11 +126,6 @@ def test_what_cannot_be_quantized_is_refused(tmp_path):
     with pytest.raises(StartupError, match=r"quantization.*int8"):
         EngineSettings("any", quantization="awq")
     folder = save_family("qwen3", tmp_path)
-    resolved = resolve(folder, quantization="int8")
-    with pytest.raises(StartupError, match="only on a CPU"):
-        GpuMemoryBudget(resolved, resolved.target, FakeGpuMemory())
-    with pytest.raises(StartupError, match="only on a CPU"):
-        place(Config.parse({"model": str(folder), "quantization": "int4"}), num_gpus=1)
     with pytest.raises(StartupError, match="quantized already"):
         resolve(quantize(folder, "channel"), quantization="int8")
 

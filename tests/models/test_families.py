@@ -123,9 +123,9 @@ def test_quantized_experts_stay_quantized_and_are_counted_exactly(tmp_path, fami
     if dtype == torch.float8_e4m3fn:
         assert layers[0].self_attn.in_proj_qkvz.matrix.data.dtype == dtype
 
-    whole_model = WeightInventory(checkpoint.dtype, checkpoint.quant_layout, TensorParallelGroup())
+    whole_model = WeightInventory(checkpoint.dtype, checkpoint.quant_config, TensorParallelGroup())
     checkpoint.build(checkpoint.config, whole_model, 1)
-    experts_only = WeightInventory(checkpoint.dtype, checkpoint.quant_layout, TensorParallelGroup())
+    experts_only = WeightInventory(checkpoint.dtype, checkpoint.quant_config, TensorParallelGroup())
     for name, shape in whole_model.shapes.items():
         if ".experts." in name and len(shape) == 2:
             experts_only.matrix({name: Shard.whole(shape[0])}, Shard.whole(shape[1]))

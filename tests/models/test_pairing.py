@@ -15,6 +15,7 @@ from tests.families import edit_config, edit_tensors, save_family
 
 # The family of the target that each kind of drafter is made for.
 TARGETS = {"dflash": "llama", "eagle3": "llama", "medusa": "llama", "mtp": "qwen3_5", "assistant": "gemma4"}
+TARGETS |= {"dflash2": "llama", "dspark": "llama"}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,8 @@ def pairs(tmp_path_factory):
     ("kind", "method", "block_size"),
     [
         ("dflash", "dflash", 7),
+        ("dflash2", "dflash", 7),
+        ("dspark", "dspark", 4),
         ("eagle3", "eagle3", 8),
         ("medusa", "medusa", 2),
         ("assistant", "mtp", 8),
@@ -96,14 +99,18 @@ def another_window(folder):
             {},
             "reads layers",
         ),
-        ("dflash", configured(architectures=["DFlash2DraftModel"]), {}, "is a DFlash 2 drafter"),
+        ("dflash", configured(architectures=["DFlash2DraftModel"]), {}, "its conv_kernel_size is None"),
         (
             "dflash",
             configured(architectures=["Qwen3DSparkModel"]),
             {"method": "dflash"},
-            "is a DSpark drafter",
+            "method is dflash, but .* is for dspark",
         ),
-        ("dflash", configured(sample_from_anchor=True), {}, "is a DSpark drafter"),
+        ("dflash", configured(attention_sink_bias=True), {}, "sets attention_sink_bias"),
+        ("dflash", configured(sliding_window=None), {}, "has sliding layers, and its sliding_window is None"),
+        ("dflash2", with_tensors(**{"candidate_selector.hidden_projection.weight": None}), {}, "lacks 1"),
+        ("dspark", configured(markov_head_type="rnn"), {}, "markov_head_type is rnn"),
+        ("dspark", configured(speculators_model_type="dspine"), {}, "speculators layout for dspine"),
         ("dflash", with_tensors(**{"fc.weight": None}), {}, "lacks 1 of its tensors, such as fc.weight"),
         ("dflash", with_tensors(**{"embed_tokens.weight": torch.ones(2)}), {}, "holds embed_tokens.weight"),
         ("dflash", truncate, {}, "truncated"),

@@ -15,7 +15,7 @@ from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
 from leadout.models.transformers_fallback import _initialize_buffers
 from leadout.models.transformers_kernels import KernelMode
-from tests.families import edit_tensors
+from tests.families import edit_config, edit_tensors
 from tests.passes import TOKENS, load, logits_of
 from tests.real_models import DISTILGPT2, GPT2
 from tests.tiny import END, save
@@ -183,15 +183,17 @@ def test_gpt2_with_distilgpt2_on_real_weights():
         assert (logits.amax(-1) - logits[range(len(logits)), reply.token_ids]).max() < 1e-3
 
 
-def test_what_the_class_ignores_may_be_stored_but_not_another_tied_head(tmp_path, monkeypatch):
+def test_what_the_class_ignores_may_be_stored_and_a_tied_head_that_differs_is_used(tmp_path, monkeypatch):
     model = random_model("gemma2")
     monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"])
     target = ResolvedConfig.resolve(EngineSettings(save(model, tmp_path))).target
     edit_tensors(tmp_path, lambda old: old | {"model.layers.2.eh_proj.weight": torch.ones(2, 2)})
     target.fetch_weights()
     edit_tensors(tmp_path, lambda old: old | {"lm_head.weight": -old["model.embed_tokens.weight"]})
-    with pytest.raises(StartupError, match=r"lm_head.weight differs .*tie_word_embeddings"):
-        target.fetch_weights()
+    edit_config(tmp_path, final_logit_softcapping=None)
+    negated = logits_of(load(tmp_path))
+    edit_tensors(tmp_path, lambda old: old | {"lm_head.weight": old["model.embed_tokens.weight"].clone()})
+    assert torch.equal(negated, -logits_of(load(tmp_path)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])

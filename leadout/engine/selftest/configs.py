@@ -138,6 +138,15 @@ def _tiny(architecture: str, model_type: str, **keys: Any) -> Config:
 
 _TINY_LLAMA = _tiny("LlamaForCausalLM", "llama")
 _TINY_EAGLE3 = _tiny("Eagle3LlamaForCausalLM", "llama", draft_vocab_size=40)
+_TINY_BLOCK: Config = {"block_size": 3, "mask_token_id": 60, "target_layer_ids": [0]}
+_TINY_DFLASH2: Config = {
+    **_TINY_BLOCK,
+    "conv_kernel_size": 2,
+    "conv_group_size": 16,
+    "selector_rank": 16,
+    "selector_top_k": 8,
+}
+_TINY_DSPARK: Config = {**_TINY_BLOCK, "markov_rank": 16, "enable_confidence_head": True}
 
 TINY_LLAMA_PAIR = Pair("llama", _TINY_LLAMA, "draft_model", 2, _TINY_LLAMA)
 # The reference pair in miniature.
@@ -152,6 +161,8 @@ TINY_REFERENCE_PAIR = Pair(
 TINY_PAIRS = (
     TINY_LLAMA_PAIR,
     TINY_REFERENCE_PAIR,
+    Pair("dflash2", _TINY_LLAMA, "dflash", 2, _tiny("DFlash2DraftModel", "qwen3", **_TINY_DFLASH2)),
+    Pair("dspark", _TINY_LLAMA, "dspark", 2, _tiny("Qwen3DSparkModel", "qwen3", **_TINY_DSPARK)),
     Pair(
         "qwen3_5_moe",
         _tiny(

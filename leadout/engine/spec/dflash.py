@@ -1,4 +1,4 @@
-"""`method: dflash`. It turns hidden states into keys and values, and then fills in a block in one pass."""
+"""`method: dflash` or `dspark`: caches the context from hidden states, and fills in a block in one pass."""
 
 from dataclasses import replace
 from typing import cast
@@ -18,8 +18,8 @@ from leadout.models.drafters.dflash import DFlash, DFlashPrefill
 class DFlashProposer(ModelProposer):
     """Drafts a whole block in one pass of a DFlash network.
 
-    The pass takes the sequence's newest token and then mask tokens. Each mask predicts the token in its
-    place. The context, which is the tokens accepted since the last block, is cached as part of that pass.
+    The pass takes the sequence's newest token and then mask tokens. The context, which is the tokens
+    accepted since the last block, is cached as part of that pass.
     """
 
     keeps_kv_cache = True
@@ -38,9 +38,12 @@ class DFlashProposer(ModelProposer):
         )
         self._prefill_runner.attach(InputSource(batch, self._prefill_format, hidden_states.tensor))
 
-        block_format = InputFormat(vocab_size, mask_token=network.mask_token, sample_offset=0)
+        sample_offset = 1 if network.sample_from_anchor else 0
+        block_format = InputFormat(vocab_size, mask_token=network.mask_token, sample_offset=sample_offset)
         super().__init__(runner, InputSource(batch, block_format), token_budget, self._prefill_runner)
         self._num_masks = network.num_query_tokens - 1
+        self._num_samples = network.num_draft_tokens
+        self._sample_offset = sample_offset
         self.pages = DFlashDraftPages(runner.pool, runner.max_model_len, self._num_masks)
         self.costs = replace(
             self.costs, block_rows=network.num_query_tokens, prefill_fraction=network.prefill_cost_fraction
@@ -62,7 +65,9 @@ class DFlashProposer(ModelProposer):
             offset = sequence.draft.position_offset
             limit = self.pages.limit(sequence)
             # The block is always whole, since its length changes every token in it.
-            block = Run.of_newest(sequence, cache, range(-1, self._num_masks), limit, self._num_masks, offset)
+            offsets = range(-1, self._num_masks)
+            end = limit - self._sample_offset  # so that no row predicts a token beyond the limit
+            block = Run.of_newest(sequence, cache, offsets, end, self._num_samples, offset)
             block_runs.append(block)
             request.num_drafted = min(request.block_size, limit - len(sequence.tokens))
 

@@ -91,8 +91,11 @@ class ModelProposer(InlineProposer):
     def _logits_processor(self, runs: list[Run]) -> LogitsProcessor | None:
         """Build a draft pass's logits processor, or return None if no request has `logits_options`.
 
-        A drafter that applies the same penalties and biases as the target is right more often.
+        A drafter that applies the same penalties and biases as the target is right more often. One that
+        samples in order has no logits until the token before is sampled, and goes without.
         """
+        if self.runner.loaded.model.in_order_sampler:
+            return None
         if not any(run.sequence.request.logits_options for run in runs):
             return None
         samples = []

@@ -141,9 +141,8 @@ class GraphExecutor(Executor):
 
     def _run_head(self, samples: int) -> None:
         """Run the head and the sampler for a bucket of `samples`. This is what a head graph records."""
-        inputs = self._views(0, samples).inputs
-        logits = self._logits(self._buffers.hidden, inputs.logits_indices)
-        tokens, confidences = self.loaded.kernels.sample(logits, inputs.sampling)
+        inputs = self._views(self.capacity.tokens, samples).inputs
+        tokens, confidences, _ = self._run_head_and_sampler(self._buffers.hidden, inputs)
         self._buffers.tokens[:samples] = tokens
         self._buffers.confidences[:samples] = confidences
 

@@ -10,8 +10,9 @@ from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import EngineSettings
-from leadout.kernels.interface import Float8Kernels, Kernels, Matrix
-from leadout.loader.quantization.integer import bits_for_weight
+from leadout.kernels.composite import CompositeMatrix
+from leadout.kernels.interface import Float8Kernels, Kernels, Matrix, QuantizedMatrix
+from leadout.loader.quantization.on_load import is_quantizable
 from leadout.loader.weights import Rows, Weights
 from leadout.models.interface import Model
 
@@ -60,7 +61,7 @@ def head_for_drafter(settings: EngineSettings, kernels: Kernels, head: Matrix) -
 
 def may_quantize(rows: Rows) -> bool:
     """Whether a weight is one that quantization takes. Small and sensitive ones, such as routers, are not."""
-    return bits_for_weight(next(iter(rows)), 8) > 0
+    return is_quantizable(next(iter(rows)))
 
 
 def _quantizing(settings: EngineSettings, weights: Weights) -> Weights:
@@ -76,4 +77,6 @@ def _float8_kernels(settings: EngineSettings, kernels: Kernels) -> Float8Kernels
 
 def _in_float8(kernels: Float8Kernels, matrix: Matrix) -> Matrix:
     """Quantize a matrix, unless it is stored quantized."""
-    return kernels.quantize_float8(matrix) if matrix.scales is None else matrix
+    if matrix.scales is not None or isinstance(matrix, QuantizedMatrix | CompositeMatrix):
+        return matrix
+    return kernels.quantize_float8(matrix)

@@ -179,8 +179,17 @@ class Executor:
         return hidden, torch.cat(aux, dim=1) if aux else None
 
     def _sample(self, shape: PassShape, hidden: Tensor, inputs: PassInputs) -> Samples:
-        logits = self._logits(hidden, inputs.logits_indices)
-        return Samples(*self.loaded.kernels.sample(logits, inputs.sampling))
+        return self._run_head_and_sampler(hidden, inputs)
+
+    def _run_head_and_sampler(self, hidden: Tensor, inputs: PassInputs) -> Samples:
+        model = self.loaded.model
+        indices = inputs.logits_indices
+        if model.in_order_sampler:
+            vocab_size = self.loaded.vocab_size
+            return Samples(
+                *model.in_order_sampler(hidden, inputs.token_ids, indices, inputs.sampling, vocab_size)
+            )
+        return Samples(*self.loaded.kernels.sample(self._logits(hidden, indices), inputs.sampling))
 
     def _sample_with(
         self, processor: LogitsProcessor, shape: PassShape, hidden: Tensor, inputs: PassInputs

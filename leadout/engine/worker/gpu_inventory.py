@@ -12,7 +12,8 @@ from leadout.engine.worker.drafter_weights import may_quantize
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.interface import Matrix
 from leadout.loader.inventory import WeightInventory
-from leadout.loader.quantization import fp8
+from leadout.loader.quantization.base import FloatFormat
+from leadout.loader.quantization.fp8 import Fp8Format
 from leadout.loader.weights import Rows, row_shards
 
 
@@ -23,7 +24,7 @@ class GpuInventory(WeightInventory):
     """
 
     def __init__(self, checkpoint: Checkpoint, group: TensorParallelGroup, in_float8: bool) -> None:
-        super().__init__(checkpoint.dtype, checkpoint.quant_layout, group)
+        super().__init__(checkpoint.dtype, checkpoint.quant_config, group, checkpoint.bits_on_gpu)
         self._in_float8 = in_float8
 
     def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
@@ -37,10 +38,9 @@ class GpuInventory(WeightInventory):
         bytes_before = self.bytes
         placeholder = super().matrix(rows, inputs)
         outputs = sum(shard.size for _, shard in row_shards(rows))
-        row_bytes = (self.bytes - bytes_before) / outputs
-        is_float = row_bytes == inputs.size * self.dtype.itemsize
-        is_block_scaled = self.quant_layout == "block" and row_bytes == fp8.row_bytes(inputs, blockwise=True)
-        if is_block_scaled or (is_float and quantizes):
+        weight_format = self.format_of(next(iter(rows)))
+        is_block_scaled = isinstance(weight_format, Fp8Format) and weight_format.scale_layout == "block"
+        if is_block_scaled or (quantizes and isinstance(weight_format, FloatFormat)):
             self.bytes = bytes_before + float8_bytes(outputs, inputs.size)
         return placeholder
 

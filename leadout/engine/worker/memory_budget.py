@@ -65,7 +65,6 @@ class GpuMemoryBudget:
 
     def __init__(self, resolved: ResolvedConfig, checkpoint: Checkpoint, gpu: GpuMemory) -> None:
         settings = resolved.settings
-        settings.require_fit_for_gpu()
         target = resolved.target
         colocated = _colocated_checkpoints(resolved, checkpoint)
 

@@ -20,6 +20,7 @@ from leadout.engine.worker.input_batch import InputBatch, ring_size_for
 from leadout.engine.worker.page_tables import DevicePageTables
 from leadout.engine.worker.pass_buffers import PassShape
 from leadout.engine.worker.stream import Stream
+from leadout.loader.quantization.base import FloatFormat
 from leadout.models.drafters.network import DraftNetwork, TargetEmbeddings
 from leadout.models.interface import Model
 
@@ -154,9 +155,17 @@ def _target_embedding_bytes(resolved: ResolvedConfig, network: type[DraftNetwork
         inventory = GpuInventory(target, TensorParallelGroup(), in_float8)
         TargetEmbeddings.load(inventory, target.config, network.uses_target_head)
         return inventory.bytes
-    if in_float8 and network.uses_target_head:
+    if in_float8 and network.uses_target_head and _has_float_head(target):
         return float8_bytes(target.config.vocab_size, target.config.hidden_size)
     return 0
+
+
+def _has_float_head(target: Checkpoint) -> bool:
+    """Whether a target's LM head is unquantized. Only then does a drafter make an FP8 copy of it."""
+    name = "model.embed_tokens.weight" if target.config.tie_word_embeddings else "lm_head.weight"
+    return not target.bits and isinstance(
+        target.quant_config.expected_format(name, target.dtype), FloatFormat
+    )
 
 
 def _runs_in_actor(resolved: ResolvedConfig) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, from_numpy
 
-from leadout.kernels.constants import PAGE_SIZE, QUANT_GROUP_SIZE
+from leadout.kernels.composite import CompositeMatrix
+from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu import (
     attention,
     dense_layer,
@@ -19,16 +21,18 @@ from leadout.kernels.cpu import (
     matmul,
     moe,
     norm,
-    quantization,
+    quantized_matmul,
     rope,
     sampling,
 )
 from leadout.kernels.cpu.activation import ACTIVATION_IDS, activate
 from leadout.kernels.cpu.allocator import STORAGE_DTYPES, SlabAllocator
+from leadout.kernels.cpu.integer_layout import pack_parts
 from leadout.kernels.cpu.linear import PackedWeight
 from leadout.kernels.cpu.step import CpuStepKernels
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
+from leadout.kernels.integer import IntegerWeight
 from leadout.kernels.interface import (
     Activation,
     AttentionParams,
@@ -44,19 +48,24 @@ from leadout.kernels.interface import (
     QuantizedMatrix,
     Routes,
     SamplingMetadata,
-    quantized_bytes,
 )
 from leadout.kernels.step import StepKernels
 from leadout.machine import usable_cores
 
-_PANELS_PER_CHUNK = 32  # a weight is widened to float32 this many panels at a time, to be quantized
 # Empty tensors stand in for None, which would make Numba compile the kernels once more.
 _NO_PAGES = KVPages(*torch.empty(2, 0, 0, 0, 0, dtype=STORAGE_DTYPES[torch.float16]))
 _NO_SINKS = torch.empty(0, dtype=torch.float32)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CpuIntegerMatrix(QuantizedMatrix):
+    """An integer weight as flat bytes, with the table of its parts that `integer_layout.py` describes."""
+
+    parts: np.ndarray
+
+
 class CpuKernels:
-    """Implements `Kernels`, `QuantizingKernels` and `FusingKernels` with Numba."""
+    """Implements `Kernels` and `FusingKernels` with Numba."""
 
     device = torch.device("cpu")
     capturable = False
@@ -78,18 +87,10 @@ class CpuKernels:
             scales = self._pack_panels(scales, PANEL_COLUMNS)
         return Matrix(data, weights.shape[1], scales)
 
-    def pack_quantized(self, weights: Tensor, bits: int) -> Matrix:
-        num_experts, outputs, inputs = weights.shape
-        num_panels = math.ceil(outputs / PANEL_COLUMNS)
-        num_groups = math.ceil(inputs / QUANT_GROUP_SIZE)
-        group_bytes = PANEL_COLUMNS * quantized_bytes(QUANT_GROUP_SIZE, bits)
-        panels = self._allocator.zeros((num_experts, num_panels, num_groups, group_bytes), torch.uint8)
-        for weight, expert_panels in zip(weights, panels, strict=True):
-            weight_chunks = weight.split(_PANELS_PER_CHUNK * PANEL_COLUMNS)
-            panel_chunks = expert_panels.split(_PANELS_PER_CHUNK)
-            for weight_chunk, panel_chunk in zip(weight_chunks, panel_chunks, strict=True):
-                quantization.quantize_weight(*_arrays(weight_chunk.float(), panel_chunk), bits)
-        return QuantizedMatrix(panels.flatten(0, 1), outputs, bits=bits, inputs=inputs)
+    def pack_integer(self, parts: Sequence[IntegerWeight]) -> Matrix:
+        data, table = pack_parts(parts, self._allocator)
+        outputs = sum(part.outputs for part in parts)
+        return CpuIntegerMatrix(data, outputs, inputs=parts[0].inputs, parts=table)
 
     def allocate_pages(self, num_pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVPages:
         padded_head_size = math.ceil(head_size / LANES) * LANES
@@ -104,11 +105,14 @@ class CpuKernels:
         return DeltaStates(*(self._allocator.zeros(size, torch.float32) for size in sizes))
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        if isinstance(table, QuantizedMatrix):
-            return from_numpy(quantization.embed(*_arrays(token_ids, table.data), table.bits, table.inputs))
+        if isinstance(table, CpuIntegerMatrix):
+            arrays = _arrays(token_ids, table.data)
+            return from_numpy(quantized_matmul.embed(*arrays, table.parts, table.inputs))
         return from_numpy(matmul.embed(token_ids.numpy(), table.data.numpy(), _array_or_none(table.scales)))
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        if isinstance(weight, CompositeMatrix):
+            return weight.linear(x, self.linear)
         padded = linear.multiply(x.numpy(), _single_segment(len(x)), _packed_weight(weight), self._threads)
         return from_numpy(np.ascontiguousarray(padded[:, : weight.outputs]))
 
@@ -132,6 +136,8 @@ class CpuKernels:
         return Routes(from_numpy(topk_ids), from_numpy(topk_weights), grouping)
 
     def linear_experts(self, x: Tensor, weights: Matrix, routes: Routes) -> Tensor:
+        if isinstance(weights, CompositeMatrix):
+            return weights.linear_experts(x, routes, self.linear_experts)
         sorted_routes, sorted_index_of_route, segments = _arrays(*routes.grouping)
         routes_per_row = len(sorted_routes) // len(x)
         sorted_x = x.numpy()[sorted_routes // routes_per_row]
@@ -237,8 +243,8 @@ def _single_segment(num_rows: int) -> np.ndarray:
 
 
 def _packed_weight(matrix: Matrix) -> PackedWeight:
-    if isinstance(matrix, QuantizedMatrix):
-        return matrix.data.numpy(), matrix.bits, matrix.outputs
+    if isinstance(matrix, CpuIntegerMatrix):
+        return matrix.data.numpy(), matrix.parts, matrix.outputs
     return matrix.data.numpy(), _array_or_none(matrix.scales), matrix.outputs
 
 

@@ -1,4 +1,4 @@
-"""Quantizes weights and activations to integers, in the layout that `quantized_tile.py` describes."""
+"""Quantizes float weights to 8 or 4 bits, and activations to the int8 that `quantized_tile.py` describes."""
 
 import math
 
@@ -9,8 +9,7 @@ from leadout.kernels.constants import QUANT_GROUP_SIZE
 from leadout.kernels.cpu.compiler import helper, kernel
 from leadout.kernels.cpu.formats import read
 from leadout.kernels.cpu.memory import Pointer, at, cast
-from leadout.kernels.cpu.quantized_tile import ACTIVATION_WORDS, CODE_WORDS
-from leadout.kernels.cpu.tile import PANEL_COLUMNS
+from leadout.kernels.cpu.quantized_tile import ACTIVATION_WORDS, HALF_SUM_WORDS, SCALE_WORD, SUM_WORD
 from leadout.kernels.cpu.vector import (
     LANES,
     Vector,
@@ -31,35 +30,29 @@ _INT4_INTERVALS = (14.6, 15.0, 15.4, 15.8, 16.3)
 
 
 @kernel
-def quantize_weight(weight: Array, panels: Array, bits: int) -> None:
-    """Quantize `weight`, float32 [outputs, inputs], into zeroed `panels`, uint8 [panels, groups, bytes]."""
+def quantize_weight(weight: Array, bits: int) -> tuple[Array, Array, Array]:
+    """Quantize `weight`, float32 [outputs, inputs], in groups of QUANT_GROUP_SIZE.
+
+    Returns the codes, uint8 [outputs, inputs], and then the scales and the values of code 0, which are both
+    bfloat16 as uint16 [outputs, groups].
+    """
     outputs, inputs = weight.shape
-    for panel in prange(len(panels)):
-        for column in range(min(PANEL_COLUMNS, outputs - panel * PANEL_COLUMNS)):
-            for group in range(panels.shape[1]):
-                first_input = group * QUANT_GROUP_SIZE
-                values = at(weight, (panel * PANEL_COLUMNS + column, first_input))
-                count = min(inputs - first_input, QUANT_GROUP_SIZE)
-                packed = at(panels, (panel, group))
-                codes = at(packed, 4 * column)
-                _quantize_group(values, count, bits, codes, _scale_address(packed, column, bits))
-
-
-@kernel
-def embed(token_ids: Array, panels: Array, bits: int, inputs: int) -> Array:
-    """Gather and dequantize rows of a quantized weight, as [tokens, inputs]."""
-    out = np.empty((len(token_ids), inputs), np.float32)
-    for row in prange(len(token_ids)):
-        panel, column = divmod(token_ids[row], PANEL_COLUMNS)
-        for k in range(inputs):
-            packed = at(panels, (panel, k // QUANT_GROUP_SIZE))
-            offset, shift = _code_location(k % QUANT_GROUP_SIZE, bits)
-            code = (packed[4 * column + offset] >> shift) & ((1 << bits) - 1)
-            scale_address = _scale_address(packed, column, bits)
-            scale = read(scale_address)
-            zero_point = -128 * scale if bits == 8 else read(at(scale_address, PANEL_COLUMNS))
-            out[row, k] = scale * code + zero_point
-    return out
+    num_groups = math.ceil(inputs / QUANT_GROUP_SIZE)
+    codes = np.empty((outputs, inputs), np.uint8)
+    scales = np.empty((outputs, num_groups), np.uint16)
+    zero_points = np.empty((outputs, num_groups), np.uint16)
+    for row in prange(outputs):
+        for group in range(num_groups):
+            first_input = group * QUANT_GROUP_SIZE
+            _quantize_group(
+                at(weight, (row, first_input)),
+                min(inputs - first_input, QUANT_GROUP_SIZE),
+                bits,
+                at(codes, (row, first_input)),
+                at(scales, (row, group)),
+                at(zero_points, (row, group)),
+            )
+    return codes, scales, zero_points
 
 
 @helper
@@ -79,30 +72,39 @@ def quantize_activations(x: Array) -> Array:
             words = at(out, (group, row))
             store_int8(words, front_codes)
             store_int8(at(words, LANES // 4), back_codes)
-            floats = cast(at(words, CODE_WORDS), np.float32)
-            floats[0] = scale
-            floats[1] = scale * reduce_sum(front_codes + back_codes)
+            floats = cast(words, np.float32)
+            floats[SCALE_WORD] = scale
+            front_sum = reduce_sum(front_codes)
+            back_sum = reduce_sum(back_codes)
+            floats[SUM_WORD] = scale * (front_sum + back_sum)
+            floats[HALF_SUM_WORDS] = scale * front_sum
+            floats[HALF_SUM_WORDS + 1] = scale * back_sum
     return out
 
 
 @helper
-def _quantize_group(values: Pointer, count: int, bits: int, codes: Pointer, scale_address: Pointer) -> None:
+def _quantize_group(
+    values: Pointer,
+    count: int,
+    bits: int,
+    codes: Pointer,
+    scale_address: Pointer,
+    zero_point_address: Pointer,
+) -> None:
     """Quantize one output's group of `count` weights, and store its codes, scale and zero point."""
     front, back = _load_group(values, count)
     if bits == 8:
         # The maximum ignores NaNs. Adding 0 times the sum keeps a broken weight from being hidden.
         exact_scale = _abs_max(front, back) / 126.5 + 0 * reduce_sum(front + back)
         scale = _store_bfloat16(scale_address, exact_scale)
-        zero_point = -128 * scale
+        zero_point = _store_bfloat16(zero_point_address, -128 * scale)
     else:
         exact_scale, exact_zero_point = _fit_int4(front, back)
         scale = _store_bfloat16(scale_address, exact_scale)
-        zero_point = _store_bfloat16(at(scale_address, PANEL_COLUMNS), exact_zero_point)
+        zero_point = _store_bfloat16(zero_point_address, exact_zero_point)
     for k in range(count):
         code = round((values[k] - zero_point) / max(scale, _TINY))
-        code = min(max(code, 0), (1 << bits) - 1)
-        offset, shift = _code_location(k, bits)
-        codes[offset] |= code << shift
+        codes[k] = min(max(code, 0), (1 << bits) - 1)
 
 
 @helper
@@ -148,21 +150,6 @@ def _store_bfloat16(address: Pointer, value: float) -> float:
     """Store the nearest bfloat16 to `value`, and return what was stored."""
     address[0] = (np.float32(value).view(np.uint32) + 0x8000) >> 16
     return read(address)
-
-
-@helper
-def _scale_address(packed_group: Pointer, column: int, bits: int) -> Pointer:
-    """Return a pointer to a column's bfloat16 scale. Its zero point is PANEL_COLUMNS elements further on."""
-    code_bytes = PANEL_COLUMNS * QUANT_GROUP_SIZE * bits // 8
-    return at(cast(at(packed_group, code_bytes), np.uint16), column)
-
-
-@helper
-def _code_location(k: int, bits: int) -> tuple[int, int]:
-    """Locate the code of a group's input `k`: its byte's offset from the column's first, and its shift."""
-    nibble, byte = divmod(k, QUANT_GROUP_SIZE * bits // 8)
-    word, byte_in_word = divmod(byte, 4)
-    return word * 4 * PANEL_COLUMNS + byte_in_word, 4 * nibble
 
 
 @helper

@@ -1,6 +1,6 @@
-"""Matmuls with 8-bit or 4-bit weights, packed as [panels, quantization groups, bytes].
+"""Matmuls with integer weights, and lookups in them.
 
-`quantized_tile.py` describes the bytes of a group, and `matmul.py` describes panels and segments.
+`integer_layout.py` describes a weight's bytes and its table of parts, and `matmul.py` describes segments.
 """
 
 import numpy as np
@@ -8,39 +8,49 @@ from numba import prange
 
 from leadout.kernels.constants import QUANT_GROUP_SIZE
 from leadout.kernels.cpu.compiler import helper, kernel
+from leadout.kernels.cpu.formats import read
+from leadout.kernels.cpu.integer_layout import BFLOAT16_SCALES, FLOAT16_SCALES, MIDPOINT, ZERO_CODE
 from leadout.kernels.cpu.matmul import advance_panel, panels_per_task
-from leadout.kernels.cpu.memory import at
+from leadout.kernels.cpu.memory import Pointer, at, cast
 from leadout.kernels.cpu.quantization import quantize_activations
-from leadout.kernels.cpu.quantized_tile import int4_tile, int8_tile
+from leadout.kernels.cpu.quantized_tile import ACTIVATION_WORDS, multiply_panel
 from leadout.kernels.cpu.tasks import cdiv, claim_task
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 
 Array = np.ndarray
+Part = np.void  # a row of a weight's table
 _ROWS_PER_TASK = 64  # so that their sums stay in the L1 cache
 
 
 @kernel
-def multiply(x: Array, segments: Array, panels: Array, bits: int, outputs: int, threads: int) -> Array:
-    """Quantize `x` to int8, and compute x @ weight.T for each segment.
-
-    [rows, inputs] -> [rows, outputs padded to whole panels].
-    """
+def multiply(x: Array, segments: Array, data: Array, parts: Array, outputs: int, threads: int) -> Array:
+    """Quantize `x` to int8, and compute x @ weight.T for each segment: [rows, inputs] -> [rows, outputs]."""
     activations = quantize_activations(x)
-    counter = np.zeros(1, np.int64)
-    out = np.empty((len(x), cdiv(outputs, PANEL_COLUMNS) * PANEL_COLUMNS), np.float32)
+    counters = np.zeros((len(parts), 1), np.int64)
+    out = np.empty((len(x), outputs), np.float32)
     for _ in prange(threads):
-        _run_tasks(counter, threads, segments, activations, panels, bits, out)
+        for index in range(len(parts)):
+            _run_tasks(counters[index], threads, segments, activations, data, parts[index], out)
+    return out
+
+
+@kernel
+def embed(token_ids: Array, data: Array, parts: Array, inputs: int) -> Array:
+    """Gather and dequantize rows of a dense weight that has a single part, as [tokens, inputs]."""
+    out = np.empty((len(token_ids), inputs), np.float32)
+    for row in prange(len(token_ids)):
+        _dequantize_row(data, parts[0], token_ids[row], inputs, at(out, row))
     return out
 
 
 @helper
 def _run_tasks(
-    counter: Array, threads: int, segments: Array, activations: Array, panels: Array, bits: int, out: Array
+    counter: Array, threads: int, segments: Array, activations: Array, data: Array, part: Part, out: Array
 ) -> None:
-    """Run one thread's share of a matmul. A task is a band of a segment's rows times a few of its panels."""
+    """Run one thread's share of a part. A task is a band of a segment's rows times a few of its panels."""
     sums = np.empty((_ROWS_PER_TASK, PANEL_COLUMNS), np.float32)
     inputs = len(activations) * QUANT_GROUP_SIZE
-    panels_per_expert = out.shape[1] // PANEL_COLUMNS
+    panels_per_expert = cdiv(part["outputs"], PANEL_COLUMNS)
     task_panels = panels_per_task(panels_per_expert * len(segments), inputs, threads)
     tasks_per_band = cdiv(panels_per_expert, task_panels)
 
@@ -63,16 +73,18 @@ def _run_tasks(
                     activations,
                     band_start,
                     band_end - band_start,
-                    panels,
+                    data,
+                    part,
                     expert_offset + panel,
                     expert_offset + next_panel,
-                    bits,
                     sums,
                 )
+                first_output = panel * PANEL_COLUMNS
+                num_columns = min(PANEL_COLUMNS, part["outputs"] - first_output)
                 for row in range(band_start, band_end):
                     source = at(sums, row - band_start)
-                    destination = at(out, (row, panel * PANEL_COLUMNS))
-                    for column in range(PANEL_COLUMNS):
+                    destination = at(out, (row, part["first_output"] + first_output))
+                    for column in range(num_columns):
                         destination[column] = source[column]
         segment_first_task += tasks_per_band * num_bands
 
@@ -82,23 +94,82 @@ def _multiply_panel(
     activations: Array,
     first_row: int,
     num_rows: int,
-    panels: Array,
+    data: Array,
+    part: Part,
     panel: int,
     next_panel: int,
-    bits: int,
     sums: Array,
 ) -> None:
     """Multiply some rows by one panel into `sums`, [rows, PANEL_COLUMNS], and prefetch the next panel."""
-    _, num_groups, group_bytes = panels.shape
     flat_sums = at(sums, 0)
     for i in range(num_rows * PANEL_COLUMNS):
         flat_sums[i] = 0
-    half_panel_bytes = num_groups * group_bytes // 2
-    for group in range(num_groups):
-        group_activations = at(activations, (group, first_row))
-        weights = at(panels, (panel, group))
-        prefetch = at(at(panels, next_panel), group * group_bytes // 2)
-        if bits == 8:
-            int8_tile(num_rows, group_activations, weights, flat_sums, prefetch, half_panel_bytes)
-        else:
-            int4_tile(num_rows, group_activations, weights, flat_sums, prefetch, half_panel_bytes)
+    multiply_panel(
+        num_rows,
+        len(activations),
+        at(activations, (0, first_row)),
+        activations.shape[1] * ACTIVATION_WORDS,
+        part,
+        _panel_address(data, part, panel),
+        _panel_address(data, part, next_panel),
+        flat_sums,
+    )
+
+
+@helper
+def _dequantize_row(data: Array, part: Part, row: int, inputs: int, out: Pointer) -> None:
+    """Write the weights of one output to `out`, [inputs]."""
+    panel = _panel_address(data, part, row // PANEL_COLUMNS)
+    column = row % PANEL_COLUMNS
+    bits = part["bits"]
+    low_bits = 8 if bits == 8 else 4
+    run_length = part["subgroup_size"] or QUANT_GROUP_SIZE
+    for first in range(0, inputs, run_length):
+        scale, offset = _scale_and_offset(panel, part, column, first)
+        for k in range(first, min(first + run_length, inputs)):
+            code = _unpack_bits(at(panel, part["codes"]), column, k, low_bits)
+            if bits > low_bits:
+                code |= _unpack_bits(at(panel, part["high_bits"]), column, k, bits - low_bits) << low_bits
+            out[k] = scale * code + offset
+
+
+@helper
+def _scale_and_offset(panel: Pointer, part: Part, column: int, k: int) -> tuple[float, float]:
+    """Return what the code of a column's input `k` is multiplied by, and what is then added."""
+    group = k // (QUANT_GROUP_SIZE * part["blocks_per_group"]) * PANEL_COLUMNS + column
+    subgroup = k // (part["subgroup_size"] or QUANT_GROUP_SIZE) * PANEL_COLUMNS + column
+    scale = _read_scale(at(panel, part["scales"]), group, part["scale_dtype"])
+    if part["subgroup_size"]:
+        scale *= np.int8(panel[part["subscales"] + subgroup])
+    if part["zero_point"] == MIDPOINT:
+        return scale, -scale * (1 << (part["bits"] - 1))
+    if part["zero_point"] == ZERO_CODE:
+        return scale, -scale * panel[part["zero_points"] + group]
+    offset = _read_scale(at(panel, part["zero_points"]), group, part["scale_dtype"])
+    if part["subgroup_size"]:
+        offset *= np.int8(panel[part["sub_zero_points"] + subgroup])
+    return scale, offset
+
+
+@helper
+def _read_scale(field: Pointer, index: int, scale_dtype: int) -> float:
+    if scale_dtype == BFLOAT16_SCALES:
+        return read(at(cast(field, np.uint16), index))
+    if scale_dtype == FLOAT16_SCALES:
+        return read(at(cast(field, np.int16), index))
+    return cast(field, np.float32)[index]
+
+
+@helper
+def _unpack_bits(field: Pointer, column: int, k: int, width: int) -> int:
+    """Return a column's value for input `k`, from a field that `pack_bits` packed to `width` bits."""
+    block, word_in_block = divmod(k // 4, QUANT_GROUP_SIZE // 4)
+    word = block * width + (word_in_block & (width - 1))
+    shift = word_in_block & -width
+    byte = int(field[4 * (word * PANEL_COLUMNS + column) + k % 4])
+    return (byte >> shift) & ((1 << width) - 1)
+
+
+@helper
+def _panel_address(data: Array, part: Part, panel: int) -> Pointer:
+    return at(data, part["first_byte"] + panel * part["panel_bytes"])

@@ -1,19 +1,13 @@
-"""The micro-kernel of integer matmuls: rows of int8 activations times one quantization group of a panel.
+"""The micro-kernel of integer matmuls: rows of int8 activations times one panel of `integer_layout.py`.
 
-A weight is `scale * code + zero_point`, with a scale and a zero point for every QUANT_GROUP_SIZE inputs of
-an output. The zero point is a float: the value of code 0.
+A weight is `scale * code + offset`, so a run of inputs that share those two adds
+`scale * sum(code * activation) + offset * sum(activation)` to an output. Integer sums are exact, and the runs
+are added in order, so the matmuls are batch-invariant.
 
-A group of a panel is stored as its codes, then its scales, then its zero points, those two in bfloat16.
-A 32-bit word of codes holds four inputs of one output. With 4 bits, the high nibbles hold the group's
-second half. With 8 bits, the zero point is always -128 * scale, and is not stored.
-
-A group of a token's activations is ACTIVATION_WORDS words: its signed codes, then as floats its scale and
-the sum of its values. Integer sums are exact, and groups are added in order, so the matmuls are
-batch-invariant.
+A block of a token's activations is ACTIVATION_WORDS words: its signed codes, and then as floats its scale,
+the sum of its values, and the sums of their first and second halves.
 """
 
-from collections.abc import Sequence
-from functools import reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -25,179 +19,253 @@ from leadout.kernels.constants import QUANT_GROUP_SIZE
 from leadout.kernels.cpu.codegen import (
     F32,
     I8,
-    I16,
-    I32,
     I64,
     constant,
     emit_call,
     emit_load,
     emit_multiply_add,
-    emit_permute,
     emit_prefetch,
     emit_splat,
     emit_store,
 )
-from leadout.kernels.cpu.compiler import CPU_FEATURES
-from leadout.kernels.cpu.formats import BFLOAT16, emit_read
+from leadout.kernels.cpu.formats import BFLOAT16, FLOAT16, emit_read
+from leadout.kernels.cpu.integer_dot import LANES, WORDS, emit_dot, takes_signed_codes
+from leadout.kernels.cpu.integer_layout import (
+    BFLOAT16_SCALES,
+    FLOAT16_SCALES,
+    FLOAT32_SCALES,
+    MIDPOINT,
+    PART,
+    ZERO_CODE,
+    ZERO_VALUE,
+)
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 
 CODE_WORDS = QUANT_GROUP_SIZE // 4
-ACTIVATION_WORDS = CODE_WORDS + 2
+SCALE_WORD = CODE_WORDS
+SUM_WORD = CODE_WORDS + 1
+HALF_SUM_WORDS = CODE_WORDS + 2
+ACTIVATION_WORDS = CODE_WORDS + 4
 
-_LANES = PANEL_COLUMNS // 2  # 32-bit lanes in one register
-_FLOATS = ir.VectorType(F32, _LANES)
-_WORDS = ir.VectorType(I32, _LANES)
-_HALVES = ir.VectorType(I16, 2 * _LANES)
-_BYTES = ir.VectorType(I8, 4 * _LANES)
+_FLOATS = ir.VectorType(F32, LANES)
 _CACHE_LINE = 64
-_HAS_VNNI = "avx512vnni" in CPU_FEATURES
-_HAS_AVX2 = "avx2" in CPU_FEATURES and _LANES == 8
+_HALF_PANELS = (0, LANES)  # the first column of each register
+# Each kind of code gets a loop of its own: (bits, subgroup size).
+_CODE_KINDS = ((8, 0), (4, 0), (5, 0), (4, 32), (5, 32), (6, 16))
+_SCALE_TYPES = {BFLOAT16_SCALES: BFLOAT16, FLOAT16_SCALES: FLOAT16, FLOAT32_SCALES: types.float32}
 
-_CodePairs = Sequence[tuple[ir.Value, ir.Value]]  # (weight codes, activation codes), four to a lane
+
+class _Operands(NamedTuple):
+    """The arguments of `multiply_panel`, as LLVM values."""
+
+    num_rows: ir.Value
+    num_blocks: ir.Value
+    activations: ir.Value
+    block_stride: ir.Value
+    part: dict[str, ir.Value]
+    panel: ir.Value
+    next_panel: ir.Value
+    sums: ir.Value
 
 
-class _WeightGroup(NamedTuple):
-    """One quantization group of half a panel, in registers, with a lane for each column."""
+class _Run(NamedTuple):
+    """Inputs of one block that share a scale and an offset, in registers, for half a panel's columns."""
 
-    codes: list[ir.Value]  # CODE_WORDS vectors, with one byte for each code
+    codes: dict[int, ir.Value]  # with a byte for each code, by the word of activations that they multiply
     scales: ir.Value
-    zero_points: ir.Value
+    offsets: ir.Value
+    sum_word: int  # the word with the sum of those activations
 
 
-def _make_tile(bits: int) -> Any:
-    """Build the intrinsic tile(rows, activations, weights, sums, prefetch, stream_gap).
+@intrinsic
+def multiply_panel(
+    _: Any,
+    num_rows: Any,
+    num_blocks: Any,
+    activations: Any,
+    block_stride: Any,
+    part: Any,
+    panel: Any,
+    next_panel: Any,
+    sums: Any,
+) -> Any:
+    """Add the products of some rows with one panel to `sums`, [rows, PANEL_COLUMNS], and prefetch another.
 
-    It adds one group's products to `sums`, [rows, PANEL_COLUMNS]. Meanwhile it fetches half a group from
-    `prefetch`, and half from `stream_gap` bytes beyond that.
+    `activations` points into [blocks, rows, ACTIVATION_WORDS], whose blocks are `block_stride` words apart.
+    `part` is the panel's row of its weight's table.
     """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        rows, activations, weights, sums, prefetch, stream_gap = args
-        for offset in range(0, _code_bytes(bits) // 2 + 2 * PANEL_COLUMNS, _CACHE_LINE):
-            for stream in prefetch, builder.gep(prefetch, [stream_gap]):
-                emit_prefetch(builder, builder.gep(stream, [I64(offset)]))
-        groups = {column: _emit_load_group(builder, weights, column, bits) for column in (0, _LANES)}
+        columns = builder.bitcast(args[4], I64.as_pointer())
+        part = {
+            name: builder.load(builder.gep(columns, [I64(index)]))
+            for index, name in enumerate(PART.names or ())
+        }
+        operands = _Operands(*args)._replace(part=part)
+        for bits, subgroup_size in _CODE_KINDS:
+            has_bits = _emit_equals(builder, part["bits"], bits)
+            has_subgroups = _emit_equals(builder, part["subgroup_size"], subgroup_size)
+            with builder.if_then(builder.and_(has_bits, has_subgroups)):
+                _emit_panel(builder, operands, bits, subgroup_size)
 
-        with cgutils.for_range(builder, rows) as loop:
-            token = builder.gep(activations, [builder.mul(loop.index, I64(ACTIVATION_WORDS))])
-            words = [builder.load(builder.gep(token, [I64(k)])) for k in range(ACTIVATION_WORDS)]
-            *codes, scale_bits, sum_bits = [emit_splat(builder, word, _LANES) for word in words]
-            activation_scale = builder.bitcast(scale_bits, _FLOATS)
-            activation_sum = builder.bitcast(sum_bits, _FLOATS)
-            for column, group in groups.items():
-                dot = _emit_dot(builder, list(zip(group.codes, codes, strict=True)), bits)
-                index = builder.add(builder.mul(loop.index, I64(PANEL_COLUMNS)), I64(column))
-                address = builder.gep(sums, [index])
-                total = emit_load(builder, address, _FLOATS)
-                total = emit_multiply_add(builder, activation_sum, group.zero_points, total)
+    size = types.int64
+    return types.void(size, size, activations, size, part, panel, next_panel, sums), generate
+
+
+def _emit_panel(builder: ir.IRBuilder, operands: _Operands, bits: int, subgroup_size: int) -> None:
+    """Emit the loops over a panel's groups, their blocks and the rows, for one kind of code."""
+    blocks_per_group = operands.part["blocks_per_group"]
+    # The next panel is fetched as two streams, which memory serves faster than one.
+    stream_bytes = builder.udiv(operands.part["panel_bytes"], I64(2))
+    stream_step = builder.udiv(stream_bytes, operands.num_blocks)
+    most_stream_step = PANEL_COLUMNS * (QUANT_GROUP_SIZE * bits // 8 + 4) // 2
+
+    with cgutils.for_range_slice(builder, I64(0), operands.num_blocks, blocks_per_group) as (first, group):
+        parameters = [_emit_load_parameters(builder, operands, group, half, bits) for half in _HALF_PANELS]
+        end = emit_call(
+            builder, "llvm.smin.i64", I64, builder.add(first, blocks_per_group), operands.num_blocks
+        )
+        with cgutils.for_range(builder, end, first) as loop:
+            block = loop.index
+            stream = builder.gep(operands.next_panel, [builder.mul(block, stream_step)])
+            for offset in range(0, most_stream_step, _CACHE_LINE):
+                line = builder.gep(stream, [I64(offset)])
+                emit_prefetch(builder, line)
+                emit_prefetch(builder, builder.gep(line, [stream_bytes]))
+            runs = {
+                half: _emit_load_runs(builder, operands, block, half, bits, subgroup_size, *half_parameters)
+                for half, half_parameters in zip(_HALF_PANELS, parameters, strict=True)
+            }
+            _emit_rows(builder, operands, block, runs, bits)
+
+
+def _emit_rows(
+    builder: ir.IRBuilder, operands: _Operands, block: ir.Value, runs: dict[int, list[_Run]], bits: int
+) -> None:
+    """Emit the loop that adds one block's products to every row's sums."""
+    block_activations = builder.gep(operands.activations, [builder.mul(block, operands.block_stride)])
+    with cgutils.for_range(builder, operands.num_rows) as loop:
+        token = builder.gep(block_activations, [builder.mul(loop.index, I64(ACTIVATION_WORDS))])
+        words = [
+            emit_splat(builder, builder.load(builder.gep(token, [I64(word)])), LANES)
+            for word in range(ACTIVATION_WORDS)
+        ]
+        activation_scale = builder.bitcast(words[SCALE_WORD], _FLOATS)
+        for half, half_runs in runs.items():
+            index = builder.add(builder.mul(loop.index, I64(PANEL_COLUMNS)), I64(half))
+            address = builder.gep(operands.sums, [index])
+            total = emit_load(builder, address, _FLOATS)
+            for run in half_runs:
+                dot = emit_dot(builder, [(codes, words[word]) for word, codes in run.codes.items()], bits)
+                activation_sum = builder.bitcast(words[run.sum_word], _FLOATS)
+                total = emit_multiply_add(builder, activation_sum, run.offsets, total)
                 scaled_dot = builder.fmul(builder.sitofp(dot, _FLOATS), activation_scale)
-                total = emit_multiply_add(builder, scaled_dot, group.scales, total)
-                emit_store(builder, address, total)
-
-    @intrinsic
-    def tile(
-        _: Any, rows: Any, activations: Any, weights: Any, sums: Any, prefetch: Any, stream_gap: Any
-    ) -> Any:
-        return types.void(types.int64, activations, weights, sums, prefetch, types.int64), generate
-
-    return tile
+                total = emit_multiply_add(builder, scaled_dot, run.scales, total)
+            emit_store(builder, address, total)
 
 
-def _code_bytes(bits: int) -> int:
-    """Return the bytes of codes in one group of a panel, after which its scales begin."""
-    return PANEL_COLUMNS * QUANT_GROUP_SIZE * bits // 8
+def _emit_load_parameters(
+    builder: ir.IRBuilder, operands: _Operands, group: ir.Value, half: int, bits: int
+) -> tuple[ir.Value, ir.Value]:
+    """Load the scales and the offsets of one group of half a panel, as float32."""
+    part = operands.part
+    scales = cgutils.alloca_once_value(builder, _FLOATS(None))
+    offsets = cgutils.alloca_once_value(builder, _FLOATS(None))
+    for scale_dtype, stored_type in _SCALE_TYPES.items():
+        itemsize = stored_type.bitwidth // 8
+        with builder.if_then(_emit_equals(builder, part["scale_dtype"], scale_dtype)):
+            address = _emit_address(builder, operands, "scales", group, half, itemsize)
+            builder.store(emit_read(builder, address, stored_type, LANES), scales)
+            with builder.if_then(_emit_equals(builder, part["zero_point"], ZERO_VALUE)):
+                address = _emit_address(builder, operands, "zero_points", group, half, itemsize)
+                builder.store(emit_read(builder, address, stored_type, LANES), offsets)
+
+    with builder.if_then(_emit_equals(builder, part["zero_point"], MIDPOINT)):
+        builder.store(builder.fmul(builder.load(scales), constant(_FLOATS, -(2.0 ** (bits - 1)))), offsets)
+    with builder.if_then(_emit_equals(builder, part["zero_point"], ZERO_CODE)):
+        address = _emit_address(builder, operands, "zero_points", group, half, 1)
+        zero_codes = builder.uitofp(emit_load(builder, address, ir.VectorType(I8, LANES)), _FLOATS)
+        builder.store(builder.fmul(builder.load(scales), builder.fneg(zero_codes)), offsets)
+
+    if takes_signed_codes(bits):
+        shifted = emit_multiply_add(
+            builder, builder.load(scales), constant(_FLOATS, 128.0), builder.load(offsets)
+        )
+        builder.store(shifted, offsets)
+    return builder.load(scales), builder.load(offsets)
 
 
-def _emit_load_group(builder: ir.IRBuilder, group: ir.Value, column: int, bits: int) -> _WeightGroup:
-    """Load the half of a panel's group that begins at `column`."""
+def _emit_load_runs(
+    builder: ir.IRBuilder,
+    operands: _Operands,
+    block: ir.Value,
+    half: int,
+    bits: int,
+    subgroup_size: int,
+    scales: ir.Value,
+    offsets: ir.Value,
+) -> list[_Run]:
+    """Load one block of half a panel, given its group's scales and offsets."""
+    codes = _emit_load_codes(builder, operands, block, half, bits)
+    if not subgroup_size:
+        return [_Run(dict(enumerate(codes)), scales, offsets, SUM_WORD)]
 
-    def address(byte_offset: int) -> ir.Value:
-        return builder.gep(group, [I64(byte_offset)])
+    def load_multipliers(field: str, subgroup: ir.Value) -> ir.Value:
+        address = _emit_address(builder, operands, field, subgroup, half, 1)
+        return builder.sitofp(emit_load(builder, address, ir.VectorType(I8, LANES)), _FLOATS)
 
-    stored_words = CODE_WORDS * bits // 8
-    words = [
-        emit_load(builder, address(4 * (k * PANEL_COLUMNS + column)), _WORDS) for k in range(stored_words)
+    if subgroup_size == QUANT_GROUP_SIZE:  # Q4_K and Q5_K, whose zero points have multipliers of their own
+        scales = builder.fmul(scales, load_multipliers("subscales", block))
+        offsets = builder.fmul(offsets, load_multipliers("sub_zero_points", block))
+        return [_Run(dict(enumerate(codes)), scales, offsets, SUM_WORD)]
+
+    runs = []  # Q6_K, whose offsets follow its scales
+    for index in range(2):
+        subscales = load_multipliers("subscales", builder.add(builder.mul(block, I64(2)), I64(index)))
+        words = range(index * CODE_WORDS // 2, (index + 1) * CODE_WORDS // 2)
+        run_codes = {word: codes[word] for word in words}
+        run_scales = builder.fmul(scales, subscales)
+        runs.append(_Run(run_codes, run_scales, builder.fmul(offsets, subscales), HALF_SUM_WORDS + index))
+    return runs
+
+
+def _emit_load_codes(
+    builder: ir.IRBuilder, operands: _Operands, block: ir.Value, half: int, bits: int
+) -> list[ir.Value]:
+    """Load one block's codes for half a panel, as CODE_WORDS vectors with a byte for each code."""
+
+    def unpack(field: str, width: int) -> list[ir.Value]:
+        """Undo `pack_bits`, for values of `width` bits, of which a block takes `width` words."""
+        stored = []
+        for word in range(width):
+            element = builder.add(builder.mul(block, I64(width)), I64(word))
+            stored.append(
+                emit_load(builder, _emit_address(builder, operands, field, element, half, 4), WORDS)
+            )
+        mask = constant(WORDS, (2**width - 1) * 0x01010101)
+        return [
+            builder.and_(builder.lshr(words, constant(WORDS, shift)), mask)
+            for shift in range(0, 8, width)
+            for words in stored
+        ]
+
+    if takes_signed_codes(bits):
+        return [builder.xor(codes, constant(WORDS, 0x80808080)) for codes in unpack("codes", 8)]
+    if bits in (4, 8):
+        return unpack("codes", bits)
+    return [
+        builder.or_(low, builder.shl(high, constant(WORDS, 4)))
+        for low, high in zip(unpack("codes", 4), unpack("high_bits", bits - 4), strict=True)
     ]
-    scales = emit_read(builder, address(_code_bytes(bits) + 2 * column), BFLOAT16, _LANES)
-    if bits == 8 and _HAS_AVX2:
-        # The AVX2 dot product takes signed codes, which need no zero point.
-        signed_codes = [builder.xor(word, constant(_WORDS, 0x80808080)) for word in words]
-        return _WeightGroup(signed_codes, scales, _FLOATS(None))
-    if bits == 8:
-        return _WeightGroup(words, scales, builder.fmul(scales, constant(_FLOATS, -128.0)))
-
-    high_nibbles = [builder.lshr(word, constant(_WORDS, 4)) for word in words]
-    zero_points_offset = _code_bytes(bits) + 2 * (PANEL_COLUMNS + column)
-    zero_points = emit_read(builder, address(zero_points_offset), BFLOAT16, _LANES)
-    codes = [builder.and_(word, constant(_WORDS, 0x0F0F0F0F)) for word in words + high_nibbles]
-    return _WeightGroup(codes, scales, zero_points)
 
 
-def _emit_dot(builder: ir.IRBuilder, pairs: _CodePairs, bits: int) -> ir.Value:
-    """Compute each lane's int32 dot product of weight codes with activation codes."""
-    if _HAS_VNNI:
-        total = _WORDS(None)
-        for weights, activations in pairs:
-            total = emit_call(builder, "llvm.x86.avx512.vpdpbusd.512", _WORDS, total, weights, activations)
-        return total
-    if _HAS_AVX2:
-        return _emit_avx2_dot(builder, pairs, bits)
-    return _emit_portable_dot(builder, pairs)
+def _emit_address(
+    builder: ir.IRBuilder, operands: _Operands, field: str, element: ir.Value, column: int, itemsize: int
+) -> ir.Value:
+    """Compute the address of one column's element in a field of the panel."""
+    index = builder.add(builder.mul(element, I64(PANEL_COLUMNS)), I64(column))
+    return builder.gep(operands.panel, [builder.add(operands.part[field], builder.mul(index, I64(itemsize)))])
 
 
-def _emit_avx2_dot(builder: ir.IRBuilder, pairs: _CodePairs, bits: int) -> ir.Value:
-    """Compute the dot product with vpmaddubsw, which multiplies unsigned bytes by signed ones.
-
-    It adds neighbouring products in 16 bits. With 4-bit weights a whole group's sum fits in that. With 8-bit
-    weights a pair fits only if both factors are signed, so the activations' signs move to the weights.
-    """
-
-    def multiply_pairs(unsigned: ir.Value, signed: ir.Value) -> ir.Value:
-        return emit_call(builder, "llvm.x86.avx2.pmadd.ub.sw", _HALVES, unsigned, signed)
-
-    def widen(pair_sums: ir.Value) -> ir.Value:
-        return emit_call(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, pair_sums, constant(_HALVES, 1))
-
-    def times_sign_of(values: ir.Value, signs: ir.Value) -> ir.Value:
-        return emit_call(builder, "llvm.x86.avx2.psign.b", _BYTES, values, signs)
-
-    total = None
-    for weight_words, activation_words in pairs:
-        weights = builder.bitcast(weight_words, _BYTES)
-        activations = builder.bitcast(activation_words, _BYTES)
-        if bits == 4:
-            term = multiply_pairs(weights, activations)
-        else:
-            magnitudes = times_sign_of(activations, activations)
-            term = widen(multiply_pairs(magnitudes, times_sign_of(weights, activations)))
-        total = term if total is None else builder.add(total, term)
-    return widen(total) if bits == 4 else total
-
-
-def _emit_portable_dot(builder: ir.IRBuilder, pairs: _CodePairs) -> ir.Value:
-    """Compute the dot product on any CPU, by widening the even and the odd bytes to 16 bits."""
-    eight = constant(_HALVES, 8)
-    terms = []
-    for weight_words, activation_words in pairs:
-        weights = builder.bitcast(weight_words, _HALVES)
-        activations = builder.bitcast(activation_words, _HALVES)
-        even_weights = builder.and_(weights, constant(_HALVES, 0xFF))
-        even_activations = builder.ashr(builder.shl(activations, eight), eight)
-        terms.append(_emit_pair_sums(builder, even_weights, even_activations))
-        odd_weights = builder.lshr(weights, eight)
-        odd_activations = builder.ashr(activations, eight)
-        terms.append(_emit_pair_sums(builder, odd_weights, odd_activations))
-    return reduce(builder.add, terms)
-
-
-def _emit_pair_sums(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
-    """Multiply int16 lanes, and add neighbouring products in int32. LLVM makes one instruction of this."""
-    wide = ir.VectorType(I32, _HALVES.count)
-    products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
-    even = emit_permute(builder, products, range(0, wide.count, 2))
-    odd = emit_permute(builder, products, range(1, wide.count, 2))
-    return builder.add(even, odd)
-
-
-int8_tile = _make_tile(8)
-int4_tile = _make_tile(4)
+def _emit_equals(builder: ir.IRBuilder, value: ir.Value, number: int) -> ir.Value:
+    return builder.icmp_signed("==", value, I64(number))

@@ -7,12 +7,14 @@ import torch
 import triton
 from torch import Tensor
 
+from leadout.kernels.composite import CompositeMatrix, MatrixPart, stack_parts
 from leadout.kernels.constants import PAGE_SIZE, SCALE_BLOCK
 from leadout.kernels.fused_ops import HeadNorm, UnfusedOps
 from leadout.kernels.gpu import (
     attention,
     cublas,
     gated_delta,
+    integer,
     matmul,
     moe,
     quantization,
@@ -27,6 +29,7 @@ from leadout.kernels.gpu.norm import add_norm, gated_norm, norm_heads
 from leadout.kernels.gpu.quantization import ActivationBuffers
 from leadout.kernels.gpu.step import GpuStepKernels
 from leadout.kernels.gpu.tiles import MatmulShape, TileTable
+from leadout.kernels.integer import IntegerWeight
 from leadout.kernels.interface import (
     Activation,
     AttentionParams,
@@ -39,6 +42,7 @@ from leadout.kernels.interface import (
     MatmulInput,
     Matrix,
     QuantizedActivations,
+    QuantizedMatrix,
     Routes,
     SamplingMetadata,
 )
@@ -76,6 +80,9 @@ class GpuKernels:
     def pack_experts(self, weights: Tensor, scales: Tensor | None = None) -> Matrix:
         return self.pack(weights, scales)
 
+    def pack_integer(self, parts: Sequence[IntegerWeight]) -> Matrix:
+        return stack_parts([MatrixPart(integer.upload(self._gpu, part)) for part in parts])
+
     def quantize_float8(self, weight: Matrix) -> Matrix:
         return quantization.quantize_weight(self._gpu, weight)
 
@@ -93,9 +100,13 @@ class GpuKernels:
         return DeltaStates.zeros(shape, num_slots, num_snapshots, max_draft_tokens, self.device)
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        if isinstance(table, integer.GpuIntegerMatrix):
+            return integer.embed(self._gpu, token_ids, table)
         return embed(self._gpu, token_ids, table)
 
     def linear(self, x: MatmulInput, weight: Matrix) -> Tensor:
+        if isinstance(weight, CompositeMatrix):
+            return weight.linear(_unquantized(x), self.linear)
         x, x_scales = self._matmul_operand(x, weight)
         if not self._batch_invariant and cublas.is_preferred(self._gpu, weight, len(x)):
             return cublas.multiply(x, x_scales, weight)
@@ -131,6 +142,8 @@ class GpuKernels:
         return moe.route(self._gpu, _with_contiguous_rows(logits), top_k, renormalize)
 
     def linear_experts(self, x: MatmulInput, weights: Matrix, routes: Routes) -> Tensor:
+        if isinstance(weights, CompositeMatrix):
+            return weights.linear_experts(_unquantized(x), routes, self.linear_experts)
         x, x_scales = self._matmul_operand(x, weights)
         return moe.multiply(self._gpu, x, x_scales, weights, routes)
 
@@ -213,6 +226,8 @@ class GpuKernels:
 
     def _activation_dtype(self, weight: Matrix) -> torch.dtype:
         """Return the dtype that `weight` multiplies: its own, or the model's if a kernel dequantizes it."""
+        if isinstance(weight, QuantizedMatrix):
+            return self._dtype
         if weight.scales is None or quantization.takes_float8(weight):
             return weight.data.dtype
         return self._dtype
@@ -223,10 +238,14 @@ class GpuKernels:
             if not isinstance(x, QuantizedActivations):
                 x = quantization.quantize_activations(self._gpu, x.contiguous(), weight, self._dtype)
             return x.data, x.scales
-        if isinstance(x, QuantizedActivations):
-            assert x.unquantized is not None, "this weight was not among the activations' consumers"
-            x = x.unquantized
-        return x.to(self._activation_dtype(weight)).contiguous(), None
+        return _unquantized(x).to(self._activation_dtype(weight)).contiguous(), None
+
+
+def _unquantized(x: MatmulInput) -> Tensor:
+    if isinstance(x, QuantizedActivations):
+        assert x.unquantized is not None, "this weight was not among the activations' consumers"
+        return x.unquantized
+    return x
 
 
 def _with_contiguous_rows(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from leadout.kernels.constants import SCALE_BLOCK
 from leadout.kernels.gpu.device import Gpu
-from leadout.kernels.interface import Matrix
+from leadout.kernels.interface import Matrix, QuantizedMatrix
 
 # Up to here, reading an FP8 weight takes an H100 longer than multiplying by it, so cuBLAS cannot gain.
 _MAX_MEMORY_BOUND_TOKENS = 128
@@ -16,7 +16,7 @@ _SCALE_ALIGNMENT = 4  # cuBLAS reads scales 16 bytes at a time
 def is_preferred(gpu: Gpu, weight: Matrix, num_tokens: int) -> bool:
     """Return whether cuBLAS can do this matmul, and should be faster at it than the Triton kernel."""
     if weight.scales is None:
-        return True
+        return not isinstance(weight, QuantizedMatrix)
     # torch has block scales only for Hopper.
     if gpu.architecture != 90 or _cuda_version() < _MIN_CUDA_FOR_BLOCK_SCALES:
         return False

@@ -16,6 +16,7 @@ from triton.language import constexpr, tensor
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.formats import dequantize_mxfp4, widen_float8
+from leadout.kernels.gpu.integer import dequantize_integers, row_format_of
 from leadout.kernels.gpu.quantization import scale_arguments
 from leadout.kernels.gpu.tiles import MatmulShape, TileTable, choose_tile
 from leadout.kernels.interface import Matrix
@@ -59,6 +60,7 @@ def multiply(
         num_tokens,
         outputs,
         inputs,
+        INTEGER_FORMAT=row_format_of(weight),
         SPLIT_K=split_k,
         BLOCK_K=shape.block_k,
         EVEN_K=inputs % shape.block_k == 0,
@@ -93,6 +95,7 @@ def _matmul_kernel(
     scale_row_stride: tensor,
     scale_block_stride: tensor,
     OUTPUTS_PER_SCALE: constexpr,
+    INTEGER_FORMAT: constexpr,
     SPLIT_K: constexpr,
     BLOCK_M: constexpr,
     BLOCK_N: constexpr,
@@ -129,6 +132,7 @@ def _matmul_kernel(
             split * num_k_blocks // SPLIT_K,
             (split + 1) * num_k_blocks // SPLIT_K,
             OUTPUTS_PER_SCALE,
+            INTEGER_FORMAT,
             BLOCK_N,
             BLOCK_K,
             EVEN_K,
@@ -173,6 +177,7 @@ def multiply_tile(
     first_k_block: tensor,
     end_k_block: tensor,
     OUTPUTS_PER_SCALE: constexpr,
+    INTEGER_FORMAT: constexpr,
     BLOCK_N: constexpr,
     BLOCK_K: constexpr,
     EVEN_K: constexpr,
@@ -183,7 +188,7 @@ def multiply_tile(
     Every `row` must exist. A tile that overhangs x or the weight repeats its last row, so loads need no mask.
     `x_scales` points to each row's first scale.
     """
-    weight_width = inputs
+    weight_width = inputs if INTEGER_FORMAT is None else INTEGER_FORMAT.row_bytes
     if weight_scales is not None:
         weight_scales += first_output // OUTPUTS_PER_SCALE * scale_row_stride
         if weight_scales.dtype.element_ty == tl.uint8:  # MXFP4
@@ -194,7 +199,11 @@ def multiply_tile(
     total = tl.zeros((BLOCK_N, row.shape[0]), tl.float32)
     for k_block in tl.range(first_k_block, end_k_block, num_stages=NUM_STAGES):
         x_tile = _load_k_block(x, row, inputs, k_block, BLOCK_K, EVEN_K).T
-        if weight_scales is None:
+        if INTEGER_FORMAT is not None:
+            rows = weight + output * weight_width
+            weight_tile = dequantize_integers(rows, inputs, k_block, BLOCK_K, INTEGER_FORMAT)
+            total = tl.dot(weight_tile.to(x_tile.dtype), x_tile, total, input_precision="ieee")
+        elif weight_scales is None:
             weight_tile = _load_k_block(weight, output, weight_width, k_block, BLOCK_K, EVEN_K)
             total = tl.dot(weight_tile, x_tile, total, input_precision="ieee")
         elif weight_scales.dtype.element_ty == tl.uint8:  # MXFP4

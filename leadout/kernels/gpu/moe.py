@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from leadout.kernels.gpu.device import Gpu
+from leadout.kernels.gpu.integer import row_format_of
 from leadout.kernels.gpu.matmul import multiply_tile
 from leadout.kernels.gpu.quantization import scale_arguments
 from leadout.kernels.gpu.tiles import MatmulShape, default_tile
@@ -126,6 +127,7 @@ def multiply(gpu: Gpu, x: Tensor, x_scales: Tensor | None, weights: Matrix, rout
         ROUTES_PER_ROW=num_routes // num_rows,
         OUTPUTS=weights.outputs,
         INPUTS=inputs,
+        INTEGER_FORMAT=row_format_of(weights),
         WEIGHT_EXPERT_STRIDE=weights.data.stride(0),
         SCALE_EXPERT_STRIDE=0 if weights.scales is None else weights.scales.stride(0),
         NUM_EXPERTS=num_experts,
@@ -153,6 +155,7 @@ def _moe_matmul_kernel(
     OUTPUTS: constexpr,
     INPUTS: constexpr,
     OUTPUTS_PER_SCALE: constexpr,
+    INTEGER_FORMAT: constexpr,
     WEIGHT_EXPERT_STRIDE: constexpr,
     SCALE_EXPERT_STRIDE: constexpr,
     NUM_EXPERTS: constexpr,
@@ -199,6 +202,7 @@ def _moe_matmul_kernel(
             0,
             tl.cdiv(INPUTS, BLOCK_K),
             OUTPUTS_PER_SCALE,
+            INTEGER_FORMAT,
             BLOCK_N,
             BLOCK_K,
             INPUTS % BLOCK_K == 0,

@@ -1,1 +1,1 @@
-"""The quantized weight formats, one to a file, and the `quantization_config` that names them."""
+"""The weight formats, one to a file, and the `quantization_config` that names them."""

@@ -1,7 +1,9 @@
 """FP8 weights, with a scale for each tensor, output channel or square block."""
 
 import math
-import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,36 +11,69 @@ from torch import Tensor
 from leadout.distributed.shard import Shard
 from leadout.errors import StartupError
 from leadout.kernels.constants import SCALE_BLOCK
+from leadout.loader.quantization.base import ScaledWeight, Stack, StoredWeight, TensorReader, WeightFormat
+from leadout.loader.stored_tensor import FLOAT_DTYPES, FP8, Shape, StoredTensor, require_tensor
 
 # A weight's name with one of these names its scales. Despite "inv", both kinds multiply the weight.
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
 
-_LARGE_PROJECTION = re.compile(r"_proj(_qkv|_z)?\.weight$")
+ScaleLayout = Literal["block", "channel", "tensor"]
 
 
-def is_usually_quantized(weight_name: str) -> bool:
-    """Whether FP8 checkpoints usually quantize this weight, as they do a layer's large projections.
+@dataclass(frozen=True)
+class Fp8Format(WeightFormat):
+    """float8_e4m3fn weights. Each row gets scales of its own, so any two layouts can be stacked."""
 
-    Only the files can say for certain, and a model is sized before they are downloaded.
-    """
-    return bool(_LARGE_PROJECTION.search(weight_name))
+    # It serves to size and shard a model. When a weight is read, the shape of its own scales decides.
+    scale_layout: ScaleLayout = field(default="tensor", compare=False)
+    scale_suffix: str = "_scale"
+
+    def find(self, name: str, shape: Shape, stored: Mapping[str, StoredTensor]) -> StoredWeight | None:
+        if name not in stored or stored[name].dtype != FP8:
+            return None
+        weight = require_tensor(stored, name, shape, FP8)
+        for suffix in SCALE_SUFFIXES:
+            scales = stored.get(name + suffix)
+            if scales is None:
+                continue
+            if scales.dtype not in FLOAT_DTYPES or scales.shape not in _scale_shapes(*shape):
+                raise StartupError(
+                    f"{scales.path}: {scales.key} is {scales.shape} of {scales.dtype}, which is not a float "
+                    f"for each tensor, channel or block of a weight that is {shape}."
+                )
+            return StoredWeight(Fp8Format(self.scale_layout, suffix), [name, name + suffix])
+        raise StartupError(f"{weight.path} stores {weight.key} as FP8, but it has no scales.")
+
+    def size_bytes(self, outputs: Shard, inputs: Shard) -> int:
+        scales_per_row = _scale_columns(inputs).size if self.scale_layout == "block" else 1
+        return outputs.size * (inputs.size + scales_per_row * torch.float32.itemsize)
+
+    def read(self, tensors: TensorReader, stack: Stack) -> ScaledWeight:
+        values = []
+        scales = []
+        for name, outputs in stack.shards:
+            values.append(tensors.read(name, outputs.indices)[:, stack.inputs.indices])
+            scales.append(_shard_scales(tensors.read(name + self.scale_suffix), outputs, stack.inputs))
+        columns = max(part.shape[1] for part in scales)
+        return ScaledWeight.concatenate(stack, values, [part.expand(-1, columns) for part in scales])
 
 
-def row_bytes(inputs: Shard, blockwise: bool) -> int:
-    """The memory that one output's weights and scales take once loaded."""
-    num_scales = scale_columns(inputs).size if blockwise else 1
-    return inputs.size + num_scales * torch.float32.itemsize
+def dequantize(weight: Tensor, scales: Tensor) -> Tensor:
+    """A weight, [outputs, inputs], in float32. `scales` is [outputs, 1 or input blocks]."""
+    if scales.shape[1] > 1:
+        scales = scales.repeat_interleave(SCALE_BLOCK, dim=1)[:, : weight.shape[1]]
+    return weight.float() * scales
 
 
-def scale_shapes(outputs: int, inputs: int) -> list[tuple[int, ...]]:
+def _scale_shapes(outputs: int, inputs: int) -> list[Shape]:
     """The shapes in which the scales of a weight of [outputs, inputs] may be stored."""
-    per_tensor: list[tuple[int, ...]] = [(), (1,), (1, 1)]
+    per_tensor: list[Shape] = [(), (1,), (1, 1)]
     per_channel = (outputs, 1)
     per_block = (math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK))
     return [*per_tensor, per_channel, per_block]
 
 
-def scale_columns(inputs: Shard) -> Shard:
+def _scale_columns(inputs: Shard) -> Shard:
     """The columns of blockwise scales that cover a shard of a weight's inputs."""
     first = inputs.start // SCALE_BLOCK
     end = math.ceil(inputs.stop / SCALE_BLOCK)
@@ -51,13 +86,9 @@ def scale_columns(inputs: Shard) -> Shard:
     return Shard(math.ceil(inputs.total / SCALE_BLOCK), first, end)
 
 
-def shard_weight(weight: Tensor, scales: Tensor, outputs: Shard, inputs: Shard) -> tuple[Tensor, Tensor]:
-    """Cut a shard out of a stored weight and its scales.
-
-    Returns the weight, [outputs.size, inputs.size], and float32 scales, [outputs.size, 1 or input blocks].
-    Every output gets a row of scales, so that weights can be stacked whatever their layouts.
-    """
-    scales = torch.atleast_2d(scales.float())
+def _shard_scales(stored: Tensor, outputs: Shard, inputs: Shard) -> Tensor:
+    """Cut a shard out of a weight's stored scales, as float32 [outputs.size, 1 or input blocks]."""
+    scales = torch.atleast_2d(stored.float())
     if len(scales) == outputs.total:
         outputs_per_scale = 1
     elif len(scales) == 1:
@@ -65,13 +96,6 @@ def shard_weight(weight: Tensor, scales: Tensor, outputs: Shard, inputs: Shard) 
     else:
         outputs_per_scale = SCALE_BLOCK
     scales = scales[torch.arange(outputs.start, outputs.stop) // outputs_per_scale]
-    if scales.shape[1] != 1:
-        scales = scales[:, scale_columns(inputs).indices]
-    return weight[outputs.indices, inputs.indices], scales
-
-
-def dequantize(weight: Tensor, scales: Tensor) -> Tensor:
-    """A weight, [outputs, inputs], in float32. `scales` is [outputs, 1 or input blocks]."""
-    if scales.shape[1] > 1:
-        scales = scales.repeat_interleave(SCALE_BLOCK, dim=1)[:, : weight.shape[1]]
-    return weight.float() * scales
+    if scales.shape[1] == 1:
+        return scales
+    return scales[:, _scale_columns(inputs).indices]

@@ -15,6 +15,7 @@ from leadout.models.drafters.network import (
     DraftNetworkConfig,
     config_with_defaults,
     require_same,
+    require_vocabulary,
 )
 from leadout.models.gemma4 import Gemma4, embedding_scale, layer_config
 from leadout.models.hf_config import get_sliding_window, with_overrides
@@ -49,7 +50,7 @@ class Gemma4Assistant(DraftNetwork):
         config.target_aux_layers = (target_config.num_hidden_layers,)
 
         require_same("hidden size", config.backbone_hidden_size, target_config.hidden_size)
-        require_same("vocabulary", config.vocab_size, target_config.vocab_size)
+        require_vocabulary(config.vocab_size, target_config)
         for layer_type in sorted({*_SHARED_LAYER_TYPES, *config.layer_types}):
             require_same(
                 f"{layer_type} (KV heads, head size, window)",

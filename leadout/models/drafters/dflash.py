@@ -1,41 +1,52 @@
-"""DFlash: drafts a whole block in one pass, by filling in mask tokens.
+"""DFlash, DFlash 2 and DSpark: they draft a whole block in one pass, by filling in mask tokens.
 
-Its KV cache holds the context, and is computed straight from the target's hidden states.
+The KV cache holds the context, and is computed straight from the target's hidden states.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from leadout.distributed.shard import Shard
-from leadout.errors import StartupError
+from leadout.kernels.interface import SamplingMetadata
 from leadout.loader.hub import Source
+from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weights import Weights
+from leadout.loader.weights_mapper import WeightsMapper
 from leadout.models.decoder import DecoderLayer
-from leadout.models.drafters.detection import RawConfig, trained_block_size
+from leadout.models.drafters.detection import RawConfig, is_dspark
+from leadout.models.drafters.dflash2 import CandidateSelector, ConvolvingLayer
+from leadout.models.drafters.dflash_config import read_dflash_config
+from leadout.models.drafters.dspark import ConfidenceHead, MarkovHead
 from leadout.models.drafters.network import (
     DraftNetwork,
     DraftNetworkConfig,
+    DraftVocabulary,
     HiddenStateProjection,
-    config_with_defaults,
-    require_same,
-    to_aux_layers,
 )
-from leadout.models.hf_config import get_head_size, get_sliding_window
+from leadout.models.hf_config import get_head_size
 from leadout.models.interface import Inputs, Model
 from leadout.models.layers.attention import Attention
+from leadout.models.layers.embedding import Embedding
 from leadout.models.layers.linear import Linear
 from leadout.models.layers.norm import FusedAddRMSNorm, RMSNorm
 from leadout.models.layers.rope import rope_table
+
+_EMBEDDING_AND_HEAD = ("embed_tokens.weight", "lm_head.weight")
+# speculators may save copies of the target's tensors, which it replaces as it loads, and masks for training.
+_SPECULATORS_MAPPER = WeightsMapper(skip_prefixes=("embed_tokens.", "verifier_", "t2d", "d2t"))
+_WEIGHTS_MAPPER = WeightsMapper(
+    orig_to_new_regex={r"_codebook\.weight$": "_codebook"}, skip_prefixes=("t2d",)
+)
 
 
 class _DFlashProjection(HiddenStateProjection):
     """Combines the hidden states of several target layers into one, and normalizes it."""
 
     def __init__(self, config: Any, weights: Weights) -> None:
-        input_size = len(config.target_aux_layers) * config.hidden_size
+        input_size = len(config.target_aux_layers) * config.target_hidden_size
         self.fc = Linear.replicated(weights, "fc", config.hidden_size, input_size)
         self.hidden_norm = RMSNorm(weights, "hidden_norm", config)
 
@@ -44,10 +55,11 @@ class _DFlashProjection(HiddenStateProjection):
 
 
 class DFlash(DraftNetwork):
-    """A stack of Qwen3 layers that uses the target's embedding and LM head.
+    """A stack of Qwen3 layers that as a rule uses the target's embedding and LM head.
 
     `forward` takes `num_query_tokens` tokens for each sequence: the anchor, which is the token that the
-    target sampled last, and then mask tokens. Each mask's row predicts the token at its own position.
+    target sampled last, and then mask tokens. Each mask's row predicts the token at its own position. With
+    `sample_from_anchor`, as in DSpark, every row predicts the token at the next position.
     """
 
     draft_style = "block"
@@ -58,34 +70,20 @@ class DFlash(DraftNetwork):
     def configure(
         source: Source | None, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
     ) -> DraftNetworkConfig:
-        config = config_with_defaults({**raw_config, "model_type": "qwen3"})
-        target_layers = target_config.num_hidden_layers
-        require_same("hidden size", config.hidden_size, target_config.hidden_size)
-        require_same("vocabulary", config.vocab_size, target_config.vocab_size)
-        require_same("number of layers", raw_config.get("num_target_layers", target_layers), target_layers)
-        max_block_size = trained_block_size("dflash", raw_config) or 0
-        if num_speculative_tokens > max_block_size:
-            raise StartupError(
-                f"it was trained for {max_block_size} draft tokens, and num_speculative_tokens is "
-                f"{num_speculative_tokens}."
-            )
-        mask_token = raw_config.get("mask_token_id")
-        if mask_token not in range(target_config.vocab_size):
-            raise StartupError(f"its mask_token_id is {mask_token}, which is not a token.")
-
-        layer_ids = raw_config.get("target_layer_ids")
-        if not layer_ids:
-            layer_ids = _default_target_layer_ids(target_layers, config.num_hidden_layers)
-        config.target_aux_layers = to_aux_layers(layer_ids, target_config, are_outputs=True)
-        config.num_query_tokens = num_speculative_tokens + 1
-        is_gemma = target_config.model_type.startswith("gemma")
-        default_scale = target_config.hidden_size**0.5 if is_gemma else 1.0
-        config.input_embedding_scale = raw_config.get("input_embedding_scale", default_scale)
-        return DraftNetworkConfig(config)
+        is_speculators = "speculators_model_type" in raw_config
+        own_tensors: Collection[str] = ()
+        if is_dspark(raw_config) and not is_speculators:
+            # DeepSeek's have their own, and others' do not. Only the files say.
+            own_tensors = TensorFiles(source.weight_files()).shapes if source else _EMBEDDING_AND_HEAD
+        config = read_dflash_config(raw_config, target_config, num_speculative_tokens, own_tensors)
+        mapper = _SPECULATORS_MAPPER if is_speculators else _WEIGHTS_MAPPER
+        return DraftNetworkConfig(config, mapper, _DFlashWithOwnHead if config.own_head else DFlash)
 
     def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights)
         self.num_query_tokens = config.num_query_tokens
+        self.num_draft_tokens = config.num_draft_tokens
+        self.sample_from_anchor = config.sample_from_anchor
         self.mask_token = config.mask_token_id
         self.prefill_cost_fraction = _prefill_cost_fraction(config)
         self.layers = [_build_layer(weights, config, index) for index in range(config.num_hidden_layers)]
@@ -96,8 +94,20 @@ class DFlash(DraftNetwork):
         ]
         self.cos_sin_cache = rope_table(config, max_model_len).to(self.kernels.device)
         self._embedding_scale = config.input_embedding_scale
-        self._logit_scale = getattr(config, "output_multiplier", 1.0)
+        self._logit_scale = config.output_multiplier
         self._logit_softcap = getattr(config, "final_logit_softcapping", None)
+
+        self.embedding = Embedding(weights, "embed_tokens", config).matrix if config.own_embedding else None
+        self.lm_head = None
+        if config.own_head:
+            self.lm_head = Linear.replicated(weights, "lm_head", config.draft_vocab_size, config.hidden_size)
+        has_fewer_tokens = config.draft_vocab_size != config.vocab_size
+        self.draft_vocabulary = DraftVocabulary(weights, config) if has_fewer_tokens else None
+        self.selector = CandidateSelector(weights, config) if config.selector_rank else None
+        self.markov_head = MarkovHead(weights, config) if config.markov_rank else None
+        self.confidence_head = ConfidenceHead(weights, config) if config.enable_confidence_head else None
+        if self.selector or self.markov_head or self.confidence_head:
+            self.in_order_sampler = self._sample_in_order
 
     def precompute_context_kv(self, inputs: Inputs) -> None:
         """Cache every layer's keys and values for context tokens, from their projected hidden states.
@@ -118,7 +128,8 @@ class DFlash(DraftNetwork):
             self.kernels.rope_and_cache(heads, cos_sin, cache.batch, cache.store)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        x = self.kernels.embed(inputs.token_ids, self.target_embeddings.embedding) * self._embedding_scale
+        embedding = self.embedding or self.target_embeddings.embedding
+        x = self.kernels.embed(inputs.token_ids, embedding) * self._embedding_scale
         residual = torch.zeros_like(x)
         cos_sin = self.cos_sin_cache[inputs.positions]
         for layer, cache in zip(self.layers, inputs.cache, strict=True):
@@ -126,11 +137,71 @@ class DFlash(DraftNetwork):
         return self.norm(x, residual), []
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.kernels.linear(hidden, self.target_embeddings.head)
+        return self._in_target_vocabulary(self._head_logits(hidden))
+
+    def _sample_in_order(
+        self, hidden: Tensor, token_ids: Tensor, indices: Tensor, sampling: SamplingMetadata, vocab_size: int
+    ) -> tuple[Tensor, Tensor]:
+        block_size = self.num_draft_tokens
+        tokens = torch.zeros_like(indices)
+        confidences = torch.zeros_like(sampling.temperatures)
+        num_rows = len(indices) // block_size * block_size  # any others are padding
+        if not num_rows:
+            return tokens, confidences
+        indices = indices[:num_rows]
+        hidden = hidden.index_select(0, indices)
+        logits = self._head_logits(hidden)
+        # The token before the one that each row predicts: the anchor, or a mask that stands for a sample.
+        before = token_ids[indices if self.sample_from_anchor else (indices - 1).clamp(min=0)]
+
+        previous = before[::block_size].contiguous()
+        for slot in range(block_size):
+            rows = slice(slot, num_rows, block_size)
+            # A block that the length limit cuts short may begin at a later slot.
+            previous = torch.where(before[rows] == self.mask_token, previous, before[rows])
+            slot_sampling = SamplingMetadata(*(field[rows].contiguous() for field in sampling))
+            previous, confidences[rows] = self._sample_slot(
+                logits[rows], hidden[rows].contiguous(), previous, slot_sampling, vocab_size
+            )
+            tokens[rows] = previous
+        return tokens, confidences
+
+    def _sample_slot(
+        self, logits: Tensor, hidden: Tensor, previous: Tensor, sampling: SamplingMetadata, vocab_size: int
+    ) -> tuple[Tensor, Tensor]:
+        """Sample one slot of every block, given the token before it. Returns tokens and confidences."""
+        markov_embedding = None
+        if self.markov_head:
+            markov_embedding = self.markov_head.embed(previous)
+            bias = self.markov_head.bias(markov_embedding)
+            # A LoRA adapter may have given the target's head more rows, or fewer.
+            width = min(logits.shape[1], bias.shape[1])
+            logits = logits[:, :width] + bias[:, :width]
+        logits = self._in_target_vocabulary(logits)[:, :vocab_size]
+        if self.selector:
+            logits = self.selector(logits, hidden, previous)
+        tokens, confidences = self.kernels.sample(logits, sampling)
+        if self.confidence_head:
+            confidences = self.confidence_head(hidden, markov_embedding)
+        return tokens, confidences
+
+    def _in_target_vocabulary(self, logits: Tensor) -> Tensor:
+        return self.draft_vocabulary.expand(logits) if self.draft_vocabulary else logits
+
+    def _head_logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden size] -> [rows, the tokens that its LM head covers]"""
+        head = self.lm_head.matrix if self.lm_head else self.target_embeddings.head
+        logits = self.kernels.linear(hidden, head)
         if self._logit_softcap:
             scaled = logits * (self._logit_scale / self._logit_softcap)
             return self.kernels.activate(scaled, "tanh") * self._logit_softcap
         return logits if self._logit_scale == 1 else logits * self._logit_scale
+
+
+class _DFlashWithOwnHead(DFlash):
+    """A DFlash network for which no copy of the target's LM head need be made."""
+
+    uses_target_head = False
 
 
 class DFlashPrefill(Model):
@@ -152,13 +223,13 @@ class DFlashPrefill(Model):
 
 
 def _build_layer(weights: Weights, config: Any, index: int) -> DecoderLayer:
-    """A Qwen3 layer. Unless the config says otherwise, only a sliding-window one is causal within a block."""
+    """A Qwen3 layer, with convolutions in DFlash 2."""
     name = f"layers.{index}"
-    causal = getattr(config, "is_causal", None)
-    if causal is None:
-        causal = config.layer_types[index] == "sliding_attention"
-    window = get_sliding_window(config, index)
-    attention = Attention(weights, f"{name}.self_attn", config, window, causal=bool(causal), qk_norm=True)
+    window = config.layer_windows[index]
+    causal = config.layer_is_causal[index]
+    attention = Attention(weights, f"{name}.self_attn", config, window, causal=causal, qk_norm=True)
+    if config.conv_kernel_size:
+        return ConvolvingLayer(weights, name, config, attention)
     return DecoderLayer(weights, name, config, attention)
 
 
@@ -171,14 +242,6 @@ def _build_context_kv_proj(weights: Weights, config: Any) -> Linear:
         for projection in ("k_proj", "v_proj")
     }
     return Linear(weights, rows, Shard.whole(config.hidden_size), getattr(config, "attention_bias", False))
-
-
-def _default_target_layer_ids(num_target_layers: int, num_draft_layers: int) -> list[int]:
-    """The target layers to read if the config lists none: one for each draft layer, spaced evenly."""
-    if num_draft_layers == 1:
-        return [num_target_layers // 2]
-    span = num_target_layers - 4
-    return [round(1 + index * span / (num_draft_layers - 1)) for index in range(num_draft_layers)]
 
 
 def _prefill_cost_fraction(config: Any) -> float:

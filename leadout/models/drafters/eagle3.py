@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.errors import StartupError
 from leadout.loader.hub import Source
 from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weights import Weights
@@ -16,9 +15,11 @@ from leadout.models.drafters.detection import RawConfig
 from leadout.models.drafters.network import (
     DraftNetwork,
     DraftNetworkConfig,
+    DraftVocabulary,
     HiddenStateProjection,
     config_with_defaults,
     require_same,
+    require_vocabulary,
     to_aux_layers,
 )
 from leadout.models.hf_config import get_sliding_window
@@ -84,7 +85,7 @@ class Eagle3(DraftNetwork):
 
         config.target_hidden_size = raw_config.get("target_hidden_size") or config.hidden_size
         require_same("hidden size", config.target_hidden_size, target_config.hidden_size)
-        require_same("vocabulary", config.vocab_size, target_config.vocab_size)
+        require_vocabulary(config.vocab_size, target_config)
         config.target_aux_layers = _target_aux_layers(raw_config, target_config)
         config.trained_length = layer_keys.get("max_position_embeddings")
         config.draft_vocab_size = raw_config.get("draft_vocab_size") or config.vocab_size
@@ -118,7 +119,7 @@ class Eagle3(DraftNetwork):
 
         self.norm = FusedAddRMSNorm(weights, "norm", config)
         self.lm_head = Linear.replicated(weights, "lm_head", config.draft_vocab_size, hidden_size)
-        self.target_token_ids = _load_target_token_ids(weights, config) if config.maps_tokens else None
+        self.draft_vocabulary = DraftVocabulary(weights, config) if config.maps_tokens else None
         self.cache_shapes = [attention.cache_shape for attention in attentions if attention.cache_shape]
         self.cos_sin_cache = rope_table(config, max_model_len).to(self.kernels.device)
 
@@ -141,12 +142,8 @@ class Eagle3(DraftNetwork):
         return hidden, [next_input for _ in aux_layers]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Logits over the target's vocabulary, by which the sampling noise is keyed. Others are -inf."""
-        draft_logits = self.lm_head(hidden)
-        if self.target_token_ids is None:
-            return draft_logits
-        logits = draft_logits.new_full((len(draft_logits), self._config.vocab_size), -torch.inf)
-        return logits.index_copy_(1, self.target_token_ids, draft_logits)
+        logits = self.lm_head(hidden)
+        return self.draft_vocabulary.expand(logits) if self.draft_vocabulary else logits
 
 
 def _target_aux_layers(raw_config: RawConfig, target_config: Any) -> tuple[int, ...]:
@@ -173,14 +170,3 @@ def _build_attention(weights: Weights, config: Any, index: int, input_size: int)
     qk_norm = config.model_type == "qwen3"
     name = f"layers.{index}.self_attn"
     return Attention(weights, name, config, window, qk_norm=qk_norm, input_size=input_size)
-
-
-def _load_target_token_ids(weights: Weights, config: Any) -> Tensor:
-    """The target's token id for each row of the LM head, [draft_vocab_size]. `d2t` holds the differences."""
-    offsets = weights.tensor("d2t", (config.draft_vocab_size,), torch.int64)
-    token_ids = offsets + torch.arange(len(offsets), device=offsets.device)
-    if token_ids.is_meta:  # it has no values to check
-        return token_ids
-    if token_ids.min() < 0 or token_ids.max() >= config.vocab_size:
-        raise StartupError(f"The drafter's d2t leads outside the target's {config.vocab_size} tokens.")
-    return token_ids

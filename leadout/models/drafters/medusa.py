@@ -12,7 +12,7 @@ from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weights import Weights
 from leadout.loader.weights_mapper import WeightsMapper
 from leadout.models.drafters.detection import RawConfig
-from leadout.models.drafters.network import DraftNetwork, DraftNetworkConfig, require_same
+from leadout.models.drafters.network import DraftNetwork, DraftNetworkConfig, require_same, require_vocabulary
 from leadout.models.hf_config import with_overrides
 from leadout.models.layers.linear import Linear
 
@@ -36,10 +36,11 @@ class Medusa(DraftNetwork):
         source: Source | None, raw_config: RawConfig, target_config: Any, num_speculative_tokens: int
     ) -> DraftNetworkConfig:
         if source:
-            num_heads, num_blocks = _read_layout(source, target_config)
+            num_heads, num_blocks, vocab_size = _read_layout(source, target_config)
         else:
             num_heads = num_speculative_tokens
             num_blocks = int(raw_config.get("medusa_num_layers", 1))
+            vocab_size = target_config.vocab_size
         if num_speculative_tokens > num_heads:
             raise StartupError(
                 f"it has {num_heads} heads, and num_speculative_tokens is {num_speculative_tokens}."
@@ -48,6 +49,7 @@ class Medusa(DraftNetwork):
             target_config,
             medusa_num_heads=num_speculative_tokens,
             medusa_num_layers=num_blocks,
+            medusa_vocab_size=vocab_size,
             target_aux_layers=(target_config.num_hidden_layers,),
             quantization_config=None,
         )
@@ -59,6 +61,7 @@ class Medusa(DraftNetwork):
         super().__init__(config, weights)
         num_blocks = config.medusa_num_layers
         size = config.hidden_size
+        self._vocab_size = config.vocab_size
         self.blocks = [
             [
                 Linear.replicated(weights, f"{head}.{block}.linear", size, size, bias=True)
@@ -67,7 +70,7 @@ class Medusa(DraftNetwork):
             for head in range(config.medusa_num_heads)
         ]
         self.lm_heads = [
-            Linear.replicated(weights, f"{head}.{num_blocks}", config.vocab_size, size)
+            Linear.replicated(weights, f"{head}.{num_blocks}", config.medusa_vocab_size, size)
             for head in range(config.medusa_num_heads)
         ]
 
@@ -84,11 +87,11 @@ class Medusa(DraftNetwork):
         From the hidden state that the target sampled a token from, head k predicts k + 1 tokens further.
         """
         logits = [self.lm_heads[head](self.hidden(hidden_states, head)) for head in range(num_heads)]
-        return torch.stack(logits, dim=1)
+        return torch.stack([head_logits[:, : self._vocab_size] for head_logits in logits], dim=1)
 
 
-def _read_layout(source: Source, target_config: Any) -> tuple[int, int]:
-    """Count the heads in the weight files and the blocks in a head, and check them against the target."""
+def _read_layout(source: Source, target_config: Any) -> tuple[int, int, int]:
+    """Count the heads in the weight files, and a head's blocks and tokens. They must suit the target."""
     # Published configs understate the number of heads, so everything is read off the tensors.
     shapes = TensorFiles(source.weight_files(), _WEIGHTS_MAPPER).shapes
     num_heads = len({name.partition(".")[0] for name in shapes if re.match(r"\d+\.", name)})
@@ -101,5 +104,5 @@ def _read_layout(source: Source, target_config: Any) -> tuple[int, int]:
 
     vocab_size, hidden_size = lm_head_shape
     require_same("hidden size", hidden_size, target_config.hidden_size)
-    require_same("vocabulary", vocab_size, target_config.vocab_size)
-    return num_heads, num_blocks
+    require_vocabulary(vocab_size, target_config)
+    return num_heads, num_blocks, vocab_size

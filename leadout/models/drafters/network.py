@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from leadout.errors import StartupError
@@ -44,6 +45,7 @@ class DraftNetworkConfig(NamedTuple):
 
     config: SimpleNamespace  # with `target_aux_layers`, the layers whose hidden states it takes
     weights_mapper: WeightsMapper = WeightsMapper(skip_prefixes=())
+    network: "type[DraftNetwork] | None" = None  # a subclass to build, if the checkpoint calls for one
 
 
 class HiddenStateProjection:
@@ -107,6 +109,28 @@ def require_same(what: str, expected_by_drafter: object, of_target: object) -> N
         raise StartupError(
             f"it was made for a target whose {what} is {expected_by_drafter}, and this one's is {of_target}."
         )
+
+
+def require_vocabulary(vocab_size: int, target_config: Any) -> None:
+    """Refuse a drafter for another vocabulary. One for the base of an adapter that adds tokens will do."""
+    if vocab_size != getattr(target_config, "base_vocab_size", None):
+        require_same("vocabulary", vocab_size, target_config.vocab_size)
+
+
+class DraftVocabulary:
+    """The map from the rows of an LM head that covers only some tokens to the target's token ids."""
+
+    def __init__(self, weights: Weights, config: Any) -> None:
+        self._vocab_size = config.vocab_size
+        offsets = weights.tensor("d2t", (config.draft_vocab_size,), torch.int64)  # it holds the differences
+        self.token_ids = offsets + torch.arange(len(offsets), device=offsets.device)
+        if not offsets.is_meta and (self.token_ids.min() < 0 or self.token_ids.max() >= config.vocab_size):
+            raise StartupError(f"The drafter's d2t leads outside the target's {config.vocab_size} tokens.")
+
+    def expand(self, draft_logits: Tensor) -> Tensor:
+        """Logits over the target's vocabulary, by which the sampling noise is keyed. Others are -inf."""
+        logits = draft_logits.new_full((len(draft_logits), self._vocab_size), -torch.inf)
+        return logits.index_copy_(1, self.token_ids, draft_logits)
 
 
 def to_aux_layers(layer_ids: Sequence[int], target_config: Any, *, are_outputs: bool) -> tuple[int, ...]:

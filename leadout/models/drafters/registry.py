@@ -10,6 +10,7 @@ from leadout.models.drafters.network import DraftNetwork
 # By method. The method `mtp` with a checkpoint of its own means "assistant".
 NETWORKS: dict[str, type[DraftNetwork]] = {
     "dflash": DFlash,
+    "dspark": DFlash,
     "eagle3": Eagle3,
     "medusa": Medusa,  # type: ignore[type-abstract]  # no model runner drives it, so it has no `forward`
     "mtp": Qwen3_5MTP,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from leadout.kernels.composite import CompositeMatrix
 from leadout.kernels.interface import DenseLayer, FusedLayers, FusingKernels, Kernels
 from leadout.models.layers.attention import Attention
 from leadout.models.layers.mlp import GatedMLP
@@ -23,6 +24,8 @@ def _is_fusable(layer: Any) -> bool:
     if type(attention) is not Attention or type(mlp) is not GatedMLP or not attention.cache_shape:
         return False
     linears = (attention.o_proj, mlp.gate_up_proj, mlp.down_proj)
+    if any(isinstance(linear.matrix, CompositeMatrix) for linear in (attention.qkv_proj, *linears)):
+        return False
     return all(linear.bias is None and not linear.is_row_parallel for linear in linears)
 
 

@@ -25,8 +25,8 @@ def get_gating(config: Any) -> Gating:
 def shard_intermediate(weights: Weights, intermediate_size: int) -> Shard:
     """This rank's shard of an MLP's intermediate dimension, cut so that quantization blocks stay whole."""
     # FP8's blocks are large enough to make shards uneven, so they are respected only where they exist.
-    # MXFP4's are small enough to respect always.
-    if weights.quant_layout == "block" and intermediate_size >= SCALE_BLOCK * weights.group.size:
+    # Those of MXFP4 and of the integer formats are small enough to respect always.
+    if weights.quant_config.has_fp8_blocks and intermediate_size >= SCALE_BLOCK * weights.group.size:
         return weights.group.shard(intermediate_size, SCALE_BLOCK)
     return weights.group.shard(intermediate_size, MXFP4_BLOCK)
 

@@ -28,6 +28,10 @@ def get_max_model_len(config: Any) -> int:
 def rope_table(config: Any, max_model_len: int) -> Tensor:
     """RoPE's cosines and then its sines for each position, [max_model_len, rotary dim], on the CPU."""
     inv_freq, attention_factor = _inverse_frequencies(config)
+    if hasattr(config, "rope_frequency_divisors"):  # how a GGUF file holds Llama 3.1's scaling
+        if len(config.rope_frequency_divisors) != len(inv_freq):
+            raise StartupError(f"rope_freqs.weight must have {len(inv_freq)} values.")
+        inv_freq = inv_freq / torch.tensor(config.rope_frequency_divisors)
     table = torch.empty(max_model_len, 2 * len(inv_freq))
     for positions in torch.arange(max_model_len).split(_POSITIONS_PER_CHUNK):
         # The angles are rounded to float32, as they were in training.

@@ -1,0 +1,1 @@
+"""PEFT LoRA folders, which are merged into their base as its weights load."""
