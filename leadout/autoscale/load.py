@@ -91,12 +91,17 @@ class TrafficMeter:
         self._reply_tokens = 0
 
 
-def bypass_costs(costs: "CostCurve", context: int, max_num_seqs: int, token_budget: int) -> BypassCosts:
-    """Read a target's cost curve for sequences of `context` tokens, at each power of two of their number."""
+def bypass_costs(
+    costs: "CostCurve", context: int, max_num_seqs: int, token_budget: int, overhead_s: float = 0.0
+) -> BypassCosts:
+    """Read a target's cost curve for sequences of `context` tokens, at each power of two of their number.
+
+    `overhead_s` is what a step takes beyond its pass.
+    """
     batch_sizes = [1 << power for power in range((max_num_seqs - 1).bit_length())] + [max_num_seqs]
-    step_s = {size: costs.seconds(size, size * context, size * context) for size in batch_sizes}
+    step_s = {size: overhead_s + costs.seconds(size, size * context, size * context) for size in batch_sizes}
     # On average, a prompt token attends to half of its prompt.
-    chunk_s = costs.seconds(token_budget, token_budget * context // 2, context)
+    chunk_s = overhead_s + costs.seconds(token_budget, token_budget * context // 2, context)
     return BypassCosts(step_s, max(chunk_s - step_s[1], 0.0) / token_budget, token_budget)
 
 

@@ -109,6 +109,23 @@ def test_a_long_prompts_steps_do_not_make_the_host_wait_as_long_afterwards(recor
     assert max(gaps(outputs)) < 1.1 * VERIFY_S
 
 
+def test_auto_verifies_no_draft_tokens_beside_a_long_prompts_chunks(recording, drafter):
+    engine = Target(recording, drafter).engine
+    request = Request(recording.prompts[0], 60, Sampling(0, 0, 1, 0), cache_salt=next(SALTS), decision=AUTO)
+    engine.add(request)
+
+    def draft_tokens_in(num_steps):
+        outputs = [engine.step().get(request.id) for _ in range(num_steps)]
+        return sum(output.drafted for output in outputs if output)
+
+    assert draft_tokens_in(6) > 0
+    for _ in range(10):
+        engine.add(Request([1] * 1000, 1, GREEDY, cache_salt=next(SALTS), decision=BYPASS))
+    draft_tokens_in(2)  # a step may be in flight
+    assert draft_tokens_in(4) == 0
+    assert request.id in engine.step()
+
+
 def test_a_fixed_block_size_sits_out_until_the_timeout_and_holds_up_nobody(recording, drafter, caplog):
     target = Target(recording, drafter)
     fixed, bypass = target.serve(FIXED, BYPASS, freeze_after=4)

@@ -28,6 +28,7 @@ def test_a_drafter_costs_the_pool_neither_its_headroom_nor_more_targets(shape, m
     bypass = run(system.with_block_size(0), requests)
     assert auto.latency_median <= bypass.latency_median
     assert auto.latency_p95 <= bypass.latency_p95
+    assert auto.first_token_p95 <= bypass.first_token_p95
     assert auto.target_gpu_hours <= bypass.target_gpu_hours
 
 

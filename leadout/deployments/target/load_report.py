@@ -19,6 +19,7 @@ def report_load(
     running = list(engine.scheduler.running)  # a copy, since the engine's thread changes it
     context = sum(len(sequence.tokens) for sequence in running) // max(len(running), 1)
     drafting = min(engine.speculator.sizer.demand, depth) if engine.speculator else 0
+    overhead_s = engine.speculator.stats.plain_overhead.seconds if engine.speculator else 0.0
     decisions = [sequence.request.decision for sequence in running]
     fixed = [decision for decision in decisions if decision.block_size and not decision.revisable]
     return TargetLoad(
@@ -30,5 +31,5 @@ def report_load(
         gpus=gpus,
         drafter_gpus=drafter_gpus,
         traffic=traffic,
-        costs=bypass_costs(engine.costs, context, settings.max_num_seqs, settings.token_budget),
+        costs=bypass_costs(engine.costs, context, settings.max_num_seqs, settings.token_budget, overhead_s),
     )

@@ -18,6 +18,7 @@ from leadout.policy.account import Probe
 from leadout.policy.admission import Forecast
 from leadout.policy.allocation import StepModel, StopThresholds
 from leadout.policy.costs import CostCurve
+from leadout.policy.first_token import gives_way_to_prompts
 from leadout.policy.planner import DraftPlan, Planner, RequestView
 
 # Estimates move slowly, so while the batch stays the same, one choice serves for so many steps.
@@ -108,7 +109,7 @@ class BlockSizer:
         can_pay = not steady.saturated and not self._stats.account.is_backed_off
         self._planned = None
         self._num_steps += 1
-        if revisable and can_pay:
+        if revisable and can_pay and not self._gives_way_to_prompts(plan):
             with self._stats.host_timer():
                 self._set_planned_blocks(plan, revisable, steady)
 
@@ -139,6 +140,12 @@ class BlockSizer:
         if self._stats.account.is_backed_off:
             return forecast._replace(block_sizes=(), savings=())
         return forecast
+
+    def _gives_way_to_prompts(self, plan: StepPlan) -> bool:
+        """Whether this step's pass is left to its prompts, with no planned draft tokens."""
+        prefills = [scheduled for scheduled in plan.scheduled if not scheduled.is_decode]
+        prompt_tokens = sum(scheduled.sequence.num_uncomputed for scheduled in prefills)
+        return gives_way_to_prompts(self._drafter is not None and self._drafter.works_ahead, prompt_tokens)
 
     def _is_prefill_worthwhile(self, sequence: Sequence, steady: StepModel) -> bool:
         # Its reply can share passes only with the prompts that come after its own.

@@ -63,7 +63,7 @@ class CachedPlanner:
         settings = system.settings
         self.forecast: Forecast | None = None
         if max_block_size:
-            self.forecast = self._new_planner().forecast(self._target_pass(0, 0), settings.max_num_seqs)
+            self.forecast = self._new_planner().forecast(self._target_pass(0, 0, 0), settings.max_num_seqs)
         self.bypass_costs = cache(
             partial(
                 bypass_costs,
@@ -98,7 +98,7 @@ class CachedPlanner:
     def _should_draft(self, num_running: int, context_length: int, lag: int, tokens_left: int) -> bool:
         """Whether the planner would draft for a request whose drafter is `lag` tokens behind."""
         view = self._view(max(context_length, lag), lag, tokens_left)
-        decode_pass = self._target_pass(num_running, context_length)
+        decode_pass = self._target_pass(num_running, num_running, context_length)
         plan = self._new_planner().plan([view] * num_running, decode_pass, decode_pass, stops_early=False)
         return any(plan.draft_sizes)
 
@@ -111,12 +111,12 @@ class CachedPlanner:
         for stage in range(1, num_drafting + 1):
             tokens_left = max(self._mean_reply_tokens * stage // num_drafting, 1)
             views.append(self._view(context_length, 1, tokens_left))
-        this_pass = self._target_pass(num_drafting + num_other_tokens, context_length)
-        decode_pass = self._target_pass(num_running, context_length)
+        this_pass = self._target_pass(num_drafting + num_other_tokens, num_running, context_length)
+        decode_pass = self._target_pass(num_running, num_running, context_length)
 
         planner = self._new_planner()
         if self._ahead:
-            step_s = self.verify_cost.seconds(this_pass.tokens, this_pass.attended)
+            step_s = this_pass.plain_seconds
             limit = self._ahead.longest_block(num_drafting, context_length, step_s)
             views = [view._replace(draft_limit=min(view.draft_limit, limit)) for view in views]
             sizes = planner.plan(views, this_pass, decode_pass, stops_early=False).draft_sizes
@@ -145,10 +145,13 @@ class CachedPlanner:
         max_block_size = self._policy.largest_block
         return RequestView(max_block_size, context_length, lag, 0, tokens_left)
 
-    def _target_pass(self, num_tokens: int, context_length: int) -> StepModel:
+    def _target_pass(self, num_tokens: int, num_sequences: int, context_length: int) -> StepModel:
         """A forward pass of the target, before any draft token is added."""
         attended = num_tokens * context_length
-        return StepModel(self.verify_cost, self.draft_cost, self._draft_delay, num_tokens, attended)
+        kv_tokens = num_sequences * context_length
+        return StepModel(
+            self.verify_cost, self.draft_cost, self._draft_delay, num_tokens, attended, kv_tokens
+        )
 
 
 class _KnownAcceptance(Acceptance):

@@ -11,6 +11,7 @@ from functools import cache
 
 from leadout.autoscale.load import TargetLoad, TrafficMeter, drafter_saving
 from leadout.policy.admission import Arrival, Decision
+from leadout.policy.first_token import LONG_PROMPT_TOKENS, gives_way_to_prompts
 from leadout.tools.simulate.cached_planner import CachedPlanner
 from leadout.tools.simulate.system import System
 from leadout.tools.simulate.trace import TraceRequest
@@ -186,9 +187,19 @@ class SimulatedTarget:
             chunk = math.ceil(first.prefill_left / num_steps)
         else:
             num_steps = max(first.prefill_left // budget, 1)
-            chunk = min(budget, sum(sequence.prefill_left for sequence in self._prefilling))
+            chunk = min(budget, self._prompt_tokens_left())
+        if self._gives_way_to_prompts():  # so the stretch ends where drafting resumes
+            num_steps = min(num_steps, (self._prompt_tokens_left() - LONG_PROMPT_TOKENS) // chunk + 1)
         mean_context_length = first.request.prompt_tokens - first.prefill_left + (num_steps - 1) * chunk / 2
         return num_steps, chunk, mean_context_length
+
+    def _prompt_tokens_left(self) -> int:
+        return sum(sequence.prefill_left for sequence in self._prefilling)
+
+    def _gives_way_to_prompts(self) -> bool:
+        """Whether the planner leaves the next pass to its prompts."""
+        is_planned = self._system.policy.name == "auto"
+        return is_planned and gives_way_to_prompts(self._system.drafts_ahead, self._prompt_tokens_left())
 
     def _schedule_drafts(self, context_length: int) -> tuple[float, float]:
         """Set each sequence's `tokens_per_step`. Return a step's draft tokens, and the time to draft them."""
@@ -232,6 +243,8 @@ class SimulatedTarget:
         """The decoding sequences that would draft if there were a drafter."""
         if not self._is_policy_auto():
             return [sequence for sequence in self._decoding if sequence.decision.block_size]
+        if self._gives_way_to_prompts():
+            return []
         should_draft = self.planner.should_draft
         if not should_draft(num_running, context_length, 1, _ENDLESS_REPLY):  # not even in the best case
             return []
