@@ -132,4 +132,5 @@ class ModelUpdate:
 
 def _paths(args: Tree) -> list[str | None]:
     """Return the settings that name a model's files."""
-    return [args.get("model"), (args.get("speculative_config") or {}).get("model"), args.get("chat_template")]
+    drafter = (args.get("speculative_config") or {}).get("model")
+    return [args.get("model"), args.get("base_model"), drafter, args.get("chat_template")]
