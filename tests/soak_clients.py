@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import aiohttp
+import numba
 import openai
+import torch
 
 from leadout import LLM, SamplingParams
 from tests.serving import eventually
@@ -34,6 +36,9 @@ class Case:
 
 def reference_cases(models, rng):
     """Make cases for these model folders, by version."""
+    # Tiny models gain nothing from threads, and on a busy machine those wait long for one another.
+    numba.set_num_threads(1)
+    torch.set_num_threads(1)
     llms = {version: LLM(folder) for version, folder in models.items()}
     cases = []
     for seed in range(60):
