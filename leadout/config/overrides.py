@@ -12,7 +12,7 @@ def override_args(args: Mapping[str, Any], overrides: Mapping[str, Any]) -> Tree
     model_changes = "model" in overrides
     merged = _without(args, "speculative_config")
     if model_changes:
-        merged = _without(merged, "served_model_name", "revision")
+        merged = _without(merged, "served_model_name", "revision", "base_model")
     merged.update(overrides)
 
     old_speculative = args.get("speculative_config") or {}
