@@ -30,7 +30,7 @@ def parse_key_file(content: bytes, origin: str) -> dict[str, ApiKey]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = "Use only plain spaces, and put quotes around a key that starts with punctuation."
         raise StartupError(f"{origin}, line {line}: this is not valid YAML. {advice}") from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):  # the last two for a bad \U escape
         raise StartupError(f"{origin} is not YAML in UTF-8.") from None
 
 

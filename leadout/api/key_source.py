@@ -24,12 +24,13 @@ class KeySource:
         if not all(SECRET_PATTERN.fullmatch(secret) for secret in secrets):
             raise StartupError("The API key must be printable ASCII with no spaces, as it goes in a header.")
         self.has_names = bool(text or file)
-        self._secrets = secrets
+        self._bare_secrets = list(dict.fromkeys(secrets))
         self._text = text
         self._file = file
         content = self._read_file()
         self.is_watched = file is not None and file.is_file()  # a pipe can be read only once
-        self._keys_by_secret = self._combine(content)
+        self._keys_by_secret: dict[str, ApiKey] = {}
+        self._update_keys(content)
         # What the file last held, or the message of the error in reading it.
         self._handled: bytes | str = content
         self._last_seen: bytes | str = content
@@ -71,7 +72,7 @@ class KeySource:
         if isinstance(seen, str):
             raise StartupError(seen)
         old_keys = self.keys
-        self._keys_by_secret = self._combine(seen)
+        self._update_keys(seen)
         return self.keys != old_keys
 
     def _read_file(self) -> bytes:
@@ -87,8 +88,8 @@ class KeySource:
             raise StartupError(f"{self._file} is larger than 1 MiB, so it is not a key file.")
         return content
 
-    def _combine(self, file_content: bytes) -> dict[str, ApiKey]:
-        """Return all the keys by their secrets."""
+    def _update_keys(self, file_content: bytes) -> None:
+        """Combine the named keys with the bare ones, or raise and change nothing."""
         if self._text and self._file:
             raise StartupError(f"Set {API_KEYS} or {API_KEY_FILE}, not both.")
         named = {}
@@ -98,10 +99,12 @@ class KeySource:
             named = parse_key_file(file_content, str(self._file))
 
         # Clients read LEADOUT_API_KEY too, so it may well hold one of the named keys.
-        unnamed = [secret for secret in dict.fromkeys(self._secrets) if secret not in named]
+        unnamed = [secret for secret in self._bare_secrets if secret not in named]
         numbered = dict(zip(unnamed, numbered_keys(unnamed), strict=True))
         taken_names = {key.name for key in named.values()}
         for key in numbered.values():
             if key.name in taken_names:
                 raise StartupError(f"Two API keys are named {key.name}, since one was given with no name.")
-        return named | numbered
+        self._keys_by_secret = named | numbered
+        # A secret that has had a name belongs to the file, or removing it there would not revoke it.
+        self._bare_secrets = unnamed

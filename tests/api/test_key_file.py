@@ -62,6 +62,8 @@ def test_the_sample_reads_the_same_however_it_was_saved(content):
         ("keys:\n- {name: a, key: x, max_concurrent_requests: 0}", "whole number from 1 to"),
         ("version: 2\nkeys:\n- {name: a, key: hush}", "only version 1"),
         ("keys:\n- {name: a, key: hush\0}", "not YAML in UTF-8"),
+        ('keys:\n- {name: a, key: "hush\\U00ffffff"}', "not YAML in UTF-8"),
+        ('keys:\n- {name: a, key: "hush\\Uffffffff"}', "not YAML in UTF-8"),
     ],
 )
 def test_a_mistake_is_named_and_no_key_is_shown(text, message):
@@ -118,3 +120,12 @@ def test_the_environment_gives_named_keys_beside_a_bare_one(monkeypatch, tmp_pat
     (tmp_path / "hush").write_text("keys: [{name: key-1, key: a}]")
     with pytest.raises(StartupError, match="Two API keys are named key-1"):
         KeySource.from_environment()
+
+
+def test_a_key_that_leaves_the_file_is_revoked_though_it_was_also_given_bare(tmp_path):
+    file = tmp_path / "keys.yaml"
+    file.write_text("keys: [{name: leaving, key: a}, {name: staying, key: b}]")
+    source = KeySource(["a", "never-named"], file=file)
+    file.write_text("keys: [{name: staying, key: b}]")
+    assert [source.poll(), source.poll()] == [False, True]
+    assert [key.digest for key in source.keys] == [digest_of("b"), digest_of("never-named")]
