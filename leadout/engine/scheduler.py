@@ -149,10 +149,8 @@ class Scheduler:
 
         Returns False if one must be preempted and `may_preempt` is false.
         """
-        if not self.waiting:
-            return True
         now = self._clock()
-        self.waiting.promote_overdue(now)
+        self.waiting.promote_overdue(now, self.running)
         while self.waiting:
             places = Places(self.running)
             sequence = next_to_start(self.waiting, self.waiting.owners, places, self._token_budget)

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from leadout.engine.sequence import Owner, Sequence
 from leadout.kernels.constants import PAGE_SIZE
@@ -72,22 +72,30 @@ class WaitingQueue:
 
         return heapq.merge(*lanes.values(), key=due_time)
 
-    def promote_overdue(self, now: float) -> None:
-        """Make each client's oldest flex sequence an ordinary one, if it has waited too long."""
-        for owner in self.owners:
-            if not owner.flex or owner.client in self._promoted:
-                continue
-            sequence = self.oldest(owner)
-            if now - sequence.arrival_time >= FLEX_AGEING_S:
-                self.remove(sequence)
-                sequence.owner = owner._replace(flex=False)
-                self.appendleft(sequence)
-                self._promoted[owner.client] = sequence
+    def promote_overdue(self, now: float, running: Iterable[Sequence]) -> None:
+        """Make one of each client's flex sequences an ordinary one, if it has waited too long.
+
+        A `running` one that is still in prefill waits too, since it gets only the tokens that others leave.
+        """
+        candidates = [sequence for sequence in running if sequence.owner.flex and not sequence.is_decoding]
+        candidates += [self.oldest(owner) for owner in self._lanes if owner.flex]
+        for sequence in candidates:
+            if sequence.owner.client not in self._promoted and now - sequence.arrival_time >= FLEX_AGEING_S:
+                self._promote(sequence)
 
     def note_finished(self, sequence: Sequence) -> None:
         """Let its client's next flex sequence be promoted, if this one was."""
         if self._promoted.get(sequence.owner.client) is sequence:
             del self._promoted[sequence.owner.client]
+
+    def _promote(self, sequence: Sequence) -> None:
+        is_waiting = sequence in self
+        if is_waiting:
+            self.remove(sequence)
+        sequence.owner = sequence.owner._replace(flex=False)
+        if is_waiting:
+            self.appendleft(sequence)
+        self._promoted[sequence.owner.client] = sequence
 
     def _enter(self, sequence: Sequence) -> deque[Sequence]:
         """Count a sequence as waiting, and return the lane that it belongs in."""

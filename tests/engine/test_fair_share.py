@@ -167,6 +167,14 @@ def test_flex_fills_idle_places_yields_them_all_and_later_gets_one_back():
     assert world.places() == {"a": 3, "batch": 1}
 
 
+def test_a_flex_prompt_that_has_a_place_is_not_starved_of_prefill():
+    world = World()
+    patient = world.add("batch", prompt=20 * BUDGET, flex=True)
+    world.run(1)
+    world.add("a", prompt=600 * BUDGET)
+    assert FLEX_AGEING_S < world.steps_to_first_token(patient) <= FLEX_AGEING_S + 2 * 20
+
+
 def test_outputs_carry_the_time_since_the_last_by_the_engines_clock():
     world = World()
     request = Request([1], 3, Sampling(0, 0, 1, 0))
