@@ -128,6 +128,17 @@ async def test_an_unfit_target_is_passed_over_and_cools_down(models, difference)
 
 
 @in_simulated_time
+async def test_an_unfit_target_does_not_keep_a_request_from_one_that_is_cooling_down(models):
+    resolved, engine = models.replicas[1]
+    unfit = replace(resolved, target=resolved.target.quantized(8))
+    async with in_memory_targets([(unfit, engine), models.replicas[2]]) as cluster:
+        router = cluster.add_router(models.resolved)
+        router._cool_downs.start(cluster.targets[1].name, now())
+        await assert_all_complete(models, [Client(router, models.request())])
+        assert now() < 2
+
+
+@in_simulated_time
 async def test_a_target_with_lower_limits_than_the_router_applies_its_own(models):
     resolved, engine = models.replicas[1]
     request = models.request()

@@ -46,6 +46,7 @@ class _RequestState:
     tokens: list[int] = field(default_factory=list)  # the reply so far
     failures: FailureHistory = field(default_factory=FailureHistory)
     full_targets: set[str] = field(default_factory=set)  # that have refused it
+    failed_offers: Counter[str] = field(default_factory=Counter)  # by Target, other than for a full queue
     placement_deadline: float = 0.0
 
 
@@ -155,11 +156,14 @@ class Dispatcher:
         """The cheapest Target for a request. Those that are full or cooling down come after all others."""
         now = self._clock()
 
-        def rank(link: TargetLink) -> tuple[bool, bool, float, int]:
+        def rank(link: TargetLink) -> tuple[bool, int, bool, float, int]:
             cost = routing_cost(link.load, link.prefixes.match(state.prefixes), state.request.max_tokens)
             is_full = state.refusable and link.name in state.full_targets
+            is_cooling_down = self._cool_downs.is_active(link.name, now)
+            # Or, with every Target cooling down, an idle one that cannot serve would get every try.
+            num_failed_offers = state.failed_offers[link.name]
             # Among equals the emptiest cache wins, so that conversations spread even while Targets are idle.
-            return self._cool_downs.is_active(link.name, now), is_full, cost, len(link.prefixes)
+            return is_cooling_down, num_failed_offers, is_full, cost, len(link.prefixes)
 
         return min(self.targets.refresh(), key=rank, default=None)
 
@@ -183,6 +187,7 @@ class Dispatcher:
             self._note_full_target(state)
             return None
         self._cool_downs.start(link.name, self._clock())
+        state.failed_offers[link.name] += 1
         if answer is not None:  # an unfit Target stays connected, and would be asked again at once
             await asyncio.sleep(self._timeouts.retry_pause_s)
         return None
