@@ -30,9 +30,8 @@ class ResolvedConfig:
     drafter: Checkpoint | None  # None also for `ngram`, which has no weights
     limits: Limits
     tile_config: TileConfig | None = None
-    fingerprint: Fingerprint | None = (
-        None  # of the files on disk. Only a server, with its replicas, takes one
-    )
+    # Of the files on disk. Only a server, with its replicas, takes one.
+    fingerprint: Fingerprint | None = None
 
     @classmethod
     def resolve(cls, settings: EngineSettings) -> "ResolvedConfig":

@@ -42,9 +42,8 @@ class RouterClient(Link):
         self._exchanges: dict[int, _Exchange] = {}
         self._request_ids = itertools.count()
         self._is_draining = False
-        self.settled: asyncio.Future[None] = (
-            self._loop.create_future()
-        )  # once it is open, or has failed to open
+        # Done once the link is open, or has failed to open.
+        self.settled: asyncio.Future[None] = self._loop.create_future()
         self.redial_at = math.inf
         self.last_used_at = -math.inf
 

@@ -51,6 +51,8 @@ class Router:
 
     async def __del__(self) -> None:
         """Let the relayed requests finish. Serve does not count them, but it waits for this."""
+        if not hasattr(self, "_server"):  # it failed to start, or was still waiting for its files
+            return
         await self._server.stop_listening()
         await self._relay.drain()
         await self._overview.publish_counts(self._service.metrics.counts())
