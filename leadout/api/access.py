@@ -1,5 +1,6 @@
 """Who may call, and who is calling: the API keys, and the origins that a browser may call from."""
 
+import asyncio
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from leadout.api.errors import ApiError, error_response, route_path
+from leadout.api.errors import REFUSAL_DELAY_S, ApiError, error_response, route_path
 from leadout.api.keys import ApiKey, digest_of
 from leadout.api.request_log import Failure
 from leadout.errors import OverloadedError
@@ -70,6 +71,10 @@ class Access:
     def requires_key(self) -> bool:
         return bool(self._clients_by_digest)
 
+    @property
+    def keys(self) -> list[ApiKey]:
+        return [client.key for client in self._clients_by_digest.values() if client.key]
+
     def set_keys(self, keys: Iterable[ApiKey]) -> None:
         """Replace the keys. With none, anyone may call."""
         self._clients_by_digest = {key.digest: Client.with_key(key) for key in keys}
@@ -128,6 +133,7 @@ class AccessMiddleware:
             message = f"This API key is at its limit of requests in flight, which is {limit}."
             error = ApiError.from_exception(OverloadedError(message))
             self._on_refusal(scope, Failure("rate_limited", error.status, cause="max_concurrent_requests"))
+            await asyncio.sleep(REFUSAL_DELAY_S)
             await error_response(error, scope)(scope, receive, send)
             return
 

@@ -19,6 +19,8 @@ from leadout.errors import (
     UnknownModelError,
 )
 
+# How long a 429 is held. Clients that ignore Retry-After would otherwise keep the Router and its proxy busy.
+REFUSAL_DELAY_S = 0.25
 _RETRY_AFTER_S = range(1, 6)  # chosen at random, so that clients refused together do not return together
 # A message and a param may both quote the request.
 _MAX_MESSAGE_LENGTH = 1000

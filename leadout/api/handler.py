@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from leadout.api.errors import ApiError
+from leadout.api.errors import REFUSAL_DELAY_S, ApiError
 from leadout.api.generation import Generation
 from leadout.api.generation_request import GenerationRequest
 from leadout.api.protocols.adapter import GenerationBody, ResponseContext, ResponseWriter
@@ -23,8 +23,6 @@ from leadout.errors import LeadoutError, OverloadedError
 
 logger = logging.getLogger(__name__)
 
-# Clients that ignore Retry-After would otherwise keep the Router and its proxy busy with refusing them.
-_REFUSAL_DELAY_S = 0.25
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -68,7 +66,7 @@ class GenerationHandler(Response):
         except ClientDisconnect:
             return
         except OverloadedError:  # which never comes after the first byte
-            await asyncio.sleep(_REFUSAL_DELAY_S)
+            await asyncio.sleep(REFUSAL_DELAY_S)
             raise
         except Exception as error:
             if self._streaming_writer is None:

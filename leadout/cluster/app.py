@@ -9,6 +9,7 @@ from typing import Any
 
 from ray import serve
 
+from leadout.api.keys import ApiKey
 from leadout.cluster.api_keys import KeyFollower
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
@@ -51,6 +52,10 @@ class RouterWithKeys(Router):
     async def reload_api_keys(self) -> None:
         """Read the stored keys again. A command calls this on every running Router after it changes them."""
         await self._key_follower.reload_stored_keys()
+
+    async def list_api_keys(self) -> list[ApiKey]:
+        """Return the keys that this Router takes, which hold no secret."""
+        return self.access.keys
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeDeploySchema
 
 from leadout.api.keys import ApiKey
@@ -25,7 +27,8 @@ from leadout.errors import LeadoutError, StartupError
 T = TypeVar("T")
 
 POLL_PERIOD_S = 0.5
-_API_KEY_RELOAD_TIMEOUT_S = 30
+_ROUTER_CALL_TIMEOUT_S = 30
+_ROUTER_CALL_ERRORS = (TimeoutError, RayError, RayServeException)
 
 
 def expand_home_in_model_paths(config: Config) -> Config:
@@ -142,16 +145,32 @@ def reload_api_keys() -> None:
     state = serve_state()
     if state is None:
         return
+    try:
+        _call_running_routers(state, "reload_api_keys")  # one that is starting reads them by itself
+    except _ROUTER_CALL_ERRORS as error:
+        raise LeadoutError(
+            f"The API keys are stored, but not every Router has confirmed that it uses them: {error!r}"
+        ) from error
+
+
+def api_keys_of_routers(state: ServeState) -> list[ApiKey]:
+    """Return the API keys that the running Routers take, including those from their nodes' environment."""
+    try:
+        answers = _call_running_routers(state, "list_api_keys")
+    except _ROUTER_CALL_ERRORS as error:
+        raise LeadoutError(f"Nothing was changed, as a Router did not list its keys: {error!r}") from error
+    keys_by_digest = {key.digest: key for keys in answers for key in keys}
+    return list(keys_by_digest.values())
+
+
+def _call_running_routers(state: ServeState, method: str) -> list[Any]:
+    """Call a method of every model's running Routers, and return their answers."""
+    answers: list[Any] = []
     for name in state.models:
-        if not state.count_replicas(name, "RUNNING").get("Router"):  # a Router reads them as it starts
-            continue
-        routers = serve.get_deployment_handle("Router", name)
-        try:
-            routers.broadcast("reload_api_keys").results(timeout_s=_API_KEY_RELOAD_TIMEOUT_S)
-        except (TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
-            raise LeadoutError(
-                f"The API keys are stored, but not every Router has confirmed that it uses them: {error!r}"
-            ) from error
+        if state.count_replicas(name, "RUNNING").get("Router"):
+            routers = serve.get_deployment_handle("Router", name)
+            answers += routers.broadcast(method).results(timeout_s=_ROUTER_CALL_TIMEOUT_S)
+    return answers
 
 
 def _run_on_head(config: Config, function: Callable[..., T], *args: Any) -> T:
@@ -163,7 +182,7 @@ def _run_on_head(config: Config, function: Callable[..., T], *args: Any) -> T:
     )
     try:
         return ray.get(as_task(function).remote(*args))
-    except ray.exceptions.RayError as error:
+    except RayError as error:
         raise StartupError(str(getattr(error, "cause", error))) from error
 
 

@@ -56,8 +56,7 @@ class ApplyCommand:
         for update in updates:
             self._report_lines(system, update.config.name, update.describe_changes())
         changed_others = self._report_other_applications(system, state)
-        # With no model running, any stored keys are left over from one that has gone.
-        old_keys = load_api_keys() if state.models else []
+        old_keys = self._keys_in_use(state)
         new_keys = self.api_keys.replacing(old_keys)
         needs_consent = bool(state.models) and self._report_key_change(old_keys, new_keys)
         for update in updates:
@@ -70,7 +69,7 @@ class ApplyCommand:
             raise LeadoutError("Nothing was changed. Answer y, or pass --yes, to accept that.")
 
         # The keys go first, and stay even if the config is rolled back: a failure must not reopen a server.
-        if self.api_keys.source.keys or not state.models:
+        if self.api_keys.replaces(old_keys) or not state.models:
             store_api_keys(new_keys)
             application.reload_api_keys()
         if not new_keys and _is_open(updates):
@@ -92,6 +91,15 @@ class ApplyCommand:
             self._roll_back(system, updates, state, error)
         forget_all_but(model.application["args"] for model in system.models)
         self._report_result(system)
+
+    def _keys_in_use(self, state: ServeState) -> list[ApiKey]:
+        """Return the running server's API keys. The nodes' own count only if this command has keys too."""
+        if not state.models:  # any stored keys are left over from a model that has gone
+            return []
+        stored_keys = load_api_keys()
+        if stored_keys or not self.api_keys.source.keys:
+            return stored_keys
+        return application.api_keys_of_routers(state)
 
     def _keep_proxy_options(self, system: SystemConfig, state: ServeState) -> None:
         """Put Serve's present `http_options` and `proxy_location` in place of any that would change."""

@@ -38,12 +38,14 @@ class GivenKeys:
             return cls(KeySource(secrets or [], file=path), from_flags=True)
         return cls(KeySource.from_environment(), from_flags=False)
 
+    def replaces(self, old_keys: list[ApiKey]) -> bool:
+        """Return whether these keys are meant to take the place of a running server's `old_keys`."""
+        if self.from_flags or self.source.has_names:
+            return True
+        # Clients read LEADOUT_API_KEY too, so one that holds a working key does not ask to revoke the others.
+        old_digests = {key.digest for key in old_keys}
+        return any(key.digest not in old_digests for key in self.source.keys)
+
     def replacing(self, old_keys: list[ApiKey]) -> list[ApiKey]:
         """Return the keys that a running server should have in place of `old_keys`."""
-        keys = self.source.keys
-        if self.from_flags or self.source.has_names:
-            return keys
-        # Clients read LEADOUT_API_KEY too, so one that holds a working key does not ask to revoke the others.
-        if {key.digest for key in keys} <= {key.digest for key in old_keys}:
-            return old_keys
-        return keys
+        return self.source.keys if self.replaces(old_keys) else old_keys

@@ -11,8 +11,10 @@ import pytest
 
 from leadout.api import metrics
 from leadout.api.access import Access, AccessMiddleware, client_of
+from leadout.api.errors import REFUSAL_DELAY_S
 from leadout.api.keys import ApiKey, digest_of, numbered_keys
 from tests.api.in_process import KEY
+from tests.deployments.simulated_time import in_simulated_time, now
 from tests.serving import eventually
 
 ODD_NAME = 'team "a"} 1 \\ é'
@@ -77,6 +79,23 @@ def test_a_key_at_its_limit_is_refused_until_a_request_ends_and_others_are_not(k
         assert keyed.client.with_options(api_key="limited").models.list().data
     eventually(lambda: not is_refused(), 10)
     assert keyed.metric("key_requests_total", key="limited", outcome="rate_limited") >= 1
+
+
+@in_simulated_time
+async def test_the_429_of_a_key_at_its_limit_is_held_like_any_other():
+    refused_at = []
+
+    async def app(scope, receive, send):
+        await asyncio.sleep(1)
+
+    async def send(message):
+        if message.get("status") == 429:
+            refused_at.append(now())
+
+    scope = {"type": "http", "method": "POST", "path": "/x", "headers": [(b"x-api-key", b"limited")]}
+    middleware = AccessMiddleware(app, Access(KEYS), on_refusal=lambda scope, failure: None)
+    await asyncio.gather(middleware(dict(scope), None, send), middleware(dict(scope), None, send))
+    assert refused_at == [pytest.approx(REFUSAL_DELAY_S)]
 
 
 @pytest.mark.parametrize(("keys", "name", "priority"), [(KEYS, "alone", 3), ([], "10.0.0.7", 0)])

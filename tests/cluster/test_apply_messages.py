@@ -40,6 +40,7 @@ def system(monkeypatch):
     }
     application.serve_state.return_value = ServeState(details)
     application.resolve_on_head.return_value = True
+    application.api_keys_of_routers.return_value = []
     application.replica_counts.return_value = {"Router": (1, 1), "Target": (1, 1)}
     system = SimpleNamespace(application=application, details=details, keys=[], healthy=True, files=None)
 
@@ -123,6 +124,18 @@ def test_a_key_is_revoked_only_if_that_is_agreed_to(system):
     assert system.keys == numbered_keys(["old"])
     system.application.submit.assert_not_called()
 
+    run_apply(keys=["new"], answer=True)
+    assert system.keys == numbered_keys(["new"])
+
+
+def test_keys_from_the_nodes_outlast_a_clients_key_and_are_revoked_only_if_that_is_agreed_to(system):
+    system.application.api_keys_of_routers.return_value = numbered_keys(["ours", "theirs"])
+    run_apply(keys=["ours"])
+    assert system.keys == []  # so the Routers go on following their nodes' file
+
+    with pytest.raises(LeadoutError, match="Nothing was changed"):
+        run_apply(keys=["new"], answer=False)
+    assert system.keys == []
     run_apply(keys=["new"], answer=True)
     assert system.keys == numbered_keys(["new"])
 
