@@ -37,7 +37,7 @@ def resolved_pair(pair: Pair, **settings: Any) -> Iterator[ResolvedConfig]:
     """
     with TemporaryDirectory(prefix="leadout-selftest-") as root:
         target = _write_config(Path(root, pair.name), pair.target)
-        drafter = _write_config(Path(root, pair.method), pair.drafter) if pair.drafter else None
+        drafter = _write_config(Path(root, "drafter"), pair.drafter) if pair.drafter else None
         speculative = SpeculativeSettings(
             method=pair.method,
             model=drafter,
