@@ -1,6 +1,7 @@
 """A model before it is loaded: what it is, which tensors it needs, and how much memory it will take."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -91,7 +92,7 @@ class Checkpoint:
 
         Beside what `build` reads, the config needs `dtype` and `max_position_embeddings`.
         """
-        quant_config = QuantConfig.read(source.name, getattr(config, "quantization_config", None))
+        quant_config = _read_quant_config(source, config)
         dtype = _resolve_dtype(settings, config, quant_config.is_quantized)
         cache_dtype = _resolve_cache_dtype(settings, dtype)
         max_model_len = get_max_model_len(config)
@@ -149,6 +150,10 @@ class Checkpoint:
         """The settings that decide the bits of its logits, beside its weights and the hardware."""
         return str(self.dtype), str(self.cache_dtype), self.bits, self.ranks
 
+    def count_parameters(self) -> int:
+        """The number of parameters in the whole model, however they are stored."""
+        return sum(math.prod(shape) for shape in self._inventory().shapes.values())
+
     def tokenizer(self) -> Tokenizer:
         """Load its tokenizer, with the chat template and the parsers that the settings choose."""
         return Tokenizer(
@@ -182,7 +187,9 @@ class Checkpoint:
     def fetch_weights(self) -> TensorFiles:
         """Download the weights, and check that they are exactly what the model needs."""
         paths = self.source.weight_files(self.weights_mapper.selects)
-        files = TensorFiles(paths, self.weights_mapper, self._adapter())
+        adapter = self._adapter()
+        tied = self._inventory().tied if adapter else None
+        files = TensorFiles(paths, self.weights_mapper, adapter, tied)
         inventory = self._as_stored(files)._inventory()
         files.check(inventory.shapes, inventory.integer_names, inventory.ignored_prefixes, self.quant_config)
         for copy, original in inventory.tied.items():
@@ -246,6 +253,21 @@ class Checkpoint:
     def _dummy_tensors(self, device: torch.device) -> DummyTensors:
         inventory = self._inventory()
         return DummyTensors(inventory.shapes, inventory.integer_names, self.dtype, self.quant_config, device)
+
+
+def _read_quant_config(source: Source, config: Any) -> QuantConfig:
+    """The formats that a model's config names. An adapter's config is its base's."""
+    try:
+        return QuantConfig.read(source.name, getattr(config, "quantization_config", None))
+    except StartupError as error:
+        if source.base is None:
+            raise
+        # Most QLoRA adapters name a base in bitsandbytes' format.
+        raise StartupError(
+            f"The base of the adapter {source.name}, {source.base.name}, is quantized, so the adapter cannot "
+            "be merged exactly. Set base_model to the unquantized model, and to save memory add "
+            "quantization: int8 or int4."
+        ) from error
 
 
 def _resolve_dtype(settings: EngineSettings, config: Any, is_quantized: bool) -> torch.dtype:

@@ -70,7 +70,7 @@ class ModelFiles:
 
     @classmethod
     def from_settings(cls, settings: EngineSettings) -> "ModelFiles":
-        """Find the files that the settings name now, without asking the hub."""
+        """Find the files that the settings name now. The hub is asked only about an adapter or its base."""
         speculative = settings.speculative_config
         drafter = None
         if speculative and speculative.model and speculative.num_speculative_tokens:

@@ -2,11 +2,11 @@
 
 import errno
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from huggingface_hub import (
     HfApi,
@@ -22,9 +22,11 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 
 from leadout.errors import HubUnavailableError, StartupError
 
+T = TypeVar("T")
+
 _PARALLEL_FILES = 8
-# The hub's client retries a file by itself, but not the look-up of a repository.
-_LOOKUP_RETRY_SECONDS = (0.5, 2.0)
+# The hub's client retries a whole file by itself, but not a look-up or a part of a file.
+_RETRY_SECONDS = (0.5, 2.0)
 _RANGE_TIMEOUT_SECONDS = 30
 
 
@@ -46,19 +48,13 @@ def snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path
 
     The folder is named for the commit. If the hub is out of reach, a cached snapshot is returned.
     """
-    for seconds in _LOOKUP_RETRY_SECONDS:
-        try:
-            return _snapshot(repository, revision, patterns)
-        except HubUnavailableError:
-            time.sleep(seconds)
-    return _snapshot(repository, revision, patterns)
+    return _with_retries(lambda: _snapshot(repository, revision, patterns))
 
 
 def list_files(repository: str, snapshot_folder: Path) -> list[str]:
     """The files of a snapshot's commit. If the hub is out of reach, they are those that are cached."""
     try:
-        with _translated_errors(repository, snapshot_folder.name):
-            return HfApi().list_repo_files(repository, revision=snapshot_folder.name)
+        return _with_retries(lambda: _list_files(repository, snapshot_folder.name))
     except StartupError:
         cached = [str(path.relative_to(snapshot_folder)) for path in snapshot_folder.rglob("*.gguf")]
         if not cached:
@@ -89,6 +85,25 @@ def fetch_files(repository: str, commit: str, names: Sequence[str]) -> list[Path
 
 def read_range(repository: str, commit: str, name: str, offset: int, length: int) -> FileRange:
     """Download up to `length` bytes of a file, from `offset` on."""
+    return _with_retries(lambda: _read_range(repository, commit, name, offset, length))
+
+
+def _with_retries(request: Callable[[], T]) -> T:
+    """Make a request, and make it again after a pause while the hub is unavailable."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except HubUnavailableError:
+            time.sleep(seconds)
+    return request()
+
+
+def _list_files(repository: str, commit: str) -> list[str]:
+    with _translated_errors(repository, commit):
+        return HfApi().list_repo_files(repository, revision=commit)
+
+
+def _read_range(repository: str, commit: str, name: str, offset: int, length: int) -> FileRange:
     url = hf_hub_url(repository, name, revision=commit)
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}
     options: dict[str, Any] = {

@@ -44,7 +44,8 @@ class TensorFiles:
     """The tensors in safetensors files, torch pickles or GGUF files. Creating one reads only their headers.
 
     Tensors are renamed by `mapper`, and fused experts appear as one tensor for each expert and projection.
-    An `adapter` is merged into them as they are read.
+    An `adapter` is merged into them as they are read. `tied` has the original's name for each weight that
+    the model ties to another, so that the adapter's change to the original reaches both.
     """
 
     def __init__(
@@ -52,11 +53,13 @@ class TensorFiles:
         paths: list[Path],
         mapper: WeightsMapper = WeightsMapper(),  # noqa: B008
         adapter: LoraAdapter | None = None,
+        tied: Mapping[str, str] | None = None,
     ) -> None:
         self._mapper = mapper
         self._files = MappedFiles()
         self._tensors = split_fused_experts(self._index(paths))
         if adapter:
+            self._drop_equal_copies(tied or {})
             self._tensors = adapter.merged_into(self._tensors)
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self.formats: dict[str, WeightFormat] = {}  # of the quantized weights. `check` fills it in
@@ -81,6 +84,7 @@ class TensorFiles:
             quantized = self._find_quantized(name, shape, quant_config)
             if quantized:
                 self.formats[name] = quantized.format
+                self.shapes[name] = shape  # its codes may be stored under another name
                 used.update(quantized.tensor_names)
             elif name in self._tensors:
                 require_tensor(
@@ -126,13 +130,20 @@ class TensorFiles:
             tensors[name] = tensors[name]._replace(shape=tensors[name].shape[::-1], view=torch.t)
         return tensors
 
+    def _drop_equal_copies(self, tied: Mapping[str, str]) -> None:
+        """Forget the tied weights that are stored a second time, as the small Qwen3 models' heads are."""
+        for copy, original in tied.items():
+            if original in self._tensors and not self._compare(copy, original):
+                self._tensors.pop(copy, None)
+
     def _compare(self, first: str, second: str) -> bool:
         for name in (first, second):
             if name not in self._tensors or self._tensors[name].dtype not in FLOAT_DTYPES:
                 return False
-        if self.shapes[first] != self.shapes[second]:
+        shape = self._tensors[first].shape
+        if shape != self._tensors[second].shape:
             return True
-        for start in range(0, self.shapes[first][0], _ROWS_PER_COMPARISON):
+        for start in range(0, shape[0], _ROWS_PER_COMPARISON):
             rows = slice(start, start + _ROWS_PER_COMPARISON)
             are_equal = _equal_in_either_dtype(self.read(first, rows), self.read(second, rows))
             self.release()

@@ -46,6 +46,8 @@ def read_config(source: Source) -> SimpleNamespace:
         dtype = keys.get("dtype") or text_keys.get("dtype")
         keys = text_keys | top_level | {"dtype": dtype}
 
+    if keys.get("is_causal") is False:
+        raise StartupError(f"{source.name} sets is_causal to false, so it does not generate text.")
     if not keys.get("quantization_config"):
         keys["quantization_config"] = _quantization_config_beside(source.folder())
 

@@ -138,9 +138,9 @@ class DrafterDesigner:
 
     def _choose_num_parameters(self) -> float:
         if self._initial:
-            return _count_parameters(self._initial)
+            return self._initial.count_parameters()
         compute_optimal = _PARAMETERS_PER_SQRT_FLOP * self._flop_budget**0.5
-        largest = _MAX_FRACTION_OF_TARGET * _count_parameters(self._target)
+        largest = _MAX_FRACTION_OF_TARGET * self._target.count_parameters()
         smallest = _MIN_PARAMETERS * self._target.config.hidden_size**2
         return max(min(compute_optimal, largest), smallest)
 
@@ -248,10 +248,6 @@ class DrafterDesigner:
         }
         unused -= self._target.end_tokens(tokenizer)
         return max(unused, default=self._target.config.vocab_size - 1)
-
-
-def _count_parameters(checkpoint: Checkpoint) -> float:
-    return checkpoint.cache_spec.weight_bytes / checkpoint.dtype.itemsize
 
 
 def _choose_head_dim(hidden_size: int) -> int:

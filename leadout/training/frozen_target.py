@@ -9,6 +9,7 @@ from leadout.engine.checkpoint import Checkpoint
 from leadout.kernels.interface import Matrix
 from leadout.training.feature_cache import FeatureCache
 from leadout.training.kernels import TrainingKernels
+from leadout.training.weights import dense_values
 
 # The samples over which magnitudes are measured.
 _RMS_EXAMPLES = 32
@@ -34,7 +35,7 @@ class FrozenTarget:
         """Load one whole matrix onto the device, from the target's checkpoint or from a drafter's."""
         num_rows, num_columns = checkpoint.fetch_weights().shapes[name]
         weights = checkpoint.weights(self.kernels, TensorParallelGroup())  # type: ignore[arg-type]
-        return weights.matrix({name: Shard.whole(num_rows)}, Shard.whole(num_columns)).data
+        return dense_values(weights.matrix({name: Shard.whole(num_rows)}, Shard.whole(num_columns)))
 
     def compute_logits(self, final_hidden_states: Tensor, token_ids: Tensor) -> Tensor:
         """The target's logits for `token_ids` only: [..., hidden size] to [..., len(token_ids)]."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
+from leadout.kernels.composite import CompositeMatrix
 from leadout.kernels.interface import Kernels, Matrix
 from leadout.loader.quantization.config import QuantConfig
 from leadout.loader.weights import Rows, Weights, row_shards
@@ -104,4 +105,17 @@ class TrainableWeights:
             )
         if inputs is None:
             return self._initial.vector(rows)
-        return self._initial.matrix(rows, inputs).data
+        return dense_values(self._initial.matrix(rows, inputs))
+
+
+def dense_values(matrix: Matrix) -> Tensor:
+    """The values of a matrix that `TrainingKernels` has packed, [outputs, inputs in their own order]."""
+    if not isinstance(matrix, CompositeMatrix):
+        return matrix.data
+    parts = []
+    for part, input_order in matrix.parts:
+        values = part.data.float()
+        if input_order is not None:
+            values = values[:, input_order[0].argsort()]
+        parts.append(values)
+    return torch.cat(parts)

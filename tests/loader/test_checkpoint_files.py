@@ -16,6 +16,7 @@ from leadout.errors import StartupError
 from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weights_mapper import WeightsMapper
 from tests.families import FULL, SLIDING, edit_config, edit_tensors, save_family
+from tests.models.harness import resolve
 from tests.passes import TOKENS, load, logits_of
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -207,3 +208,10 @@ def test_the_embedding_and_lm_head_need_only_their_own_files(tmp_path):
     assert target.embeddings_only().fetch_weights().shapes.keys() >= embeddings.keys()
     with pytest.raises(StartupError, match=r"has no absent\.safetensors"):
         target.fetch_weights()
+
+
+def test_a_model_that_attends_both_ways_is_refused(tmp_path):
+    folder = save_family("llama", tmp_path)
+    edit_config(folder, is_causal=False)
+    with pytest.raises(StartupError, match="sets is_causal to false"):
+        resolve(folder)

@@ -5,6 +5,7 @@ from functools import cache
 from io import BytesIO
 from pydoc_data.topics import topics
 
+import pytest
 import sentencepiece
 from gguf import TokenType
 from hypothesis import given
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from leadout.loader.gguf.header import Header
-from leadout.loader.gguf.tokenizer import build_tokenizer
+from leadout.loader.gguf.tokenizer import build_tokenizer, end_tokens
 from leadout.loader.hub import Source
 from tests.loader.gguf_files import SAMPLES, rewrite
 from tests.models.harness import resolve
@@ -22,10 +23,12 @@ FRAGMENTS = ["the", " import", "  ", "\n\n", "\t", "123456", "'s", "'LL", "é", 
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=12).map("".join)
 
 
+def header_of(**keys):
+    return Header("test", {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
+
+
 def built_from(**keys):
-    return build_tokenizer(
-        Header("test", {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
-    )
+    return build_tokenizer(header_of(**keys))
 
 
 @cache
@@ -87,3 +90,36 @@ def test_transformers_does_not_put_its_own_idea_of_a_family_in_its_place(tmp_pat
     tokenizer = resolve(path).target.tokenizer()
     decomposed = "e\N{COMBINING ACUTE ACCENT}"
     assert tokenizer.decode(tokenizer.encode(decomposed)) == decomposed
+
+
+@pytest.mark.parametrize(
+    ("adds_start_token", "template", "prompt"),
+    [
+        (True, "{{ messages[0].content }}", "<end>hi"),
+        (True, "{{ bos_token + messages[0].content }}", "<end>hi"),
+        (True, "<end>{{ messages[0].content }}", "<end>hi"),
+        (False, "{{ messages[0].content }}", "hi"),
+    ],
+)
+def test_a_chat_gets_one_start_token_if_the_file_asks(
+    tmp_path, monkeypatch, adds_start_token, template, prompt
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    metadata = {
+        "tokenizer.ggml.add_bos_token": adds_start_token,
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.chat_template": template,
+    }
+    tokenizer = resolve(rewrite(SAMPLES / "llama.gguf", tmp_path / "model.gguf", metadata)).target.tokenizer()
+    assert tokenizer.chat_template.render([{"role": "user", "content": "hi"}], [], {}) == prompt
+
+
+def test_gemma_4_gets_a_start_token_whatever_the_file_says():
+    keys = {"tokens": ["<unk>", "<bos>", "a"], "bos_token_id": 1, "add_space_prefix": False}
+    assert built_from(model="gemma4", add_bos_token=False, **keys).encode("a").ids == [1, 2]
+
+
+def test_an_end_marker_that_the_file_calls_a_normal_token_ends_a_reply():
+    header = header_of(model="gpt2", pre="qwen2", tokens=["a", "</s>", "<|im_end|>"])
+    assert end_tokens(header) == [2]
+    assert build_tokenizer(header).encode("a<|im_end|>").ids == [0, 2]

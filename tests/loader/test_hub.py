@@ -201,3 +201,8 @@ def test_a_gguf_file_is_checked_by_its_header_before_it_is_downloaded(fetch, hub
     assert hub.downloads == {"big/tiny.Q8_0.gguf"}
     offline = fetch("org/tiny-GGUF:Q8_0", "and its weights", INSPECT, HF_HUB_OFFLINE="1")
     assert offline == "big/tiny.Q8_0.gguf 260 4"
+
+
+def test_a_fault_in_a_gguf_files_header_is_retried(fetch, hub):
+    hub.faults = {"tiny.Q4_K_M.gguf": [503, 429]}
+    assert fetch("org/tiny-GGUF:Q4_K_M", script=INSPECT) == "tiny.Q4_K_M.gguf 260 4"

@@ -11,9 +11,13 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from leadout import LLM, StartupError
+from leadout.distributed.group import TensorParallelGroup
+from leadout.distributed.shard import Shard
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.kernels.reference import ReferenceKernels
+from leadout.training.kernels import TrainingKernels
+from leadout.training.weights import TrainableWeights
 from tests import passes
 from tests.engine.test_same_text import GREEDY, PROMPTS, SEEDED, tokens
 from tests.families import edit_config, edit_tensors, save_family
@@ -183,3 +187,22 @@ def test_fp8_that_only_hf_quant_config_names_is_weighed_as_fp8(tmp_path):
     Path(folder, "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     with pytest.raises(StartupError, match="modelopt's NVFP4"):
         resolve(folder)
+
+
+@pytest.mark.parametrize(("writer", "spared"), [("gptq in activation order", ()), ("awq", ("k_proj",))])
+def test_training_sees_the_shapes_and_the_values_of_the_weights(tmp_path, writer, spared):
+    folder, wide_folder = save_quantized(tmp_path, writer, spared=spared)
+    wide = AutoModelForCausalLM.from_pretrained(wide_folder)
+    expected = {
+        name: weight.data for name, weight in wide.named_parameters() if name.endswith("_proj.weight")
+    }
+    checkpoint = resolve(folder).target
+    assert checkpoint.count_parameters() == wide.num_parameters()
+    shapes = checkpoint.fetch_weights().shapes
+    assert all(shapes[name] == weight.shape for name, weight in expected.items())
+
+    kernels = TrainingKernels(torch.device("cpu"))
+    weights = TrainableWeights(kernels, {}, checkpoint.weights(kernels, TensorParallelGroup()), None)
+    names = [f"model.layers.0.self_attn.{letter}_proj.weight" for letter in "qkv"]
+    fused = weights.matrix({name: Shard.whole(len(expected[name])) for name in names}, Shard.whole(64))
+    assert_close(fused.data.detach(), torch.cat([expected[name] for name in names]), atol=2e-3, rtol=2e-3)

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 from leadout import LLM, StartupError
 from tests.drafters import make_pair
 from tests.engine.test_same_text import GREEDY, PROMPTS, tokens
-from tests.families import random_model, randomise, save_family
+from tests.families import edit_config, edit_tensors, random_model, randomise, save_family
 from tests.loader.gguf_files import SAMPLES, quantizing, rewrite, save_source
 from tests.models.harness import load, logits_of, oracle_logits, resolve
 from tests.tiny import byte_tokenizer, quantize, save
@@ -89,6 +89,16 @@ def test_added_tokens_come_with_their_rows_and_the_adapters_template(tmp_path, o
     tokenizer = resolve(tmp_path / "adapter").target.tokenizer()
     assert tokenizer.encode("<newer>") == [258]
     assert tokenizer.template.startswith("<new>")
+
+
+@pytest.mark.parametrize("variant", ["trainable tokens", "kept tied", "embedding alone"])
+def test_a_tied_base_that_stores_its_head_too(tmp_path, variant):
+    base = save_family("qwen3", tmp_path / "base", tie_word_embeddings=True)
+    expected = oracle_logits(save_adapter(base, tmp_path / "adapter", **VARIANTS[variant]))
+    edit_tensors(
+        base, lambda stored: stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}
+    )
+    assert_close(logits_of(load(tmp_path / "adapter")), expected, atol=2e-3, rtol=0)
 
 
 def test_a_base_that_stores_its_weights_transposed(tmp_path):
@@ -171,6 +181,13 @@ def test_a_base_that_does_not_suit_is_refused_before_its_weights_are_read(
     Path(make_base(tmp_path), "model.safetensors").unlink()
     with pytest.raises(StartupError, match=message):
         resolve(saved_adapter, base_model=str(tmp_path))
+
+
+def test_a_bitsandbytes_base_is_blamed_and_not_its_adapter(saved_adapter, tmp_path):
+    base = save_family("llama", tmp_path)
+    edit_config(base, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(StartupError, match=r"base of the adapter .* Set base_model to the unquantized"):
+        resolve(saved_adapter, base_model=base)
 
 
 def test_base_model_is_only_for_an_adapter(saved_adapter):

@@ -14,7 +14,7 @@ from leadout.loader.gguf import tokenizer
 from leadout.loader.gguf.config import generation_config, model_config
 from leadout.loader.gguf.header import MAX_HEADER_BYTES, Header, HeaderFile, read_header
 
-_VERSION = 1  # of what is written for a given header. Raising it makes every cached folder stale
+_VERSION = 2  # of what is written for a given header. Raising it makes every cached folder stale
 _LATER_PART_HEADER_BYTES = 1 << 20  # only a split file's first part has the tokenizer
 _MAX_CONFIG_TENSOR_BYTES = 1 << 16
 

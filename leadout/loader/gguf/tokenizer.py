@@ -16,6 +16,7 @@ _END_MARKERS = {
     "<|eom_id|>",
     "<|end_of_text|>",
     "<|im_end|>",
+    "<end_of_turn>",
     "<|endoftext|>",
     "</s>",
     "<|return|>",
@@ -71,11 +72,8 @@ def build_tokenizer(header: Header) -> Tokenizer:
     kind = _get(header, "model")
     if kind in ("llama", "gemma4"):
         tokenizer = _sentencepiece(header, tokens)
-        adds_start_token = True
     elif kind == "gpt2":
-        pre_tokenizer = _pre_tokenizer(header)
-        tokenizer = _byte_level(header, tokens, pre_tokenizer)
-        adds_start_token = pre_tokenizer.adds_start_token
+        tokenizer = _byte_level(header, tokens, _pre_tokenizer(header))
     else:
         raise StartupError(f"{header.name} has a tokenizer of the kind {kind}, which leadout cannot build.")
 
@@ -88,7 +86,7 @@ def build_tokenizer(header: Header) -> Tokenizer:
 
     template = ["$A"]
     special_tokens = []
-    if _get(header, "add_bos_token", adds_start_token):
+    if _adds_start_token(header):
         template.insert(0, "start")
         special_tokens.append(("start", _get(header, "bos_token_id", 1)))
     if _get(header, "add_eos_token", False):
@@ -109,7 +107,10 @@ def tokenizer_config(header: Header) -> dict[str, Any]:
     templates = {"default": header.metadata.get("tokenizer.chat_template")}
     for name in header.metadata.get("tokenizer.chat_templates", ()):
         templates[name] = header.metadata.get(f"tokenizer.chat_template.{name}")
-    named = [{"name": name, "template": template} for name, template in templates.items() if template]
+    named = []
+    for name, template in templates.items():
+        if template:
+            named.append({"name": name, "template": _with_start_token(header, template)})
     if len(named) == 1:
         config["chat_template"] = named[0]["template"]
     elif named:
@@ -124,6 +125,28 @@ def end_tokens(header: Header) -> list[int]:
         if token_type in (TokenType.CONTROL, TokenType.USER_DEFINED) and text in _END_MARKERS:
             token_ids.add(token_id)
     return sorted(token_ids)
+
+
+def _adds_start_token(header: Header) -> bool:
+    """Whether llama.cpp puts a start token before every prompt."""
+    kind = _get(header, "model")
+    if kind == "gemma4":
+        return True  # the first files say otherwise, and llama.cpp overrules them
+    by_default = _pre_tokenizer(header).adds_start_token if kind == "gpt2" else True
+    return _get(header, "add_bos_token", by_default)
+
+
+def _with_start_token(header: Header, template: str) -> str:
+    """A chat template that writes the start token, if llama.cpp would add one.
+
+    llama.cpp adds it to a chat too, so some tools take it out of the template as they convert a model.
+    """
+    token_id = _get(header, "bos_token_id")
+    if token_id is None or not _adds_start_token(header):
+        return template
+    if "bos_token" in template or _get(header, "tokens")[token_id] in template:
+        return template
+    return "{{ bos_token }}" + template
 
 
 def _sentencepiece(header: Header, tokens: list[tuple[str, int]]) -> Tokenizer:
@@ -182,6 +205,10 @@ def _tokens(header: Header) -> list[tuple[str, int]]:
     tokens = list(zip(texts, token_types, strict=True))
     while tokens and tokens[-1][1] == TokenType.UNUSED:
         tokens.pop()
+    for token_id, (text, _) in enumerate(tokens):
+        # Some fine-tunes' files call their end marker a normal token, and llama.cpp overrules them.
+        if text in _END_MARKERS and text.endswith("|>"):
+            tokens[token_id] = (text, TokenType.CONTROL)
     return tokens
 
 
