@@ -74,7 +74,9 @@ def test_an_inline_step_waits_once_and_launches_only_graphs(pair, tmp_path):
         assert run(engine, 3) == 6 * pair.block_size
     assert (counts.waits, counts.from_python) == (3, {})
     assert counts.in_graphs["_penalize"] >= 3
-    assert counts.in_graphs["aten.topk"] == 3
+    # Each step has one for its logprobs, and DFlash 2 another for the candidates of each draft token.
+    for_candidates = 3 * pair.block_size if pair.name == "dflash2" else 0
+    assert counts.in_graphs["aten.topk"] == 3 + for_candidates
     assert len(stream.graphs) == num_graphs
 
 
@@ -195,6 +197,8 @@ def test_the_reference_pair(tmp_path):
     with counting(stream) as context:
         prefill.run_model(prefill.buffers_for(prefill.capacity))
     assert context.from_python["_matmul_kernel"] == 1
+    assert context.from_python["_rope_and_cache_kernel"] == len(network.layers)
+    assert "_norm_heads_kernel" not in context.from_python
 
     add(engine, resolved, 20, PROCESSED, 15)
     run(engine, 2)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from leadout.distributed.shard import Shard
+from leadout.kernels.fused_ops import HeadNorm
 from leadout.kernels.interface import SamplingMetadata
 from leadout.loader.hub import Source
 from leadout.loader.tensor_files import TensorFiles
@@ -121,11 +122,9 @@ class DFlash(DraftNetwork):
         for layer, kv, cache in zip(self.layers, keys_and_values, inputs.cache, strict=True):
             attention = layer.self_attn
             assert isinstance(attention, Attention) and attention.head_norm_weights is not None
-            key_norm_weights = attention.head_norm_weights[attention.num_heads :]
-            heads = self.kernels.norm(
-                kv.unflatten(1, (-1, attention.head_size)), key_norm_weights, attention.eps
-            )
-            self.kernels.rope_and_cache(heads, cos_sin, cache.batch, cache.store)
+            key_norm = HeadNorm(attention.head_norm_weights[attention.num_heads :], attention.eps)
+            heads = kv.unflatten(1, (-1, attention.head_size))
+            attention.ops.norm_rope_and_cache(heads, key_norm, cos_sin, cache.batch, cache.store)
 
     def forward(self, inputs: Inputs, aux_layers: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         embedding = self.embedding or self.target_embeddings.embedding
