@@ -14,6 +14,7 @@ from leadout.engine.spec.speculator import Speculator
 from leadout.engine.step_plan import DraftSource, SequenceOutput, StepOutput, StepPlan
 from leadout.engine.step_runner import HiddenStateObserver, StepRunner
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.memory_budget import explaining_out_of_memory
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.policy.admission import Forecast
 from leadout.policy.costs import CostCurve
@@ -53,6 +54,7 @@ class Engine:
         self._runner = StepRunner(target, batch, self.costs, self.grammars, self.speculator, observer)
 
     @classmethod
+    @explaining_out_of_memory()
     def load(
         cls,
         resolved: ResolvedConfig,

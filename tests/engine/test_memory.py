@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from leadout.engine.engine import Engine
 from leadout.engine.kv_cache.spec import CacheSize
 from leadout.engine.request import Request, Sampling
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.spec.loading import load_ahead_drafter, load_standalone_drafter
 from leadout.engine.worker import memory_budget as memory
 from leadout.engine.worker.memory_budget import (
     GpuMemoryBudget,
@@ -244,6 +246,22 @@ def test_running_out_while_loading_names_the_numbers(resolve, monkeypatch):
         memory_budget_for(resolved, resolved.target, CUDA),
     ):
         raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("start", [Engine.load, load_ahead_drafter, load_standalone_drafter])
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), torch.AcceleratorError("CUDA error: out of memory")]
+)
+def test_running_out_later_in_start_up_names_the_numbers(start, error, resolve, monkeypatch):
+    monkeypatch.setattr(memory, "GpuMemory", lambda device: FakeGpuMemory(others=79 * GB))
+    with pytest.raises(StartupError, match=r"1.00 GB of its 80.00 GB free.*gpu_memory_utilization"):
+        start(resolve("8B", "dedicated"), load=Mock(side_effect=error))
+
+
+def test_another_cuda_error_is_not_taken_for_running_out(resolve):
+    error = torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+    with pytest.raises(torch.AcceleratorError):
+        Engine.load(resolve("8B"), load=Mock(side_effect=error))
 
 
 def test_replicas_and_ranks_on_one_machine_share_its_ram(resolve, monkeypatch):

@@ -85,3 +85,12 @@ def test_a_kernel_that_does_not_compile_is_a_startup_error(error):
     kernel.__getitem__.return_value.side_effect = error
     with pytest.raises(StartupError, match=r"_attend failed.*sm_89.*99 KiB.*(131072|PassManager)"):
         Gpu(torch.device("cpu"), 89, 99 << 10, 4).launch(kernel, 1)()
+
+
+def test_an_error_from_the_driver_is_not_blamed_on_the_compiler():
+    kernel = MagicMock(fn=SimpleNamespace(__name__="_attend"))
+    error = RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered")
+    kernel.__getitem__.return_value.side_effect = error
+    with pytest.raises(StartupError, match=r"_attend.*illegal memory access.*earlier kernel") as raised:
+        Gpu(torch.device("cpu"), 89, 99 << 10, 4).launch(kernel, 1)()
+    assert "compile" not in str(raised.value)

@@ -24,6 +24,7 @@ from leadout.engine.spec.standalone import StandaloneDrafter
 from leadout.engine.worker.buckets import buckets_up_to
 from leadout.engine.worker.drafter_weights import drafter_weights, head_for_drafter, load_drafter
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.memory_budget import explaining_out_of_memory
 from leadout.engine.worker.memory_plan import pass_capacity
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.interface import Kernels
@@ -67,6 +68,7 @@ def load_proposer(
     return _network_proposer(resolved, _load_network_runner(resolved, target), batch, hidden_states)
 
 
+@explaining_out_of_memory()
 def load_ahead_drafter(resolved: ResolvedConfig, load: LoadRunner = ModelRunner.load) -> AheadDrafter:
     """The draft model for a Drafter actor with a GPU of its own. `load` gives it its ranks."""
     assert resolved.drafter is not None
@@ -75,6 +77,7 @@ def load_ahead_drafter(resolved: ResolvedConfig, load: LoadRunner = ModelRunner.
     return AheadDrafter(runner, InputBatch(runner.stream, settings, resolved.target.max_model_len))
 
 
+@explaining_out_of_memory()
 def load_standalone_drafter(
     resolved: ResolvedConfig, load: LoadRunner = ModelRunner.load
 ) -> StandaloneDrafter:

@@ -211,6 +211,26 @@ def memory_budget_for(
         ) from error
 
 
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """Turn running out of GPU memory anywhere in a replica's start-up into a StartupError.
+
+    Buffers and graphs are still being made after a model's cache has been sized.
+    """
+    try:
+        yield
+    except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
+        # The driver allocates a graph's own memory, so that failure is not an OutOfMemoryError.
+        if isinstance(error, torch.AcceleratorError) and "out of memory" not in str(error):
+            raise
+        gpu = GpuMemory(torch.device("cuda"))
+        raise StartupError(
+            f"The GPU ran out of memory at start-up, with {gigabytes(gpu.free())} of its "
+            f"{gigabytes(gpu.total)} free. End other programs on the GPU, lower gpu_memory_utilization, "
+            "max_num_seqs or max_num_batched_tokens, or set enforce_eager."
+        ) from error
+
+
 def cache_size_on_one_machine(
     resolved: ResolvedConfig,
     num_targets: int,

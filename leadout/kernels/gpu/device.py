@@ -12,6 +12,7 @@ from torch import Tensor
 from leadout.errors import StartupError
 
 _MAX_CAUSE_LENGTH = 400  # a compiler's message quotes the source first, and ends with the cause
+_DRIVER_ERROR = "Triton Error [CUDA]"  # how Triton begins an error that the driver returned
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Gpu:
         if architecture < 80:
             raise StartupError(
                 f"The {properties.name} is sm_{architecture}, and leadout needs sm_80 (Ampere) or later. "
-                "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
+                "To use the CPU instead, set device: cpu."
             )
         shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # no stub
         return cls(device, architecture, shared_bytes, properties.multi_processor_count)
@@ -65,6 +66,13 @@ class Gpu:
         except (triton.TritonError, RuntimeError) as error:
             # Triton's compiler passes raise RuntimeError, as does its search for a C compiler.
             cause = " ".join(str(error).split())[-_MAX_CAUSE_LENGTH:]
+            if str(error).startswith(_DRIVER_ERROR):
+                raise StartupError(
+                    f"The driver refused to load or launch the kernel {kernel.fn.__name__}. {cause}. If "
+                    "memory ran out, lower gpu_memory_utilization, and if the kernel's image is invalid, "
+                    "update the driver. Any other fault may be an earlier kernel's: run `leadout selftest` "
+                    "with CUDA_LAUNCH_BLOCKING=1 to find which."
+                ) from error
             raise StartupError(
                 f"The kernel {kernel.fn.__name__} failed to compile or launch for sm_{self.architecture}, "
                 f"with {self.shared_bytes >> 10} KiB of shared memory and Triton {triton.__version__}: "
