@@ -101,11 +101,15 @@ def _resolve_once_the_hub_answers(settings: EngineSettings) -> ResolvedConfig:
 
 
 def _place_on_current_cluster(config: Config) -> Config:
+    """Place a config as `build_app` must, which cannot see whether the file lists a Drafter.
+
+    Serve fails an application whose file lists a deployment that was not built, so `auto` keeps the Drafter.
+    """
     cluster = Cluster.current()
     if config.device == "auto" and cluster.nodes:
-        return cluster.place(config)
+        return cluster.place(config, may_inline=False)
     # A config that names its device may have been rendered for nodes that have not joined yet.
-    return place(config, cluster.num_gpus)
+    return place(config, cluster.num_gpus, may_inline=False)
 
 
 def _deployment(placed: Config, name: str, replica_class: Any, **overrides: Any) -> serve.Deployment:

@@ -50,13 +50,14 @@ class Cluster:
     def head_ip(self) -> str:
         return next(node["NodeManagerAddress"] for node in self.nodes if HEAD_RESOURCE in node["Resources"])
 
-    def place(self, config: Config) -> Config:
+    def place(self, config: Config, *, may_inline: bool = True) -> Config:
         """Place a config on this cluster, and refuse it if its initial replicas could never all start."""
         if self.can_add_nodes and not self.num_gpus and not requested_device(config):
             raise StartupError(
                 "The cluster has no GPU, but it may add nodes. Set `device: gpu` or `device: cpu` in args."
             )
-        placed = place(config, gpus_left(self.num_gpus, self.gpus_of_others), len(self.nodes))
+        num_gpus = gpus_left(self.num_gpus, self.gpus_of_others)
+        placed = place(config, num_gpus, len(self.nodes), may_inline=may_inline)
         if not self.can_add_nodes:
             for name in placed.deployments:
                 self._require_nodes_for(placed, name)

@@ -65,7 +65,7 @@ def check_config(
     if len(models) > 1 and total_initial_gpus(models):
         print(f"GPUs of all the models: {total_initial_gpus(models)} at first")
 
-    _warn_of_plain_serve(tree, models)
+    _warn_of_plain_serve(tree, system.models, models)
     if any(placed.settings.has_dummy_weights for placed in models):
         warn(DUMMY_WEIGHTS_WARNING)
 
@@ -133,17 +133,18 @@ def _report_gpu_use(placed: Config) -> None:
         warn(f"max_gpus is {placed.max_gpus:g}, but the first replicas take {initial_gpus}.")
 
 
-def _warn_of_plain_serve(tree: Tree, models: Sequence[Config]) -> None:
+def _warn_of_plain_serve(tree: Tree, models: Sequence[Config], placed_models: Sequence[Config]) -> None:
     if "applications" not in tree:
         return
-    for application, placed in zip(filter(imports_leadout, tree["applications"]), models, strict=True):
+    applications = filter(imports_leadout, tree["applications"])
+    for application, config, placed in zip(applications, models, placed_models, strict=True):
         as_written = find_application(normalize_serve_config({"applications": [application]}))
         where = f"[{placed.name}] " if len(models) > 1 else ""
-        for problem in _problems_under_plain_serve(as_written, placed):
+        for problem in _problems_under_plain_serve(as_written, config, placed):
             warn(f"{where}{problem} {_ONLY_UNDER_PLAIN_SERVE}")
 
 
-def _problems_under_plain_serve(as_written: Tree, placed: Config) -> Iterator[str]:
+def _problems_under_plain_serve(as_written: Tree, config: Config, placed: Config) -> Iterator[str]:
     """Yield what would go wrong if Ray's own commands ran the file, since they do not fill in defaults."""
     if "autoscaling_policy" not in as_written:
         yield "With no autoscaling_policy, counts do not follow the load, and a Drafter at zero stays there."
@@ -151,7 +152,7 @@ def _problems_under_plain_serve(as_written: Tree, placed: Config) -> Iterator[st
     for deployment in as_written["deployments"]:
         name = deployment["name"]
         options = deployment.get("ray_actor_options")
-        if name not in resources:
+        if name not in config.deployments:  # Ray's commands keep a Drafter that placing has put inline
             yield f"{name} is listed, but these args build none, which fails the application."
         elif options is not None and resources[name].gpu_fraction and "num_gpus" not in options:
             yield f"{name}.ray_actor_options has no num_gpus, so it gets no GPU."

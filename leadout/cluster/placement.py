@@ -14,6 +14,7 @@ from leadout.cluster.resources import (
     replica_resources,
 )
 from leadout.config import Config, Tree
+from leadout.config.defaults import default_drafter_deployment
 from leadout.errors import StartupError
 
 # A Target takes over a half, so that two of its ranks never land on one GPU. A Drafter takes little,
@@ -24,8 +25,11 @@ _NODE_SELECTORS = ("accelerator_type", "label_selector")
 _TENSOR_PARALLEL_KEYS = {"Target": "tensor_parallel_size", "Drafter": "draft_tensor_parallel_size"}
 
 
-def place(config: Config, num_gpus: float, num_nodes: int = 1) -> Config:
-    """Return a copy of `config` that is placed for a cluster with so many GPUs and nodes."""
+def place(config: Config, num_gpus: float, num_nodes: int = 1, *, may_inline: bool = True) -> Config:
+    """Return a copy of `config` that is placed for a cluster with so many GPUs and nodes.
+
+    Without `may_inline`, `placement: auto` always leaves a draft model its Drafter deployment.
+    """
     placed = Config.parse(config.tree)
     args = placed.application["args"]
 
@@ -37,6 +41,9 @@ def place(config: Config, num_gpus: float, num_nodes: int = 1) -> Config:
     gpu_fractions = {"Target": 1.0, "Drafter": 1.0}
     if config.settings.has_drafter_actor:
         placement = _choose_drafter_placement(placed, num_gpus)
+        is_on_one_gpu = device == "gpu" and num_gpus == 1
+        if placement == "shared" and is_on_one_gpu and may_inline and _drafter_can_go_inline(config):
+            placement = "inline"  # which hides the host's time behind the GPU's, as an actor cannot
         args["speculative_config"]["placement"] = placement
         if placement == "shared":
             gpu_fractions = _SHARED_GPU_FRACTIONS
@@ -100,6 +107,19 @@ def _choose_drafter_placement(config: Config, num_gpus: float) -> str:
     sizes = _tensor_parallel_sizes(config)
     gpus_if_dedicated = num_targets * sizes["Target"] + num_drafters * sizes["Drafter"]
     return "dedicated" if gpus_if_dedicated <= num_gpus else "shared"
+
+
+def _drafter_can_go_inline(config: Config) -> bool:
+    """Return whether a config has a Target of one rank, and asks for nothing that needs a Drafter actor."""
+    speculative = config.settings.speculative_config
+    assert speculative
+    if speculative.placement != "auto" or config.settings.tensor_parallel_size > 1:
+        return False
+    target = config.deployments["Target"]
+    sets_gpu_fraction = (
+        "num_gpus" in target.get("ray_actor_options", {}) or "placement_group_bundles" in target
+    )
+    return not sets_gpu_fraction and config.deployments["Drafter"] == default_drafter_deployment()
 
 
 def _drafter_can_share(config: Config) -> bool:

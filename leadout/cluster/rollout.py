@@ -53,9 +53,11 @@ class RunningApplication:
         """
         gpu_counts = None, 0, 1, math.inf  # None, because plain `serve run` submits a file unplaced
         node_counts = range(1, config.max_replicas("Router") + 1)  # any more spread the Routers no further
-        for num_gpus, num_nodes in itertools.product(gpu_counts, node_counts):
+        for num_gpus, num_nodes, may_inline in itertools.product(gpu_counts, node_counts, (True, False)):
             try:
-                candidate = config if num_gpus is None else place(config, num_gpus, num_nodes)
+                candidate = config
+                if num_gpus is not None:
+                    candidate = place(config, num_gpus, num_nodes, may_inline=may_inline)
                 if self.restarts(candidate):
                     continue
                 if self._adds_replicas(candidate):

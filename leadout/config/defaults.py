@@ -53,6 +53,11 @@ def fill_in_defaults(application: Tree, settings: EngineSettings) -> None:
     application["deployments"] = list(deployments.values())
 
 
+def default_drafter_deployment() -> Tree:
+    """Return the Drafter deployment as it is filled in for a file that gives it no options."""
+    return _with_replica_bounds({"name": "Drafter"}, _DEFAULT_AUTOSCALING)
+
+
 def _autoscaling_policy(application: Tree) -> Tree:
     """Return the application's `autoscaling_policy`, by default leadout's, with its arguments checked."""
     policy = {"policy_function": _AUTOSCALER_PATH} | application.get("autoscaling_policy", {})

@@ -111,11 +111,18 @@ def test_what_only_plain_serve_would_get_wrong_is_a_warning(tmp_path):
     assert all(words in output for words in ("no autoscaling_policy", "Drafter is listed", "has no num_gpus"))
 
 
+def test_a_listed_drafter_that_only_leadout_puts_inline_is_no_fault_under_plain_serve(tmp_path):
+    file, _ = write_config(tmp_path, {"model": "m", "speculative_config": {"model": "small"}}, Drafter={})
+    output = check(file, "--no-models", "--num-gpus", "1")
+    assert "Target: 1, on 1 x 1 GPU each" in output
+    assert "Drafter" not in output
+
+
 @pytest.mark.parametrize(
     ("placement", "gpus", "advised"),
     [
         ("shared", 1, True),
-        ("auto", 1, True),
+        ("auto", 1, False),
         ("auto", 2, False),
         ("inline", 1, False),
         ("shared", 0, False),

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.serve._private.config import ReplicaConfig
 
+from leadout.cluster.app import _place_on_current_cluster
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
 from leadout.cluster.resources import HEAD_RESOURCE, dedicated_drafter_gpus, replica_resources
@@ -26,7 +27,13 @@ UP_TO_FOUR = {"autoscaling_config": {"min_replicas": 1, "max_replicas": 4}}
     ("options", "gpus", "fractions", "drafter_gpus"),
     [
         ({}, 0, [[0], [0]], 0),
-        ({}, 1, [[0.6], [0.1]], 0),
+        ({}, 1, [[1]], 0),
+        ({"Target": actor_options(num_cpus=2)}, 1, [[1]], 0),
+        ({"Target": actor_options(num_gpus=0.7)}, 1, [[0.7], [0.1]], 0),
+        ({"Drafter": actor_options(num_cpus=1)}, 1, [[0.6], [0.1]], 0),
+        ({"Drafter": {"autoscaling_config": {"min_replicas": 0}}}, 1, [[0.6], [0.1]], 0),
+        ({"placement": "shared"}, 1, [[0.6], [0.1]], 0),
+        ({"device": "cpu"}, 1, [[0], [0]], 0),
         ({}, 2, [[1], [1]], 1),
         ({"Target": UP_TO_FOUR}, 4, [[0.6], [0.1]], 0),
         ({"Target": UP_TO_FOUR, "max_gpus": 4}, 4, [[1], [1]], 1),
@@ -48,6 +55,12 @@ def test_each_rank_gets_its_fraction_of_a_gpu(options, gpus, fractions, drafter_
     placed = place(make_config(**options), gpus)
     assert gpu_fractions(placed) == fractions
     assert dedicated_drafter_gpus(placed) == drafter_gpus
+
+
+@pytest.mark.parametrize("device", ["auto", "gpu"])
+def test_plain_serve_keeps_the_drafter_that_its_file_may_list(monkeypatch, device):
+    monkeypatch.setattr(Cluster, "current", lambda: Cluster([make_node(1)]))
+    assert gpu_fractions(_place_on_current_cluster(make_config(device=device))) == [[0.6], [0.1]]
 
 
 def test_every_rank_and_a_sharing_drafter_go_to_the_targets_kind_of_node():
@@ -82,7 +95,8 @@ def test_serve_accepts_what_is_placed_and_placing_again_changes_nothing(ranks, d
         options = {key: value for key, value in deployment.items() if key.startswith(("ray_", "placement_"))}
         ReplicaConfig.create("code", **options)
     assert place(placed, 0).tree == place(placed, 64).tree == placed.tree
-    assert [len(fractions) for fractions in gpu_fractions(placed)] == [ranks, draft_ranks]
+    sizes = [ranks] if ranks == draft_ranks == gpus == 1 else [ranks, draft_ranks]
+    assert [len(fractions) for fractions in gpu_fractions(placed)] == sizes
     for fractions in gpu_fractions(placed):
         two_ranks_fit_on_one_gpu = len(fractions) > 1 and 0 < fractions[0] <= 0.5
         assert not two_ranks_fit_on_one_gpu

@@ -49,6 +49,15 @@ def test_a_live_change_restarts_nothing_though_nodes_have_come_or_gone(then, now
     assert system.changes(placed) == ["Router.user_config.policy: unset -> off"]
 
 
+@pytest.mark.parametrize(("targets", "gpus"), [(1, 1), (2, 2)])
+def test_a_live_change_leaves_a_shared_drafter_where_it_is(targets, gpus):
+    target = {"num_replicas": targets}
+    system = running(place(make_config(Target=target), gpus, may_inline=False), gpus)
+    placed = system.place(make_config(Target=target, Router=OFF))
+    assert placed.settings.speculative_config.placement == "shared"
+    assert system.restarts(placed) == []
+
+
 def test_more_replicas_may_need_another_placement_or_be_refused():
     system = running(place(make_config(), 2), 2)
     changes = system.changes(system.place(make_config(Target={"num_replicas": 2})))

@@ -76,7 +76,7 @@ def test_a_flag_reaches_a_lone_model_and_is_refused_for_several():
 
 
 @pytest.mark.parametrize(
-    ("gpus", "placements"), [(2, ["shared", "shared"]), (3, ["dedicated", "shared"]), (4, ["dedicated"] * 2)]
+    ("gpus", "placements"), [(2, ["inline", "inline"]), (3, ["dedicated", "inline"]), (4, ["dedicated"] * 2)]
 )
 def test_a_drafter_gets_only_a_gpu_that_no_other_model_needs(gpus, placements):
     placed = Cluster([make_node(gpus)]).place_system(system_of(model("a"), model("b")))
