@@ -5,10 +5,12 @@ from itertools import count, pairwise
 import pytest
 
 from benchmarks.recorded_pair import VERIFY_S, Clock, Recording, ahead_drafter, target_engine
+from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.request import Request, Sampling
 from leadout.engine.spec.ahead.messages import AheadRequest, DraftRound
 from leadout.engine.spec.ahead.outcomes import likeliest_outcomes, row_budget
 from leadout.engine.spec.remote import COOL_DOWN_S
+from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.admission import Decision
 from leadout.policy.costs import CostCurve
 from tests.ahead import LocalClient
@@ -209,6 +211,17 @@ def test_a_block_is_cut_to_the_time_that_there_is_unless_its_size_is_fixed(draft
         drafter.add("target", round_of(1, **options))
         sizes.append(final_answers(drafter)["target"].block_size)
     assert sizes == [0, 2, 3]
+
+
+def test_in_a_full_cache_a_round_that_has_waited_long_keeps_the_pages_of_its_own_pass(recording):
+    clock = ManualClock()
+    drafter = ahead_drafter(recording, clock)
+    all_but_one = drafter.pool.size - drafter.pool.used - 1
+    assert drafter.pool.reserve(SequenceCache([]), all_but_one * PAGE_SIZE)
+    drafter.add("target", round_of(2))
+    clock.time += 5
+    (blocks,) = final_answers(drafter).values()
+    assert set(blocks.request_indices.tolist()) == {0}
 
 
 def test_branches_go_where_the_step_is_likely_to_end():

@@ -213,7 +213,6 @@ class AheadDrafter:
             if not budget or len(planned) + len(plan.prefills) == self._trunks.rows.size:
                 still_lagging[trunk] = None
             elif self._trunks.reserve(trunk, []) and self._trunks.lag(trunk):
-                trunk.named_at = self._stream.clock()  # so that it keeps its pages however long this takes
                 plan.prefills[trunk] = min(self._trunks.lag(trunk), budget)
                 budget -= plan.prefills[trunk]
                 if plan.prefills[trunk] < self._trunks.lag(trunk):

@@ -18,7 +18,7 @@ from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.run import Run
 
-# A sequence that was named this recently keeps its pages. In a full cache, running sequences would otherwise
+# A sequence that was used this recently keeps its pages. In a full cache, running sequences would otherwise
 # evict one another in every step, and all of the drafter's time would go on prefill.
 _IN_USE_S = 1.0
 
@@ -43,17 +43,17 @@ class Trunk(Sequence):
         self.target = target
         self.newest: list[int] = []  # one token, once there are any
         self.num_uploaded = 0  # of `tokens`, while it `is_uploaded`
-        self.named_at = -math.inf  # by its target, in a message
+        self.used_at = -math.inf  # when its target last named it, or its pages were reserved
 
 
 @dataclass(frozen=True)
 class _InUse:
-    """Contains the trunks that have been named since a time."""
+    """Contains the trunks that have been used since a time."""
 
     since: float
 
     def __contains__(self, trunk: object) -> bool:
-        return isinstance(trunk, Trunk) and trunk.named_at >= self.since
+        return isinstance(trunk, Trunk) and trunk.used_at >= self.since
 
 
 class Trunks:
@@ -74,7 +74,7 @@ class Trunks:
         if key not in self.by_id:
             self.by_id[key] = Trunk(target, message)
         trunk = self.by_id[key]
-        trunk.named_at = self._clock()
+        trunk.used_at = self._clock()
         if message.tokens:
             trunk.tokens += trunk.newest + message.tokens[:-1]
             trunk.newest = message.tokens[-1:]
@@ -98,7 +98,11 @@ class Trunks:
         if trunk.is_removed or not 0 < len(trunk.tokens) <= self._max_model_len - 2:
             return False
         request = ProposalRequest(trunk, 0, len(trunk.tokens), block_size=len(block) + 2)
-        return self._pages.reserve(request, _InUse(self._clock() - _IN_USE_S))
+        now = self._clock()
+        if not self._pages.reserve(request, _InUse(now - _IN_USE_S)):
+            return False
+        trunk.used_at = now  # or, after a long wait, another trunk of the same pass could take these pages
+        return True
 
     def lag(self, trunk: Trunk) -> int:
         """How many of a reserved trunk's `tokens` the drafter has yet to be launched on."""
