@@ -19,6 +19,9 @@ _PROPORTIONAL = 1.7
 _STRAIGHT = 0.85
 _AGREEMENT = 1.1  # two timings that differ by more than this ratio were disturbed, and get a third
 _TIMED_BLOCK = 8  # tokens for each sequence, in the pass that tells attention's arithmetic from its reading
+# Attention is timed as a small difference between two passes, so each must be known more closely than a size.
+_ATTENTION_AGREEMENT = 1.05
+_MAX_ATTENTION_TIMINGS = 5
 # The attention terms may be timed as 0, so they are fitted in steps of at least a one-token pass over these.
 _KV_TOKENS_PER_PASS = 50_000
 _ATTENDED_PER_PASS = 1_000_000
@@ -65,7 +68,7 @@ class CostCurve:
         # No pass is slower than a larger one.
         curve = cls(list(timings), list(accumulate(reversed(least), min))[::-1])
         if context > _TIMED_BLOCK:
-            curve.per_kv_token, curve.per_attended = _time_attention(time_pass, context, sequences)
+            curve.per_kv_token, curve.per_attended = _time_attention(time_pass, curve, context, sequences)
         return curve
 
     def seconds(self, tokens: int, attended: int = 0, kv_tokens: int = 0) -> float:
@@ -198,17 +201,46 @@ def _time_growing_passes(time_pass: TimePass) -> dict[int, float]:
     return times
 
 
-def _time_attention(time_pass: TimePass, context: int, sequences: int) -> tuple[float, float]:
-    """Return (per_kv_token, per_attended), from passes with one token for each sequence, and with a block."""
+def _time_attention(
+    time_pass: TimePass, curve: CostCurve, context: int, sequences: int
+) -> tuple[float, float]:
+    """Return (per_kv_token, per_attended), from passes with one token for each sequence, and with a block.
+
+    `curve` has the times of passes with no context.
+    """
     cached = context - _TIMED_BLOCK
 
     def seconds_per_cached_token(tokens: int) -> float:
-        # By turns, so that a change in the machine's load falls on both.
-        pairs = [(time_pass(tokens, cached), time_pass(tokens, 0)) for _ in range(2)]
-        with_context, without = map(min, zip(*pairs, strict=True))
-        return max(with_context - without, 0.0) / (sequences * cached)
+        with_context_s, without_s = _time_with_and_without_context(time_pass, tokens, cached)
+        added_s = max(with_context_s - without_s, 0.0)
+        # If the machine is busier now than when the curve was timed, that has stretched the difference too.
+        usual_s = curve.seconds(tokens)
+        if without_s > usual_s:
+            added_s *= usual_s / without_s
+        return added_s / (sequences * cached)
 
     one_token_s = seconds_per_cached_token(sequences)
     block_s = seconds_per_cached_token(sequences * _TIMED_BLOCK)
     per_attended = min(max(block_s - one_token_s, 0.0) / (_TIMED_BLOCK - 1), one_token_s)
     return one_token_s - per_attended, per_attended
+
+
+def _time_with_and_without_context(time_pass: TimePass, tokens: int, cached: int) -> tuple[float, float]:
+    """Return the least seconds of a pass after `cached` tokens, and of the same pass after none.
+
+    They run by turns, so that a change in load falls on both, until another timing bears each least one out.
+    """
+    with_context = []
+    without = []
+    for _ in range(_MAX_ATTENTION_TIMINGS):
+        with_context.append(time_pass(tokens, cached))
+        without.append(time_pass(tokens, 0))
+        if _least_is_repeated(with_context) and _least_is_repeated(without):
+            break
+    return min(with_context), min(without)
+
+
+def _least_is_repeated(timings: list[float]) -> bool:
+    """Whether the two shortest timings agree."""
+    ordered = sorted(timings)
+    return len(ordered) > 1 and ordered[1] <= _ATTENTION_AGREEMENT * ordered[0]

@@ -74,6 +74,30 @@ def test_reading_a_context_is_timed_apart_from_attending_to_it(sequences):
     assert (curve.per_kv_token, curve.per_attended) == pytest.approx((1e-5, 1e-6))
 
 
+def test_load_that_begins_after_the_sizes_are_timed_is_not_taken_for_attention():
+    slowdown = 1.0
+
+    def time_pass(tokens, cached):
+        nonlocal slowdown
+        if cached:
+            slowdown = 3.5
+        return slowdown * true_seconds(tokens, tokens * cached, cached)
+
+    curve = CostCurve.measure(time_pass, 2048)
+    assert (curve.per_kv_token, curve.per_attended) == pytest.approx((1e-5, 1e-6))
+
+
+def test_two_disturbed_passes_are_not_taken_for_attention():
+    slowdowns = iter([1.4, 1.6])
+
+    def time_pass(tokens, cached):
+        slowdown = next(slowdowns, 1.0) if cached else 1.0
+        return slowdown * true_seconds(tokens, tokens * cached, cached)
+
+    curve = CostCurve.measure(time_pass, 2048)
+    assert (curve.per_kv_token, curve.per_attended) == pytest.approx((1e-5, 1e-6))
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_every_term_is_fitted_online_after_a_start_on_a_busy_machine(seed):
     generator = random.Random(seed)
