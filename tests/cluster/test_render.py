@@ -248,7 +248,7 @@ def test_every_deployment_has_a_node_type_that_holds_a_whole_replica(ranks, draf
     resources = replica_resources(plan_of(config).system.models[0])
     for cluster in aws_file(config), autoscaler_config(kuberay_service(config)):
         node_types = cluster["available_node_types"].values()
-        for name in "Target", "Drafter":
+        for name in resources.keys() - {"Router"}:
             assert any(holds_replica(node_type, resources[name]) for node_type in node_types)
 
 
