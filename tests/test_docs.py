@@ -42,7 +42,7 @@ SOURCE_FOLDERS = ".ci", "benchmarks", "docs", "examples", "leadout", "monitoring
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
     """Make every download fail, so that a config is checked without reading its drafter."""
-    monkeypatch.setattr("leadout.loader.hub._download", Mock(side_effect=StartupError("no hub")))
+    monkeypatch.setattr("leadout.loader.download.snapshot", Mock(side_effect=StartupError("no hub")))
 
 
 @cache
