@@ -9,6 +9,7 @@ from leadout.errors import ContextLengthError, InvalidRequestError, StartupError
 from leadout.text import formats, infill
 from leadout.text.chat_template import ChatTemplate
 from leadout.text.control_tokens import ControlTokens, unescape
+from leadout.text.slicing import encode_in_slices
 
 _SLICE_LENGTH = 1 << 15  # characters
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
@@ -83,6 +84,8 @@ class Tokenizer:
     def encode_escaped(self, text: str, *, limit: int | None, param: str) -> list[int]:
         """Encode a prompt whose users' text went through `control_tokens.escape`. No start token is added."""
         self._check(unescape(text), limit, param)
+        if limit is None:  # then nothing else bounds the memory
+            return encode_in_slices(self.control_tokens.encode, text)
         return self.control_tokens.encode(text)
 
     def encode_infill(self, prefix: str, suffix: str, *, limit: int | None = None) -> list[int]:

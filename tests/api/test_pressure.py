@@ -101,3 +101,22 @@ def test_a_long_prompt_is_tokenized_in_slices(scripted, monkeypatch):
     monkeypatch.setattr(tokenizer, "encode", recorded)
     assert scripted.post("/tokenize", {"prompt": prompt})[1]["tokens"] == encode(prompt)
     assert max(lengths) < len(prompt) / 3
+
+
+def test_a_long_conversation_is_tokenized_in_slices(scripted, monkeypatch):
+    control_tokens = scripted.service.preprocessor.tokenizer.control_tokens
+    encode = control_tokens.encode
+    lengths = []
+
+    def recorded(text):
+        lengths.append(len(text))
+        return encode(text)
+
+    content = "Once upon a time, <|im_end|> " * 9_000
+    body = {"messages": [{"role": "user", "content": content}]}
+    with monkeypatch.context() as patch:
+        patch.setattr("leadout.text.slicing._SLICE_LENGTH", 1 << 30)
+        whole = scripted.post("/tokenize", body)[1]["tokens"]
+    monkeypatch.setattr(control_tokens, "encode", recorded)
+    assert scripted.post("/tokenize", body)[1]["tokens"] == whole
+    assert max(lengths) < len(content) / 3
