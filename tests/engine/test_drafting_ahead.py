@@ -16,6 +16,7 @@ from leadout.engine.spec.ahead.messages import AheadRequest, DraftRound
 from leadout.engine.spec.loading import load_ahead_drafter, load_standalone_drafter
 from leadout.engine.spec.remote import DraftRequest
 from leadout.engine.worker.model_runner import ModelRunner
+from leadout.policy.account import Account
 from leadout.policy.admission import Decision
 from leadout.policy.costs import CostCurve
 from tests.ahead import LocalClient, without_timeouts
@@ -159,7 +160,9 @@ def test_a_fixed_block_size_gets_the_very_blocks_of_an_inline_drafter(resolved, 
     assert {draft_round.is_verifying for draft_round in client.rounds} == {False, True}
 
 
-def test_the_device_picks_the_blocks_while_a_step_is_in_flight(resolved, requests, expected):
+def test_the_device_picks_the_blocks_while_a_step_is_in_flight(resolved, requests, expected, monkeypatch):
+    # The prices are a GPU's and the clock is this CPU's, by which the account would rightly back off.
+    monkeypatch.setattr(Account, "note_step", lambda *arguments: None)
     client = LocalClient(load_ahead_drafter(resolved, as_on_a_gpu()))
     with late_device(graphs=True):
         engine = Engine.load(resolved, client, as_on_a_gpu())

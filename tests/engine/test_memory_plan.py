@@ -58,9 +58,12 @@ def test_an_engine_holds_what_was_planned(pair, architecture, tmp_path):
     assert memory.held() == pytest.approx(planned, abs=TINY_UNPLANNED_BYTES)
 
 
-@pytest.mark.parametrize("method", ["draft_model", "dflash", "eagle3"])
-def test_a_drafter_actor_and_its_target_each_hold_what_was_planned(method, tmp_path):
-    (pair,) = [pair for pair in TINY_PAIRS if pair.method == method]
+@pytest.mark.parametrize(
+    "pair",
+    [pair for pair in TINY_PAIRS if pair.method in ("draft_model", "dflash", "eagle3")],
+    ids=lambda pair: f"{pair.method} on {pair.name}",
+)
+def test_a_drafter_actor_and_its_target_each_hold_what_was_planned(pair, tmp_path):
     resolved = resolve(pair, tmp_path, "shared", **TINY)
     drafter, memory, _ = measured(partial(load_standalone_drafter, resolved))
     planned = planned_bytes(resolved, [resolved.drafter], [drafter.proposer.runner])

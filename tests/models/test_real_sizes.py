@@ -21,7 +21,7 @@ from tests.tiny import FP8_LAYOUTS
 def test_parameter_counts_and_rope_tables_match_transformers(tmp_path, name):
     checkpoint = inspect(name, tmp_path).sharded(4, "tensor_parallel_size")
     checkpoint = pickle.loads(pickle.dumps(checkpoint))  # as on its way to a replica
-    inventory = WeightInventory(checkpoint.dtype, None, TensorParallelGroup())
+    inventory = WeightInventory(checkpoint.dtype, checkpoint.quant_config, TensorParallelGroup())
     checkpoint.build(checkpoint.config, inventory, 1)
     # Gemma's layer scalars are buffers in transformers, and are not counted as parameters.
     counted = sum(math.prod(shape) for key, shape in inventory.shapes.items() if "layer_scalar" not in key)
