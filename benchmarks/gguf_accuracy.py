@@ -72,10 +72,8 @@ def memory_of_loading(model: str) -> tuple[int, int]:
     return held, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 
 
-def compare(program: str, model: str) -> str:
-    """One row of the table."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-        held, peak = fresh_process.submit(memory_of_loading, model).result()
+def compare(program: str, model: str, held: int, peak: int) -> str:
+    """One row of the table. `held` and `peak` are from `memory_of_loading`."""
     peer = run_llama_cpp(program, model)
 
     llm = LLM(model, max_model_len=2 * CHUNK_TOKENS)
@@ -102,12 +100,15 @@ def compare(program: str, model: str) -> str:
 
 
 def main(program: str, models: list[str]) -> None:
+    # A process inherits its parent's peak, so this comes before any model is loaded here.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
+        memory = list(processes.map(memory_of_loading, models))
     print(
         "| file | tokens | same top token | perplexity, ours / theirs | memory over file | peak above that |"
     )
     print("|---|---|---|---|---|---|")
-    for model in models:
-        print(compare(program, model), flush=True)
+    for model, (held, peak) in zip(models, memory, strict=True):
+        print(compare(program, model, held, peak), flush=True)
 
 
 if __name__ == "__main__":

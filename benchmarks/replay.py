@@ -17,7 +17,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from benchmarks import recording
-from benchmarks.replay_server import AutoServer, FixedServer, Hardware, Script
+from benchmarks.replay_auto import AutoServer
+from benchmarks.replay_server import FixedServer, Hardware, Script
 
 FIXED_SIZES = 1, 2, 3, 4, 5, 6, 8
 _OPEN_MAX_TOKENS = 4096  # of a reply that ends by itself

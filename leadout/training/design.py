@@ -16,7 +16,6 @@ from leadout.loader.hub import Source
 from leadout.loader.json_file import read_json
 from leadout.models.drafters.detection import is_dflash2, read_raw_config, samples_from_anchor
 from leadout.models.drafters.medusa import Medusa
-from leadout.models.hf_config import with_overrides
 from leadout.models.registry import ARCHITECTURES
 from leadout.training.optimizer import TUNED_NUM_STEPS
 from leadout.training.options import TrainingOptions
@@ -151,7 +150,7 @@ class DrafterDesigner:
         if self.method == "draft_model":
             return Checkpoint.inspect(source, target.settings, None)
         if self.method == "medusa":  # the server takes its shape from its tensors
-            config = with_overrides(target.config, medusa_num_heads=self.block_size, medusa_num_layers=1)
+            config = Medusa.configure(None, {}, target.config, self.block_size).config
             return Checkpoint.from_config(source, Medusa, config, target.settings, None)
         save_file({}, folder.work_dir / "model.safetensors")
         settings = SpeculativeSettings(self.method, source.name, num_speculative_tokens=self.block_size)  # type: ignore[arg-type]

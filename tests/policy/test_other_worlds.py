@@ -6,7 +6,8 @@ import random
 import pytest
 
 from benchmarks.replay import CPU, GPU, Case, scripts_for
-from benchmarks.replay_server import AutoServer, FixedServer
+from benchmarks.replay_auto import AutoServer
+from benchmarks.replay_server import FixedServer
 from leadout.policy.account import PROBE_TIME_SHARE, Account
 from leadout.policy.allocation import StepModel
 from leadout.policy.costs import CostCurve
