@@ -14,7 +14,7 @@ from leadout import machine
 from leadout.cluster.foreground import StartupReporter
 from leadout.errors import StartupError
 from leadout.kernels.compile_cache import cache_folder
-from leadout.loader import hub
+from leadout.loader import download, hub
 
 # Both processes have imported Numba before either compiles, and compiling takes far longer than that gap.
 REPLICA = """
@@ -104,7 +104,7 @@ def test_kernels_are_not_loaded_from_a_temporary_folder_that_others_can_write_to
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.EACCES])
 def test_a_download_to_a_read_only_home_names_the_variable_to_set(monkeypatch, code):
-    monkeypatch.setattr(hub, "snapshot_download", Mock(side_effect=OSError(code, os.strerror(code))))
+    monkeypatch.setattr(download, "snapshot_download", Mock(side_effect=OSError(code, os.strerror(code))))
     with pytest.raises(StartupError, match="Set HF_HOME to a writable folder"):
         hub.Source.resolve("some/model", None)
 

@@ -17,7 +17,7 @@ from leadout.deployments.start_faults import StartFaults
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
-from leadout.loader import hub
+from leadout.loader import download
 from tests.fake_cluster_store import FakeInternalKV
 
 
@@ -72,8 +72,9 @@ def test_a_replica_joins_only_once_its_files_are_the_deployed_ones(target, draft
 
 def test_the_build_outlasts_a_hub_outage_but_not_a_mistake(target, monkeypatch):
     outage = [LocalEntryNotFoundError("503"), ConnectionError("reset")]
-    monkeypatch.setattr(hub, "is_offline_mode", lambda: False)
-    monkeypatch.setattr(hub, "snapshot_download", Mock(side_effect=[*outage, target, target]))
+    monkeypatch.setattr(download, "_RETRY_SECONDS", ())
+    monkeypatch.setattr(download, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(download, "snapshot_download", Mock(side_effect=[*outage, target, target]))
     assert app._resolve_once_the_hub_answers(EngineSettings("outage/model")).target.source.commit
     with pytest.raises(StartupError, match="There is no folder"):
         app._resolve_once_the_hub_answers(EngineSettings("/no/such/folder"))
