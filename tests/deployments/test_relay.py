@@ -7,6 +7,7 @@ import pytest
 
 from leadout.deployments.link import Address, Link, LinkServer, ListedReplica
 from leadout.deployments.relay.client import RouterClients
+from leadout.deployments.relay.heap_trimmer import HeapTrimmer
 from leadout.deployments.relay.server import RelayServer
 from leadout.deployments.timeouts import DEFAULT_TIMEOUTS as TIMEOUTS
 from tests.deployments.pipes import Host, join
@@ -167,6 +168,22 @@ async def test_memory_is_handed_back_once_after_a_burst_and_never_for_a_few_requ
         await asyncio.gather(*(Call(proxy, b"abc").outcome() for _ in range(size)))
     await asyncio.sleep(60)
     assert trimmed_at == [pytest.approx(6.5, abs=0.6)]
+
+
+@in_simulated_time
+async def test_memory_is_handed_back_again_once_the_tail_of_a_huge_burst_has_gone(monkeypatch):
+    trimmed_at = []
+    monkeypatch.setattr(
+        "leadout.deployments.relay.heap_trimmer.release_memory", lambda: trimmed_at.append(now())
+    )
+    trimmer = HeapTrimmer()
+    for _ in range(10_000):
+        trimmer.note_opened()
+    for num_closed in 9_000, 1_000:
+        for _ in range(num_closed):
+            trimmer.note_closed()
+        await asyncio.sleep(10.5)
+    assert trimmed_at == pytest.approx([1, 11])
 
 
 class Recorder(Link):

@@ -32,5 +32,7 @@ class HeapTrimmer:
         if self._num_open > self._peak // 10:
             self._check_later()
             return
-        self._peak = 0
         release_memory()
+        self._peak = self._num_open
+        if self._peak >= _BURST_SIZE:  # a tenth of a huge burst is a burst too
+            self._check_later()
