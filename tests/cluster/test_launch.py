@@ -66,6 +66,7 @@ class TestOnARunningCluster:
 
     def test_joining_shares_its_one_gpu_and_leaves_it_running(self, tmp_path, args, cluster):
         address, environment = cluster
+        args["speculative_config"]["placement"] = "shared"
         message = refusal("--model", "/no/such/folder", "--address", address, env=environment)
         assert message == "error: There is no folder /no/such/folder."
         with serving(tmp_path, args, "--address", address, env=environment) as server:
