@@ -67,7 +67,7 @@ def test_too_little_shared_memory_is_noticed(in_compiler):
 
 
 def test_the_odd_shapes_that_a_gpu_is_checked_on_compile(in_compiler):
-    assert "16 binaries" in in_compiler(compile_launches, 90, launches.launch_odd_shapes)
+    assert "17 binaries" in in_compiler(compile_launches, 90, launches.launch_odd_shapes)
 
 
 def test_the_branches_that_only_some_models_take_compile(in_compiler):
