@@ -158,6 +158,7 @@ def test_bench_measures_it_and_finds_the_texts_equal(server, tmp_path):
     assert report["texts"]["compared"] > 0 and not report["texts"]["mismatches"]
 
 
+@pytest.mark.slow
 def test_a_second_server_finds_the_port_in_use(server, target):
     command = [BIN / "leadout", "serve", "--model", target, "--port", str(server.port)]
     result = subprocess.run(command, capture_output=True, text=True)

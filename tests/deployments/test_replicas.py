@@ -112,6 +112,7 @@ def test_a_speculating_target_is_killed_and_no_reply_or_choice_changes(server, e
     assert server.metric("generation_tokens_total") == counted + 6 * TOKENS
 
 
+@pytest.mark.slow
 def test_a_drafter_that_dies_mid_reply_changes_no_text(server, expected):
     wait_for_drafter(server)
     drafts = server.metric("spec_decode_num_drafts_total")

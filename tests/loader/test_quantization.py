@@ -83,6 +83,7 @@ def prompt_logprobs(model, token_ids):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.slow
 def test_real_weights_lose_about_what_llama_cpps_formats_do(bits):
     llm = LLM(SMALL, quantization=f"int{bits}", max_model_len=256, max_num_seqs=1)
     (reply,) = llm.generate(topics["objects"][:700], SamplingParams(max_tokens=1, prompt_logprobs=0))

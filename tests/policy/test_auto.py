@@ -184,6 +184,7 @@ def test_no_block_is_smaller_than_min_block_size():
 
 
 @pytest.mark.parametrize(("accuracy", "warned"), [(0, True), (0.8, False)])
+@pytest.mark.slow
 def test_a_drafter_that_does_not_pay_for_long_is_reported(caplog, accuracy, warned):
     world = World(accuracy)
     with caplog.at_level(logging.WARNING):
