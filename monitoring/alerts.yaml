@@ -36,6 +36,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests keep being recomputed for lack of KV pages.
+      - alert: LeadoutLearningHeldUp
+        expr: max by (model_name) (leadout:learning_faults) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The drafter is not learning as it should. `leadout status` says why.
       # Bypass under load, or on request, says nothing about the drafter, so it does not count.
       - alert: LeadoutSpeculationNotPaying
         expr: >-

@@ -25,8 +25,8 @@ from leadout.cli import app
 from leadout.cluster.flags import ConfigSource, engine_flag_types
 from leadout.config import Config, RouterSettings, SystemConfig
 from leadout.config.schema import IMPORT_PATH
-from leadout.config.settings import ARGS, Recording
-from leadout.engine.config import SpeculativeSettings
+from leadout.config.settings import ARGS, LearningControl, Recording
+from leadout.engine.config import LearnSettings, SpeculativeSettings
 from leadout.engine.speculation_report import SpeculationReport
 from leadout.errors import StartupError
 from leadout.prompt_file import read_prompts
@@ -239,6 +239,10 @@ def test_the_sample_recording_trace_and_report_have_the_real_formats(tmp_path):
         ("docs/configuration.md", [*ARGS, *RouterSettings.model_fields]),
         ("docs/configuration.md", [field.name for field in fields(SpeculativeSettings)]),
         ("docs/training.md", list(Recording.model_fields)),
+        (
+            "docs/learning.md",
+            [*LearningControl.model_fields, *(field.name for field in fields(LearnSettings))],
+        ),
         ("docs/python.md", [field.name for field in fields(leadout.SamplingParams)]),
         ("docs/python.md", [field.name for field in fields(leadout.Completion)]),
         ("docs/api.md", [*ChatBody.model_fields, *CompletionBody.model_fields, *TokenizeBody.model_fields]),

@@ -44,6 +44,11 @@ class Client:
             namespace = f"group {key.cache_group}"
         return cls(key.name, key.priority, namespace, key)
 
+    @property
+    def allows_learning(self) -> bool:
+        """Whether a drafter may learn from this client's requests."""
+        return self.key is None or self.key.learn
+
     def cache_salt(self, request_salt: str) -> str:
         """Return the salt for the prefix cache: the request's own, within this client's namespace."""
         if not self.cache_namespace:

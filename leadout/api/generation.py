@@ -21,8 +21,15 @@ class Generation:
     """One HTTP request in flight. Each of its choices is a request of its own to the backend."""
 
     def __init__(
-        self, backend: Backend, asked: GenerationRequest, replies: Sequence[Reply], stats: RequestStats
+        self,
+        backend: Backend,
+        asked: GenerationRequest,
+        replies: Sequence[Reply],
+        stats: RequestStats,
+        may_record: bool,
     ) -> None:
+        """Start nothing yet. Without `may_record`, nothing may be learnt from the request either."""
+        self._may_learn = may_record and stats.client.allows_learning and not asked.params.cache_salt
         self._backend = backend
         self._replies = replies
         self._block_size = asked.params.block_size
@@ -88,7 +95,11 @@ class Generation:
         reply = self._replies[index]
         cache_salt = self._stats.client.cache_salt(reply.request.cache_salt)
         request = replace(
-            reply.request, id=f"{self._stats.id}-{index}", cache_salt=cache_salt, scheduling=self._scheduling
+            reply.request,
+            id=f"{self._stats.id}-{index}",
+            cache_salt=cache_salt,
+            scheduling=self._scheduling,
+            may_learn=self._may_learn,
         )
         stream = self._backend.generate(request, self._block_size, refusable=index == 0)
         async with aclosing(stream):

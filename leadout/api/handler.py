@@ -81,7 +81,7 @@ class GenerationHandler(Response):
         service = self._service
         with service.backend.reserve(stats.client.name):
             prepared = await self._prepare(raw, stats.id)
-        generation = Generation(service.backend, prepared.request, prepared.replies, stats)
+        generation = Generation(service.backend, prepared.request, prepared.replies, stats, self._may_record)
         with closing(generation):
             await generation.start(service.max_concurrent_choices)
             if prepared.request.stream:

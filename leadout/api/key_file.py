@@ -15,7 +15,7 @@ from leadout.errors import StartupError
 FORMAT_VERSION = 1
 
 _TOP_LEVEL_FIELDS = ("version", "keys")
-_KEY_FIELDS = ("name", "key", "priority", "max_concurrent_requests", "cache_group")
+_KEY_FIELDS = ("name", "key", "priority", "max_concurrent_requests", "cache_group", "learn")
 _MAX_NAME_LENGTH = 64
 _MAX_PRIORITY = 8  # each level doubles a share, and the scheduler tells no more of them apart
 
@@ -89,7 +89,10 @@ def _parse_entry(entry: yaml.Node) -> tuple[str, ApiKey]:
     cache_group = None
     if "cache_group" in fields:
         cache_group = _name(fields["cache_group"], "cache_group")
-    return secret, ApiKey(name, digest_of(secret), priority, limit, cache_group)
+    learn = True
+    if "learn" in fields:
+        learn = _boolean(fields["learn"], "learn")
+    return secret, ApiKey(name, digest_of(secret), priority, limit, cache_group, learn)
 
 
 def _fields(node: yaml.Node | None, known: Collection[str]) -> dict[str, yaml.Node]:
@@ -128,6 +131,13 @@ def _name(node: yaml.Node, field: str) -> str:
             node, f"`{field}` must have 1 to {_MAX_NAME_LENGTH} characters, none of them invisible"
         )
     return name
+
+
+def _boolean(node: yaml.Node, field: str) -> bool:
+    value = yaml.SafeLoader.bool_values.get(_text(node, field).lower())
+    if value is None:
+        raise _Mistake(node, f"`{field}` must be true or false")
+    return value
 
 
 def _integer(node: yaml.Node, field: str, lowest: int, highest: int) -> int:

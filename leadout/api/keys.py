@@ -17,6 +17,7 @@ class ApiKey:
     priority: int = 0  # lower goes first
     max_concurrent_requests: int | None = None  # in each Router
     cache_group: str | None = None  # keys of one group share cached prefixes
+    learn: bool = True  # whether a drafter may learn from its requests
 
 
 def digest_of(secret: str) -> str:

@@ -205,6 +205,28 @@ class Metrics:
             for state, count in states.items():
                 replicas.add_metric([self.model_name, deployment, state], count)
         yield replicas
+        if status.get("learning"):
+            yield from self._learning_gauges(status["learning"])
+
+    def _learning_gauges(self, learning: Mapping[str, Any]) -> Iterator[Metric]:
+        """Yield the gauges of a drafter that learns, from its part of /status."""
+        yield self._gauge(
+            "drafter_version", "The learnt version that the targets serve.", learning["version"]
+        )
+        yield self._gauge("learning_examples", "Replies that the Trainer holds.", learning["examples"])
+        yield self._gauge("learning_faults", "Faults that hold learning up.", len(learning["faults"]))
+        changes = GaugeMetricFamily(
+            "leadout:drafter_change_timestamp_seconds",
+            "When each recent promotion, rollback or removal of a version took place.",
+            labels=["model_name", "version", "kind", "reason"],
+        )
+        for change in learning["changes"]:
+            # /metrics needs no key, and the reason for a removal may name a path.
+            reason = "" if change["kind"] == "removed" else change["reason"]
+            changes.add_metric(
+                [self.model_name, str(change["version"]), change["kind"], reason], change["time"]
+            )
+        yield changes
 
 
 class _Snapshot(Collector):

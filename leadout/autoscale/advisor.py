@@ -40,12 +40,13 @@ class Advisor:
         self._arrivals = ArrivalEstimator()
         self._peaks: dict[str, _SlidingMaximum] = defaultdict(_SlidingMaximum)
         self._upscale_wanted_since: float | None = None  # None while there are enough targets
+        self._gpus_wanted = 0.0  # by the targets and the drafters, at the last advice
 
     def advise(self, contexts: Mapping[str, "AutoscalingContext"]) -> dict[str, Recommendation]:
         """Recommend a count for each deployment that autoscales, by its name."""
         recommendations = {}
         for name, context in contexts.items():
-            if name not in ("Target", "Drafter"):
+            if name not in ("Target", "Drafter", "Trainer"):
                 recommendations[name] = self._by_own_load(context, "requests", _open_requests(context))
 
         target = contexts.get("Target")
@@ -59,6 +60,8 @@ class Advisor:
             # Serve hides the load of a Target with `num_replicas`, so nothing could restart a last drafter.
             for_drafters = self._by_own_load(drafter, "drafting", metric_sum(drafter, "drafting"))
             recommendations["Drafter"] = for_drafters._replace(replicas=max(for_drafters.replicas, 1))
+        if "Trainer" in contexts:
+            recommendations["Trainer"] = self._for_trainer(contexts)
         return recommendations
 
     def count_to_request(self, context: "AutoscalingContext", replicas: int) -> float:
@@ -76,6 +79,22 @@ class Advisor:
             # Aim half a replica low, so that Serve rounds up to `replicas` despite any floating-point error.
             return running + (replicas - running - 0.5) / factor
         return replicas
+
+    def _for_trainer(self, contexts: Mapping[str, "AutoscalingContext"]) -> Recommendation:
+        """Recommend a Trainer, unless the others want its GPU or have lately wanted it."""
+        trainer = contexts["Trainer"]
+        target = contexts.get("Target")
+        if target is None:
+            return Recommendation(trainer.capacity_adjusted_max_replicas, "the drafter learns")
+        if not target.target_num_replicas:  # so that the last node can go
+            return Recommendation(trainer.capacity_adjusted_min_replicas, "there is no target to learn from")
+        gpus_of_others = self._peaks["GPUs"].add(
+            value=self._gpus_wanted,
+            now=target.current_time or 0.0,
+            window_s=config_of(target).downscale_delay_s / 2,
+        )
+        pool = self._pool(trainer, None, metric_max(target, "trainer_gpus"))
+        return counts.trainer_count(pool, gpus_of_others, self._max_gpus)
 
     def _by_target_load(
         self, target: "AutoscalingContext", drafter: "AutoscalingContext | None"
@@ -99,7 +118,9 @@ class Advisor:
             self._upscale_wanted_since = now
         else:
             skip_delay = now - self._upscale_wanted_since > config_of(target).upscale_delay_s
-        return counts.replica_counts(targets, drafters, self._max_gpus, skip_delay)
+        for_targets, for_drafters = counts.replica_counts(targets, drafters, self._max_gpus, skip_delay)
+        self._gpus_wanted = targets.gpus_at(for_targets) + drafters.gpus_at(for_drafters)
+        return for_targets, for_drafters
 
     def _bypass_model(self, target: "AutoscalingContext") -> BypassModel | None:
         """Add the Targets' reports to the recent traffic, and model a target under it, once it is known."""

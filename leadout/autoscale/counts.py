@@ -53,6 +53,10 @@ class ReplicaPool(NamedTuple):
             return self.max_replicas
         return int(min(gpus / self.gpus_per_replica, self.max_replicas))
 
+    def gpus_at(self, recommendation: Recommendation) -> float:
+        """The most GPUs that the pool takes, from now until it has reached a recommended count."""
+        return max(recommendation.replicas, self.desired) * self.gpus_per_replica
+
     def _needed(self) -> Recommendation:
         """The count that demand calls for, with hysteresis and before any bound."""
         if self.demand is None:
@@ -186,3 +190,14 @@ def replica_counts(
         wanted.replicas, f"{drafters.recommend().reason}; at most one for each target"
     )
     return for_targets, drafters.recommend(target_ceiling, gpu_ceiling)
+
+
+def trainer_count(trainer: ReplicaPool, gpus_of_others: float, max_gpus: float) -> Recommendation:
+    """Recommend one Trainer or none. It comes last within `max_gpus`.
+
+    It stops at once, so that its GPU is free by the time that the others have waited out their own delay.
+    """
+    if trainer.gpus_per_replica and gpus_of_others + trainer.gpus_per_replica > max_gpus:
+        reason = f"the Trainer comes last within max_gpus {max_gpus:g}"
+        return Recommendation(trainer.min_replicas, reason, skip_delay=True)
+    return Recommendation(trainer.max_replicas, "the drafter learns")

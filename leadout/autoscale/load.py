@@ -40,6 +40,7 @@ class TargetLoad(NamedTuple):
     drafter_gpus: float  # the whole GPUs that one more Drafter takes
     traffic: TrafficRates
     costs: BypassCosts
+    trainer_gpus: float = 0.0  # the whole GPUs that the Trainer takes
 
     def as_metrics(self) -> dict[str, float]:
         """This report as a flat dict of numbers, which is all that Serve carries."""

@@ -15,12 +15,13 @@ from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
 from leadout.cluster.replica_start import retry_pauses, starting_on_deployed_files
 from leadout.cluster.resolved_config_store import load_resolved_config, store_deployed_fingerprint
-from leadout.cluster.resources import dedicated_drafter_gpus
+from leadout.cluster.resources import dedicated_gpus
 from leadout.config import Config
 from leadout.config.defaults import DEFAULT_DRAIN_LIMIT_S
 from leadout.deployments.drafter.drafter import Drafter
 from leadout.deployments.router.router import Router
 from leadout.deployments.target.target import Target
+from leadout.deployments.trainer.trainer import Trainer
 from leadout.engine.config import EngineSettings
 from leadout.engine.fingerprint import Part
 from leadout.engine.resolved_config import ResolvedConfig
@@ -59,7 +60,7 @@ class RouterWithKeys(Router):
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
-    """Build the Router, Target and Drafter deployments from the `args` of a Serve config.
+    """Build the Router, Target, Drafter and Trainer deployments from the `args` of a Serve config.
 
     This runs once in the cluster, so every replica gets the same resolved config. It cannot see the rest
     of the file, so the options that it gives each deployment are defaults, which the file may replace.
@@ -68,7 +69,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     resolved = load_resolved_config(args) or _resolve_once_the_hub_answers(config.settings)
     store_deployed_fingerprint(args, resolved.fingerprint)
     resolved = replace(resolved, settings=resolved.settings.for_device(config.device))
-    drafter_gpus = dedicated_drafter_gpus(config)
+    drafter_gpus = dedicated_gpus(config, "Drafter")
+    trainer_gpus = dedicated_gpus(config, "Trainer")
 
     drafters = None
     if "Drafter" in config.deployments:
@@ -76,17 +78,21 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         drafters = _deployment(config, "Drafter", drafter_class).bind(resolved, drafter_gpus > 0)
 
     target_parts: list[Part] = ["metadata", "weights"]
-    if drafters is None:
+    if drafters is None or resolved.draft_network:  # whose projection runs in the Target
         target_parts.append("drafter")
     target_class = starting_on_deployed_files(Target, target_parts)
     target = _deployment(config, "Target", target_class)
-    targets = target.bind(resolved, drafters, drafter_gpus)
+    targets = target.bind(resolved, drafters, drafter_gpus, trainer_gpus)
+
+    trainer = None
+    if "Trainer" in config.deployments:
+        trainer = _deployment(config, "Trainer", Trainer).bind(resolved)
 
     # It needs no weights, so it can still be replaced while the Targets serve ones that have left the disk.
     router_class = serve.ingress()(starting_on_deployed_files(RouterWithKeys, ["metadata"]))
     # Without a surge, Serve stops a Router before it starts the next version.
     router = _deployment(config, "Router", router_class, max_surge_percent=100)
-    return router.bind(resolved, targets, drafters)
+    return router.bind(resolved, targets, drafters, trainer)
 
 
 def _resolve_once_the_hub_answers(settings: EngineSettings) -> ResolvedConfig:

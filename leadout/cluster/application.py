@@ -27,8 +27,8 @@ from leadout.errors import LeadoutError, StartupError
 T = TypeVar("T")
 
 POLL_PERIOD_S = 0.5
-_ROUTER_CALL_TIMEOUT_S = 30
-_ROUTER_CALL_ERRORS = (TimeoutError, RayError, RayServeException)
+_CALL_TIMEOUT_S = 30
+_CALL_ERRORS = (TimeoutError, RayError, RayServeException)
 
 
 def expand_home_in_model_paths(config: Config) -> Config:
@@ -40,6 +40,9 @@ def expand_home_in_model_paths(config: Config) -> Config:
     for block in args, args.get("speculative_config") or {}:
         if block.get("model", "").startswith("~"):
             block["model"] = str(Path(block["model"]).expanduser())
+    learn = (args.get("speculative_config") or {}).get("learn")
+    if learn:
+        learn["path"] = str(Path(learn["path"]).expanduser())
     for key in "base_model", "chat_template":
         if (args.get(key) or "").startswith("~/"):
             args[key] = str(Path(args[key]).expanduser())
@@ -49,6 +52,11 @@ def expand_home_in_model_paths(config: Config) -> Config:
 def resolve_on_head(config: Config, single_machine: bool = False, download_weights: bool = False) -> bool:
     """Run `preflight.resolve_and_store` on the head node, with the cluster's own files and hub token."""
     return _run_on_head(config, _resolve_task, config.tree, single_machine, download_weights)
+
+
+def check_live_weights_on_head(config: Config, running_args: Tree, fetch: bool) -> Tree | None:
+    """Run `preflight.describe_live_weights` on the head node."""
+    return _run_on_head(config, _live_weights_task, config.tree, running_args, fetch)
 
 
 def fingerprint_on_head(config: Config) -> Fingerprint:
@@ -147,7 +155,7 @@ def reload_api_keys() -> None:
         return
     try:
         _call_running_routers(state, "reload_api_keys")  # one that is starting reads them by itself
-    except _ROUTER_CALL_ERRORS as error:
+    except _CALL_ERRORS as error:
         raise LeadoutError(
             f"The API keys are stored, but not every Router has confirmed that it uses them: {error!r}"
         ) from error
@@ -157,20 +165,35 @@ def api_keys_of_routers(state: ServeState) -> list[ApiKey]:
     """Return the API keys that the running Routers take, including those from their nodes' environment."""
     try:
         answers = _call_running_routers(state, "list_api_keys")
-    except _ROUTER_CALL_ERRORS as error:
+    except _CALL_ERRORS as error:
         raise LeadoutError(f"Nothing was changed, as a Router did not list its keys: {error!r}") from error
     keys_by_digest = {key.digest: key for keys in answers for key in keys}
     return list(keys_by_digest.values())
 
 
+def weight_states(name: str) -> list[Any] | None:
+    """Return the `WeightState` of each replica that holds part of the drafter, if all of them answer."""
+    state = serve_state()
+    assert state
+    try:
+        answers = _call_running(state, name, "Target", "weight_state")
+        answers += _call_running(state, name, "Drafter", "weight_state")
+    except _CALL_ERRORS:
+        return None
+    return [answer for answer in answers if answer]
+
+
 def _call_running_routers(state: ServeState, method: str) -> list[Any]:
     """Call a method of every model's running Routers, and return their answers."""
-    answers: list[Any] = []
-    for name in state.models:
-        if state.count_replicas(name, "RUNNING").get("Router"):
-            routers = serve.get_deployment_handle("Router", name)
-            answers += routers.broadcast(method).results(timeout_s=_ROUTER_CALL_TIMEOUT_S)
-    return answers
+    return [answer for name in state.models for answer in _call_running(state, name, "Router", method)]
+
+
+def _call_running(state: ServeState, name: str, deployment: str, method: str) -> list[Any]:
+    """Call a method of the running replicas of one of an application's deployments."""
+    if not state.count_replicas(name, "RUNNING").get(deployment):
+        return []
+    replicas = serve.get_deployment_handle(deployment, name)
+    return list(replicas.broadcast(method).results(timeout_s=_CALL_TIMEOUT_S))
 
 
 def _run_on_head(config: Config, function: Callable[..., T], *args: Any) -> T:
@@ -190,6 +213,12 @@ def _resolve_task(tree: Tree, single_machine: bool, download_weights: bool) -> b
     from leadout.cluster.preflight import resolve_and_store  # only the head need import torch
 
     return resolve_and_store(Config.parse(tree), single_machine, download_weights)
+
+
+def _live_weights_task(tree: Tree, running_args: Tree, fetch: bool) -> Tree | None:
+    from leadout.cluster.preflight import describe_live_weights
+
+    return describe_live_weights(Config.parse(tree), running_args, fetch)
 
 
 def _serve_client() -> Any:

@@ -13,6 +13,7 @@ from leadout.cluster.connection import joined_ray
 from leadout.cluster.discovery import find_local_server
 from leadout.cluster.endpoint import Endpoint
 from leadout.cluster.key_flags import GivenKeys
+from leadout.cluster.live_weights import with_live_weights
 from leadout.cluster.model_update import ModelUpdate, pin_to_present_files
 from leadout.cluster.progress import Progress
 from leadout.cluster.resolved_config_store import forget_all_but
@@ -45,7 +46,7 @@ class ApplyCommand:
             else:
                 state.require_others_kept(system)
                 self._keep_proxy_options(system, state)
-            updates = _plan_updates(system, state)
+            updates = _plan_updates(system, state, self.dry_run)
             self._apply(system.with_models([update.config for update in updates]), updates, state)
 
     def _apply(self, system: SystemConfig, updates: Sequence[ModelUpdate], state: ServeState) -> None:
@@ -156,6 +157,8 @@ class ApplyCommand:
                 waiting.wait_until_serving(update.config, self._reporter(system, update.config.name))
             else:
                 waiting.wait_until_reconfigured(update.config)
+            if update.applied_weights:
+                waiting.wait_until_weights_are_live(update.config.name, update.applied_weights["id"])
 
     def _roll_back(
         self, system: SystemConfig, updates: Sequence[ModelUpdate], state: ServeState, error: StartupError
@@ -196,7 +199,7 @@ class ApplyCommand:
                     report(f"{name}: {num_running} of {num_wanted} running so far.")
 
 
-def _plan_updates(system: SystemConfig, state: ServeState) -> list[ModelUpdate]:
+def _plan_updates(system: SystemConfig, state: ServeState, dry_run: bool) -> list[ModelUpdate]:
     """Place every model on the cluster. Those that run already choose first, so that they keep their GPUs."""
     cluster = Cluster.current()
     updates = {}
@@ -208,7 +211,11 @@ def _plan_updates(system: SystemConfig, state: ServeState) -> list[ModelUpdate]:
         else:
             running = RunningApplication.from_state(state, config.name, beside_others)
             changed_files = pin_to_present_files(config, running)
-            updates[config.name] = ModelUpdate(running.place(config), running, changed_files)
+            live = with_live_weights(config, running, changed_files, dry_run)
+            if live:
+                updates[config.name] = ModelUpdate(live, running, None)
+            else:
+                updates[config.name] = ModelUpdate(running.place(config), running, changed_files)
         return updates[config.name].config
 
     running_first = sorted(system.models, key=lambda model: model.name not in state.models)

@@ -12,7 +12,7 @@ from leadout.cluster.placement import place, requested_device
 from leadout.cluster.resources import (
     HEAD_RESOURCE,
     ReplicaResources,
-    dedicated_drafter_gpus,
+    dedicated_gpus,
     gpus_needed,
     replica_resources,
     total_initial_gpus,
@@ -162,7 +162,7 @@ def _count_gpus(nodes: list[Node]) -> int:
 
 def _too_few_gpus(placed: Config, needed: dict[str, int], available: int, where: str = "") -> StartupError:
     """Build the error for a shortage of GPUs, with the remedies that apply to this config."""
-    drafter_gpus = dedicated_drafter_gpus(placed)
+    drafter_gpus = dedicated_gpus(placed, "Drafter")
     reducible = []
     if any(placed.initial_replicas(name) > 1 for name in needed):
         reducible.append("the replica counts")
@@ -176,6 +176,8 @@ def _too_few_gpus(placed: Config, needed: dict[str, int], available: int, where:
         remedies.append(f"lower {' or '.join(reducible)}")
     if drafter_gpus == 1:
         remedies.append("set placement: shared")
+    if needed.get("Trainer"):
+        remedies.append("let the Trainer share a GPU, by leaving num_gpus out")
     remedies.append("add GPUs" if available or where else "set device: cpu")
 
     breakdown = " and ".join(f"{count} for the {name}" for name, count in needed.items() if count)

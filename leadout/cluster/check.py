@@ -9,7 +9,7 @@ from leadout.cluster.placement import place
 from leadout.cluster.progress import warn
 from leadout.cluster.resources import (
     ReplicaResources,
-    dedicated_drafter_gpus,
+    dedicated_gpus,
     gpus_needed,
     replica_resources,
     total_initial_gpus,
@@ -122,12 +122,12 @@ def _report_gpu_use(placed: Config) -> None:
         peak_gpus = max(initial_gpus, min(peak_gpus, placed.max_gpus))
     print(f"GPUs: {initial_gpus} at first, {peak_gpus:g} at most")
 
-    if "Drafter" in placed.deployments and not dedicated_drafter_gpus(placed):
+    if "Drafter" in placed.deployments and not dedicated_gpus(placed, "Drafter"):
         print(_INLINE_IS_FASTER)
         if max_replicas["Drafter"] > 1:
             warn("Ray may put several shared Drafters on one GPU, where a Target leaves room for one.")
     speculative = placed.settings.speculative_config
-    if speculative and speculative.method != "draft_model" and dedicated_drafter_gpus(placed):
+    if speculative and speculative.method != "draft_model" and dedicated_gpus(placed, "Drafter"):
         warn(_CANNOT_WORK_AHEAD.format(method=speculative.method))
     if placed.max_gpus and initial_gpus > placed.max_gpus:
         warn(f"max_gpus is {placed.max_gpus:g}, but the first replicas take {initial_gpus}.")

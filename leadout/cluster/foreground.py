@@ -19,7 +19,7 @@ from leadout.cluster.capacity import Cluster
 from leadout.cluster.connection import embedded_ray, joined_ray, leave_out_log_prefixes
 from leadout.cluster.discovery import discovery_file
 from leadout.cluster.endpoint import Endpoint
-from leadout.cluster.preflight import fit_models_to_machine, require_free_port
+from leadout.cluster.preflight import fit_models_to_machine, require_free_port, require_writable_learning_path
 from leadout.cluster.progress import Progress, warn
 from leadout.cluster.resolved_config_store import store_resolved_config
 from leadout.cluster.stop import forget_earlier_stop, has_stopped_everything
@@ -177,6 +177,7 @@ def _check_and_download(
     checked = []
     for model in system.models:
         progress.report(f"Checking {model.settings.model}")
+        require_writable_learning_path(model.settings)
         checked.append((ResolvedConfig.resolve(model.settings), model))
 
     all_resolved = []

@@ -8,7 +8,8 @@ from leadout.cluster.progress import warn
 from leadout.cluster.resolved_config_store import load_deployed_fingerprint
 from leadout.cluster.rollout import RunningApplication
 from leadout.config import Config, Tree
-from leadout.config.settings import FILES_VERSION
+from leadout.config.schema import deployments_by_name
+from leadout.config.settings import APPLIED_WEIGHTS, FILES_VERSION
 from leadout.engine.fingerprint import changed_files, summary_digest
 from leadout.errors import StartupError
 
@@ -71,10 +72,19 @@ class ModelUpdate:
     def starts_replicas(self) -> bool:
         return self.running is None or bool(self.running.restarts(self.config))
 
+    @property
+    def applied_weights(self) -> Tree | None:
+        """The weights that the drafter is to have in place of those that the submitted `args` name."""
+        return applied_weights_of(self.config.application)
+
     def describe_changes(self) -> list[str]:
         if self.running is None:
             return [f"Starts: {', '.join(self.config.deployments)}."]
         lines = self.running.changes(self.config)
+        if not self.starts_replicas and self.applied_weights != applied_weights_of(self.running.application):
+            args = self.config.application["args"]
+            model = (self.applied_weights or args["speculative_config"])["model"]
+            lines.append(f"The drafter takes the weights of {model}, between steps.")
         if self.changed_files:
             lines = [f"{path} has changed on disk." for path in self.changed_files.paths] + lines
         return lines or ["Nothing in the application changes."]
@@ -109,6 +119,8 @@ class ModelUpdate:
                 report("Router restarts: a new one starts before an old one drains.")
         if "Drafter" in restarts:
             report("Drafter restarts: speculation pauses meanwhile.")
+        if "Trainer" in restarts:
+            report("Trainer restarts: learning pauses meanwhile.")
         if "Target" not in restarts:
             return False
 
@@ -128,6 +140,12 @@ class ModelUpdate:
         old_args = running.application["args"]
         new_args = self.config.application["args"]
         return any(old_args.get(key) != new_args.get(key) for key in _ARGS_THAT_CHANGE_THE_TEXT)
+
+
+def applied_weights_of(application: Tree) -> Tree | None:
+    """Return the weights that an application's drafter has been given live, if any."""
+    router = deployments_by_name(application).get("Router", {})
+    return (router.get("user_config") or {}).get(APPLIED_WEIGHTS)
 
 
 def _paths(args: Tree) -> list[str | None]:

@@ -38,6 +38,7 @@ class NodePool:
     units_per_replica: int = 0  # of the largest replica, which must fit on one node
     min_units: int = 0
     max_units: int = 0
+    surge_units: int = 0  # of `max_units`, which a rolling restart may take beyond `max_gpus`
 
     @property
     def holds_routers(self) -> bool:
@@ -188,25 +189,26 @@ def _pool_for_other_applications() -> NodePool:
 
 
 def _worker_pools(placed: Config) -> list[NodePool]:
-    """Return a pool for the Targets, and another for the Drafters if they need a different kind of node."""
+    """Return a pool for the Targets, and one for the Drafters or the Trainer if they need other nodes."""
     unit = "GPU" if placed.device == "gpu" else "CPU"
     resources = replica_resources(placed)
     target_pool = NodePool("target", unit, resources["Target"].node_labels)
     _add_resources(target_pool, placed, "Target")
     _add_capacity(target_pool, placed, "Target")
 
-    drafter = resources.get("Drafter")
-    if drafter is None:
-        return [target_pool]
-    if 0 < drafter.gpu_fraction < 1:  # it shares the Targets' GPUs, so it needs no more of them
-        _add_resources(target_pool, placed, "Drafter")
-        return [target_pool]
-
     pools = [target_pool]
-    if drafter.node_labels != target_pool.labels:
-        pools.append(NodePool("drafter", unit, drafter.node_labels))
-    _add_resources(pools[-1], placed, "Drafter")
-    _add_capacity(pools[-1], placed, "Drafter")
+    for name in "Drafter", "Trainer":
+        if name not in resources:
+            continue
+        if 0 < resources[name].gpu_fraction < 1:  # it shares the Targets' GPUs, so it needs no more of them
+            _add_resources(target_pool, placed, name)
+            continue
+        pool = target_pool
+        if resources[name].node_labels != target_pool.labels:
+            pool = NodePool(name.lower(), unit, resources[name].node_labels)
+            pools.append(pool)
+        _add_resources(pool, placed, name)
+        _add_capacity(pool, placed, name)
     return pools
 
 
@@ -233,7 +235,8 @@ def _add_capacity(pool: NodePool, placed: Config, name: str) -> None:
 
     pool.units_per_replica = max(pool.units_per_replica, units_per_replica)
     pool.min_units += units_per_replica * min_replicas
-    max_units = pool.max_units + units_per_replica * max_replicas
+    max_units = pool.max_units - pool.surge_units + units_per_replica * max_replicas
     if placed.max_gpus:
         max_units = min(max_units, int(placed.max_gpus))
-    pool.max_units = max(pool.min_units, max_units) + units_per_replica * surge_replicas
+    pool.surge_units += units_per_replica * surge_replicas
+    pool.max_units = max(pool.min_units, max_units) + pool.surge_units

@@ -19,7 +19,7 @@ from leadout.errors import StartupError
 
 # A Target takes over a half, so that two of its ranks never land on one GPU. A Drafter takes little,
 # so that drafters never crowd a Target out.
-_SHARED_GPU_FRACTIONS = {"Target": 0.6, "Drafter": 0.1}
+_SHARED_GPU_FRACTIONS = {"Target": 0.6, "Drafter": 0.1, "Trainer": 0.1}
 _PLACEHOLDER_CPUS = 0.01  # a bundle cannot be empty
 _NODE_SELECTORS = ("accelerator_type", "label_selector")
 _TENSOR_PARALLEL_KEYS = {"Target": "tensor_parallel_size", "Drafter": "draft_tensor_parallel_size"}
@@ -38,7 +38,7 @@ def place(config: Config, num_gpus: float, num_nodes: int = 1, *, may_inline: bo
         device = "gpu" if num_gpus else "cpu"
     args["device"] = device
 
-    gpu_fractions = {"Target": 1.0, "Drafter": 1.0}
+    gpu_fractions = {"Target": 1.0, "Drafter": 1.0, "Trainer": 1.0}
     if config.settings.has_drafter_actor:
         placement = _choose_drafter_placement(placed, num_gpus)
         is_on_one_gpu = device == "gpu" and num_gpus == 1
@@ -46,8 +46,17 @@ def place(config: Config, num_gpus: float, num_nodes: int = 1, *, may_inline: bo
             placement = "inline"  # which hides the host's time behind the GPU's, as an actor cannot
         args["speculative_config"]["placement"] = placement
         if placement == "shared":
-            gpu_fractions = _SHARED_GPU_FRACTIONS
+            gpu_fractions |= {name: _SHARED_GPU_FRACTIONS[name] for name in ("Target", "Drafter")}
             _put_drafter_on_target_nodes(placed)
+    if config.settings.learn:
+        num_drafter_gpus = 0 if gpu_fractions["Drafter"] < 1 else _first_drafters_gpus(placed)
+        placement = _choose_trainer_placement(placed, num_gpus, num_drafter_gpus)
+        args["speculative_config"]["learn"]["placement"] = placement
+        if placement == "shared":
+            gpu_fractions |= {name: _SHARED_GPU_FRACTIONS[name] for name in ("Target", "Trainer")}
+        trainer_options = _actor_options(placed.deployments["Trainer"])
+        if not _node_selectors(placed.deployments["Trainer"]):
+            trainer_options.update(_node_selectors(placed.deployments["Target"]))
 
     for name, num_ranks in _tensor_parallel_sizes(config).items():
         gpu_fraction = gpu_fractions[name] if device == "gpu" else 0
@@ -81,6 +90,8 @@ def _tensor_parallel_sizes(config: Config) -> dict[str, int]:
     speculative = config.settings.speculative_config
     if speculative and speculative.in_own_actor:
         sizes["Drafter"] = speculative.draft_tensor_parallel_size
+    if config.settings.learn:
+        sizes["Trainer"] = 1
     return sizes
 
 
@@ -97,16 +108,37 @@ def _choose_drafter_placement(config: Config, num_gpus: float) -> str:
     if not _drafter_can_share(config):
         return "dedicated"
 
+    return "dedicated" if _first_drafters_gpus(config) <= _gpus_beside_targets(config, num_gpus) else "shared"
+
+
+def _choose_trainer_placement(config: Config, num_gpus: float, num_drafter_gpus: int) -> str:
+    """Resolve `learn.placement`: `dedicated` if the Trainer cannot share or a GPU is spare, else `shared`."""
+    learn = config.settings.learn
+    assert learn
+    trainer_gpus = _actor_options(config.deployments["Trainer"]).get("num_gpus")
+    if trainer_gpus is not None:
+        return "dedicated" if trainer_gpus == 1 else "shared"
+    if learn.placement != "auto":
+        return learn.placement
+    if _actor_options(config.deployments["Target"]).get("num_gpus") == 1:
+        return "dedicated"
+    return "dedicated" if _gpus_beside_targets(config, num_gpus) > num_drafter_gpus else "shared"
+
+
+def _gpus_beside_targets(config: Config, num_gpus: float) -> float:
+    """Count the GPUs that the Targets leave for drafters and the Trainer."""
+    num_targets = config.max_replicas("Target")
     if config.max_gpus:
-        # Within a budget, drafters give their GPUs up as the targets scale out.
+        # Within a budget, those give their GPUs up as the targets scale out.
         num_targets = config.initial_replicas("Target")
         num_gpus = min(num_gpus, config.max_gpus)
-    else:
-        num_targets = config.max_replicas("Target")
-    num_drafters = max(config.initial_replicas("Drafter"), 1)
-    sizes = _tensor_parallel_sizes(config)
-    gpus_if_dedicated = num_targets * sizes["Target"] + num_drafters * sizes["Drafter"]
-    return "dedicated" if gpus_if_dedicated <= num_gpus else "shared"
+    return num_gpus - num_targets * config.settings.tensor_parallel_size
+
+
+def _first_drafters_gpus(config: Config) -> int:
+    """Count the GPUs that the first Drafter replicas would take, if they were dedicated."""
+    num_ranks = _tensor_parallel_sizes(config).get("Drafter", 0)
+    return num_ranks * max(config.initial_replicas("Drafter"), 1) if num_ranks else 0
 
 
 def _drafter_can_go_inline(config: Config) -> bool:
@@ -203,8 +235,10 @@ def _check_resources(placed: Config, name: str, num_ranks: int) -> None:
     """Refuse resources that contradict `device` or a deployment's tensor-parallel size."""
     resources = replica_resources(placed)[name]
     actor = actor_bundle(_actor_options(placed.deployments[name]))
-    size_key = _TENSOR_PARALLEL_KEYS[name]
     path = f"{name}.ray_actor_options"
+    if name == "Trainer" and (actor.get("GPU", 0) > 1 or resources.num_ranks > 1):
+        raise StartupError(f"{path}: the Trainer is one process, on at most one GPU.")
+    size_key = _TENSOR_PARALLEL_KEYS.get(name, "its one rank")
 
     if actor.get("GPU", 0) > 1:
         raise StartupError(f"{path}.num_gpus is for one rank, so at most 1. For more GPUs, set {size_key}.")

@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from leadout.cluster.placement import requested_device
-from leadout.cluster.resolved_config_store import store_resolved_config
-from leadout.config import Config
+from leadout.cluster.resolved_config_store import load_resolved_config, store_resolved_config
+from leadout.config import Config, Tree
+from leadout.config.settings import AppliedWeights
+from leadout.engine.checkpoint import Checkpoint
+from leadout.engine.config import EngineSettings
 from leadout.engine.kv_cache.spec import CacheLayout
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.worker.cache_sizing import desired_cache_size
 from leadout.engine.worker.memory_budget import cache_size_on_one_machine
 from leadout.errors import StartupError
 from leadout.kernels.backends import default_device
-from leadout.machine import available_memory, listen
+from leadout.learning.following import DrafterWeights
+from leadout.machine import available_memory, is_writable_folder, listen
+
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")  # of a config.json
 
 
 def require_free_port(host: str, port: int) -> None:
@@ -77,6 +84,7 @@ def resolve_and_store(config: Config, single_machine: bool, download_weights: bo
 
     has_spare_memory = True
     if single_machine:
+        require_writable_learning_path(config.settings)
         try:
             resolved = fit_caches_to_machine(resolved, config)
         except StartupError:
@@ -89,6 +97,46 @@ def resolve_and_store(config: Config, single_machine: bool, download_weights: bo
             checkpoint.fetch_weights()
     store_resolved_config(config.application["args"], resolved.with_fingerprint())
     return has_spare_memory
+
+
+def describe_live_weights(config: Config, running_args: Tree, fetch: bool) -> Tree | None:
+    """Return the `applied_weights` that move a running application to a config's drafter, if any can.
+
+    They can if the target is the same, and the two drafters differ only in the values of their tensors. With
+    `fetch`, the new files are downloaded and checked.
+    """
+    old = load_resolved_config(running_args)
+    if old is None or not old.has_live_weights:
+        return None
+    new = ResolvedConfig.resolve(config.settings).with_fingerprint()
+    if not new.has_live_weights or new.target_identity != old.target_identity:
+        return None
+    assert old.drafter is not None and new.drafter is not None
+    if _design_of(new.drafter) != _design_of(old.drafter) or new.drafter.source.base:
+        return None
+    if fetch:
+        new.drafter.fetch_weights()
+    weights = DrafterWeights.deployed(new)
+    source = new.drafter.source
+    applied = AppliedWeights(
+        model=source.name,
+        commit=source.commit,
+        digests=weights.digests,
+        id=weights.id,
+        replaces=DrafterWeights.deployed(old).id,
+    )
+    return applied.model_dump(exclude_none=True)
+
+
+def require_writable_learning_path(settings: EngineSettings) -> None:
+    if settings.learn and not is_writable_folder(Path(settings.learn.path).expanduser()):
+        raise StartupError(f"speculative_config.learn.path: {settings.learn.path} is not a writable folder.")
+
+
+def _design_of(drafter: Checkpoint) -> tuple[object, ...]:
+    """All that decides how a drafter is built and run, apart from the values of its tensors."""
+    config = {key: value for key, value in vars(drafter.config).items() if key not in _INCIDENTAL_KEYS}
+    return drafter.build, config, drafter.dtype, drafter.weights_mapper
 
 
 def _device(config: Config, num_gpus: int | None) -> torch.device:

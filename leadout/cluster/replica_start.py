@@ -7,14 +7,17 @@ files are out of reach, or are not the right ones, stays in its constructor, say
 import asyncio
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
 
+from leadout.deployments.drafter_store import DrafterStore
 from leadout.deployments.start_faults import StartFaults
 from leadout.engine.fingerprint import Part
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
+from leadout.learning.following import DrafterWeights
 
 _FIRST_PAUSE_S = 1.0
 _LONGEST_PAUSE_S = 15.0
@@ -34,23 +37,29 @@ def starting_on_deployed_files(replica_class: type, parts: Sequence[Part]) -> ty
     class Replica(replica_class):
         # Serve awaits a constructor that is a coroutine.
         async def __init__(self, resolved: ResolvedConfig, *args: Any) -> None:  # type: ignore[misc]
-            await wait_for_files(resolved, parts)
-            with resolved.unchanged_files(parts):
+            resolved, needed_parts = await wait_for_files(resolved, parts)
+            with resolved.unchanged_files(needed_parts):
                 super().__init__(resolved, *args)
 
     Replica.__name__ = replica_class.__name__
     return Replica
 
 
-async def wait_for_files(resolved: ResolvedConfig, parts: Sequence[Part]) -> None:
-    """Wait until these parts of the models' files are on this node, and are the ones that were deployed."""
+async def wait_for_files(
+    resolved: ResolvedConfig, parts: Sequence[Part]
+) -> tuple[ResolvedConfig, Sequence[Part]]:
+    """Wait until these parts of the models' files are on this node, and are the ones that were deployed.
+
+    Returns what to load, and the parts that it reads, as `_without_replaced_drafter` does.
+    """
     context = serve.get_replica_context()
     faults = StartFaults(context.app_name)
     last_cause = None
     for pause_s in retry_pauses():
         try:
             # On a thread, so that Serve can still stop this replica.
-            await asyncio.to_thread(_fetch_and_check, resolved, parts)
+            to_load = await asyncio.to_thread(_without_replaced_drafter, resolved, parts, context.app_name)
+            await asyncio.to_thread(_fetch_and_check, *to_load)
             break
         except StartupError as error:
             cause = str(error)
@@ -61,6 +70,22 @@ async def wait_for_files(resolved: ResolvedConfig, parts: Sequence[Part]) -> Non
         await asyncio.to_thread(faults.report, context.deployment, context.replica_id.unique_id, cause)
         await asyncio.sleep(pause_s)
     await asyncio.to_thread(faults.clear, context.deployment)
+    return to_load
+
+
+def _without_replaced_drafter(
+    resolved: ResolvedConfig, parts: Sequence[Part], application: str
+) -> tuple[ResolvedConfig, Sequence[Part]]:
+    """Leave the drafter blank if `leadout apply` has replaced its weights, since its files may have gone.
+
+    The replica then takes the new weights as a running one does.
+    """
+    if "drafter" not in parts or resolved.drafter is None or not resolved.has_live_weights:
+        return resolved, parts
+    control = DrafterStore(application).read_control()
+    if control is None or DrafterWeights.deployed(resolved).replacement(control) is None:
+        return resolved, parts
+    return replace(resolved, drafter=resolved.drafter.blank()), [part for part in parts if part != "drafter"]
 
 
 def _fetch_and_check(resolved: ResolvedConfig, parts: Sequence[Part]) -> None:

@@ -92,7 +92,7 @@ def replica_resources(placed: Config) -> dict[str, ReplicaResources]:
 def gpus_needed(placed: Config, num_replicas: Mapping[str, int] = {}) -> dict[str, int]:
     """Count each deployment's GPUs at `num_replicas`, by default its initial count.
 
-    A Drafter that shares a Target's GPU needs none of its own, and is left out.
+    A Drafter or Trainer that shares a Target's GPU needs none of its own, and is left out.
     """
     needed = {}
     for name, resources in replica_resources(placed).items():
@@ -106,9 +106,9 @@ def total_initial_gpus(placed_models: Iterable[Config]) -> int:
     return sum(sum(gpus_needed(placed).values()) for placed in placed_models)
 
 
-def dedicated_drafter_gpus(placed: Config) -> int:
-    """Count the whole GPUs that one Drafter replica holds. A shared or inline drafter holds none."""
-    drafter = replica_resources(placed).get("Drafter")
-    if drafter is None or drafter.gpu_fraction != 1:
+def dedicated_gpus(placed: Config, name: str) -> int:
+    """Count the whole GPUs that one Drafter or Trainer holds. A shared or absent one holds none."""
+    resources = replica_resources(placed).get(name)
+    if resources is None or resources.gpu_fraction != 1:
         return 0
-    return drafter.num_ranks
+    return resources.num_ranks

@@ -15,12 +15,13 @@ from leadout.cluster.resources import gpus_needed, replica_resources
 from leadout.cluster.serve_state import ServeState
 from leadout.config import Config, Tree, router_settings
 from leadout.config.schema import deployments_by_name
+from leadout.config.settings import APPLIED_WEIGHTS
 from leadout.errors import StartupError
 
 # A change to a deployment's key that starts with one of these replaces its replicas.
 _RESTARTING_KEY_PREFIXES = ("ray_actor_options", "placement_group_", "max_replicas_per_node", "gang_")
 # These keys are structure, or are set by `apply` itself, so they are not listed as changes.
-_UNLISTED_KEYS = ("deployments", "name", "max_surge_percent", "initial_replicas")
+_UNLISTED_KEYS = ("deployments", "name", "max_surge_percent", "initial_replicas", APPLIED_WEIGHTS)
 
 
 class TargetRollout(NamedTuple):
@@ -156,9 +157,9 @@ class RunningApplication:
 
         old_gpus = gpus_needed(place(self._config, self.cluster.num_gpus), self.num_replicas)
         new_gpus = gpus_needed(config, self.num_replicas)
-        drafter_gpus = max(old_gpus.get("Drafter", 0), new_gpus.get("Drafter", 0))
+        other_gpus = sum(max(old_gpus.get(name, 0), new_gpus.get(name, 0)) for name in ("Drafter", "Trainer"))
         allowed_gpus = min(self.cluster.num_gpus - self.cluster.gpus_of_others, config.max_gpus or math.inf)
-        spare_gpus = allowed_gpus - old_gpus["Target"] - drafter_gpus
+        spare_gpus = allowed_gpus - old_gpus["Target"] - other_gpus
         return min(spare_gpus, self.cluster.free_units(target, "GPU")) >= target.gpus_for(1)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ray import serve
 from ray.serve.schema import ApplicationStatusOverview
 
-from leadout.cluster.application import POLL_PERIOD_S, serve_state
+from leadout.cluster.application import POLL_PERIOD_S, serve_state, weight_states
 from leadout.cluster.endpoint import Endpoint
 from leadout.config import Config
 from leadout.deployments.start_faults import StartFaults
@@ -17,6 +17,7 @@ Report = Callable[[str], None]
 
 # A replica waits out a fault for ever. A command has an operator to tell, and a config to go back to.
 _START_FAULT_LIMIT_S = 120
+_LIVE_WEIGHTS_LIMIT_S = 600  # in which a node may have to download them
 
 
 def wait_until_serving(config: Config, report: Report) -> None:
@@ -60,6 +61,20 @@ def wait_until_reconfigured(config: Config) -> None:
         ):
             return
         time.sleep(POLL_PERIOD_S)
+
+
+def wait_until_weights_are_live(name: str, weights_id: str) -> None:
+    """Wait until every running replica has the drafter's new weights, or raise with why one has not."""
+    deadline = time.monotonic() + _LIVE_WEIGHTS_LIMIT_S
+    while time.monotonic() < deadline:
+        states = weight_states(name)
+        if states is not None and all(state.id == weights_id for state in states):
+            return
+        for state in states or []:
+            if state.id != weights_id and weights_id in state.faults:
+                raise StartupError(f"A replica cannot take the drafter's weights: {state.faults[weights_id]}")
+        time.sleep(POLL_PERIOD_S)
+    raise StartupError(f"Not every replica took the drafter's weights within {_LIVE_WEIGHTS_LIMIT_S} s.")
 
 
 def _describe_stage(status: ApplicationStatusOverview) -> str | None:

@@ -45,6 +45,8 @@ def fill_in_defaults(application: Tree, settings: EngineSettings) -> None:
     for name in names:
         defaults = _autoscaling_defaults(name, policy, settings)
         deployments[name] = _with_replica_bounds(listed.get(name, {"name": name}), defaults)
+    if settings.learn:
+        deployments["Trainer"] = _trainer_deployment(listed.get("Trainer", {"name": "Trainer"}))
     _fill_in_user_config(deployments["Router"])
     _fill_in_drain_limits(deployments["Router"], deployments["Target"])
 
@@ -56,6 +58,16 @@ def fill_in_defaults(application: Tree, settings: EngineSettings) -> None:
 def default_drafter_deployment() -> Tree:
     """Return the Drafter deployment as it is filled in for a file that gives it no options."""
     return _with_replica_bounds({"name": "Drafter"}, _DEFAULT_AUTOSCALING)
+
+
+def _trainer_deployment(deployment: Tree) -> Tree:
+    """Complete the Trainer's options. There is one Trainer, or none while others need its GPU."""
+    if "num_replicas" not in deployment:
+        deployment = {"autoscaling_config": {"min_replicas": 0, "max_replicas": 1}} | deployment
+    deployment = _with_replica_bounds(deployment, _DEFAULT_AUTOSCALING)
+    if deployment["autoscaling_config"].get("max_replicas", 1) > 1:
+        raise StartupError("There can be only one Trainer. Leave its replica counts out.")
+    return deployment
 
 
 def _autoscaling_policy(application: Tree) -> Tree:

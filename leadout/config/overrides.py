@@ -27,7 +27,8 @@ def override_args(args: Mapping[str, Any], overrides: Mapping[str, Any]) -> Tree
 def _override_speculative(old: Tree, new: Tree, target_changes: bool) -> Tree:
     """Merge two `speculative_config` blocks. A new method drops all of the old block."""
     new = without_method_aliases(new)
-    if "method" not in new:
+    keeps_drafter = "model" in old and "model" not in new and not target_changes
+    if "method" not in new and not keeps_drafter:
         new = with_checkpoint_defaults(new)
     old_method = with_checkpoint_defaults(old).get("method", SpeculativeSettings.method)
     if new.get("method", old_method) != old_method:

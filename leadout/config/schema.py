@@ -14,7 +14,7 @@ from leadout.errors import StartupError
 
 IMPORT_PATH = "leadout:build_app"
 
-_DEPLOYMENT_NAMES = ["Router", "Target", "Drafter"]
+_DEPLOYMENT_NAMES = ["Router", "Target", "Drafter", "Trainer"]
 # Serve declares these blocks as plain dicts, so their keys would go unchecked.
 _UNTYPED_BLOCKS = {
     "autoscaling_policy": AutoscalingPolicy,

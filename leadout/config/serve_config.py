@@ -73,7 +73,7 @@ class Config:
 
     @property
     def deployments(self) -> dict[str, Tree]:
-        """The Router, the Target and, if the drafter runs in an actor, the Drafter, by name."""
+        """The Router, the Target, and any Drafter and Trainer, by name."""
         return deployments_by_name(self.application)
 
     @property

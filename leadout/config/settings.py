@@ -13,6 +13,7 @@ from leadout.policy.admission import PolicyName, Row
 
 Device = Literal["auto", "gpu", "cpu"]
 FILES_VERSION = "files_version"  # nothing reads its value, but Serve restarts an application when it changes
+APPLIED_WEIGHTS = "applied_weights"  # the key of the Router's `user_config`
 # The type of every key of `args`.
 ARGS = field_types(EngineSettings) | {"device": Device, FILES_VERSION: str}
 
@@ -32,7 +33,37 @@ class Recording(BaseModel):
         return path
 
 
-class RouterSettings(BaseModel):
+class LearningControl(BaseModel):
+    """The operator's say in a drafter that learns."""
+
+    paused: bool = False
+    # The version to serve. 0 is the config's own drafter, or none.
+    pin: int | None = Field(default=None, ge=0)
+
+    @property
+    def is_active(self) -> bool:
+        """Whether to learn. Under a pin, nothing that was learnt could be served."""
+        return not self.paused and self.pin is None
+
+
+class AppliedWeights(BaseModel):
+    """Weights that `leadout apply` has given a running drafter, in place of those that its `args` name."""
+
+    model: str
+    commit: str | None = None
+    digests: dict[str, str] = Field(default_factory=dict)  # the SHA-256 of each local file, by its path
+    id: str
+    replaces: str  # the id of the weights that the application was built on
+
+
+class DrafterControl(BaseModel):
+    """The live settings that the Router passes on to the replicas which hold or train the drafter."""
+
+    learning: LearningControl = Field(default_factory=LearningControl)
+    applied_weights: AppliedWeights | None = None
+
+
+class RouterSettings(DrafterControl):
     """The Router's `user_config`. A change to it applies live, with no restart."""
 
     policy: PolicyName | None = None

@@ -15,6 +15,8 @@ class DrafterInfo(NamedTuple):
     address: Address
     num_targets: int
     works_ahead: bool = False  # which decides the messages that it takes, and may differ likewise
+    weights_id: str | None = None  # of those that it has now, or None while it has none
+    version: int | None = None
 
 
 def works_ahead(resolved: ResolvedConfig, has_own_device: bool) -> bool:

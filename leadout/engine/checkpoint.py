@@ -60,6 +60,7 @@ class Checkpoint:
     ranks: int = 1  # its tensor-parallel size
     bits: int = 0  # what its weights are quantized to as they load, or 0
     quantized_only_on_cpu: bool = False  # a default, which does not apply on a GPU
+    is_blank: bool = False  # see `blank`
 
     @classmethod
     def inspect(cls, source: Source, settings: EngineSettings, length_limit: int | None) -> "Checkpoint":
@@ -140,6 +141,19 @@ class Checkpoint:
             raise StartupError(f"{setting_name} {ranks} does not suit {self.source.name}: {error}") from error
         return replace(self, ranks=ranks, rank_cache_spec=max(cache_specs))
 
+    def blank(self) -> "Checkpoint":
+        """A copy that loads random weights and reads no file, to make room for weights that come later."""
+        return replace(self, is_blank=True)
+
+    @property
+    def reads_files(self) -> bool:
+        """Whether its weights come from its files, and are not random."""
+        return not self.is_blank and not self.settings.has_dummy_weights
+
+    def with_source(self, source: Source) -> "Checkpoint":
+        """A copy that reads its weights from other files, of the same shapes."""
+        return replace(self, source=source, is_blank=False)
+
     def embeddings_only(self) -> "Checkpoint":
         """A copy that fetches no weights but the input embedding and the LM head."""
         mapper = self.weights_mapper._replace(only_prefixes=("model.embed_tokens.", "lm_head."))
@@ -201,9 +215,7 @@ class Checkpoint:
 
     def weights(self, kernels: Kernels, group: TensorParallelGroup) -> WeightLoader:
         """Fetch the weights, unless they are dummies, and return a loader of this rank's shards."""
-        tensors = (
-            self._dummy_tensors(kernels.device) if self.settings.has_dummy_weights else self.fetch_weights()
-        )
+        tensors = self.fetch_weights() if self.reads_files else self._dummy_tensors(kernels.device)
         bits = self.bits if kernels.device.type == "cpu" else self.bits_on_gpu
         return WeightLoader(tensors, self.dtype, self.quant_config, kernels, group, bits)
 
@@ -216,6 +228,10 @@ class Checkpoint:
         model = self.build(checkpoint.config, weights, self.max_model_len)
         return_freed_memory()
         return model
+
+    def has_untied_head(self) -> bool:
+        """Whether the files hold a head that differs from the embedding to which the config ties it."""
+        return self._as_stored(self.fetch_weights()) is not self
 
     def _as_stored(self, files: TensorFiles | DummyTensors) -> "Checkpoint":
         """A copy with its own head, if the files hold one that differs from the embedding it is tied to.

@@ -34,9 +34,29 @@ DUMMY_WEIGHTS_WARNING = "load_format is dummy: the weights are random, so every 
 # A smaller draft model is read from the CPU's cache, and would gain nothing by quantization.
 _MIN_AUTO_QUANTIZED_BYTES = 32_000_000
 _ALWAYS_INLINE_METHODS = ("mtp", "medusa", "ngram")
+_LEARNING_METHODS = ("eagle3", "medusa", "draft_model")  # beside dflash, which needs no model to start from
+_GROWN_BLOCK_SIZE = 7
 _NGRAM_ALIASES = ("ngram", "[ngram]", "ngram_gpu")
 # Each row comes to six tokens in a pass, which a CPU verifies for the price of one.
 _DEFAULT_TABLE = (Row(1, 5), Row(2, 2), Row(3, 1))
+
+
+@dataclass(frozen=True)
+class LearnSettings:
+    """The keys of `speculative_config.learn`. Creating one raises a StartupError for an invalid value."""
+
+    path: str
+    max_examples_gb: float = 4.0
+    retention_hours: float = 168.0
+    placement: Literal["auto", "shared", "dedicated"] = "auto"  # of the Trainer
+
+    def __post_init__(self) -> None:
+        _require(
+            self.path.startswith(("/", "~/")) and "\0" not in self.path,
+            "speculative_config.learn.path must be absolute, as each replica has its own working folder.",
+        )
+        for key in "max_examples_gb", "retention_hours":
+            _require(getattr(self, key) > 0, f"speculative_config.learn.{key} must be above 0.")
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,7 @@ class SpeculativeSettings:
     copy_first: bool = True
     num_speculative_tokens_per_batch_size: list[tuple[int, int, int]] | None = None
     quantization: DraftQuantization = "auto"
+    learn: LearnSettings | None = None
 
     def __post_init__(self) -> None:
         _require_choice("speculative_config.method", self.method, Method)
@@ -83,10 +104,22 @@ class SpeculativeSettings:
             self.method not in _ALWAYS_INLINE_METHODS or self.placement in ("auto", "inline"),
             f"speculative_config.placement: {self.method} runs inline.",
         )
-        if self.method == "ngram":
+        if self.learn:
+            self._check_learning()
+        elif self.method == "ngram":
             _require(self.model is None, "speculative_config.model has no use with method ngram.")
         elif self.method != "mtp":  # an MTP head may be in the target's own files
             _require(bool(self.model), f"speculative_config.model is needed with method {self.method}.")
+
+    def _check_learning(self) -> None:
+        _require(
+            self.method == "dflash" or (bool(self.model) and self.method in _LEARNING_METHODS),
+            f"speculative_config.learn needs method dflash, or a model for {', '.join(_LEARNING_METHODS)}.",
+        )
+        _require(
+            self.num_speculative_tokens > 0 and self.draft_tensor_parallel_size == 1,
+            "speculative_config.learn needs num_speculative_tokens above 0, and a drafter with one rank.",
+        )
 
     @property
     def lookup_lengths(self) -> range:
@@ -183,6 +216,10 @@ class EngineSettings:
         _require(
             0 < self.gpu_memory_utilization <= 1, "gpu_memory_utilization must be above 0 and at most 1."
         )
+        _require(
+            not (self.learn and self.has_dummy_weights),
+            "speculative_config.learn has nothing to learn from with load_format: dummy.",
+        )
 
     @property
     def model_names(self) -> list[str]:
@@ -231,6 +268,11 @@ class EngineSettings:
         return Policy(name, self.largest_block, table or _DEFAULT_TABLE, smallest_block)
 
     @property
+    def learn(self) -> LearnSettings | None:
+        """The settings of learning, if the drafter learns while it serves."""
+        return self.speculative_config.learn if self.speculative_config else None
+
+    @property
     def has_drafter_actor(self) -> bool:
         """Whether a server with these settings has a Drafter deployment."""
         return self.speculative_config is not None and self.speculative_config.in_own_actor
@@ -260,6 +302,8 @@ def with_checkpoint_defaults(speculative_config: Mapping[str, Any]) -> dict[str,
         for key, value in without_method_aliases(speculative_config).items()
     }
     model = keys.get("model")
+    if keys.get("learn") and not model:
+        return {"method": "dflash", "num_speculative_tokens": _GROWN_BLOCK_SIZE} | keys
     method = keys.get("method")
     needs_block_size = method in METHODS_WITH_TRAINED_BLOCK_SIZE and "num_speculative_tokens" not in keys
     if not model or not isinstance(model, str) or (method is not None and not needs_block_size):

@@ -1,9 +1,11 @@
 """The step loop: schedule, launch, collect, commit."""
 
 import logging
+from collections.abc import Iterator
 
 from leadout.engine.config import DUMMY_WEIGHTS_WARNING, EngineSettings
 from leadout.engine.grammars import GrammarManager
+from leadout.engine.observer import HiddenStateObserver
 from leadout.engine.request import EngineOutput, Request, StepTiming
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.scheduler import Scheduler
@@ -12,10 +14,11 @@ from leadout.engine.spec.loading import DrafterClient, LoadRunner, load_proposer
 from leadout.engine.spec.proposer import Proposer
 from leadout.engine.spec.speculator import Speculator
 from leadout.engine.step_plan import DraftSource, SequenceOutput, StepOutput, StepPlan
-from leadout.engine.step_runner import HiddenStateObserver, StepRunner
+from leadout.engine.step_runner import StepRunner
 from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.memory_budget import explaining_out_of_memory
 from leadout.engine.worker.model_runner import ModelRunner
+from leadout.engine.worker.weight_update import WeightUpdate
 from leadout.policy.admission import Forecast
 from leadout.policy.costs import CostCurve
 from leadout.structured_output.matcher_pool import MatcherPool
@@ -38,6 +41,7 @@ class Engine:
         self._settings = settings
         self._clock = target.stream.clock
         self._sequences: dict[str, Sequence] = {}
+        self._observer = observer
         self.target = target
         self.pool = target.pool
         self.costs = target.measure_costs()
@@ -61,6 +65,7 @@ class Engine:
         draft_client: DrafterClient | None = None,
         load: LoadRunner = ModelRunner.load,
         matchers: MatcherPool | None = None,
+        observer: HiddenStateObserver | None = None,
     ) -> "Engine":
         """Load the target, and any configured drafter unless a `draft_client` reaches one elsewhere."""
         target = load(resolved, resolved.target)
@@ -71,20 +76,26 @@ class Engine:
             logger.warning(hint)
         batch = InputBatch(target.stream, resolved.settings, target.max_model_len)
         drafter = load_proposer(resolved, target, batch, draft_client)
-        return cls(resolved.settings, target, batch, drafter, matchers or resolved.matchers())
+        engine = cls(resolved.settings, target, batch, drafter, matchers or resolved.matchers(), observer)
+        if engine.speculator and resolved.has_blank_drafter:
+            engine.speculator.suspend_drafter([])
+        return engine
 
     def add(self, request: Request) -> Sequence:
         """Queue a request, and return its sequence."""
         sequence = Sequence(request, self._clock())
         self._sequences[request.id] = sequence
         self.scheduler.add(sequence)
+        if self._observer:
+            self._observer.note_added(sequence)
         return sequence
 
     def remove(self, request_id: str) -> None:
         """Cancel a request, and free its pages here and on the drafter. One that has ended is ignored."""
-        sequence = self._sequences.pop(request_id, None)
+        sequence = self._sequences.get(request_id)
         if sequence:
             self.scheduler.remove(sequence)
+            self._forget(sequence)
 
     def step(self) -> dict[str, EngineOutput]:
         """Launch a step, and commit the oldest in flight. Returns the requests that gained tokens or ended.
@@ -95,9 +106,30 @@ class Engine:
         self._launch(plan)
         if not self._must_collect(plan):
             return self._fail_broken_grammars({})
-        step = self._runner.collect()
-        self.scheduler.commit(step)
-        return self._fail_broken_grammars(self._report(step))
+        return self._commit_oldest_step()
+
+    def finish_step(self) -> dict[str, EngineOutput]:
+        """Commit the step that is in flight, if there is one, and launch no other."""
+        return self._commit_oldest_step() if self._runner.in_flight else {}
+
+    def update_drafter(self, update: WeightUpdate | None) -> Iterator[None]:
+        """Give the drafter other weights, or with None take it out of use.
+
+        Between two of its yields the caller may run steps, which go without the drafter, but must then
+        call `finish_step`. If it raises, the drafter stays out of use.
+        """
+        speculator = self.speculator
+        assert speculator is not None and speculator.loaded_drafter is not None
+        speculator.suspend_drafter(self.scheduler.running)
+        if update:
+            yield from speculator.loaded_drafter.update_weights(update)
+            speculator.resume_drafter()
+
+    def note_new_remote_weights(self) -> None:
+        """Forget how well the remote drafter did, since it has other weights. No step may be in flight."""
+        assert self.speculator is not None
+        self.speculator.suspend_drafter(self.scheduler.running)
+        self.speculator.resume_drafter()
 
     def forecast(self) -> Forecast | None:
         """The planner's best block size at each queue depth, for admission to decide by."""
@@ -128,6 +160,16 @@ class Engine:
         may_stay = 1 if plan.scheduled and plan.overlaps_next else 0
         return self._runner.num_steps_in_flight > may_stay
 
+    def _commit_oldest_step(self) -> dict[str, EngineOutput]:
+        step = self._runner.collect()
+        self.scheduler.commit(step)
+        return self._fail_broken_grammars(self._report(step))
+
+    def _forget(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.request.id]
+        if self._observer:
+            self._observer.note_ended(sequence)
+
     def _report(self, step: StepOutput) -> dict[str, EngineOutput]:
         """Return a committed step's outputs by request id, and forget the requests that it finished."""
         outputs = {}
@@ -137,7 +179,7 @@ class Engine:
             if output.scheduled.samples_token:
                 outputs[request_id] = self._engine_output(output, step, now)
             if output.finish_reason:
-                del self._sequences[request_id]
+                self._forget(output.scheduled.sequence)
         return outputs
 
     def _engine_output(self, output: SequenceOutput, step: StepOutput, now: float) -> EngineOutput:
@@ -145,7 +187,7 @@ class Engine:
         scheduled = output.scheduled
         sequence = scheduled.sequence
         assert sequence.start_time is not None
-        has_drafter = self.speculator is not None and self.speculator.drafter is not None
+        has_drafter = self.speculator is not None and self.speculator.loaded_drafter is not None
         queued_s = sequence.start_time - sequence.arrival_time
         since_last_output_s = None if sequence.output_time is None else now - sequence.output_time
         engine_output = EngineOutput(

@@ -88,7 +88,7 @@ class ModelFiles:
         with ThreadPoolExecutor(_HASHING_THREADS) as threads:
             for part in parts:
                 paths = self._paths(part)
-                fingerprint[part] = dict(zip(map(str, paths), threads.map(_file_digest, paths), strict=True))
+                fingerprint[part] = dict(zip(map(str, paths), threads.map(file_digest, paths), strict=True))
         return fingerprint
 
     def require(self, expected: Fingerprint, parts: Sequence[Part]) -> None:
@@ -164,7 +164,7 @@ class _Stamp(NamedTuple):
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     """Return a file's SHA-256, from this machine's cache of digests if the file's stamp is unchanged."""
     stamp = _Stamp.of(path)
     # A file that was written just now could be written again with no change to its stamp.

@@ -39,6 +39,8 @@ class LLM:
         policy: PolicyName | None = None,
         **settings: Any,
     ) -> None:
+        if speculative_config and speculative_config.get("learn"):
+            raise StartupError("speculative_config.learn needs a server. Give a version's folder as `model`.")
         try:
             speculative = None
             if speculative_config:

@@ -6,6 +6,7 @@ from typing import cast
 from leadout.distributed.group import TensorParallelGroup
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import SpeculativeSettings
+from leadout.engine.drafter_design import grown_drafter_config
 from leadout.errors import StartupError
 from leadout.loader.hub import Source
 from leadout.loader.inventory import WeightInventory
@@ -22,6 +23,8 @@ def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer:
 
     Raises a StartupError that names the mismatch if the drafter does not suit the target.
     """
+    if speculative.learn and not speculative.model:
+        return _blank_drafter(target, speculative, Source(speculative.learn.path))
     source = Source.resolve(speculative.model, speculative.revision) if speculative.model else target.source
     raw_config = read_raw_config(source)
     method = speculative.method
@@ -41,12 +44,17 @@ def drafter_for(target: Checkpoint, speculative: SpeculativeSettings, tokenizer:
         one_line = " ".join(reason.split())
         target_name = "itself" if is_built_in else target.source.name
         raise StartupError(f"{source.name} cannot draft for {target_name}: {one_line}") from error
+    return _with_embedding_bytes(drafter, target, speculative)
 
-    uses_target_embeddings = network.draft_style != "heads"
-    can_share_them = not speculative.in_own_actor and target.ranks == 1
-    if uses_target_embeddings and not can_share_them:
-        return _add_embedding_bytes(drafter, target, cast(type[DraftNetwork], drafter.build).uses_target_head)
-    return drafter
+
+def _blank_drafter(target: Checkpoint, speculative: SpeculativeSettings, source: Source) -> Checkpoint:
+    """The checkpoint of a DFlash that has yet to be learnt. `source` serves only as its name."""
+    block_size = speculative.num_speculative_tokens
+    config = grown_drafter_config(target, block_size)
+    drafter = _resolve_network(
+        NETWORKS["dflash"], source, config | config["dflash_config"], target, block_size
+    )
+    return _with_embedding_bytes(drafter, target, speculative).blank()
 
 
 def _resolve_network(
@@ -72,10 +80,16 @@ def _resolve_network(
     )
 
 
-def _add_embedding_bytes(drafter: Checkpoint, target: Checkpoint, with_head: bool) -> Checkpoint:
-    """Count a copy of the target's embedding, and perhaps its LM head, among the drafter's weights."""
+def _with_embedding_bytes(
+    drafter: Checkpoint, target: Checkpoint, speculative: SpeculativeSettings
+) -> Checkpoint:
+    """Count among a network's weights any copy that it needs of the target's embedding and LM head."""
+    network = cast(type[DraftNetwork], drafter.build)
+    can_share_them = not speculative.in_own_actor and target.ranks == 1
+    if network.draft_style == "heads" or can_share_them:
+        return drafter
     inventory = WeightInventory(target.dtype, target.quant_config, TensorParallelGroup(), target.bits)
-    TargetEmbeddings.load(inventory, target.config, with_head)
+    TargetEmbeddings.load(inventory, target.config, network.uses_target_head)
     cache_spec = drafter.cache_spec._replace(weight_bytes=drafter.cache_spec.weight_bytes + inventory.bytes)
     return replace(drafter, cache_spec=cache_spec, rank_cache_spec=cache_spec)
 

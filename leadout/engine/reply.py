@@ -51,7 +51,7 @@ class Reply:
         self.accepted_prediction_tokens = 0
         self.rejected_prediction_tokens = 0
 
-        self._params = params
+        self.params = params
         self._parser = parser or ReplyParser(ReplyFormat())
         skip_special_tokens = params.skip_special_tokens and not self._parser.needs_special_tokens
         decode = partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
@@ -125,10 +125,10 @@ class Reply:
 
     def _cut_at_stop_string(self, text: str) -> str:
         """Return the text that the stop checker releases. Stop strings count only after `min_tokens`."""
-        if len(self.tokens) <= self._params.min_tokens:
+        if len(self.tokens) <= self.params.min_tokens:
             return text
         text = self._stop_checker.add(text)
-        if self.stop_string is not None and self._params.include_stop_str_in_output:
+        if self.stop_string is not None and self.params.include_stop_str_in_output:
             return text + self.stop_string
         return text
 

@@ -22,6 +22,7 @@ NEUTRAL: dict[str, Any] = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
+_NO_LIMIT = 1 << 40
 _MIN_TEMPERATURE = 1e-5  # below this a temperature means greedy, and dividing by it could overflow
 _MIN_TOP_P = 1e-30  # keeps only the likeliest token, and is still above 0 as a float32
 
@@ -70,6 +71,16 @@ class Request:
     prompt_logprobs: int | None = None
     prediction: Sequence[int] = ()  # tokens that the sender expects the reply to repeat
     scheduling: SchedulingParams = field(default_factory=SchedulingParams)
+    may_learn: bool = False  # whether a drafter may be trained on its prompt and reply
+
+    @classmethod
+    def for_drafter(
+        cls, request_id: str, sampling: Sampling, cache_salt: str, logits_options: LogitsOptions | None
+    ) -> "Request":
+        """A target's request as a Drafter actor keeps it. Its tokens come later, and it has no limit."""
+        return cls(
+            [], _NO_LIMIT, sampling, cache_salt=cache_salt, id=request_id, logits_options=logits_options
+        )
 
     def with_decision(self, decision: Decision) -> "Request":
         """Return a copy of this request that carries the policy's decision on whether it speculates."""

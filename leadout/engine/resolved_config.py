@@ -8,6 +8,7 @@ from typing import Any
 
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import QUANTIZATION_BITS, EngineSettings
+from leadout.engine.drafter_design import TRAINABLE_DRAFTERS, is_trainable
 from leadout.engine.fingerprint import Fingerprint, ModelFiles, Part, summary_digest
 from leadout.engine.pairing import drafter_for
 from leadout.engine.request import NEUTRAL, Limits
@@ -17,6 +18,7 @@ from leadout.kernels.tile_config import TileConfig
 from leadout.loader.hub import Source
 from leadout.models.drafters.mtp import declares_mtp_head
 from leadout.models.drafters.network import DraftNetwork
+from leadout.models.registry import ARCHITECTURES
 from leadout.structured_output.matcher_pool import MatcherPool
 from leadout.text.tokenizer import Tokenizer
 
@@ -49,7 +51,10 @@ class ResolvedConfig:
             target.end_tokens(tokenizer),
             _default_sampling_params(target),
         )
-        return cls(settings, target, drafter, limits, tile_config=tile_config)
+        resolved = cls(settings, target, drafter, limits, tile_config=tile_config)
+        if settings.learn and not resolved._can_learn():
+            raise StartupError(f"speculative_config.learn takes {TRAINABLE_DRAFTERS}, stored unquantized.")
+        return resolved
 
     def with_fingerprint(self) -> "ResolvedConfig":
         """Return a copy that is pinned to the present contents of its local files, which this may read."""
@@ -81,7 +86,7 @@ class ResolvedConfig:
     @property
     def checkpoints_to_fetch(self) -> list[Checkpoint]:
         """The checkpoints whose weight files are needed."""
-        return [] if self.settings.has_dummy_weights else self.checkpoints
+        return [checkpoint for checkpoint in self.checkpoints if checkpoint.reads_files]
 
     @property
     def method(self) -> str | None:
@@ -105,6 +110,29 @@ class ResolvedConfig:
         if self.drafter and self.draft_network:
             return self.drafter.config.target_aux_layers
         return ()
+
+    @property
+    def returned_layers(self) -> tuple[int, ...]:
+        """The layers whose hidden states the target returns: the drafter's, and for learning the last."""
+        if self.settings.learn:
+            return (*self.aux_layers, self.target.config.num_hidden_layers)
+        return self.aux_layers
+
+    @property
+    def has_blank_drafter(self) -> bool:
+        """Whether the drafter is loaded without its weights, and so cannot draft until it is given some."""
+        return self.drafter is not None and self.drafter.is_blank
+
+    @property
+    def has_live_weights(self) -> bool:
+        """Whether a running replica can take other weights for its drafter."""
+        drafter = self.drafter
+        if drafter is None or drafter.source == self.target.source or self.settings.has_dummy_weights:
+            return False
+        is_own_definition = self.draft_network is not None or drafter.build in ARCHITECTURES.values()
+        # How a quantized checkpoint is laid out in memory depends on its files.
+        is_quantized = drafter.quant_config.is_quantized or bool(drafter.source.gguf_files)
+        return is_own_definition and drafter.ranks == 1 and not is_quantized
 
     @property
     def prefix_lookahead_pages(self) -> int:
@@ -133,13 +161,18 @@ class ResolvedConfig:
 
     @property
     def _files(self) -> ModelFiles:
-        drafter_source = self.drafter.source if self.drafter else None
+        speculative = self.settings.speculative_config
+        has_own_files = speculative is not None and speculative.model is not None
         return ModelFiles(
             self.target.source,
-            drafter_source,
+            self.drafter.source if self.drafter and has_own_files else None,
             self.settings.chat_template,
             not self.settings.has_dummy_weights,
         )
+
+    def _can_learn(self) -> bool:
+        assert self.drafter is not None and self.method is not None
+        return self.has_blank_drafter or (self.has_live_weights and is_trainable(self.drafter, self.method))
 
     def built_in_drafter_hint(self) -> str | None:
         """A start-up message for a target whose MTP head goes unused. It may download the weights."""
@@ -171,6 +204,11 @@ def _resolve_drafter(settings: EngineSettings, target: Checkpoint, tokenizer: To
     speculative = settings.speculative_config
     if speculative is None or speculative.method == "ngram" or speculative.num_speculative_tokens == 0:
         return None
+    if speculative.learn and target.build not in ARCHITECTURES.values():
+        raise StartupError(
+            f"speculative_config.learn needs hidden states, but {target.source.name} runs through "
+            "transformers' own class, which gives none."
+        )
     drafter = drafter_for(target, speculative, tokenizer)
     bits = speculative.quantization_bits(drafter.cache_spec.weight_bytes)
     return drafter.quantized(bits, only_on_cpu=speculative.quantization == "auto")

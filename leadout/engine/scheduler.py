@@ -47,7 +47,6 @@ class Scheduler:
         self._pool = pool
         self._grammars = grammars
         self._speculator = speculator
-        self._drafter = speculator.drafter if speculator else None
         self._clock = clock
         self._overlaps_steps = overlaps_steps
         self._token_budget = settings.token_budget
@@ -260,7 +259,7 @@ class Scheduler:
                 scheduled.max_draft_tokens = self._reserve_draft_tokens(scheduled.sequence, wanted)
         speculator.sizer.plan(plan, self._num_decoding_soon())
 
-        drafter = self._drafter
+        drafter = speculator.drafter
         if drafter:
             drafter.adapt_plan(plan, in_flight)
         if drafter and drafter.pages:
@@ -306,9 +305,10 @@ class Scheduler:
         self._pool.commit(sequence.cache, max(len(sequence.tokens) - 1, output.old_length))
         if not sequence.num_in_flight:
             self._pool.trim(sequence.cache)
-        if self._drafter and self._drafter.pages:
+        drafter = self._speculator.drafter if self._speculator else None
+        if drafter and drafter.pages:
             num_right = sum(grade(scheduled.proposal.tokens, output.tokens[:-1])) if scheduled.proposal else 0
-            self._drafter.pages.commit(sequence, output.old_length + num_right)
+            drafter.pages.commit(sequence, output.old_length + num_right)
         if sequence.guide and not output.finish_reason:
             sequence.guide.advance(output.tokens)
 
@@ -332,7 +332,7 @@ class Scheduler:
 
     def _flush_to_drafter(self, speculator: Speculator, sequence: Sequence) -> None:
         """Have the drafter prefill a leaving sequence's buffered hidden states, before its row is reused."""
-        drafter = self._drafter
+        drafter = speculator.drafter
         request = speculator.sizer.prefill.last_request(sequence) if speculator.sizer.prefill else None
         if drafter is None or request is None:
             return

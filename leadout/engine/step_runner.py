@@ -6,10 +6,11 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from leadout.engine.grammars import GrammarManager
-from leadout.engine.sequence import Sequence
+from leadout.engine.observer import HiddenStateObserver
 from leadout.engine.spec.speculator import Speculator
 from leadout.engine.step_plan import ScheduledSequence, SequenceOutput, StepOutput, StepPlan
 from leadout.engine.worker.input_batch import InputBatch
@@ -20,15 +21,13 @@ from leadout.engine.worker.run import Run
 from leadout.kernels.step import InputFormat
 from leadout.policy.costs import CostCurve
 
-# Is given a sequence, a position, and the target's aux hidden states from there on, [tokens, width].
-HiddenStateObserver = Callable[[Sequence, int, np.ndarray], object]
-
 
 class _InFlight(NamedTuple):
     """A step that has been launched."""
 
     output: StepOutput  # without its sequences as yet
     wait: Callable[[], list[np.ndarray]]  # for the arrays that `_select_results` names
+    observed: list[int]  # the indices in the plan of the sequences whose hidden states are among those
 
 
 class StepRunner:
@@ -43,10 +42,7 @@ class StepRunner:
         speculator: Speculator | None,
         observer: HiddenStateObserver | None = None,
     ) -> None:
-        """Start with no step in flight. `costs` are the target's, and each of its passes updates them.
-
-        An `observer` is given the hidden states of every token that the target computes and keeps.
-        """
+        """Start with no step in flight. `costs` are the target's, and each of its passes updates them."""
         self._target = target
         self._batch = batch
         self._stream = batch.stream
@@ -89,16 +85,20 @@ class StepRunner:
         self._upload_host_drafts(plan, blocks)
         if self._speculator:
             self._speculator.before_target_pass(plan)
+        observed = self._choose_observed(plan)
         with self._stream.timer(partial(setattr, output, "verifying_s")):
-            self._verify(plan)
+            self._verify(plan, is_observed=bool(observed))
         if self._speculator:
             self._speculator.after_target_pass(plan, self._target)
-        self._in_flight.append(_InFlight(output, self._stream.download(self._select_results)))
+        num_rows = {index: _max_rows(plan.scheduled[index]) for index in observed}
+        wait = self._stream.download(partial(self._select_results, num_rows))
+        self._in_flight.append(_InFlight(output, wait, observed))
 
     def collect(self) -> StepOutput:
         """Wait for the oldest step in flight, and unpack its results."""
-        output, wait = self._in_flight.popleft()
-        progress, sampled, draft_tokens, confidences, logprobs, *observed = wait()
+        output, wait, observed = self._in_flight.popleft()
+        progress, sampled, draft_tokens, confidences, logprobs, *observed_rows = wait()
+        hidden_states = dict(zip(observed, observed_rows, strict=True))
         output.collected_at = self._stream.clock()
         rows = progress.T.tolist()
         samples = sampled.tolist()
@@ -118,11 +118,10 @@ class StepRunner:
             _read_logprobs(result, own_logprobs)
             if scheduled.proposal and scheduled.proposal.is_unread:
                 scheduled.proposal.read(draft_tokens, confidences)
-            if self._observer:
-                starts, hidden_states = observed
+            if self._observer and index in hidden_states:
                 start = old_length - 1 if scheduled.is_decode else scheduled.start
                 count = len(tokens) if scheduled.is_decode else scheduled.num_tokens
-                self._observer(sequence, start, hidden_states[starts[index] : starts[index] + count])
+                self._observer.observe(sequence, start, torch.from_numpy(hidden_states[index][:count]))
             output.sequences.append(result)
         return output
 
@@ -148,7 +147,13 @@ class StepRunner:
                 drafts[sequence] = scheduled.predicted_tokens
         self._batch.upload_drafts(drafts)
 
-    def _verify(self, plan: StepPlan) -> None:
+    def _choose_observed(self, plan: StepPlan) -> list[int]:
+        """The indices in a plan of the sequences whose hidden states the observer wants."""
+        if self._observer is None:
+            return []
+        return [index for index, scheduled in enumerate(plan.scheduled) if self._observer.wants(scheduled)]
+
+    def _verify(self, plan: StepPlan, is_observed: bool) -> None:
         """Launch the target's pass over every prompt chunk, token and draft token, and then `accept`."""
         captures = any(scheduled.captures_hidden_states for scheduled in plan.scheduled)
         self._target.launch(
@@ -156,7 +161,7 @@ class StepRunner:
             [_run_of(scheduled) for scheduled in plan.scheduled],
             self._input_format,
             processor=self._logits_processor(plan),
-            returns_hidden_states=captures or self._observer is not None,
+            returns_hidden_states=captures or is_observed,
             costs=self._costs,
         )
         self._submit_accept()
@@ -173,8 +178,11 @@ class StepRunner:
         samples = [options for scheduled in plan.scheduled for options in _sample_options(scheduled)]
         return self._target.logits_processor(samples)
 
-    def _select_results(self) -> list[Tensor]:
-        """Return the tensors to download after a step, in the order in which `collect` unpacks them."""
+    def _select_results(self, observed_rows: dict[int, int]) -> list[Tensor]:
+        """Return the tensors to download after a step, in the order in which `collect` unpacks them.
+
+        `observed_rows` has the most rows of hidden states of each observed sequence, by its index.
+        """
         state = self._batch.state
         inputs, samples, hidden_states = self._target.latest.output
         logprobs = samples.tokens[:0] if samples.logprobs is None else samples.logprobs
@@ -185,9 +193,17 @@ class StepRunner:
             state.draft_confidences,
             logprobs,
         ]
-        if self._observer and hidden_states is not None:
-            results += [inputs.starts, hidden_states[: len(inputs.token_ids)].float()]
+        for index, num_rows in observed_rows.items():
+            assert hidden_states is not None
+            # Only the device knows how many draft tokens the sequences before this one had.
+            rows = inputs.starts[index] + torch.arange(num_rows, device=hidden_states.device)
+            results.append(hidden_states.index_select(0, rows.clamp(max=len(hidden_states) - 1)).float())
         return results
+
+
+def _max_rows(scheduled: ScheduledSequence) -> int:
+    """The most tokens that the target's pass has for a sequence."""
+    return scheduled.num_tokens + scheduled.num_draft_tokens
 
 
 def _run_of(scheduled: ScheduledSequence) -> Run:

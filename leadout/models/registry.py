@@ -1,7 +1,7 @@
 """Finds the code for a checkpoint's architecture. A new family is a file here and a line in the table."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from leadout.errors import StartupError
@@ -9,7 +9,7 @@ from leadout.loader.hub import Source
 from leadout.loader.json_file import read_json
 from leadout.loader.weights import Weights
 from leadout.loader.weights_mapper import WeightsMapper
-from leadout.models.decoder import Decoder
+from leadout.models.decoder import Decoder, LayerBuilder
 from leadout.models.gemma4 import Gemma4
 from leadout.models.gpt_oss import gpt_oss_layer
 from leadout.models.hf_config import read_config
@@ -20,12 +20,23 @@ from leadout.models.qwen3_5 import qwen3_5
 # Builds a model from (config, weights, max_model_len). It is pickled, to be sent to the replicas.
 ModelBuilder = Callable[[Any, Weights, int], Model]
 
+
+@dataclass(frozen=True)
+class DecoderOf:
+    """The builder of a `Decoder` with one kind of layer. Unlike a `partial`, it equals its pickled copy."""
+
+    make_layer: LayerBuilder
+
+    def __call__(self, config: Any, weights: Weights, max_model_len: int) -> Model:
+        return Decoder(config, weights, max_model_len, self.make_layer)
+
+
 ARCHITECTURES: dict[str, ModelBuilder] = {
-    "LlamaForCausalLM": partial(Decoder, make_layer=llama_layer),
-    "MistralForCausalLM": partial(Decoder, make_layer=mistral_layer),
-    "Qwen2ForCausalLM": partial(Decoder, make_layer=qwen2_layer),
-    "Qwen3ForCausalLM": partial(Decoder, make_layer=qwen3_layer),
-    "Qwen3MoeForCausalLM": partial(Decoder, make_layer=qwen3_moe_layer),
+    "LlamaForCausalLM": DecoderOf(llama_layer),
+    "MistralForCausalLM": DecoderOf(mistral_layer),
+    "Qwen2ForCausalLM": DecoderOf(qwen2_layer),
+    "Qwen3ForCausalLM": DecoderOf(qwen3_layer),
+    "Qwen3MoeForCausalLM": DecoderOf(qwen3_moe_layer),
     "Qwen3_5ForCausalLM": qwen3_5,
     "Qwen3_5ForConditionalGeneration": qwen3_5,
     "Qwen3_5MoeForCausalLM": qwen3_5,
@@ -34,7 +45,7 @@ ARCHITECTURES: dict[str, ModelBuilder] = {
     "Gemma4ForConditionalGeneration": Gemma4,
     "Gemma4UnifiedForCausalLM": Gemma4,
     "Gemma4UnifiedForConditionalGeneration": Gemma4,
-    "GptOssForCausalLM": partial(Decoder, make_layer=gpt_oss_layer),
+    "GptOssForCausalLM": DecoderOf(gpt_oss_layer),
 }
 
 

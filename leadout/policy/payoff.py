@@ -1,7 +1,8 @@
 """What speculation has been worth: recently, and over a time long enough to give up on a drafter."""
 
 import logging
-from dataclasses import dataclass
+import operator
+from dataclasses import astuple, dataclass
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,22 @@ class RecentStats:
             "acceptance": self.accepted / self.verified if self.verified >= 1 else None,
             "speedup": self.plain_seconds / self.seconds if self.seconds else None,
         }
+
+
+@dataclass
+class ServiceCounts:
+    """What one version of the drafter has done for the requests that were allowed to speculate."""
+
+    decodes: int = 0
+    drafter_tokens: int = 0  # that were accepted
+    other_tokens: int = 0  # that were accepted, and came from the context, a grammar or a prediction
+    # Blocks whose first token was compared with the true one, and those in which it was right. Unlike the
+    # tokens of a step, their ratio does not depend on the block sizes, and so not on the load.
+    graded_blocks: int = 0
+    right_blocks: int = 0
+
+    def __add__(self, other: "ServiceCounts") -> "ServiceCounts":
+        return ServiceCounts(*map(operator.add, astuple(self), astuple(other)))
 
 
 class Payoff:

@@ -88,6 +88,7 @@ class Planner:
         self._largest_block = largest_block
         self._smallest_block = smallest_block
         self._positions = np.arange(largest_block)
+        self._clock = clock
         self.drafted = Acceptance(largest_block, clock)
         self.copied = Acceptance(largest_block, clock)
         self.traffic = Traffic()
@@ -177,6 +178,11 @@ class Planner:
         """The acceptance at each position, for a request with no bias. With no drafter, it is of copies."""
         source = self.drafted if self._has_drafter else self.copied
         return with_biases(source.by_position(), np.zeros(1))[0].tolist()
+
+    def forget_drafter(self, has_drafter: bool) -> None:
+        """Drop what is known of the drafter's acceptance, because it has gone or has other weights."""
+        self._has_drafter = has_drafter
+        self.drafted = Acceptance(self._largest_block, self._clock)
 
     def note_reply(self, tokens: int) -> None:
         """Update the typical length of a reply with one that has ended."""

@@ -1,6 +1,7 @@
 """`leadout status`: a running server's /status, for people."""
 
 import json
+import math
 import os
 import time
 from contextlib import suppress
@@ -25,6 +26,7 @@ _TIMEOUT_S = 15
 _FETCH_ERRORS = (OSError, ValueError, HTTPException)
 _METRICS_OPENING = b"# HELP leadout:"
 _NUM_CHANGES_SHOWN = 5
+_NUM_POINTS_SHOWN = 6
 _COLUMNS = "role", "node", "pid", "GPUs", "running", "waiting", "KV used", "block", "accepted", "speed-up"
 
 
@@ -182,7 +184,33 @@ def _render_model(current: dict[str, Any]) -> RenderableType:
         for replica in current[f"{role}s"]:
             table.add_row(*map(Text, _replica_row(role, replica)))
     changes = [_format_change(change) for change in current["scaling"][-_NUM_CHANGES_SHOWN:]]
-    return Group(*map(Text, summary), table, *map(Text, changes))
+    learning = _describe_learning(current["learning"]) if current.get("learning") else []
+    return Group(*map(Text, summary), table, *map(Text, changes + learning))
+
+
+def _describe_learning(learning: dict[str, Any]) -> list[str]:
+    """Lines on a drafter that learns: its version, its tokens a step over time, and its latest changes."""
+    version = "no version is loaded" if learning["version"] is None else f"version {learning['version']}"
+    lines = [f"Learning: {version}, {learning['examples']} examples, {learning['state']}"]
+    lines += [f"Fault: {fault}" for fault in learning["faults"]]
+    history = learning["history"]
+    if history:
+        stride = math.ceil(len(history) / _NUM_POINTS_SHOWN)
+        points = history[::-stride][::-1]
+        figures = [
+            f"{datetime.fromtimestamp(point['time']):%H:%M} {point['tokens_per_step']:.1f}"
+            for point in points
+        ]
+        lines.append(f"Tokens a step: {', '.join(figures)}")
+        lines.append(
+            "Of the last, {from_drafter:.1f} came from the drafter, and {copied:.1f} were copied".format(
+                **history[-1]
+            )
+        )
+    for change in learning["changes"][-_NUM_CHANGES_SHOWN:]:
+        when = datetime.fromtimestamp(change["time"])
+        lines.append("{:%m-%d %H:%M:%S} version {version} {kind}: {reason}".format(when, **change))
+    return lines
 
 
 def _format_change(change: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
-"""The first phase of a job: fills the feature cache from the prompt file, within a time and a disk budget."""
+"""Fills a job's feature cache from the prompt file, within a time and a disk budget."""
 
+import random
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -90,6 +91,33 @@ class DatasetBuilder:
         self._log(f"{num_training} examples to learn from and {num_held_out} held out, in {size}.")
         return cache
 
+    def add_examples(self, cache: FeatureCache, deadline: float) -> int:
+        """Generate more training examples until `deadline`, on the folder's clock, and return how many.
+
+        The prompts that have no reply yet come first, and then each of the others under another seed. The
+        held-out examples stay as they are, so that their figures can still be compared.
+        """
+        num_before = len(cache.example_ids(held_out=False))
+        loader = PromptLoader(self._options.prompts, self._resolved, self._options.max_length)
+        free_bytes = shutil.disk_usage(self._cache_path).free - self._designer.checkpoint_bytes
+        max_bytes = min(self._options.cache_bytes, self._cache_bytes() + free_bytes)
+        max_bytes -= self._unwritten_bytes(cache)
+        seeds = random.Random(num_before)
+
+        def should_continue(num_finished: int = 0) -> bool:
+            self._log_progress(num_finished)
+            return self._folder.elapsed < deadline and self._cache_bytes() <= max_bytes
+
+        def training_prompts(status: str) -> Iterator[TrainingPrompt]:
+            for prompt in loader.load(lambda problem: None, should_continue):
+                tokens = prompt.request.prompt
+                if cache.claim_prompt(tokens, prompt.location) == status and not cache.is_held_out(tokens):
+                    yield prompt
+
+        repeats = (loader.repeat(prompt, seeds.getrandbits(63)) for prompt in training_prompts("finished"))
+        self._generate(cache, loader, chain(training_prompts("new"), repeats), should_continue)
+        return len(cache.example_ids(held_out=False)) - num_before
+
     def _open_cache(self) -> FeatureCache:
         hidden_size = self._resolved.target.config.hidden_size
         return FeatureCache(self._cache_path, self._source, self._designer.layer_ids, hidden_size)
@@ -161,8 +189,7 @@ class DatasetBuilder:
     ) -> None:
         """Generate the replies that the cache lacks, until the prompts, the time or `max_bytes` run out."""
         num_cached = len(cache.example_ids(held_out=False))
-        unwritten_tokens = self._engine_settings.max_num_seqs * _UNWRITTEN_TOKENS_PER_SEQUENCE
-        max_bytes -= unwritten_tokens * cache.bytes_per_token
+        max_bytes -= self._unwritten_bytes(cache)
 
         def should_continue(num_finished: int) -> bool:
             self._log_progress(num_finished)
@@ -173,7 +200,20 @@ class DatasetBuilder:
                 return False
             return self._has_time_left()
 
-        pending = self._claim_new_prompts(cache, prompts)
+        self._generate(cache, loader, self._claim_new_prompts(cache, prompts), should_continue)
+        if self._exhausted_budget:
+            self._log(f"Any further prompts are left out, for lack of {self._exhausted_budget}.")
+        if self._num_duplicates:
+            self._log(f"Dropped {self._num_duplicates} duplicates.")
+
+    def _generate(
+        self,
+        cache: FeatureCache,
+        loader: PromptLoader,
+        pending: Iterator[TrainingPrompt],
+        should_continue: Callable[[int], bool],
+    ) -> None:
+        """Answer prompts, and store them. `should_continue` is as in `generate_examples`."""
         # The target is loaded only if there is something for it to do.
         first = next(pending, None) if should_continue(0) else None
         if first is not None:
@@ -187,10 +227,10 @@ class DatasetBuilder:
                 should_continue,
             )
         cache.commit()
-        if self._exhausted_budget:
-            self._log(f"Any further prompts are left out, for lack of {self._exhausted_budget}.")
-        if self._num_duplicates:
-            self._log(f"Dropped {self._num_duplicates} duplicates.")
+
+    def _unwritten_bytes(self, cache: FeatureCache) -> int:
+        """The most that may yet reach the cache after generation has stopped."""
+        return self._engine_settings.max_num_seqs * _UNWRITTEN_TOKENS_PER_SEQUENCE * cache.bytes_per_token
 
     def _claim_new_prompts(
         self, cache: FeatureCache, prompts: Iterable[TrainingPrompt]

@@ -7,6 +7,7 @@ LM head and with the request's own noise, and a draft token is accepted if it is
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,6 +34,30 @@ class AcceptanceStats:
     accepted: list[int]  # for each draft position, the steps in which its draft token was accepted
     steps: int = 0
 
+    def __add__(self, other: "AcceptanceStats") -> "AcceptanceStats":
+        accepted = [first + second for first, second in zip(self.accepted, other.accepted, strict=True)]
+        return AcceptanceStats(accepted, self.steps + other.steps)
+
+    @property
+    def num_tokens(self) -> int:
+        return self.steps + sum(self.accepted)
+
+    def add_step(self, num_accepted: int) -> None:
+        self.steps += 1
+        for position in range(num_accepted):
+            self.accepted[position] += 1
+
+    def speed_up(self, step_seconds: Sequence[float], block_size: int) -> float:
+        """The speed over bypass at a block size. `step_seconds` has a step's time at each size from 0."""
+        return self.tokens_per_step(block_size) * step_seconds[0] / step_seconds[block_size]
+
+    def best_block_size(self, step_seconds: Sequence[float]) -> int:
+        """The block size with the highest `speed_up`, which is 0 if none pays."""
+        return max(range(len(self.accepted) + 1), key=partial(self.speed_up, step_seconds))
+
+    def best_speed_up(self, step_seconds: Sequence[float]) -> float:
+        return self.speed_up(step_seconds, self.best_block_size(step_seconds))
+
     def tokens_per_step(self, block_size: int | None = None) -> float:
         """The mean acceptance length, with the target's own token, if blocks are cut to `block_size`."""
         return 1 + sum(self.accepted[:block_size]) / max(self.steps, 1)
@@ -41,13 +66,13 @@ class AcceptanceStats:
 class _Replay:
     """Steps through one example's reply as speculative decoding would, a draft token at a time."""
 
-    def __init__(self, example: Example, drafter: TrainableDrafter, stats: AcceptanceStats) -> None:
+    def __init__(self, example: Example, drafter: TrainableDrafter) -> None:
         self.example = example
         self.position = example.anchors.start  # of the last token that is known
         self.draft_index = 0  # the position in its block of the next draft token
         self.finished = False
         self._drafter = drafter
-        self._stats = stats
+        self.stats = AcceptanceStats([0] * drafter.block_size)
         self._computed_anchors = range(0)
         self._hidden_states = torch.empty(0)  # [computed anchors, block size, hidden size]
         self._start_step()
@@ -61,7 +86,7 @@ class _Replay:
     def verify(self, draft_token: int) -> None:
         """Accept or reject the next draft token, and move on to the one after."""
         if draft_token == self.example.tokens[self.position + 1]:
-            self._stats.accepted[self.draft_index] += 1
+            self.stats.accepted[self.draft_index] += 1
             self.position += 1
             self.draft_index += 1
             if self.draft_index < self._drafter.block_size and self._can_draft():
@@ -78,7 +103,7 @@ class _Replay:
         end = self.example.anchors.stop
         self.draft_index = 0
         if self.position < end:
-            self._stats.steps += 1
+            self.stats.steps += 1
         if not self._can_draft():
             self.finished = True
         elif self.position not in self._computed_anchors:
@@ -96,13 +121,13 @@ class Evaluator:
         self._packed_heads = {head: self._kernels.pack(head.cpu()) for head in set(drafter.lm_heads)}
 
     @torch.no_grad()
-    def evaluate(self, examples: Sequence[Example], stats: AcceptanceStats) -> None:
-        """Add the examples' steps to `stats`. They advance together, to share each read of the LM head."""
-        replays = [_Replay(example, self._drafter, stats) for example in examples]
+    def evaluate(self, examples: Sequence[Example]) -> list[AcceptanceStats]:
+        """Return each example's acceptance. They advance together, to share each read of the LM head."""
+        all_replays = [_Replay(example, self._drafter) for example in examples]
         while True:
-            replays = [replay for replay in replays if not replay.finished]
+            replays = [replay for replay in all_replays if not replay.finished]
             if not replays:
-                return
+                return [replay.stats for replay in all_replays]
             draft_tokens = self._sample(replays, self._compute_logits(replays))
             for replay, draft_token in zip(replays, draft_tokens, strict=True):
                 replay.verify(draft_token)
@@ -124,7 +149,9 @@ class Evaluator:
 
     def _sample(self, replays: Sequence[_Replay], logits: Tensor) -> list[int]:
         """Sample each replay's next draft token, with the noise that the target had at that position."""
-        rows = [(*replay.example.sampling, replay.position + 1) for replay in replays]
+        rows = [
+            (*replay.example.sampling, replay.example.num_omitted + replay.position + 1) for replay in replays
+        ]
         columns = zip(*rows, strict=True)
         fields = [
             torch.tensor(column, dtype=dtype, device=logits.device)

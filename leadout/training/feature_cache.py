@@ -28,13 +28,17 @@ _HOLD_OUT_ONE_IN = 16
 
 # These names are part of the format. `about.facts` is JSON with the keys "version", "source" and "taps" (the
 # layer ids). `features` are hidden states, `place` is a location in the prompt file, and `whole` is 0 for a
-# reply that was cut short.
+# reply that was cut short. `other_replies` are further answers to training prompts, under other seeds. They
+# have the ids from -1 downwards, and are never held out.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS about (facts TEXT);
 CREATE TABLE IF NOT EXISTS pages (digest BLOB PRIMARY KEY, features BLOB);
 CREATE TABLE IF NOT EXISTS examples (
     number INTEGER PRIMARY KEY, prompt BLOB UNIQUE, place TEXT,
     tokens TEXT, prompt_length INTEGER, sampling TEXT, whole INTEGER
+);
+CREATE TABLE IF NOT EXISTS other_replies (
+    number INTEGER PRIMARY KEY, tokens TEXT, prompt_length INTEGER, sampling TEXT
 );
 """
 
@@ -46,6 +50,7 @@ class Example(NamedTuple):
     prompt_length: int
     sampling: Sampling
     hidden_states: Tensor  # [tokens - 1, layers, hidden size]; the last layer is the final hidden state
+    num_omitted: int = 0  # tokens of the prompt that came before `tokens`
 
     @property
     def anchors(self) -> range:
@@ -92,8 +97,9 @@ class FeatureCache:
         return FeatureCache, self._reopen_arguments
 
     def __getitem__(self, example_id: int) -> Example:
-        query = "SELECT tokens, prompt_length, sampling FROM examples WHERE number = ?"
-        tokens_json, prompt_length, sampling_json = self._db.execute(query, [example_id]).fetchone()
+        table = "examples" if example_id > 0 else "other_replies"
+        query = f"SELECT tokens, prompt_length, sampling FROM {table} WHERE number = ?"
+        tokens_json, prompt_length, sampling_json = self._db.execute(query, [abs(example_id)]).fetchone()
         tokens = json.loads(tokens_json)
         sampling = Sampling(*json.loads(sampling_json))
         hidden_states = self._read_hidden_states(tokens[:-1])
@@ -112,6 +118,12 @@ class FeatureCache:
             return "duplicate"
         return "finished" if finished else "new"
 
+    def is_held_out(self, prompt: Sequence[int]) -> bool:
+        """Whether a claimed prompt is one of those that are never trained on."""
+        query = "SELECT number FROM examples WHERE prompt = ?"
+        (example_id,) = self._db.execute(query, [hash_tokens(prompt)]).fetchone()
+        return _is_held_out(example_id)
+
     def add_page(self, tokens: Sequence[int], hidden_states: Tensor) -> None:
         """Store the hidden states, [rows, layers * hidden size], of the last page of `tokens`."""
         data = hidden_states.to("cpu", DTYPE).contiguous().view(torch.uint8).numpy()
@@ -129,12 +141,24 @@ class FeatureCache:
         )
         self._db.commit()
 
+    def add_other_reply(self, tokens: list[int], prompt_length: int, sampling: Sampling) -> None:
+        """Store a further reply to a training prompt, and commit it with the pages added before it."""
+        self._db.execute(
+            "INSERT INTO other_replies (tokens, prompt_length, sampling) VALUES (?, ?, ?)",
+            [json.dumps(tokens), prompt_length, json.dumps(sampling)],
+        )
+        self._db.commit()
+
     def commit(self) -> None:
         self._db.commit()
 
     def example_ids(self, held_out: bool) -> "array[int]":
         """The ids of the held-out examples, or of the training ones. Those with no anchor are left out."""
-        query = "SELECT number FROM examples WHERE json_array_length(tokens) > prompt_length + 1"
+        has_anchor = "json_array_length(tokens) > prompt_length + 1"
+        query = (
+            f"SELECT number FROM examples WHERE {has_anchor} "
+            f"UNION ALL SELECT -number FROM other_replies WHERE {has_anchor}"
+        )
         usable = (example_id for (example_id,) in self._db.execute(query))
         return array("q", (example_id for example_id in usable if _is_held_out(example_id) == held_out))
 
@@ -176,4 +200,4 @@ def _is_held_out(example_id: int) -> bool:
     only one kind held out.
     """
     group, index = divmod(example_id - 1, _HOLD_OUT_ONE_IN)
-    return index == int(random.Random(group).random() * _HOLD_OUT_ONE_IN)
+    return example_id > 0 and index == int(random.Random(group).random() * _HOLD_OUT_ONE_IN)

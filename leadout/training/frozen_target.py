@@ -1,5 +1,8 @@
 """The parts of the target that training needs: its embedding, its LM head and statistics of its outputs."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 import torch
 from torch import Tensor
 
@@ -7,7 +10,7 @@ from leadout.distributed.group import TensorParallelGroup
 from leadout.distributed.shard import Shard
 from leadout.engine.checkpoint import Checkpoint
 from leadout.kernels.interface import Matrix
-from leadout.training.feature_cache import FeatureCache
+from leadout.training.feature_cache import Example
 from leadout.training.kernels import TrainingKernels
 from leadout.training.weights import dense_values
 
@@ -17,9 +20,10 @@ _RMS_EMBEDDING_ROWS = 4096
 
 
 class FrozenTarget:
-    """The target without its decoder layers, whose outputs are in the feature cache."""
+    """The target without its decoder layers, whose outputs are stored with the examples."""
 
-    def __init__(self, checkpoint: Checkpoint, cache: FeatureCache, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, examples: Iterable[Example], device: torch.device) -> None:
+        """Load the embedding and the LM head, and measure the hidden states of the first `examples`."""
         self.checkpoint = checkpoint
         self.kernels = TrainingKernels(device)
         self.embedding = self.load_matrix(checkpoint, "model.embed_tokens.weight")
@@ -28,8 +32,16 @@ class FrozenTarget:
         else:
             self.lm_head = self.load_matrix(checkpoint, "lm_head.weight")
         self.embedding_rms = self.embedding[:_RMS_EMBEDDING_ROWS].float().square().mean().sqrt().item()
-        self.hidden_state_rms = _hidden_state_rms(cache).to(device)
-        self.tokens_by_frequency = _tokens_by_frequency(cache, checkpoint.config.vocab_size)
+        self.hidden_state_rms = _hidden_state_rms(examples).to(device)
+        self.tokens_by_frequency = torch.arange(checkpoint.config.vocab_size)
+
+    def count_tokens(self, replies: Iterable[list[int]]) -> None:
+        """Order `tokens_by_frequency` by these replies, with the most frequent first."""
+        counts = torch.zeros(len(self.tokens_by_frequency))
+        for reply in replies:
+            counts.index_add_(0, torch.tensor(reply), torch.ones(len(reply)))
+        # Among equals the lower id comes first, which in most vocabularies is the commoner token.
+        self.tokens_by_frequency = counts.argsort(descending=True, stable=True)
 
     def load_matrix(self, checkpoint: Checkpoint, name: str) -> Tensor:
         """Load one whole matrix onto the device, from the target's checkpoint or from a drafter's."""
@@ -51,19 +63,9 @@ def soft_cap(logits: Tensor, config: object) -> Tensor:
     return cap * (logits / cap).tanh()
 
 
-def _hidden_state_rms(cache: FeatureCache) -> Tensor:
+def _hidden_state_rms(examples: Iterable[Example]) -> Tensor:
     """The root mean square of each channel of the hidden states during replies: [layers, hidden size]."""
     mean_squares = []
-    for example_id in cache.example_ids(held_out=False)[:_RMS_EXAMPLES]:
-        example = cache[example_id]
+    for example in islice(examples, _RMS_EXAMPLES):
         mean_squares.append(example.hidden_states[example.prompt_length - 1 :].float().square().mean(0))
     return torch.stack(mean_squares).mean(0).sqrt() + 1e-6
-
-
-def _tokens_by_frequency(cache: FeatureCache, vocab_size: int) -> Tensor:
-    """All token ids, [vocabulary], with the most frequent in the training replies first."""
-    counts = torch.zeros(vocab_size)
-    for reply in cache.training_replies():
-        counts.index_add_(0, torch.tensor(reply), torch.ones(len(reply)))
-    # Among equals the lower id comes first, which in most vocabularies is the commoner token.
-    return counts.argsort(descending=True, stable=True)

@@ -3,14 +3,14 @@
 The hidden states are captured from the forward passes that generate the replies, so none is computed twice.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from leadout.engine.engine import Engine
+from leadout.engine.observer import HiddenStateObserver
 from leadout.engine.request import Request
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.sequence import Sequence
@@ -36,10 +36,8 @@ def generate_examples(
     `should_continue` is called before each step with the number of finished prompts. Once it returns False,
     replies of at least a page are stored as unfinished, and shorter ones are dropped.
     """
-    target = _UntimedRunner.load(resolved, resolved.target, aux_layers=cache.layer_ids)
-    batch = InputBatch(target.stream, resolved.settings, target.max_model_len)
     capture = _HiddenStateCapture(cache)
-    engine = Engine(resolved.settings, target, batch, matchers=matchers, observer=capture.write_full_pages)
+    engine = load_observed_engine(resolved, cache.layer_ids, capture, matchers)
     running: dict[str, tuple[TrainingPrompt, Sequence]] = {}
     num_finished = 0
 
@@ -72,6 +70,18 @@ def generate_examples(
             _store_example(cache, prompt, capture.partial_pages[sequence])
 
 
+def load_observed_engine(
+    resolved: ResolvedConfig,
+    layer_ids: Iterable[int],
+    observer: HiddenStateObserver,
+    matchers: MatcherPool | None = None,
+) -> Engine:
+    """Load the target with no drafter, to show `observer` the hidden states of these layers."""
+    target = _UntimedRunner.load(resolved, resolved.target, aux_layers=tuple(layer_ids))
+    batch = InputBatch(target.stream, resolved.settings, target.max_model_len)
+    return Engine(resolved.settings, target, batch, matchers=matchers, observer=observer)
+
+
 def _engine_request(prompt: TrainingPrompt) -> Request:
     """The request to run for a prompt. A recorded reply is not generated again, but only prefilled."""
     request = prompt.request
@@ -90,8 +100,10 @@ def _store_example(cache: FeatureCache, prompt: TrainingPrompt, partial_page: Te
     num_partial_rows = (len(tokens) - 1) % PAGE_SIZE  # the last token is never an input to the model
     if num_partial_rows:
         cache.add_page(tokens[:-1], partial_page[:num_partial_rows])
-    finished = bool(prompt.reply.finish_reason)
-    cache.add_example(tokens, len(request.prompt), request.sampling, finished)
+    if prompt.is_repeat:
+        cache.add_other_reply(tokens, len(request.prompt), request.sampling)
+    else:
+        cache.add_example(tokens, len(request.prompt), request.sampling, bool(prompt.reply.finish_reason))
 
 
 class _UntimedRunner(ModelRunner):
@@ -102,7 +114,7 @@ class _UntimedRunner(ModelRunner):
         return CostCurve([1], [1.0])
 
 
-class _HiddenStateCapture:
+class _HiddenStateCapture(HiddenStateObserver):
     """Writes the hidden states of every pass to the feature cache.
 
     A page is written as soon as it is full. The engine skips the pages that a request finds in its prefix
@@ -115,9 +127,9 @@ class _HiddenStateCapture:
         self.partial_pages: WeakKeyDictionary[Sequence, Tensor] = WeakKeyDictionary()
         self.ends: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # the position after those
 
-    def write_full_pages(self, sequence: Sequence, start: int, new_rows: np.ndarray) -> None:
+    def observe(self, sequence: Sequence, start: int, hidden_states: Tensor) -> None:
         """Write the pages that the hidden states from `start` on complete, and hold on to the remainder."""
-        hidden_states = torch.from_numpy(new_rows)
+        self.ends[sequence] = start + len(hidden_states)
         num_earlier_rows = start % PAGE_SIZE
         if num_earlier_rows:
             hidden_states = torch.cat([self.partial_pages[sequence], hidden_states])
@@ -127,4 +139,3 @@ class _HiddenStateCapture:
             self._cache.add_page(sequence.tokens[:page_end], hidden_states[:PAGE_SIZE])
             hidden_states = hidden_states[PAGE_SIZE:]
         self.partial_pages[sequence] = hidden_states
-        self.ends[sequence] = start + len(new_rows)

@@ -28,8 +28,9 @@ _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 class Optimizer:
     """Updates matrices with Muon and vectors with Adam, at rates relative to their initial magnitudes."""
 
-    def __init__(self, parameters: Sequence[Tensor], fine_tuning: bool) -> None:
+    def __init__(self, parameters: Sequence[Tensor], fine_tuning: bool, is_continual: bool) -> None:
         self.num_steps = 0
+        self._is_continual = is_continual
         self._parameters = parameters
         self._lr_scale = _FINE_TUNING_LR_SCALE if fine_tuning else 1.0
 
@@ -80,7 +81,7 @@ class Optimizer:
         """The schedule: a linear warm-up, a plateau and a linear decay, higher in a run of fewer steps."""
         warmup = self.num_steps / _WARMUP_STEPS
         decay = (1 - progress) / _DECAY_FRACTION
-        tuned_over_actual_steps = TUNED_NUM_STEPS * progress / self.num_steps
+        tuned_over_actual_steps = 1.0 if self._is_continual else TUNED_NUM_STEPS * progress / self.num_steps
         run_length_scale = min(max(tuned_over_actual_steps**0.25, 0.5), 3)
         return self._lr_scale * min(warmup, 1, decay) * run_length_scale
 

@@ -15,6 +15,7 @@ from leadout.engine.request import Request
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import InvalidRequestError
 from leadout.prompt_file import Body, ErrorHandler, Prompt, stream_prompts
+from leadout.training.resampling import with_other_seed
 
 # So many prompts are read whatever the time, so that a run that was slow to start still finds enough.
 _MIN_PROMPTS_READ = 256
@@ -26,6 +27,7 @@ class TrainingPrompt(NamedTuple):
     location: str  # in the prompt file
     reply: Reply  # empty until the target generates it
     recorded_tokens: list[int]  # the target's own reply, if the file is a recording of it
+    is_repeat: bool = False  # it has been answered before, under another seed
 
     @property
     def request(self) -> Request:
@@ -52,6 +54,12 @@ class PromptLoader:
                 yield self._process(prompt, default_seed=index)
             except InvalidRequestError as error:
                 on_error(f"{prompt.location}: {error}")
+
+    def repeat(self, prompt: TrainingPrompt, seed: int) -> TrainingPrompt:
+        """The same prompt and options, to be answered afresh under another seed."""
+        request = replace(prompt.request, sampling=with_other_seed(prompt.request.sampling, seed))
+        reply = Reply(request, prompt.reply.params, self._tokenizer, None)
+        return TrainingPrompt(prompt.location, reply, [], is_repeat=True)
 
     def _process(self, prompt: Prompt, default_seed: int) -> TrainingPrompt:
         recorded_reply = prompt.reply or {}

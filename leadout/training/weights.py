@@ -52,7 +52,7 @@ class TrainableWeights:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Every tensor under its published name: the parameters unfused, and then the frozen ones."""
-        return {name: tensor.detach() for name, tensor in self._unfused().items()} | self._frozen
+        return {name: tensor.detach() for name, tensor in self.unfused().items()} | self._frozen
 
     def matrix(self, rows: Rows, inputs: Shard) -> Matrix:
         parameter = self._get_or_create(rows, inputs)
@@ -82,13 +82,13 @@ class TrainableWeights:
         if key in self._parameters:
             return self._parameters[key]
         if any(name == first_name for parts in self._parameters for name, _ in parts):
-            tensors = self._unfused()
+            tensors = self.unfused()
             return torch.cat([tensors[name] for name in rows])
         value = self._initial_value(rows, inputs)
         self._parameters[key] = value.to(self.kernels.device, torch.float32).requires_grad_()
         return self._parameters[key]
 
-    def _unfused(self) -> dict[str, Tensor]:
+    def unfused(self) -> dict[str, Tensor]:
         """Views of the parameters, by the names of the checkpoint tensors that they fuse."""
         tensors = {}
         for parts, parameter in self._parameters.items():

@@ -129,3 +129,16 @@ def test_a_key_that_leaves_the_file_is_revoked_though_it_was_also_given_bare(tmp
     file.write_text("keys: [{name: staying, key: b}]")
     assert [source.poll(), source.poll()] == [False, True]
     assert [key.digest for key in source.keys] == [digest_of("b"), digest_of("never-named")]
+
+
+@pytest.mark.parametrize(
+    ("word", "learn"), [("false", False), ("No", False), ("'off'", False), ("true", True), ("", True)]
+)
+def test_a_key_can_opt_out_of_learning(word, learn):
+    (key,) = parse_key_file(f"keys:\n- name: a\n  key: b\n  learn: {word}".encode(), "keys.yaml").values()
+    assert key.learn == learn
+
+
+def test_an_opt_out_that_cannot_be_read_is_refused():
+    with pytest.raises(StartupError, match="`learn` must be true or false"):
+        parse_key_file(b"keys: [{name: a, key: b, learn: flase}]", "keys.yaml")

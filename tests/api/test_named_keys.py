@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 from contextlib import closing
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -24,6 +25,7 @@ KEYS = [
     ApiKey("first", digest_of("first"), cache_group="alone"),
     ApiKey("second", digest_of("second"), cache_group="alone"),
     ApiKey("limited", digest_of("limited"), max_concurrent_requests=1),
+    ApiKey("private", digest_of("private"), learn=False),
 ]
 
 
@@ -48,6 +50,24 @@ def test_keys_share_cached_prefixes_only_within_a_group_and_get_the_same_text(ke
 
     salted = complete(keyed, "second", prompt, extra_body={"cache_salt": "mine"})
     assert salted.usage.prompt_tokens_details.cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("secret", "options", "may_learn"),
+    [
+        ("alone", {}, True),
+        ("private", {}, False),
+        ("alone", {"extra_body": {"cache_salt": "mine"}}, False),
+        ("alone", {"extra_headers": {"X-Leadout-Record": "false"}}, False),
+    ],
+)
+def test_a_salt_a_key_or_a_header_keeps_a_request_from_being_learnt_from(
+    keyed, monkeypatch, secret, options, may_learn
+):
+    generate = Mock(wraps=keyed.service.backend.generate)
+    monkeypatch.setattr(keyed.service.backend, "generate", generate)
+    complete(keyed, secret, n=2, **options)
+    assert [call.args[0].may_learn for call in generate.call_args_list] == [may_learn] * 2
 
 
 def test_requests_and_tokens_are_counted_by_a_name_that_stays_text(keyed):

@@ -84,7 +84,7 @@ def test_a_chat_by_keyboard_under_a_prefix_with_a_key(browser, scripted):
     scripted.backend.replies = [thinking("Hmm.") + MARKUP] * 2
     scripted.backend.step_s = 0.002
     open_with_key(browser, scripted.url + PREFIX, scripted.key)
-    assert texts(browser, "dd") == [
+    assert texts(browser, "aside > dl dd") == [
         "fixed",
         "draft_model",
         "1 running, 1 starting",
@@ -153,3 +153,26 @@ def test_nothing_overflows_a_narrow_screen(browser, scripted):
         assert browser.execute_script("return document.documentElement.scrollWidth") <= screen["width"]
     finally:
         browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+@pytest.mark.slow
+def test_learning_is_shown_and_its_reasons_stay_text(browser, scripted, monkeypatch):
+    learning = {
+        "version": 2,
+        "state": "training",
+        "faults": [MARKUP],
+        "history": [{"tokens_per_step": figure} for figure in (1.0, 2.0, 3.0)],
+        "changes": [{"time": 0, "kind": "promoted", "version": 2, "reason": MARKUP}],
+    }
+    plain_status = scripted.backend.status
+
+    async def status():
+        return await plain_status() | {"learning": learning}
+
+    monkeypatch.setattr(scripted.backend, "status", status)
+    open_with_key(browser, scripted.url, scripted.key)
+    assert texts(browser, "#learning dd") == ["2", "training", "3.0"]
+    assert browser.find_element(By.ID, "history-line").get_dom_attribute("points") == "0,29 50,15 100,1"
+    (change,) = texts(browser, "#changes li")
+    assert change.endswith(f"version 2 promoted: {MARKUP}.")
+    assert not browser.find_elements(By.CSS_SELECTOR, "#learning img, #learning b")

@@ -47,6 +47,29 @@ def test_targets_follow_depth_and_pages_and_drafters_follow_drafting(load, max_g
     assert pair(max_gpus=max_gpus).run(DOWNSCALE_DELAY_S + 2, **load) == counts
 
 
+def test_a_trainer_with_its_own_gpu_comes_last_and_does_not_flap():
+    controller = Controller(
+        3, Target=Deployment(1, min_replicas=1), Drafter=Deployment(1), Trainer=Deployment(1, 0, 1)
+    )
+    controller.reported_by_each = {"trainer_gpus": 1}
+    assert controller.run(30, queue_depth=2, drafting=2) == [1, 1, 1]
+    assert controller.run(2, queue_depth=7, drafting=2) == [1, 1, 0]
+    assert controller.run(5, queue_depth=2, drafting=2) == [1, 1, 0]
+    assert controller.run(UPSCALE_DELAY_S + 3, queue_depth=7, drafting=2) == [2, 1, 0]
+    assert controller.run(3 * DOWNSCALE_DELAY_S, queue_depth=2, drafting=2) == [1, 1, 1]
+    assert max(map(sum, controller.history)) == 3
+
+
+def test_a_trainer_that_shares_a_gpu_always_runs():
+    controller = Controller(3, Target=Deployment(1, min_replicas=1), Trainer=Deployment(1, 0, 1))
+    assert controller.run(DOWNSCALE_DELAY_S + 2, queue_depth=40) == [3, 1]
+
+
+def test_a_trainer_stops_with_the_last_target():
+    controller = Controller(3, Target=Deployment(1), Trainer=Deployment(1, 0, 1))
+    assert controller.run(3 * DOWNSCALE_DELAY_S, queue_depth=0) == [0, 0]
+
+
 def costs(step_s, prefill_s=0.0, **others):
     """What each Target reports of its passes. `step_s` gives a step's seconds from its sequences."""
     steps = {f"step_s_at_{size}": step_s(size) for size in (1, 2, 4, 8, 16, 32, 64)}

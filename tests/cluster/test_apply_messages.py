@@ -8,7 +8,7 @@ import pytest
 
 from leadout.api.key_source import KeySource
 from leadout.api.keys import numbered_keys
-from leadout.cluster import apply, model_update
+from leadout.cluster import apply, live_weights, model_update
 from leadout.cluster.apply import ApplyCommand
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.endpoint import Endpoint
@@ -40,12 +40,14 @@ def system(monkeypatch):
     }
     application.serve_state.return_value = ServeState(details)
     application.resolve_on_head.return_value = True
+    application.check_live_weights_on_head.return_value = None
     application.api_keys_of_routers.return_value = []
     application.replica_counts.return_value = {"Router": (1, 1), "Target": (1, 1)}
     system = SimpleNamespace(application=application, details=details, keys=[], healthy=True, files=None)
 
     monkeypatch.setattr(apply, "application", application)
     monkeypatch.setattr(model_update, "application", application)
+    monkeypatch.setattr(live_weights, "application", application)
     monkeypatch.setattr(model_update, "load_deployed_fingerprint", lambda args: system.files)
     monkeypatch.setattr(apply, "waiting", create_autospec(apply.waiting))
     monkeypatch.setattr(apply, "forget_all_but", list)
@@ -66,6 +68,24 @@ def run_apply(keys=(), answer=False, dry_run=False, beside=(), others=(), **chan
     ApplyCommand("auto", api_keys, lambda: answer, dry_run, wait=True).run(
         SystemConfig([config, *beside], list(others))
     )
+
+
+def test_other_weights_for_the_drafter_are_applied_live_and_so_is_the_way_back(system, capsys):
+    deployed = system.details["applications"]["leadout"]["deployed_app_config"]
+    first = deployed["args"]["speculative_config"]["model"]
+    for model in "second", first:
+        weights = {"model": model, "id": f"id of {model}", "replaces": f"id of {first}"}
+        system.application.check_live_weights_on_head.return_value = weights
+        run_apply(args={"speculative_config": deployed["args"]["speculative_config"] | {"model": model}})
+        assert capsys.readouterr().out.splitlines() == [
+            f"The drafter takes the weights of {model}, between steps.",
+            "Nothing restarts.",
+            "Applied.",
+        ]
+        apply.waiting.wait_until_weights_are_live.assert_called_with("leadout", f"id of {model}")
+        (submitted,) = system.application.submit.call_args.args[0].models
+        assert submitted.application["args"] == deployed["args"]
+        deployed.update(submitted.application)
 
 
 def test_a_scale_up_during_which_the_only_target_dies_is_not_just_applied(system, capsys):

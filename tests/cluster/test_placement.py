@@ -8,7 +8,8 @@ from ray.serve._private.config import ReplicaConfig
 from leadout.cluster.app import _place_on_current_cluster
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
-from leadout.cluster.resources import HEAD_RESOURCE, dedicated_drafter_gpus, replica_resources
+from leadout.cluster.resources import HEAD_RESOURCE, dedicated_gpus, replica_resources
+from leadout.config import Config
 from leadout.errors import StartupError
 from tests.configs import actor_options, make_config, make_node
 
@@ -54,7 +55,54 @@ UP_TO_FOUR = {"autoscaling_config": {"min_replicas": 1, "max_replicas": 4}}
 def test_each_rank_gets_its_fraction_of_a_gpu(options, gpus, fractions, drafter_gpus):
     placed = place(make_config(**options), gpus)
     assert gpu_fractions(placed) == fractions
-    assert dedicated_drafter_gpus(placed) == drafter_gpus
+    assert dedicated_gpus(placed, "Drafter") == drafter_gpus
+
+
+def learning(**speculative):
+    return {"speculative_config": {"learn": {"path": "/drafters"}, **speculative}}
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus", "fractions"),
+    [
+        ({"args": learning()}, 0, [[0], [0]]),
+        ({"args": learning()}, 1, [[0.6], [0.1]]),
+        ({"args": learning()}, 2, [[1], [1]]),
+        ({"args": learning(), "Target": UP_TO_FOUR}, 4, [[0.6], [0.1]]),
+        ({"args": learning(), "Target": UP_TO_FOUR, "max_gpus": 4}, 4, [[1], [1]]),
+        ({"args": learning(), "Trainer": actor_options(num_gpus=0.2)}, 2, [[0.6], [0.2]]),
+        ({"args": learning(model="small")}, 1, [[0.6], [0.1]]),
+        ({"args": learning(model="small")}, 2, [[0.6], [1], [0.1]]),
+        ({"args": learning(model="small")}, 3, [[1], [1], [1]]),
+    ],
+)
+def test_the_trainer_gets_a_gpu_only_if_one_is_left(options, gpus, fractions):
+    placed = Cluster([make_node(gpus)]).place(make_config(**options))
+    assert gpu_fractions(placed) == fractions
+    assert gpu_fractions(place(placed, gpus)) == fractions
+    for gpus_at_build in 1, 8:  # `build_app` sees only the args, on a cluster that may have changed
+        built = place(Config.parse(placed.application["args"]), gpus_at_build)
+        assert dedicated_gpus(built, "Trainer") == dedicated_gpus(placed, "Trainer")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"args": learning(), "Trainer": {"num_replicas": 2}}, "only one Trainer"),
+        ({"args": learning(), "Trainer": actor_options(num_gpus=2)}, "at most one GPU"),
+        ({"args": learning(), "Target": actor_options(num_gpus=1)}, "let the Trainer share a GPU"),
+        ({"args": learning(method="eagle3")}, "needs method dflash, or a model"),
+        ({"args": learning(learn={"path": "drafters"})}, "must be absolute"),
+        ({"args": learning(learn={"path": "/a", "retention_hours": 0})}, "must be above 0"),
+        ({"args": learning(learn={"paht": "/a"})}, "Did you mean path"),
+        ({"args": learning(learn={})}, "learn.path"),
+        ({"args": learning(learn=True)}, "must hold keys and values"),
+        ({"args": learning() | {"load_format": "dummy"}}, "nothing to learn from"),
+    ],
+)
+def test_a_mistake_about_learning_is_named(options, message):
+    with pytest.raises(StartupError, match=message):
+        Cluster([make_node(1)]).place(make_config(**options))
 
 
 @pytest.mark.parametrize("device", ["auto", "gpu"])

@@ -1,24 +1,20 @@
 """The autoscaler on real Ray, with three logical GPUs. Prometheus scrapes the server meanwhile."""
 
-import json
-import math
 import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
-import yaml
 
-from tests.serving import Server, eventually, free_port, serving, with_faults
+from tests.prometheus import MONITORING, dashboard_queries, is_about_learning, require_answers
+from tests.serving import eventually, serving, with_faults
 
 pytestmark = pytest.mark.slow
 
-MONITORING = Path(__file__).parents[2] / "monitoring"
+
 QUICK = {"upscale_delay_s": 1, "downscale_delay_s": 3, "metrics_interval_s": 1, "look_back_period_s": 3}
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
 
@@ -94,37 +90,6 @@ def test_promtool_accepts_the_metrics_and_the_rules(server):
 
 @needs_prometheus
 def test_every_query_of_the_dashboard_returns_data(server, tmp_path):
-    config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
-    config["scrape_configs"][0].update(
-        scrape_interval="1s", static_configs=[{"targets": [f"127.0.0.1:{server.port}"]}]
-    )
-    config["rule_files"] = [str(MONITORING / "alerts.yaml")]
-    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
-    panels = json.loads((MONITORING / "grafana-dashboard.json").read_text())["panels"]
-    queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    port = free_port()
-    command = [
-        "prometheus",
-        f"--web.listen-address=127.0.0.1:{port}",
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=data",
-    ]
-    prometheus = Server(subprocess.Popen(command, cwd=tmp_path), port, None)
-
-    def answered(query):
-        query = query.replace("$model", "tiny").replace("$__rate_interval", "1m")
-        try:
-            _, body = prometheus.call("/api/v1/query?" + urlencode({"query": query}))
-            results = json.loads(body)["data"]["result"]
-        except (OSError, ValueError):  # it is still starting
-            return False
-        values = [float(series["value"][1]) for series in results]
-        return len(values) > 0 and all(map(math.isfinite, values))
-
-    try:
-        with load(server, 1):
-            for query in queries:
-                eventually(partial(answered, query))
-    finally:
-        prometheus.process.kill()
-        prometheus.process.wait()
+    queries = [query for query in dashboard_queries() if not is_about_learning(query)]
+    with load(server, 1):
+        require_answers(server, tmp_path, queries)

@@ -32,6 +32,18 @@ def slow_down_steps(engine_thread):
     engine_thread.EngineThread.__init__ = initialize_with_slow_steps
 
 
+def slow_down_target_passes(decoder):
+    """If a file named `slow-passes` exists, each pass of a whole model takes STEP_S longer."""
+    forward = decoder.Decoder.forward
+
+    def slow_forward(*args):
+        time.sleep(STEP_S)
+        return forward(*args)
+
+    if Path(os.environ["FAULTS"], "slow-passes").exists():
+        decoder.Decoder.forward = slow_forward
+
+
 class SlowStep:
     """An engine's step with a sleep before it. A hold file gives the steps left until the file is removed.
 
@@ -83,4 +95,5 @@ patches = {}
 if "FAULTS" in os.environ:
     patches["leadout.deployments.timeouts"] = shorten_timeouts
     patches["leadout.deployments.target.engine_thread"] = slow_down_steps
+    patches["leadout.models.decoder"] = slow_down_target_passes
 sys.meta_path.insert(0, PatchOnImport(patches))

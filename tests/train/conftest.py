@@ -1,10 +1,11 @@
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from leadout.engine.config import EngineSettings
-from leadout.training import design, job, loop, report
+from leadout.training import design, job, run
 from leadout.training.job import TrainingJob
 from leadout.training.loop import TrainingLoop
 from leadout.training.options import TrainingOptions
@@ -89,20 +90,29 @@ def clock(monkeypatch):
 @pytest.fixture
 def train(learnable_target, few_prompts, clock, monkeypatch):
     """A function that runs a job in this process, on the fake clock."""
-    monkeypatch.setattr(loop, "_NUM_CHECKPOINTS", 2)
+    monkeypatch.setattr(run, "_NUM_CHECKPOINTS", 2)
     # A full garbage collection of the test process takes longer than a tiny job.
-    monkeypatch.setattr(job, "_free_memory", lambda: None)
+    monkeypatch.setattr(job, "free_memory", lambda: None)
 
-    def run(out, seconds=40, model=learnable_target, prompts=few_prompts, workers=None, **options):
+    def run_job(
+        out, seconds=40, model=learnable_target, prompts=few_prompts, workers=None, present=None, **options
+    ):
         clock.seconds = 0
         TrainingJob(
-            EngineSettings(model), TrainingOptions(prompts, out, seconds, **options), 0, workers
+            EngineSettings(model, speculative_config=present),
+            TrainingOptions(prompts, out, seconds, **options),
+            0,
+            workers,
         ).run()
 
-    return run
+    return run_job
 
 
 @pytest.fixture
 def untimed_report(monkeypatch):
     """Keeps the report from loading the drafter into an engine to time it."""
-    monkeypatch.setattr(report, "time_steps", lambda settings, example: [1.0] * (settings.largest_block + 1))
+
+    def untimed_trial(settings):
+        return SimpleNamespace(time_steps=lambda example: [1.0] * (settings.largest_block + 1))
+
+    monkeypatch.setattr(job, "Trial", untimed_trial)

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from collections import defaultdict
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -12,11 +13,14 @@ from typer.testing import CliRunner
 
 from leadout import LLM, SamplingParams
 from leadout.cli import app
+from leadout.engine.config import SpeculativeSettings
 from leadout.engine.worker import model_runner
 from leadout.errors import LeadoutError
 from leadout.training.feature_cache import Example
 from leadout.training.loop import TrainingLoop, take_batch
 from leadout.training.output_folder import OutputFolder
+from leadout.training.run import TrainingRun
+from leadout.training.trial import Trial
 from tests.serving import BIN, eventually
 from tests.tiny import random_llama, save
 from tests.train.conftest import bodies, write_lines
@@ -73,7 +77,7 @@ def test_the_old_drafter_stays_until_there_is_a_new_one(train, untimed_report, t
 
 
 def test_an_interrupted_run_resumes_with_the_time_that_is_left(train, clock, tmp_path, monkeypatch, capsys):
-    checkpoint = TrainingLoop._checkpoint
+    checkpoint = TrainingRun._checkpoint
 
     def checkpoint_and_interrupt(*args):
         checkpoint(*args)
@@ -85,7 +89,7 @@ def test_an_interrupted_run_resumes_with_the_time_that_is_left(train, clock, tmp
     prompts = write_lines(tmp_path / "p.jsonl", requests[:32])
     run = partial(train, out, 25, block_size=2, prompts=prompts, cache=cache)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TrainingLoop, "_checkpoint", checkpoint_and_interrupt)
+        patch.setattr(TrainingRun, "_checkpoint", checkpoint_and_interrupt)
         run(overwrite=True)
 
     with pytest.raises(LeadoutError, match="differs in its method"):
@@ -106,8 +110,71 @@ def test_an_interrupted_run_resumes_with_the_time_that_is_left(train, clock, tmp
     assert "Resuming at step 11." in output
     assert "Step 20, loss" in output
     assert clock.seconds == 9
-    assert f"method: dflash\n  model: {out}\n  num_speculative_tokens: 2\n" in output
+    assert "On held-out prompts" in output
     assert file_names(out) == ["config.json", "model.safetensors"]
+
+
+def test_a_stalled_run_gets_other_replies_to_its_training_prompts(
+    train, untimed_report, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("leadout.training.run._NUM_CHECKPOINTS", 8)
+    monkeypatch.setattr("leadout.training.run._MIN_GAIN", 9)
+    runs = []
+    run = TrainingRun.run
+    monkeypatch.setattr(TrainingRun, "run", lambda self: (runs.append(self), run(self)))
+    prompts = write_lines(tmp_path / "p.jsonl", bodies(32, tokens=6))
+    train(tmp_path / "out", 75, prompts=prompts, cache=tmp_path / "cache", block_size=2)
+    output = capsys.readouterr().out
+    assert "The held-out figure has stalled" in output
+    assert "30 more examples to learn from." in output
+    assert "Step 60, loss" in output
+
+    first, second = runs
+    assert first._held_out_ids == second._held_out_ids
+    cache = second._plan.cache
+    replies = defaultdict(set)
+    for example_id in cache.example_ids(held_out=False):
+        example = cache[example_id]
+        assert len(example.hidden_states) == len(example.tokens) - 1
+        replies[tuple(example.tokens[: example.prompt_length])].add(tuple(example.tokens))
+    assert len(replies) == 30
+    assert sum(len(different) == 2 for different in replies.values()) > 15
+
+
+@pytest.mark.parametrize(
+    ("present", "verification_cost", "verdict"),
+    [
+        (None, 0.0, "Use the new drafter."),
+        (None, 1.0, "It does not pay here, so leave the config as it is."),
+        ("useless", 0.0, "Use the new drafter."),
+        ("perfect", 0.0, "Keep the present drafter."),
+    ],
+)
+def test_the_report_says_which_drafter_to_keep(
+    train,
+    learnable_target,
+    drafter,
+    prompts,
+    tmp_path,
+    monkeypatch,
+    capsys,
+    present,
+    verification_cost,
+    verdict,
+):
+    def time_steps(trial, example):
+        return [1 + verification_cost * size for size in range(trial._largest_block + 1)]
+
+    monkeypatch.setattr(Trial, "time_steps", time_steps)
+    model = {"useless": drafter, "perfect": learnable_target}.get(present)
+    out = tmp_path / "out"
+    speculative = SpeculativeSettings(model=model, placement="dedicated") if model else None
+    train(out, 25, prompts=prompts, block_size=2, present=speculative)
+    output = capsys.readouterr().out
+    assert verdict in output
+    assert (f"and {model} gives" in output) == bool(present)
+    config_lines = f"method: dflash\n  model: {out}\n  num_speculative_tokens: 2\n"
+    assert (config_lines in output) == verdict.startswith("Use")
 
 
 @pytest.mark.parametrize(
@@ -145,7 +212,7 @@ def test_a_killed_run_leaves_a_drafter_that_loads_and_then_resumes(learnable_tar
     command = train_command(learnable_target, few_prompts, out, "--max-minutes", "0.1")
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "Resuming at step" in output
-    assert "speculative_config:" in output
+    assert "On held-out prompts" in output
     assert "has answered" not in output
     assert "examples to learn from" not in output
 
@@ -157,5 +224,5 @@ def test_two_ray_train_workers_finish_a_job(learnable_target, few_prompts, tmp_p
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "(kept)" in result.stdout
-    assert "speculative_config:" in result.stdout
+    assert "On held-out prompts" in result.stdout
     assert json.loads((tmp_path / "out" / "config.json").read_text())["block_size"] == 8

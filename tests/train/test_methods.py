@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from leadout import LLM, SamplingParams
-from leadout.training.loop import TrainingLoop
 from leadout.training.optimizer import orthogonalize
+from leadout.training.run import TrainingRun
 from tests.tiny import random_llama, save
 
 
@@ -18,13 +18,13 @@ from tests.tiny import random_llama, save
 def loops(monkeypatch, untimed_report):
     """The training loops that have run. These tests load the drafter themselves, so the report need not."""
     started = []
-    run = TrainingLoop.run
+    run = TrainingRun.run
 
     def recording_run(loop):
         started.append(loop)
         run(loop)
 
-    monkeypatch.setattr(TrainingLoop, "run", recording_run)
+    monkeypatch.setattr(TrainingRun, "run", recording_run)
     return started
 
 
@@ -122,8 +122,8 @@ def compare_with_the_dflash_package(loop, target_folder, drafter_folder):
     positions = torch.arange(anchor + 5)[None]
     output = oracle(positions, noise_embedding=target.model.embed_tokens(block), target_hidden=cached)
     expected = target.lm_head(output)[0, 1:]
-    ours = loop._drafter.forward([example], [torch.tensor([anchor - 3, anchor])])
-    logits = loop._drafter.compute_logits(ours, torch.arange(272))[1]
+    ours = loop._loop.drafter.forward([example], [torch.tensor([anchor - 3, anchor])])
+    logits = loop._loop.drafter.compute_logits(ours, torch.arange(272))[1]
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
 
 
@@ -131,7 +131,7 @@ def test_the_dflash_package_gives_the_same_logits(train, loops, learnable_target
     out = tmp_path / "out"
     train(out, 3, block_size=4, prompts=prompts, cache=shared_cache(caches, "dflash", "bfloat16"))
     # The folder holds the best weights, and the loop its last ones.
-    loops[-1]._drafter.save(SimpleNamespace(path=out, write_atomically=lambda path, write: write(path)))
+    loops[-1]._loop.drafter.save(SimpleNamespace(path=out, write_atomically=lambda path, write: write(path)))
     compare_with_the_dflash_package(loops[-1], learnable_target, out)
 
 

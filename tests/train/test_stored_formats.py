@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from leadout import LLM, SamplingParams
 from leadout.training.feature_cache import FeatureCache
-from leadout.training.loop import TrainingLoop
+from leadout.training.run import TrainingRun
 
 
 @pytest.fixture
@@ -83,17 +83,17 @@ def test_an_unfinished_run_resumes_from_its_weights_and_its_clock(
     train_as_the_samples, samples, clock, monkeypatch, capsys
 ):
     saved_weights = load_file(samples / "interrupted/model.safetensors")
-    run = TrainingLoop.run
+    run = TrainingRun.run
 
     def check_weights_and_run(loop):
-        restored = loop._drafter.weights.state_dict()
-        restored["fc.weight"] = restored["fc.weight"] / loop._drafter._input_scale
+        restored = loop._loop.drafter.weights.state_dict()
+        restored["fc.weight"] = restored["fc.weight"] / loop._loop.drafter._input_scale
         torch.testing.assert_close(
             {name: weight.bfloat16() for name, weight in restored.items()}, saved_weights
         )
         run(loop)
 
-    monkeypatch.setattr(TrainingLoop, "run", check_weights_and_run)
+    monkeypatch.setattr(TrainingRun, "run", check_weights_and_run)
     train_as_the_samples(samples / "interrupted")
     output = capsys.readouterr().out
     assert "Resuming at step 5." in output

@@ -2,6 +2,7 @@
 // Text from the model, the user or the server is only ever set as textContent, so that it stays text.
 
 const STATUS_INTERVAL_MS = 2000;
+const CHANGES_SHOWN = 3;
 // Every URL is relative to this page, which may be served under a route prefix.
 const BASE_URL = location.origin + location.pathname.replace(/\/?$/, "/");
 
@@ -221,6 +222,36 @@ function describeReplicas(answering, states) {
   return states?.starting ? `${text}, ${states.starting} starting` : text;
 }
 
+/** Draw tokens a step over time, from 1 at the bottom to the highest figure at the top. */
+function drawHistory(history) {
+  const figures = history.map((point) => point.tokens_per_step);
+  const highest = Math.max(...figures, 2);
+  const points = figures.map((figure, index) => {
+    const x = (100 * index) / Math.max(figures.length - 1, 1);
+    const y = 29 - (28 * (figure - 1)) / (highest - 1);
+    return `${x},${y}`;
+  });
+  byId("history-line").setAttribute("points", points.join(" "));
+  byId("history").setAttribute("aria-label", `Tokens a step in each minute with traffic: ${figures.join(", ")}`);
+}
+
+function showLearning(learning) {
+  byId("learning").hidden = !learning;
+  if (!learning) {
+    return;
+  }
+  byId("version").textContent = learning.version ?? "loading";
+  byId("learning-state").textContent = learning.state;
+  byId("tokens-per-step").textContent = learning.history.at(-1)?.tokens_per_step.toFixed(1) ?? "none yet";
+  byId("learning-faults").textContent = learning.faults.join(" ");
+  drawHistory(learning.history);
+  byId("changes").replaceChildren();
+  for (const change of learning.changes.slice(-CHANGES_SHOWN).reverse()) {
+    const when = new Date(1000 * change.time).toLocaleTimeString();
+    addElement(byId("changes"), "li", "", `${when}: version ${change.version} ${change.kind}: ${change.reason}.`);
+  }
+}
+
 function showStatus(status) {
   const blockSize = meanOver(status.targets, "block_size");
   const acceptance = meanOver(status.targets, "acceptance");
@@ -233,6 +264,7 @@ function showStatus(status) {
   byId("queue-depth").textContent = depth;
   byId("block-size").textContent = blockSize === null ? "none yet" : blockSize.toFixed(1);
   byId("acceptance").textContent = acceptance === null ? "none yet" : `${Math.round(acceptance * 100)}%`;
+  showLearning(status.learning);
 }
 
 async function refreshStatus() {

@@ -2,6 +2,7 @@
 
 import select
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import cast
 
 from leadout.deployments.channel import Channel
@@ -9,6 +10,7 @@ from leadout.deployments.drafter.socket_server import SocketServer
 from leadout.deployments.wire import Release
 from leadout.engine.spec.ahead.drafter import AheadDrafter
 from leadout.engine.spec.ahead.messages import Blocks, DraftRound
+from leadout.engine.worker.weight_update import WeightUpdate
 
 
 class AheadServer(SocketServer):
@@ -37,16 +39,31 @@ class AheadServer(SocketServer):
             for descriptor in self._ready(timeout_ms=0 if self._drafter.has_work else None):
                 if descriptor in self._channels:
                     self._receive(self._channels[descriptor])
-                else:
-                    channel = Channel(self._take_new_connection())
-                    self._channels[channel.fileno()] = channel
+                elif descriptor == self._wake_up_reader.fileno():
+                    self._run_next_command()
             with self._watchdog.watching(self._drafter.longest_step):
                 answers = self._drafter.step()
             for answer in answers:
                 _send(cast(Channel, answer.target), answer.blocks)
 
+    def _add_target(self, connection: Connection) -> None:
+        channel = Channel(connection)
+        self._channels[channel.fileno()] = channel
+
+    def _update_weights(self, update: WeightUpdate | None) -> None:
+        for channel in list(self._channels.values()):
+            self._disconnect(channel)
+        if update:
+            for _ in self._drafter.update_weights(update):
+                pass
+
+    def _disconnect(self, channel: Channel) -> None:
+        self._drafter.remove_target(channel)
+        del self._channels[channel.fileno()]
+        channel.close()
+
     def _ready(self, timeout_ms: int | None) -> list[int]:
-        """Wait for a new connection, a message, or room for one that is queued. Returns the descriptors."""
+        """Wait for a command, a message, or room for one that is queued. Returns the descriptors."""
         poller = select.poll()
         poller.register(self._wake_up_reader, select.POLLIN)
         for channel in self._channels.values():
@@ -60,9 +77,7 @@ class AheadServer(SocketServer):
         try:
             messages: list[DraftRound | Release] = channel.receive()
         except (OSError, EOFError):
-            self._drafter.remove_target(channel)
-            del self._channels[channel.fileno()]
-            channel.close()
+            self._disconnect(channel)
             return
         for message in messages:
             if isinstance(message, Release):

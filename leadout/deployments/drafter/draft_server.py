@@ -8,6 +8,7 @@ from leadout.deployments.drafter.socket_server import SocketServer
 from leadout.deployments.wire import Propose, Proposed, Release
 from leadout.engine.spec.remote import DraftRequest
 from leadout.engine.spec.standalone import StandaloneDrafter
+from leadout.engine.worker.weight_update import WeightUpdate
 
 
 class DraftServer(SocketServer):
@@ -34,7 +35,11 @@ class DraftServer(SocketServer):
     def _serve(self) -> None:
         """Answer requests for ever, batching those of all the Targets that have a message waiting."""
         while True:
-            by_target = {connection: self._receive(connection) for connection in self._readable()}
+            readable = self._readable()
+            if self._wake_up_reader in readable:
+                self._run_next_command()
+                continue
+            by_target = {connection: self._receive(connection) for connection in readable}
             requests = [request for batch in by_target.values() for request in batch]
             if not requests:
                 continue
@@ -44,6 +49,16 @@ class DraftServer(SocketServer):
                 if batch:
                     with suppress(OSError):  # the next read finds that the Target has gone
                         connection.send(Proposed(list(islice(drafts, len(batch))), self._drafter.costs))
+
+    def _add_target(self, connection: Connection) -> None:
+        self._tokens[connection] = {}
+
+    def _update_weights(self, update: WeightUpdate | None) -> None:
+        for connection in list(self._tokens):
+            self._disconnect(connection)
+        if update:
+            for _ in self._drafter.update_weights(update):
+                pass
 
     def _longest_task(self) -> float:
         """Seconds to prefill every request from its start. Another thread calls it, hence the copies."""
@@ -58,9 +73,6 @@ class DraftServer(SocketServer):
 
     def _receive(self, connection: Connection) -> list[DraftRequest]:
         """Act on one message, and return any requests that it holds, with all of their tokens."""
-        if connection is self._wake_up_reader:
-            self._tokens[self._take_new_connection()] = {}
-            return []
         try:
             message: Propose | Release = connection.recv()
         except (OSError, EOFError):

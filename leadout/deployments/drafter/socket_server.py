@@ -4,13 +4,16 @@ import socket
 import threading
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from functools import partial
 from multiprocessing import AuthenticationError, Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+from leadout.deployments.thread_calls import Command, call_through
 from leadout.deployments.watchdog import Watchdog
 from leadout.deployments.wire import Greeting, authenticate, open_listener
 from leadout.engine.kv_cache.pages import PagePool
+from leadout.engine.worker.weight_update import WeightUpdate
 from leadout.policy.costs import CostCurve
 
 
@@ -22,8 +25,8 @@ class SocketServer(ABC):
         self.pool = pool
         self._costs = costs
         self._listener, self.address = open_listener(host)
-        self._new_connections: SimpleQueue[Connection] = SimpleQueue()
-        # It is readable for as long as a new connection is waiting to be taken.
+        self._commands: SimpleQueue[Command] = SimpleQueue()  # for the serving thread
+        # It is readable for as long as a command is waiting.
         self._wake_up_reader, self._wake_up_writer = Pipe(duplex=False)
         self._watchdog = Watchdog()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._accept, self._serve)]
@@ -49,13 +52,29 @@ class SocketServer(ABC):
     def pages_used(self) -> int:
         """The pages that those requests hold."""
 
+    async def update_weights(self, update: WeightUpdate | None) -> None:
+        """Give the drafter other weights. Its Targets go on without it, until they connect again."""
+        await call_through(self._enqueue, partial(self._update_weights, update))
+
     @abstractmethod
     def _serve(self) -> None:
         """Draft for the Targets, for ever."""
 
-    def _take_new_connection(self) -> Connection:
+    @abstractmethod
+    def _add_target(self, connection: Connection) -> None:
+        """Start to serve a Target."""
+
+    @abstractmethod
+    def _update_weights(self, update: WeightUpdate | None) -> None:
+        """Disconnect every Target, and overwrite the drafter's weights with any others."""
+
+    def _enqueue(self, command: Command) -> None:
+        self._commands.put(command)
+        self._wake_up_writer.send_bytes(b"")
+
+    def _run_next_command(self) -> None:
         self._wake_up_reader.recv_bytes()
-        return self._new_connections.get()
+        self._commands.get()()
 
     def _accept(self) -> None:
         """Accept connections for ever. Each is greeted on its own thread, so a stall holds up no other."""
@@ -69,5 +88,4 @@ class SocketServer(ABC):
         with suppress(OSError, EOFError, AuthenticationError):
             connection = authenticate(client, self.address.key)
             connection.send(Greeting(self._costs))
-            self._new_connections.put(connection)
-            self._wake_up_writer.send_bytes(b"")
+            self._enqueue(partial(self._add_target, connection))

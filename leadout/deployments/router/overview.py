@@ -14,6 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from leadout.api.metrics import Counts
 from leadout.cluster_store import ClusterStore
 from leadout.deployments.broadcast import broadcast
+from leadout.deployments.drafter_store import DrafterStore
 from leadout.deployments.router.shared_counts import SharedCounts
 from leadout.deployments.start_faults import StartFault, StartFaults
 from leadout.deployments.timeouts import DEFAULT_TIMEOUTS, Timeouts
@@ -25,6 +26,17 @@ T = TypeVar("T")
 # Serve's other replica states all count as running.
 _STATE_NAMES = {"STARTING": "starting", "STOPPING": "stopping"}
 _FRESH_HEARTBEAT_S = 2.5  # a heartbeat this recent shows that a Target works, with no need to ask
+_NO_REPORT: dict[str, Any] = {
+    "state": "starting",
+    "trainer": None,
+    "folder": None,
+    "versions": [],
+    "examples": 0,
+    "last_candidate": None,
+    "changes": [],
+    "history": [],
+    "faults": [],
+}
 _SERVE_NAMESPACE = "serve"  # where Serve registers the names of its replicas' actors
 
 
@@ -63,6 +75,18 @@ class Overview:
             "scaling": (scaling or {}).get("autoscaler", []),
             "start_faults": _present_causes(start_faults or {}, replica_counts or {}),
         }
+
+    async def learning(self, status: dict[str, Any]) -> dict[str, Any]:
+        """The part of /status that describes learning, given the part that `status` has returned."""
+        posted = await self._call_head(DrafterStore(self._application).read_report)
+        report = _NO_REPORT | (posted or {})
+        if not status["replicas"]:
+            report |= {"state": "unknown, as the cluster's head does not answer"}
+        elif not status["replicas"].get("Trainer", {}).get("running"):
+            report |= {"state": "no Trainer is running", "trainer": None}
+        versions = [target["drafter_version"] for target in status["targets"]]
+        report["version"] = max((version for version in versions if version is not None), default=None)
+        return report
 
     async def healthy(self, seconds_since_heartbeat: Callable[[], float]) -> bool:
         """Whether start-up is over and some Target works. The argument is the `TargetPool`'s method."""

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from fastapi import FastAPI
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from leadout.api.access import Access
@@ -11,6 +12,7 @@ from leadout.api.metrics import Counts
 from leadout.api.routes import build_api
 from leadout.api.service import ApiService
 from leadout.config import router_settings
+from leadout.deployments.drafter_store import DrafterStore
 from leadout.deployments.listing import replica_metadata
 from leadout.deployments.relay.server import RelayServer
 from leadout.deployments.replicas import freeze_heap, listen_for_links, prepare_process, wait_for_drain
@@ -28,12 +30,18 @@ class Router:
     """One replica of the API server. It is also the API's `Monitor`."""
 
     def __init__(
-        self, resolved: ResolvedConfig, targets: DeploymentHandle, drafters: DeploymentHandle | None
+        self,
+        resolved: ResolvedConfig,
+        targets: DeploymentHandle,
+        drafters: DeploymentHandle | None,
+        trainer: DeploymentHandle | None = None,
     ) -> None:
+        """Start to serve. The `trainer` is never called, but Serve builds only what is bound here."""
         prepare_process()
         self.access = Access()  # `cluster/app.py` gives it the keys before it serves
         self._resolved = resolved
         self._overview = Overview(targets, drafters)
+        self._drafter_store = DrafterStore(serve.get_replica_context().app_name)
         self._dispatcher = Dispatcher(resolved, ServeTransport(targets))
         self._service = ApiService(resolved, self._dispatcher, self, self.access)
         self._api = build_api(self._service)
@@ -75,6 +83,7 @@ class Router:
         self._service.recorder.settings = settings.record
         self._service.request_log.format = settings.log_format
         self._service.tracer.set_endpoint(settings.otlp_traces_endpoint)
+        await asyncio.to_thread(self._drafter_store.post_control, settings)
 
     async def check_health(self) -> None:
         """Fail Serve's health check if a background task has crashed."""
@@ -90,13 +99,15 @@ class Router:
         speculation = None
         if self._resolved.method:
             speculation = {"method": self._resolved.method, "num_speculative_tokens": settings.largest_block}
-        status = {
+        status: dict[str, Any] = {
             "model": settings.model_name,
             "policy": self._dispatcher.policy.name,
             "speculation": speculation,
             "waiting": self._dispatcher.num_unassigned,
         }
-        return status | await self._overview.status()
+        status |= await self._overview.status()
+        status["learning"] = await self._overview.learning(status) if settings.learn else None
+        return status
 
     async def gather_counts(self, counts: Counts) -> list[Counts]:
         return await self._overview.gather_counts(counts)

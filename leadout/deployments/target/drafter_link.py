@@ -79,6 +79,10 @@ class DrafterLink(ABC, Generic[ConnectionT]):
         self.costs = connection.costs
         self._connection = connection
 
+    def disconnect(self) -> None:
+        """Leave the present drafter, through no fault of its own."""
+        self._connection = None
+
     @abstractmethod
     def _open(self, address: Address) -> ConnectionT:
         """Make a new connection."""

@@ -9,16 +9,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
 from leadout.autoscale.load import TrafficMeter
+from leadout.deployments.thread_calls import Command, call_through
 from leadout.deployments.watchdog import Watchdog
 from leadout.engine.engine import Engine
 from leadout.engine.request import EngineOutput, Request
+from leadout.engine.worker.weight_update import WeightUpdate
 from leadout.kernels.constants import PAGE_SIZE
 
 logger = logging.getLogger(__name__)
 
 Deliver = Callable[[Mapping[str, EngineOutput]], None]
+T = TypeVar("T")
+
+_UPDATE_SLICE_S = 0.02  # for which new weights are copied before a step has its turn
 
 
 @dataclass
@@ -40,12 +46,14 @@ class EngineThread:
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._requests: dict[str, _TokenCounts] = {}
         self._is_paused = False
+        self.on_busy_changed: Callable[[bool], object] = lambda is_busy: None
         self.cache_tokens = engine.pool.size * PAGE_SIZE
         self.traffic = TrafficMeter(time.monotonic())
 
     def start(self, deliver: Deliver) -> None:
         """Start to step. `deliver` is called on the event loop with each step's outputs, by request id."""
-        threading.Thread(target=self._run, args=[deliver], name="engine", daemon=True).start()
+        self._deliver = deliver
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     @property
     def depth(self) -> int:
@@ -61,6 +69,33 @@ class EngineThread:
         """Run `command` on the engine's thread before the next step."""
         self._commands.put(command)
 
+    async def run_while_settled(self, work: Callable[[], T]) -> T:
+        """Run `work` on the engine's thread with no step in flight, and return its result."""
+
+        def enqueue(command: Command) -> None:
+            def settle_and_run() -> None:
+                self._step(self._engine.finish_step)
+                command()
+
+            self.call_between_steps(settle_and_run)
+
+        return await call_through(enqueue, work)
+
+    async def update_drafter(self, update: WeightUpdate | None) -> None:
+        """Give the drafter other weights, a few matrices between any two steps, or take it out of use."""
+        parts = self._engine.update_drafter(update)
+
+        def update_for_a_while() -> bool:
+            """Copy matrices until the slice is over, and return whether there may be more."""
+            ends_at = time.monotonic() + _UPDATE_SLICE_S
+            for _ in parts:  # noqa: SIM110
+                if time.monotonic() > ends_at:
+                    return True
+            return False
+
+        while await self.run_while_settled(update_for_a_while):
+            pass
+
     def set_paused(self, is_paused: bool) -> None:
         """Stop stepping after the current step, or go on. Commands run either way."""
         resumes = self._is_paused and not is_paused
@@ -72,6 +107,8 @@ class EngineThread:
         """Give the engine a request, which counts in `depth` until `remove` is called for it."""
         self._requests[request.id] = _TokenCounts(len(request.prompt) + len(request.resumed))
         self.traffic.note_arrival()
+        if self.depth == 1:
+            self.on_busy_changed(True)
         self.call_between_steps(partial(self._engine.add, request))
 
     def remove(self, request_id: str) -> None:
@@ -81,8 +118,10 @@ class EngineThread:
             return
         self.traffic.note_finish(max(counts.num_prompt - counts.num_reused, 0), counts.num_generated)
         self.call_between_steps(partial(self._engine.remove, request_id))
+        if not self.depth:
+            self.on_busy_changed(False)
 
-    def _run(self, deliver: Deliver) -> None:
+    def _run(self) -> None:
         """Run queued commands and engine steps for ever. An exception ends the whole process."""
         try:
             while True:
@@ -90,7 +129,7 @@ class EngineThread:
                 while not self._commands.empty() or not self._has_work():
                     command = self._commands.get()
                     command()
-                self._step(deliver)
+                self._step(self._engine.step)
         except Exception:
             # Left alive, the replica would fail requests so quickly that its short queue drew all traffic.
             logger.exception("The engine failed. This replica exits, and Serve will replace it.")
@@ -99,13 +138,13 @@ class EngineThread:
     def _has_work(self) -> bool:
         return self._engine.scheduler.depth > 0 and not self._is_paused
 
-    def _step(self, deliver: Deliver) -> None:
+    def _step(self, step: Callable[[], Mapping[str, EngineOutput]]) -> None:
         with self._watchdog.watching(self._engine.longest_step):
-            outputs = self._engine.step()
+            outputs = step()
         if outputs:
-            self._loop.call_soon_threadsafe(self._count_and_deliver, outputs, deliver)
+            self._loop.call_soon_threadsafe(self._count_and_deliver, outputs)
 
-    def _count_and_deliver(self, outputs: Mapping[str, EngineOutput], deliver: Deliver) -> None:
+    def _count_and_deliver(self, outputs: Mapping[str, EngineOutput]) -> None:
         wanted = {}
         for request_id, output in outputs.items():
             counts = self._requests.get(request_id)
@@ -114,4 +153,4 @@ class EngineThread:
             counts.num_reused = output.reused
             counts.num_generated += len(output.tokens)
             wanted[request_id] = output
-        deliver(wanted)
+        self._deliver(wanted)

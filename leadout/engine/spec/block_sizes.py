@@ -61,18 +61,23 @@ class BlockSizer:
         stats: SpeculationStats,
     ) -> None:
         self._largest_block = settings.num_speculative_tokens
-        self._copies = settings.copy_first or drafter is None
+        self._copy_first = settings.copy_first
         self._planner = planner
-        self._drafter = drafter
         self._verify_costs = verify_costs
         self._no_draft_costs = CostCurve.free()
         self._stats = stats
         self._token_budget = token_budget
-        self.prefill = _prefill_for(drafter, token_budget, verify_costs) if drafter else None
-        self._planned: _Planned | None = None
-        self._choice: _Choice | None = None
         self._num_steps = 0
         self.demand = 0  # requests that wanted the drafter in the last step
+        self.use_drafter(drafter)
+
+    def use_drafter(self, drafter: Proposer | None) -> None:
+        """Plan for this drafter from the next step on. With none, blocks are copied from the context."""
+        self._drafter = drafter
+        self._copies = self._copy_first or drafter is None
+        self.prefill = _prefill_for(drafter, self._token_budget, self._verify_costs) if drafter else None
+        self._planned: _Planned | None = None
+        self._choice: _Choice | None = None
 
     def max_block_size(self, sequence: Sequence) -> int:
         """Return the most draft tokens that a decoding sequence could use in this step.

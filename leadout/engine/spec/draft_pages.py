@@ -23,6 +23,7 @@ class DraftPages(ABC):
         self.pool = pool
         self.max_model_len = max_model_len
         self._holders: OrderedDict[Sequence, SequenceCache] = OrderedDict()  # least recently used first
+        self._num_invalidations = 0
 
     def reserve(self, request: ProposalRequest, spared: Container[Sequence]) -> bool:
         """Reserve the drafter's pages for a request, and return whether there was room.
@@ -111,6 +112,13 @@ class DraftPages(ABC):
         draft.num_prefilled = None
         draft.drafted_last_step = False
 
+    def invalidate_prefixes(self) -> None:
+        """Make sure that no page which has been cached so far is reused, because the weights are changing."""
+        self._num_invalidations += 1
+
+    def _salt(self, sequence: Sequence) -> str:
+        return f"{self._num_invalidations} {sequence.request.cache_salt}"
+
     @abstractmethod
     def _attach(self, request: ProposalRequest) -> SequenceCache:
         """Give the sequence a cache from which the request can go on, and return it."""
@@ -134,7 +142,7 @@ class TokenDraftPages(DraftPages):
 
     def num_reusable(self, sequence: Sequence) -> int:
         """How many of a sequence's tokens the prefix cache could supply."""
-        cache = SequenceCache(sequence.tokens, sequence.request.cache_salt)
+        cache = SequenceCache(sequence.tokens, self._salt(sequence))
         return self.pool.num_reusable(cache, len(sequence.tokens) - 1)
 
     def _attach(self, request: ProposalRequest) -> SequenceCache:
@@ -144,7 +152,7 @@ class TokenDraftPages(DraftPages):
         if draft.position_offset != offset:
             self.free(sequence)
         if draft.cache is None:
-            draft.cache = SequenceCache(sequence.tokens[offset:], sequence.request.cache_salt)
+            draft.cache = SequenceCache(sequence.tokens[offset:], self._salt(sequence))
             draft.position_offset = offset
             self.pool.reuse(draft.cache, len(draft.cache.tokens) - 1)
         return draft.cache
@@ -175,7 +183,7 @@ class HiddenStateDraftPages(DraftPages):
     def _longest_prefix(self, sequence: Sequence, max_length: int) -> SequenceCache:
         """A cache that holds as much of the sequence's start as the prefix cache has, and no other tokens."""
         # Tokens that no position takes still shape the hidden states, so they are part of every digest.
-        salt = f"{sequence.tokens[: self.token_offset]} {sequence.request.cache_salt}"
+        salt = f"{sequence.tokens[: self.token_offset]} {self._salt(sequence)}"
         tokens = sequence.tokens[self.token_offset : self.token_offset + max_length]
         length = self.pool.num_reusable(SequenceCache(tokens, salt), max_length)
         cache = SequenceCache(tokens[:length], salt)

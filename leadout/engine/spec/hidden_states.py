@@ -1,6 +1,5 @@
 """The buffer of the target's latest hidden states, for a drafter that reads them."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -13,6 +12,7 @@ from leadout.engine.worker.input_batch import InputBatch, ring_size_for
 from leadout.engine.worker.input_builder import LatestPass
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.step import ROW
+from leadout.models.drafters.network import HiddenStateProjection
 
 
 class HiddenStateBuffer:
@@ -27,10 +27,13 @@ class HiddenStateBuffer:
         window: int,
         largest_block: int,
         width: int,
-        project: Callable[[Tensor], Tensor] = lambda hidden_states: hidden_states,
+        projection: HiddenStateProjection | None = None,
+        aux_width: int | None = None,
     ) -> None:
+        """Start empty. Any `projection` takes the first `aux_width` columns of the target's hidden states."""
         self._stream = batch.stream
-        self._project = project
+        self._aux_width = aux_width
+        self.projection = projection
         self.window = window
         self.ring_size = ring_size_for(window, largest_block)
         # Padding tokens use the one row after the rings.
@@ -95,7 +98,9 @@ class HiddenStateBuffer:
 
     def _store(self, output: PassOutput, tokens: Tensor) -> None:
         assert output.aux_hidden_states is not None
-        rows = self._project(output.aux_hidden_states.index_select(0, tokens))
+        rows = output.aux_hidden_states[:, : self._aux_width].index_select(0, tokens)
+        if self.projection:
+            rows = self.projection(rows)
         self.tensor.index_copy_(0, output.inputs.hidden_state_indices.index_select(0, tokens), rows.float())
 
     def _ring_parts(self, row: int, positions: range) -> tuple[Tensor, Tensor]:

@@ -123,7 +123,7 @@ def _projecting_buffer(resolved: ResolvedConfig, kernels: Kernels, batch: InputB
     for num_tokens in buckets_up_to(most_tokens):
         width = projection(torch.zeros(num_tokens, aux_width, device=kernels.device)).shape[1]
     return HiddenStateBuffer(
-        batch, network.hidden_state_window, resolved.settings.largest_block, width, projection
+        batch, network.hidden_state_window, resolved.settings.largest_block, width, projection, aux_width
     )
 
 

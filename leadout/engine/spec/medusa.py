@@ -1,6 +1,7 @@
 """`method: medusa`. A head for each position reads the target's last hidden state, and nothing is cached."""
 
 import time
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from leadout.engine.spec.model_proposer import InlineProposer
 from leadout.engine.step_plan import ProposalRequest
 from leadout.engine.worker.buckets import ListWork, buckets_up_to
 from leadout.engine.worker.input_batch import InputBatch
+from leadout.engine.worker.weight_update import WeightUpdate
 from leadout.kernels.interface import SamplingMetadata
 from leadout.models.drafters.medusa import Medusa
 from leadout.policy.costs import CostCurve
@@ -45,6 +47,9 @@ class MedusaProposer(InlineProposer):
         self._drafts_by_num_heads[num_heads].submit(rows)
         for request in requests:
             request.num_drafted = request.block_size
+
+    def update_weights(self, update: WeightUpdate) -> Iterator[None]:
+        return update.overwrite_model(self._network)
 
     def _draft(self, num_heads: int, rows: Tensor) -> None:
         """Sample `num_heads` draft tokens for each of these rows, and write them to the input batch."""

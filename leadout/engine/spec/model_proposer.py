@@ -1,6 +1,7 @@
 """What the proposers that run a model in this process share: chunked prefill, and sampling draft tokens."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.draft_pages import DraftPages
@@ -11,6 +12,7 @@ from leadout.engine.worker.input_builder import InputSource, LatestPass
 from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.engine.worker.run import Run
+from leadout.engine.worker.weight_update import WeightUpdate
 
 
 class InlineProposer(Proposer):
@@ -59,6 +61,10 @@ class ModelProposer(InlineProposer):
         drafting = [request for request in requests if request.block_size]
         if drafting:
             self._draft(drafting)
+
+    def update_weights(self, update: WeightUpdate) -> Iterator[None]:
+        yield from super().update_weights(update)
+        yield from update.overwrite_model(self.runner.loaded.model)
 
     @abstractmethod
     def _draft(self, requests: list[ProposalRequest]) -> None:

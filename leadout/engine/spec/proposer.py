@@ -1,11 +1,13 @@
 """The one interface through which the engine gets draft tokens, whatever the method and wherever it runs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.draft_pages import DraftPages
 from leadout.engine.spec.hidden_states import HiddenStateBuffer
 from leadout.engine.step_plan import ProposalRequest, StepOutput, StepPlan
+from leadout.engine.worker.weight_update import WeightUpdate
 from leadout.policy.costs import CostCurve
 
 
@@ -58,6 +60,13 @@ class Proposer(ABC):
         """Forget a sequence that has left the batch."""
         if self.pages:
             self.pages.free(sequence)
+
+    def update_weights(self, update: WeightUpdate) -> Iterator[None]:
+        """Overwrite the weights that this process holds, yielding now and then. It must hold no sequence."""
+        if self.pages:
+            self.pages.invalidate_prefixes()
+        if self.hidden_states and self.hidden_states.projection:
+            yield from update.overwrite_projection(self.hidden_states.projection)
 
     def reset(self) -> None:
         """Forget what the drafter had cached, because its process has been replaced."""

@@ -33,7 +33,8 @@ class Speculator:
         batch: InputBatch,
         verify_costs: CostCurve,
     ) -> None:
-        self.drafter = drafter
+        self.loaded_drafter = drafter
+        self.drafter = drafter  # None while it is suspended
         self._ngram_proposer = NgramProposer(batch, settings.lookup_lengths)
         clock = batch.stream.clock
         self.planner = Planner(
@@ -42,6 +43,8 @@ class Speculator:
         self.stats = SpeculationStats(self.planner, verify_costs, token_budget, clock)
         self.sizer = BlockSizer(settings, token_budget, self.planner, drafter, verify_costs, self.stats)
         self._copy_first = settings.copy_first
+        self._largest_block = settings.num_speculative_tokens
+        self._verify_costs = verify_costs
 
     @property
     def drafter_costs(self) -> CostCurve:
@@ -50,6 +53,18 @@ class Speculator:
     @property
     def hidden_states(self) -> HiddenStateBuffer | None:
         return self.drafter.hidden_states if self.drafter else None
+
+    def step_seconds(self, context: int) -> list[float]:
+        """Predict one stream's time for a step with the drafter, in use or not, at each block size from 0."""
+        assert self.loaded_drafter is not None
+        drafting_s = 0.0
+        seconds = []
+        for size in range(self._largest_block + 1):
+            verifying_s = self._verify_costs.seconds(1 + size, (1 + size) * context, context)
+            delay_s = self.stats.drafting_delay_s if size else 0.0
+            seconds.append(self.stats.plain_overhead.seconds + verifying_s + delay_s + drafting_s)
+            drafting_s += self.loaded_drafter.costs.draft_seconds(size, 1, context)
+        return seconds
 
     def attach(self, target: ModelRunner) -> None:
         """Capture the work that follows the passes of `target`, before the first of them."""
@@ -136,6 +151,25 @@ class Speculator:
         for sequence in running:
             sequence.draft.num_prefilled = None
             sequence.draft.drafted_last_step = False
+
+    def suspend_drafter(self, running: Iterable[Sequence]) -> None:
+        """Go on as if there were no drafter, and have it forget every sequence. No step may be in flight."""
+        if self.drafter:
+            for sequence in running:
+                self.drafter.release(sequence)
+                sequence.draft = DraftState(copy_bias=sequence.draft.copy_bias)
+            self.drafter.reset()
+        self._use_drafter(None)
+
+    def resume_drafter(self) -> None:
+        """Draft again, knowing nothing of how well. No step may be in flight."""
+        self._use_drafter(self.loaded_drafter)
+
+    def _use_drafter(self, drafter: Proposer | None) -> None:
+        self.drafter = drafter
+        self.planner.forget_drafter(has_drafter=drafter is not None)
+        self.stats.forget_drafter()
+        self.sizer.use_drafter(drafter)
 
     def _run_drafter(self, drafter: Proposer, plan: StepPlan, decodes: list[ScheduledSequence]) -> None:
         """Submit the step's proposals to the drafter in one call, and cut each block to what was drafted.

@@ -1,12 +1,14 @@
 """What a Drafter actor runs if it cannot work ahead. It answers a `RemoteProposer`'s requests."""
 
-from leadout.engine.kv_cache.pages import UNBOUNDED
+from collections.abc import Iterator
+
 from leadout.engine.request import Request
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.draft_rows import DraftRows
 from leadout.engine.spec.model_proposer import ModelProposer
 from leadout.engine.spec.remote import Draft, DraftRequest
 from leadout.engine.step_plan import ProposalRequest, grade
+from leadout.engine.worker.weight_update import WeightUpdate
 from leadout.policy.costs import CostCurve
 
 
@@ -21,6 +23,7 @@ class StandaloneDrafter:
         proposer.stops_early = True  # the target is waiting for the tokens anyway
         self.proposer = proposer
         self.pages = proposer.pages
+        self.runner = proposer.runner
         self._batch = proposer.batch
         self._proposals: dict[str, ProposalRequest] = {}  # the latest of each request
         self._rows = DraftRows(self._batch.num_rows)
@@ -41,6 +44,10 @@ class StandaloneDrafter:
         if proposal:
             self.proposer.release(proposal.sequence)
             self._rows.free(proposal.sequence)
+
+    def update_weights(self, update: WeightUpdate) -> Iterator[None]:
+        """Overwrite the drafter's weights, as in `Proposer`. All requests must have been released."""
+        return self.proposer.update_weights(update)
 
     def _propose_batch(self, requests: list[DraftRequest]) -> list[Draft]:
         """Draft for at most one input batch of requests. One that is too long or lacks pages may get none."""
@@ -92,12 +99,7 @@ class StandaloneDrafter:
 
 def _first_proposal(message: DraftRequest) -> ProposalRequest:
     """An empty proposal, for a request that the drafter has not met."""
-    request = Request(
-        prompt=[],
-        max_tokens=UNBOUNDED,
-        sampling=message.sampling,
-        cache_salt=message.cache_salt,
-        id=message.request_id,
-        logits_options=message.logits_options,
+    request = Request.for_drafter(
+        message.request_id, message.sampling, message.cache_salt, message.logits_options
     )
     return ProposalRequest(Sequence(request), 0, 0)

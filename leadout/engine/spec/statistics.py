@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from leadout.engine.sequence import Sequence
 from leadout.engine.spec.ngram import copied_tokens, copy_confidences
-from leadout.engine.step_plan import ProposalRequest, SequenceOutput, StepOutput, StepPlan, grade
+from leadout.engine.step_plan import DraftSource, ProposalRequest, SequenceOutput, StepOutput, StepPlan, grade
 from leadout.policy.acceptance import Outcome
 from leadout.policy.account import Account, Probe
 from leadout.policy.allocation import StepModel
 from leadout.policy.costs import CostCurve, Delay
-from leadout.policy.payoff import Payoff, RecentStats
+from leadout.policy.payoff import Payoff, RecentStats, ServiceCounts
 from leadout.policy.planner import MAX_LAG_IN_STEP, Planner
 
 _FILLED = 0.5  # of the token budget. A pass with that much prefill has no rows to spare.
@@ -47,6 +47,7 @@ class SpeculationStats:
         self.account = Account()
         self.recent = RecentStats()
         self._payoff = Payoff()
+        self._service = ServiceCounts()
 
         self._steady: StepModel | None = None  # of the latest plan
         self._decoding_began: _Moment | None = None  # every step since then has had a decode
@@ -58,6 +59,18 @@ class SpeculationStats:
     def drafting_delay_s(self) -> float:
         """What calling the drafter adds to a step beyond its passes: the hop, and the host's time."""
         return self.delay.seconds + max(self._drafting_overhead.seconds - self.plain_overhead.seconds, 0.0)
+
+    def forget_drafter(self) -> None:
+        """Start afresh on all that depends on the drafter's weights. Its costs do not."""
+        self.account = Account()
+        self._payoff = Payoff()
+        self._service = ServiceCounts()
+
+    def take_service_counts(self) -> ServiceCounts:
+        """Return the counts since the last call, or since the drafter changed."""
+        counts = self._service
+        self._service = ServiceCounts()
+        return counts
 
     def note_plan(self, plan: StepPlan, steady: StepModel) -> None:
         """Take note of the load, as a step is planned. `steady` is as in `Planner.plan`."""
@@ -153,8 +166,24 @@ class SpeculationStats:
                 copied.append(Outcome(draft.copy_bias, copy_confidences(sequence, size), hits))
             else:
                 copied.append(Outcome(draft.copy_bias, (), ()))
+            self._count_service(output, drafted[-1])
         self._planner.drafted.learn(drafted)
         self._planner.copied.learn(copied)
+
+    def _count_service(self, output: SequenceOutput, drafted: Outcome) -> None:
+        decision = output.scheduled.sequence.request.decision
+        if not decision.revisable and not decision.block_size:
+            return
+        counts = self._service
+        counts.decodes += 1
+        accepted = max(len(output.tokens) - 1, 0)
+        if output.scheduled.draft_source is DraftSource.DRAFTER:
+            counts.drafter_tokens += accepted
+        else:
+            counts.other_tokens += accepted
+        if drafted.hits:
+            counts.graded_blocks += 1
+            counts.right_blocks += drafted.hits[0]
 
     def _time_drafter(self, step: StepOutput, costs: CostCurve) -> tuple[float, float]:
         """Learn the delay of the step's call to the drafter, and return its (drafting, prefill) seconds."""

@@ -79,11 +79,12 @@ def _plan_target(resolved: ResolvedConfig, drafter_in_float8: bool) -> MemoryPla
     model, weight_bytes = _build_empty(target, in_float8=False)
     capacity = pass_capacity(resolved, target)
     buffer_bytes = _page_table_bytes(model, capacity) + _input_batch_bytes(resolved)
-    buffer_bytes += _graph_buffer_bytes(resolved, model, capacity, _kinds(model), len(resolved.aux_layers))
+    num_layers = len(resolved.returned_layers)
+    buffer_bytes += _graph_buffer_bytes(resolved, model, capacity, _kinds(model), num_layers)
     if resolved.drafter and resolved.draft_network:
         network, _ = _build_empty(resolved.drafter, drafter_in_float8)
         buffer_bytes += _projection_bytes(resolved, drafter_in_float8) + _ring_bytes(resolved, network)
-    activation_bytes = _activation_bytes(resolved, target, capacity, len(resolved.aux_layers))
+    activation_bytes = _activation_bytes(resolved, target, capacity, num_layers)
     return MemoryPlan(weight_bytes, buffer_bytes, activation_bytes)
 
 

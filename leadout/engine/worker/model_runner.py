@@ -111,7 +111,7 @@ class ModelRunner:
 
         with memory_budget_for(resolved, checkpoint, kernels.device) as budget:
             model = build(kernels, group)
-            aux_layers = aux_layers or (resolved.aux_layers if is_target else model.aux_layers)
+            aux_layers = aux_layers or (resolved.returned_layers if is_target else model.aux_layers)
             size = CacheSize(*map(group.min_over_ranks, budget.cache_size(profile_run)))
             executor = executor_for(with_cache(size), capacity, settings.enforce_eager)
         clear_timed_pages(executor, size.pages)

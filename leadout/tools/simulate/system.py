@@ -8,7 +8,7 @@ from ray.serve.config import AutoscalingConfig
 
 from leadout.autoscale.capacity import LatencyGoals
 from leadout.cluster.placement import place
-from leadout.cluster.resources import dedicated_drafter_gpus
+from leadout.cluster.resources import dedicated_gpus
 from leadout.config import Config, router_settings
 from leadout.engine.config import EngineSettings
 from leadout.policy.admission import Policy
@@ -46,6 +46,7 @@ class System:
         settings = config.settings
         deployments = config.deployments
         router = router_settings(deployments.pop("Router")["user_config"])
+        deployments.pop("Trainer", None)  # which takes nothing from serving
 
         speculative = settings.speculative_config
         has_drafter_model = speculative is not None and speculative.method != "ngram"
@@ -63,7 +64,7 @@ class System:
             policy=settings.policy(router.policy, router.table),
             max_requests_per_target=settings.max_num_seqs + router.max_waiting_requests,
             scaling=scaling,
-            drafter_gpus=dedicated_drafter_gpus(config),
+            drafter_gpus=dedicated_gpus(config, "Drafter"),
             max_gpus=autoscaler_options.get("max_gpus") or math.inf,
             goals=LatencyGoals(*map(autoscaler_options.get, LatencyGoals._fields)),
             start_up_seconds=start_up_seconds,

@@ -18,7 +18,9 @@ def train(
     prompts: Annotated[Path, typer.Option(help="A Router's recording, or any file that `bench` reads.")],
     out: Annotated[Path, typer.Option(help="The drafter's folder. An interrupted run in it is resumed.")],
     model: Annotated[str | None, typer.Option(help="The target: a hub name or a folder.")] = None,
-    config: Annotated[Path | None, typer.Option(help="Take the target and its settings from here.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Take the target, and a drafter to beat, from here.")
+    ] = None,
     method: Annotated[Method | None, typer.Option(help="By default dflash, or that of --from.")] = None,
     initial_drafter: Annotated[str | None, typer.Option("--from", help="A drafter to fine-tune.")] = None,
     max_minutes: Annotated[float, typer.Option(help="For the whole job.")] = 25,
@@ -45,6 +47,7 @@ def train(
     prepare_environment(embedded=address is None)
     from leadout.config import Config
     from leadout.engine.config import EngineSettings
+    from leadout.learning.following import with_current_version
     from leadout.training.job import TrainingJob
 
     if config:
@@ -71,7 +74,7 @@ def train(
             from leadout.tools.train.workers import RayTrainWorkers
 
             ray_workers = RayTrainWorkers(workers, address)
-        TrainingJob(settings, options, started_at, ray_workers).run()
+        TrainingJob(settings, options, started_at, ray_workers, with_current_version).run()
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command resumes the run.", err=True)
         raise typer.Exit(EXIT_INTERRUPTED) from None

@@ -13,7 +13,7 @@ from ray.util.queue import Queue
 from leadout.cluster.connection import embedded_ray, joined_ray
 from leadout.errors import LeadoutError
 from leadout.machine import usable_cores
-from leadout.training.loop import TrainingLoop, TrainingPlan
+from leadout.training.run import TrainingPlan, TrainingRun
 
 _LOG_DRAIN_TIMEOUT_S = 5
 
@@ -35,7 +35,7 @@ class RayTrainWorkers:
             self._require_devices(local, local)
 
     def train(self, plan: TrainingPlan, log: Callable[[str], object]) -> None:
-        """Run the plan to its end, and pass the workers' progress lines to `log`."""
+        """Run the plan, and pass the workers' progress lines to `log`."""
         connection = joined_ray(self._address) if self._address else embedded_ray(None)
         with connection:
             total = ray.cluster_resources()
@@ -50,7 +50,7 @@ class RayTrainWorkers:
             def train_on_worker() -> None:
                 os.environ["NUMBA_NUM_THREADS"] = str(num_threads)
                 torch.set_num_threads(num_threads)
-                TrainingLoop(plan, get_device(), log_queue.put).run()
+                TrainingRun(plan, get_device(), log_queue.put).run()
 
             def relay_log() -> None:
                 for line in iter(log_queue.get, None):

@@ -2,21 +2,31 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from leadout.distributed.group import TensorParallelGroup
+from leadout.engine.checkpoint import Checkpoint
 from leadout.kernels.interface import Matrix
 from leadout.models.drafters.network import TargetEmbeddings
 from leadout.training.design import DrafterDesign
 from leadout.training.feature_cache import Example
 from leadout.training.frozen_target import FrozenTarget
-from leadout.training.output_folder import OutputFolder
 from leadout.training.weights import TrainableWeights
+
+
+class DrafterFolder(Protocol):
+    """A folder that a drafter can be saved in."""
+
+    path: Path
+
+    def write_atomically(self, path: Path, save: Callable[[Path], object]) -> None:
+        """Have `save` write a file, which a reader finds at `path` whole or not at all."""
 
 
 class TrainableDrafter(ABC):
@@ -80,7 +90,7 @@ class TrainableDrafter(ABC):
         """Apply any multiplier or soft cap that follows the LM head."""
         return logits
 
-    def save(self, folder: OutputFolder) -> None:
+    def save(self, folder: DrafterFolder) -> None:
         """Write the drafter's weights and config.json, in its method's published layout."""
         tensors = self.weights.state_dict()
         if "fc.weight" in tensors:
@@ -94,7 +104,16 @@ class TrainableDrafter(ABC):
         config = json.dumps(self.design.config, indent=2)
         folder.write_atomically(folder.path / "config.json", lambda path: path.write_text(config))
 
-    def _write_weights(self, folder: OutputFolder, tensors: dict[str, Tensor]) -> None:
+    @torch.no_grad()
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Take the trainable weights from a saved drafter of the same design."""
+        files = checkpoint.fetch_weights()
+        for name, view in self.weights.unfused().items():
+            view.copy_(files.read(name))
+            if name == "fc.weight":
+                view.mul_(self._input_scale)
+
+    def _write_weights(self, folder: DrafterFolder, tensors: dict[str, Tensor]) -> None:
         weights_path = folder.path / "model.safetensors"
         folder.write_atomically(weights_path, lambda path: save_file(tensors, path, {"format": "pt"}))
 

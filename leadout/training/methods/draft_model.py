@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from leadout.training.feature_cache import Example
-from leadout.training.methods.base import TrainableDrafter
+from leadout.training.methods.base import DrafterFolder, TrainableDrafter
 from leadout.training.methods.tree_inputs import TreeInputs
-from leadout.training.output_folder import OutputFolder
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "*.jinja")
 
@@ -39,7 +38,7 @@ class TrainableDraftModel(TrainableDrafter):
     def _residual_init_scale(self) -> float:
         return self.target.embedding_rms
 
-    def _write_weights(self, folder: OutputFolder, tensors: dict[str, Tensor]) -> None:
+    def _write_weights(self, folder: DrafterFolder, tensors: dict[str, Tensor]) -> None:
         """Write the tokenizer's files too, so that the folder is a complete model."""
         source = (self.design.initial or self.design.target).source.folder()
         tokenizer_files = {file for pattern in _TOKENIZER_FILES for file in source.glob(pattern)}

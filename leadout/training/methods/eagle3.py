@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from leadout.training.feature_cache import Example
-from leadout.training.methods.base import TrainableDrafter
+from leadout.training.methods.base import DrafterFolder, TrainableDrafter
 from leadout.training.methods.tree_inputs import TreeInputs
-from leadout.training.output_folder import OutputFolder
 
 
 class TrainableEagle3(TrainableDrafter):
@@ -55,7 +54,7 @@ class TrainableEagle3(TrainableDrafter):
         in_vocabulary[self.vocabulary.cpu()] = True
         return {"d2t": self.vocabulary - draft_ids, "t2d": in_vocabulary}
 
-    def _write_weights(self, folder: OutputFolder, tensors: dict[str, Tensor]) -> None:
+    def _write_weights(self, folder: DrafterFolder, tensors: dict[str, Tensor]) -> None:
         is_speculators_layout = "transformer_layer_config" in self.design.config
         if not is_speculators_layout and self._config.num_hidden_layers == 1:  # SpecForge's name for it
             tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from leadout.training.feature_cache import Example
-from leadout.training.methods.base import TrainableDrafter
-from leadout.training.output_folder import OutputFolder
+from leadout.training.methods.base import DrafterFolder, TrainableDrafter
 
 
 class TrainableMedusa(TrainableDrafter):
@@ -32,5 +31,5 @@ class TrainableMedusa(TrainableDrafter):
     def _residual_init_scale(self) -> float:
         return 1.0  # a head has to undo the target's own prediction
 
-    def _write_weights(self, folder: OutputFolder, tensors: dict[str, Tensor]) -> None:
+    def _write_weights(self, folder: DrafterFolder, tensors: dict[str, Tensor]) -> None:
         folder.write_atomically(folder.path / "medusa_lm_head.pt", lambda path: torch.save(tensors, path))

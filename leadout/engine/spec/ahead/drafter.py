@@ -15,6 +15,7 @@ from leadout.engine.spec.ahead.rounds import ActiveRound, Answer, Member
 from leadout.engine.spec.ahead.trunks import Trunk, Trunks
 from leadout.engine.worker.input_batch import InputBatch
 from leadout.engine.worker.model_runner import ModelRunner
+from leadout.engine.worker.weight_update import WeightUpdate
 
 _MAX_BRANCHES = 256
 _PREFILL_CHUNK = 256  # tokens in one pass. It is small, since any target's next round may wait for it.
@@ -39,6 +40,7 @@ class AheadDrafter:
         """Time the model's passes. Both arguments must have been built for `settings_with_branches`."""
         num_trunk_rows = batch.num_rows - _MAX_BRANCHES
         self.costs = runner.measure_costs()
+        self.runner = runner
         self.pool = runner.pool
         self._stream = batch.stream
         self._largest_block = batch.largest_block
@@ -111,6 +113,11 @@ class AheadDrafter:
                 self._trunks.release(target, trunk.request.id)
         self._last_round_at.pop(target, None)
         self._answers = [answer for answer in self._answers if answer.target != target]
+
+    def update_weights(self, update: WeightUpdate) -> Iterator[None]:
+        """Overwrite the drafter's weights, as in `Proposer`. All targets must have been removed."""
+        self._trunks.pages.invalidate_prefixes()
+        return update.overwrite_model(self.runner.loaded.model)
 
     def step(self) -> list[Answer]:
         """Launch a pass if there is work for one, collect the oldest, and return the answers to send."""

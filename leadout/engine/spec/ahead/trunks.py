@@ -31,13 +31,8 @@ class Trunk(Sequence):
     """
 
     def __init__(self, target: Hashable, message: AheadRequest) -> None:
-        request = Request(
-            prompt=[],
-            max_tokens=UNBOUNDED,
-            sampling=message.sampling,
-            cache_salt=message.cache_salt,
-            id=message.request_id,
-            logits_options=message.logits_options,
+        request = Request.for_drafter(
+            message.request_id, message.sampling, message.cache_salt, message.logits_options
         )
         super().__init__(request)
         self.target = target
@@ -64,7 +59,7 @@ class Trunks:
         self.rows = DraftRows(num_rows)
         self._batch = batch
         self._clock: Callable[[], float] = batch.stream.clock
-        self._pages = TokenDraftPages(runner.pool, runner.max_model_len)
+        self.pages = TokenDraftPages(runner.pool, runner.max_model_len)
         self._max_model_len = min(runner.max_model_len, batch.max_model_len)
         self.by_id: dict[tuple[Hashable, str], Trunk] = {}
 
@@ -78,14 +73,14 @@ class Trunks:
         if message.tokens:
             trunk.tokens += trunk.newest + message.tokens[:-1]
             trunk.newest = message.tokens[-1:]
-            self._pages.commit(trunk, UNBOUNDED)
+            self.pages.commit(trunk, UNBOUNDED)
         return trunk
 
     def release(self, target: Hashable, request_id: str) -> None:
         trunk = self.by_id.pop((target, request_id), None)
         if trunk:
             trunk.is_removed = True
-            self._pages.free(trunk)
+            self.pages.free(trunk)
             self.rows.free(trunk)
 
     def fit_block(self, trunk: Trunk, block: list[int]) -> list[int]:
@@ -99,31 +94,31 @@ class Trunks:
             return False
         request = ProposalRequest(trunk, 0, len(trunk.tokens), block_size=len(block) + 2)
         now = self._clock()
-        if not self._pages.reserve(request, _InUse(now - _IN_USE_S)):
+        if not self.pages.reserve(request, _InUse(now - _IN_USE_S)):
             return False
         trunk.used_at = now  # or, after a long wait, another trunk of the same pass could take these pages
         return True
 
     def lag(self, trunk: Trunk) -> int:
         """How many of a reserved trunk's `tokens` the drafter has yet to be launched on."""
-        return len(trunk.tokens) - self._pages.computed_end(trunk)
+        return len(trunk.tokens) - self.pages.computed_end(trunk)
 
     def prefill_run(self, trunk: Trunk, num_tokens: int) -> Run:
         """The run of the next `num_tokens` that a reserved trunk lags by."""
         assert trunk.draft.cache is not None
-        start = self._pages.computed_end(trunk)
+        start = self.pages.computed_end(trunk)
         return Run.of_chunk(trunk, trunk.draft.cache, start, start + num_tokens)
 
     def block_run(self, trunk: Trunk, block: list[int]) -> Run:
         """The run that catches up, and samples after the newest token and after each token of a block."""
         assert trunk.draft.cache is not None
         offsets = range(1 + len(block))
-        start = self._pages.computed_end(trunk)
+        start = self.pages.computed_end(trunk)
         return Run.of_newest(trunk, trunk.draft.cache, offsets, self._max_model_len, len(offsets), 0, start)
 
     def advance(self, run: Run) -> None:
         """Record that a run has been launched. What it computes beyond the trunk's `tokens` is not kept."""
-        self._pages.advance(run.sequence, min(run.max_end, len(run.sequence.tokens)))
+        self.pages.advance(run.sequence, min(run.max_end, len(run.sequence.tokens)))
 
     def upload(self, blocks: Mapping[Trunk, list[int]]) -> None:
         """Give each trunk a row, and write its new tokens there, followed by its newest and its block."""

@@ -1,0 +1,1 @@
+"""The Trainer deployment, which learns a drafter from what the Targets serve."""
