@@ -41,6 +41,11 @@ $(BIN)/python:
 
 # TORCH_INDEX names an index of CPU-only builds, which spares a machine without a GPU the CUDA download.
 .venv/.installed: pyproject.toml | $(BIN)/python
+	@if [ -z "$(TORCH_INDEX)" ] && [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null \
+		&& ! $(BIN)/pip show --quiet torch 2>/dev/null; then \
+		echo "This machine has no NVIDIA GPU, but torch's default build brings several GB of CUDA libraries."; \
+		echo "To skip them, press Ctrl-C, and add TORCH_INDEX=URL to this command, as README.md explains."; \
+	fi
 	$(if $(TORCH_INDEX),$(BIN)/pip install --quiet --index-url $(TORCH_INDEX) "$$(grep -o 'torch==[0-9.]*' $<)")
 	$(BIN)/pip install --quiet --editable .
 	touch $@

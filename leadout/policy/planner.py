@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from leadout.policy.acceptance import NUM_CONFIDENCE_BINS, Acceptance, confidence_bin, with_biases
 from leadout.policy.admission import Forecast
 from leadout.policy.allocation import Candidates, StepModel, StopThresholds, break_even_survival, net_gains
+from leadout.policy.request_view import RequestArrays, RequestView
 from leadout.policy.traffic import Traffic
 
 PROBE_WINDOW = 48  # a probe prefills at most this many tokens, so its cost does not grow with the pause
@@ -20,42 +20,6 @@ _MARGIN_TO_START = 1.02  # drafting must promise this gain to start, but none to
 _HOPEFUL_PROBABILITY = 0.8
 _HOPEFUL_COST_LEVEL = 0.5
 _TYPICAL_CONTEXT = 256
-
-
-class RequestView(NamedTuple):
-    """A decoding request, as the planner sees it."""
-
-    draft_limit: int  # the most tokens that the drafter could make for it in this step
-    context: int
-    lag: int  # tokens that the drafter has yet to prefill
-    generated: int
-    left: int  # tokens until its length limit
-    copy_limit: int = 0  # the most tokens that could be copied from its context
-    match_length: int = 0  # of the n-gram that those would follow
-    position_bias: float = 0.0  # from the drafter's `RequestBias`, like the next
-    confidence_bias: float = 0.0
-    copy_bias: float = 0.0
-
-
-class RequestArrays:
-    """The fields of several `RequestView`s, as an array for each."""
-
-    def __init__(self, views: Sequence[RequestView], traffic: Traffic) -> None:
-        columns = np.fromiter(chain.from_iterable(views), np.float64).reshape(len(views), -1).T
-        (
-            self.draft_limits,
-            self.contexts,
-            self.lags,
-            self.generated,
-            self.left,
-            self.copy_limits,
-            self.match_lengths,
-            self.position_biases,
-            self.confidence_biases,
-            self.copy_biases,
-        ) = columns
-        self.weights = traffic.weights(self.left)
-        self.luck = traffic.luck_of_slowest(self.left)
 
 
 class DraftPlan(NamedTuple):

@@ -11,7 +11,7 @@ from benchmarks.replay_server import FixedServer
 from leadout.policy.account import PROBE_TIME_SHARE, Account
 from leadout.policy.allocation import StepModel
 from leadout.policy.costs import CostCurve
-from leadout.policy.planner import RequestView
+from leadout.policy.request_view import RequestView
 
 slow = pytest.mark.slow
 

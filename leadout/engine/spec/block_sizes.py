@@ -19,7 +19,8 @@ from leadout.policy.admission import Forecast
 from leadout.policy.allocation import StepModel, StopThresholds
 from leadout.policy.costs import CostCurve
 from leadout.policy.first_token import gives_way_to_prompts
-from leadout.policy.planner import DraftPlan, Planner, RequestView
+from leadout.policy.planner import DraftPlan, Planner
+from leadout.policy.request_view import RequestView
 
 # Estimates move slowly, so while the batch stays the same, one choice serves for so many steps.
 _STEPS_PER_CHOICE = 4

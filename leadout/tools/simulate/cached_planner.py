@@ -12,7 +12,8 @@ from leadout.policy.acceptance import NUM_CONFIDENCE_BINS, Acceptance, confidenc
 from leadout.policy.admission import Forecast
 from leadout.policy.allocation import StepModel
 from leadout.policy.costs import CostCurve
-from leadout.policy.planner import DraftPlan, Planner, RequestView
+from leadout.policy.planner import DraftPlan, Planner
+from leadout.policy.request_view import RequestView
 from leadout.tools.simulate.ahead import HIT_RATE, AheadDrafter
 from leadout.tools.simulate.system import System
 
