@@ -17,6 +17,7 @@ from leadout.kernels.step import (
     InputFormat,
     PassInputs,
     PenaltyState,
+    RowTable,
     SequenceState,
 )
 
@@ -125,6 +126,11 @@ class ReferenceStepKernels:
             found = length >= min_length
             state.match_starts[row] = start if found else 0
             state.match_lengths[row] = lengths[start] if found else 0
+
+    def copy_rows(self, table: RowTable, copies: Tensor) -> None:
+        for tensor in table.tensors:
+            for source, destination in copies.tolist():
+                tensor[destination] = tensor[source]
 
     def apply_penalties(
         self, state: SequenceState, penalties: PenaltyState, rows: Tensor, positions: Tensor, logits: Tensor

@@ -4,8 +4,10 @@ The host plans a step before it knows how many draft tokens the last one accepte
 each sequence's run relative to the sequence's length, and these kernels resolve that on the device.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from leadout.kernels.interface import SamplingMetadata
@@ -107,6 +109,19 @@ class PassInputs(NamedTuple):
     sampling: SamplingMetadata  # [samples]; its positions are indices in `SequenceState.token_ids`
 
 
+class RowTable(NamedTuple):
+    """Contiguous tensors whose rows one launch can copy, such as the pages of every layer."""
+
+    tensors: Sequence[Tensor]
+    layout: Tensor  # [tensors, 2] int64 on their device: each one's address, and the 32-bit words in a row
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], upload: Callable[[np.ndarray], Tensor]) -> "RowTable":
+        assert all(tensor.is_contiguous() and tensor[:1].nbytes % 4 == 0 for tensor in tensors)
+        layout = [(tensor.data_ptr(), tensor[:1].nbytes // 4) for tensor in tensors]
+        return cls(tensors, upload(np.array(layout, np.int64)))
+
+
 class StepKernels(Protocol):
     """None of these waits for the device. They write in place, and touch only the rows that `runs` names."""
 
@@ -140,6 +155,12 @@ class StepKernels(Protocol):
         """Find where each sequence that has samples last ended as it does now, for n-gram drafting.
 
         The longest match wins, counting up to `max_length` tokens, and then the latest.
+        """
+
+    def copy_rows(self, table: RowTable, copies: Tensor) -> None:
+        """Copy rows within each tensor of a table.
+
+        `copies` is [copies, 2]: a source, and a destination that no other copy reads or writes.
         """
 
     def apply_penalties(

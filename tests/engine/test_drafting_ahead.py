@@ -13,6 +13,7 @@ from leadout.engine.request import Sampling
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.sampling_params import SamplingParams
 from leadout.engine.spec.ahead.messages import AheadRequest, DraftRound
+from leadout.engine.spec.ahead.rounds import ActiveRound
 from leadout.engine.spec.loading import load_ahead_drafter, load_standalone_drafter
 from leadout.engine.spec.remote import DraftRequest
 from leadout.engine.worker.model_runner import ModelRunner
@@ -100,20 +101,52 @@ def with_decision(requests, decision):
     return [request.with_decision(decision) for request in requests]
 
 
+def drafting_alone(resolved, sampling, options):
+    """A function that drafts a whole block after some tokens, with no branches."""
+    alone = load_standalone_drafter(resolved)
+
+    def draft(tokens):
+        request = DraftRequest("a", tokens, sampling, "", BLOCK_SIZE, logits_options=options)
+        (proposal,) = alone.propose([request])
+        alone.release("a")
+        return proposal.tokens
+
+    return draft
+
+
+def test_what_is_drafted_too_late_for_one_step_is_a_head_start_on_the_next(resolved, requests, monkeypatch):
+    drafter = load_ahead_drafter(resolved, as_on_a_gpu())
+    sampling = Sampling(1.0, 0, 1.0, 5)
+    options = requests[2].logits_options
+    draft_alone = drafting_alone(resolved, sampling, options)
+    monkeypatch.setattr(ActiveRound, "wants_token", lambda active, ready_at: active.num_launched < 1)
+
+    tokens = TEXT[:44]
+    new_tokens = tokens
+    block = []
+    for round_id, expected_size in enumerate([1, 3, 2, 3]):  # a block and its tail must fit in BLOCK_SIZE
+        request = AheadRequest("a", new_tokens, block, [0.9] * len(block), sampling, "", options)
+        drafter.add("target", DraftRound(round_id, [request], BLOCK_SIZE))
+        drafter._pause_s = 0.0  # so that there is time for a tail
+        answers = []
+        while drafter.has_work:
+            answers += [answer.blocks for answer in drafter.step()]
+        (blocks,) = [blocks for blocks in answers if blocks.is_final]
+        assert sorted(blocks.sizes.tolist())[-2:] == [1, expected_size]
+
+        new_tokens = block + draft_alone(tokens + block)[:1]
+        tokens = tokens + new_tokens
+        block = blocks.find(0, len(tokens), tokens[-1]).tokens
+        assert block == draft_alone(tokens)[:expected_size]
+
+
 @pytest.mark.parametrize("on_a_late_device", [False, True])
 def test_every_branch_drafts_what_the_model_would_from_its_outcome(resolved, requests, on_a_late_device):
     with late_device(graphs=True) if on_a_late_device else nullcontext():
         drafter = load_ahead_drafter(resolved, as_on_a_gpu())
-    alone = load_standalone_drafter(resolved)
     sampling = Sampling(1.0, 0, 1.0, 5)
     options = requests[2].logits_options if on_a_late_device else None
-
-    def draft_alone(tokens):
-        (draft,) = alone.propose(
-            [DraftRequest("a", tokens, sampling, "", BLOCK_SIZE, logits_options=options)]
-        )
-        alone.release("a")
-        return draft.tokens
+    draft_alone = drafting_alone(resolved, sampling, options)
 
     tokens = TEXT[:44]
     num_sent = 0

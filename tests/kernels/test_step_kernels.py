@@ -23,7 +23,7 @@ from leadout.kernels.cpu.step import CpuStepKernels
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.step import GpuStepKernels
 from leadout.kernels.reference_step import ReferenceStepKernels
-from leadout.kernels.step import InputFormat, PenaltyState, SequenceState
+from leadout.kernels.step import InputFormat, PenaltyState, RowTable, SequenceState
 
 CPU = torch.device("cpu")
 GPU = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else Gpu(CPU, 90, 227 << 10, 4)
@@ -154,6 +154,23 @@ def test_the_match_with_the_context(name, tokens, start, length):
     state = state_of([tokens], device)
     kernels.match_context(state, torch.tensor([[0, 0, 0, 0, 0, 0, 1]], device=device), 2, 3)
     assert (state.match_starts[0], state.match_lengths[0]) == (start, length)
+
+
+@every_back_end
+def test_rows_are_copied_in_tensors_of_any_shape_and_type(name):
+    kernels, device = BACK_ENDS[name]
+    generator = torch.Generator().manual_seed(0)
+    shapes = {
+        torch.float32: (6, 3, 500),
+        torch.float16: (7, 2),
+        torch.float8_e4m3fn: (6, 4, 8),
+        torch.int32: (6, 0),
+    }
+    tensors = [torch.randn(shape, generator=generator).to(device, dtype) for dtype, shape in shapes.items()]
+    expected = [tensor.float()[[0, 4, 2, 4, 4, 0, 6][: len(tensor)]] for tensor in tensors]
+    table = RowTable.of(tensors, lambda array: torch.from_numpy(array).to(device))
+    kernels.copy_rows(table, torch.tensor([[4, 1], [4, 3], [0, 5]], device=device))
+    assert [tensor.float().tolist() for tensor in tensors] == [tensor.tolist() for tensor in expected]
 
 
 def penalised_logits(name, seed, vocab_size=11, longest=40):

@@ -23,7 +23,7 @@ from leadout.kernels.interface import (
     SamplingMetadata,
     StateSlot,
 )
-from leadout.kernels.step import InputFormat, PassInputs, SequenceState
+from leadout.kernels.step import InputFormat, PassInputs, RowTable, SequenceState
 
 # The most shared memory that one program may have, by architecture.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
@@ -195,6 +195,7 @@ def _launch_step_kernels(gpu: Gpu) -> None:
     kernels.append_drafts(state, matrix, inputs, integers, floats)
     kernels.accept(state, matrix, inputs, integers)
     kernels.match_context(state, matrix, 2, 8)
+    kernels.copy_rows(RowTable([], matrix), matrix)
 
 
 LAUNCHES = {

@@ -1,7 +1,7 @@
 """Runs one pass of a model on its device, on every rank: from flat inputs to sampled tokens."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -14,7 +14,7 @@ from leadout.engine.worker.logits_processor import LogitsProcessor
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
 from leadout.engine.worker.stream import Stream
 from leadout.kernels.interface import Kernels, SamplingMetadata
-from leadout.kernels.step import PassInputs
+from leadout.kernels.step import PassInputs, RowTable
 from leadout.models.interface import Inputs, LayerCache, Model
 
 _RECENT_SHAPES = 8  # whose input buffers are kept, since decoding repeats a few
@@ -61,7 +61,7 @@ class PassAnnouncement(NamedTuple):
 class CacheCopies(NamedTuple):
     """Pages, or recurrent state slots, to copy within a model's cache."""
 
-    by_kind: dict[int, np.ndarray]  # for each kind of layer, [2, copies]: the sources, and their destinations
+    by_kind: dict[int, np.ndarray]  # for each kind of layer, [copies, 2]: a source, and its destination
 
 
 class Executor:
@@ -123,13 +123,17 @@ class Executor:
         group = self.loaded.group
         if group.rank == 0:
             group.broadcast(copies)
-        indices = {kind: self.loaded.stream.upload(array) for kind, array in copies.by_kind.items()}
+        for kind, array in copies.by_kind.items():
+            if len(array):
+                self.loaded.kernels.step.copy_rows(self._row_tables[kind], self.loaded.stream.upload(array))
+
+    @cached_property
+    def _row_tables(self) -> dict[int, RowTable]:
+        """The cache's tensors, for each kind of layer."""
+        tensors: dict[int, list[Tensor]] = {kind: [] for kind in self.kinds}
         for kind, layer in zip(self._layer_kinds, self.loaded.storage, strict=True):
-            sources, destinations = indices[kind]
-            for tensor in layer.tensors:
-                # torch cannot index every 8-bit float type.
-                indexable = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-                indexable.index_copy_(0, destinations, indexable.index_select(0, sources))
+            tensors[kind] += layer.tensors
+        return {kind: RowTable.of(tensors[kind], self.loaded.stream.upload) for kind in self.kinds}
 
     def follow(self) -> NoReturn:
         """On a rank other than 0: run every pass that rank 0 does. Raises EOFError once that has gone."""

@@ -43,3 +43,14 @@ def cast(_: Any, pointer: Any, dtype: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(result_type))
 
     return result_type(pointer, dtype), generate
+
+
+@intrinsic
+def from_address(_: Any, address: Any, dtype: Any) -> Any:
+    """Return an integer as a pointer to numbers of a type."""
+    result_type = types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.inttoptr(args[0], context.get_value_type(result_type))
+
+    return result_type(address, dtype), generate

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu.compiler import helper, kernel
+from leadout.kernels.cpu.memory import from_address
 from leadout.kernels.cpu.penalties import apply_penalties
 from leadout.kernels.step import (
     END_OFFSET,
@@ -23,6 +24,7 @@ from leadout.kernels.step import (
     InputFormat,
     PassInputs,
     PenaltyState,
+    RowTable,
     SequenceState,
 )
 
@@ -89,6 +91,9 @@ class CpuStepKernels:
             min_length,
             max_length,
         )
+
+    def copy_rows(self, table: RowTable, copies: Tensor) -> None:
+        _copy_rows(table.layout.numpy(), copies.numpy())
 
     def apply_penalties(
         self, state: SequenceState, penalties: PenaltyState, rows: Tensor, positions: Tensor, logits: Tensor
@@ -313,3 +318,12 @@ def _match_length(tokens: Array, start: int, longest: int) -> int:
     while length < min(start, longest) and tokens[start - 1 - length] == tokens[len(tokens) - 1 - length]:
         length += 1
     return length
+
+
+@kernel
+def _copy_rows(layout: Array, copies: Array) -> None:
+    for address, num_words in layout:
+        words = from_address(address, np.int32)
+        for source, destination in copies:
+            for word in range(num_words):
+                words[destination * num_words + word] = words[source * num_words + word]

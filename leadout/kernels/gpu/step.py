@@ -1,6 +1,7 @@
 """The step kernels that follow a pass, in Triton. `step_inputs.py` has those that precede one.
 
-Each has one program for each run. No size is a constant or is specialised, so each compiles only once.
+Each has one program for each run, or for each row that it copies. No size is a constant or is specialised,
+so each compiles only once.
 """
 
 import triton
@@ -13,9 +14,10 @@ from leadout.kernels.gpu import penalties as penalty_kernels
 from leadout.kernels.gpu import step_inputs
 from leadout.kernels.gpu.device import Gpu
 from leadout.kernels.gpu.step_inputs import BLOCK, NUM_SAMPLES, ROW, first_sample_of, run_column
-from leadout.kernels.step import InputFormat, PassInputs, PenaltyState, SequenceState
+from leadout.kernels.step import InputFormat, PassInputs, PenaltyState, RowTable, SequenceState
 
 _SEARCH_BLOCK = tl.constexpr(2048)
+_COPY_BLOCK = tl.constexpr(1024)
 _NO_POSITION = tl.constexpr(2**31 - 1)
 
 
@@ -82,6 +84,9 @@ class GpuStepKernels:
             max(max_length, step.LONGEST_MATCH),
             num_warps=8,
         )
+
+    def copy_rows(self, table: RowTable, copies: Tensor) -> None:
+        self._gpu.launch(_copy_rows, len(copies), len(table.layout))(table.layout, copies)
 
     def apply_penalties(
         self, state: SequenceState, penalties: PenaltyState, rows: Tensor, positions: Tensor, logits: Tensor
@@ -201,3 +206,16 @@ def _match_context(
             length = tl.minimum(length, tl.min(tl.where(ours != theirs, same, longest)))
         tl.store(match_starts + row, start)
         tl.store(match_lengths + row, length)
+
+
+@triton.jit
+def _copy_rows(layout: tensor, copies: tensor) -> None:
+    source = tl.load(copies + 2 * tl.program_id(0))
+    destination = tl.load(copies + 2 * tl.program_id(0) + 1)
+    words = tl.load(layout + 2 * tl.program_id(1)).to(tl.pointer_type(tl.int32))
+    num_words = tl.load(layout + 2 * tl.program_id(1) + 1)
+    for start in range(0, num_words, _COPY_BLOCK):
+        offsets = start + tl.arange(0, _COPY_BLOCK)
+        in_row = offsets < num_words
+        block = tl.load(words + source * num_words + offsets, in_row)
+        tl.store(words + destination * num_words + offsets, block, in_row)

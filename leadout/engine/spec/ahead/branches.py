@@ -86,7 +86,7 @@ class BranchPool:
         copies = {kind: self._fork_pages(kind, branches, trunk_rows, caches) for kind in self._own_pages}
         if self._is_recurrent:
             trunk_slots = np.array([cache.recurrent.slot for cache in caches])
-            copies[RECURRENT] = np.stack([trunk_slots, self._own_slots[ids]])
+            copies[RECURRENT] = np.column_stack([trunk_slots, self._own_slots[ids]])
         stream.submit(partial(self._runner.executor.copy_cache, CacheCopies(copies)))
         return branches
 
@@ -161,7 +161,7 @@ class BranchPool:
                 partial_branches.tolist(), first_pages[partial_branches].tolist(), strict=True
             )
         ]
-        return np.array([sources, own_pages[partial_branches, 0]], np.int64)
+        return np.column_stack([np.array(sources, np.int64), own_pages[partial_branches, 0]])
 
     def _write_page_tables(self, kind: int, entry_array: np.ndarray, num_shared: int) -> None:
         """Copy the first `num_shared` entries of each trunk's page table, and add the branch's own pages."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from leadout.engine.config import EngineSettings
 from leadout.engine.spec.ahead.branches import BranchPool
-from leadout.engine.spec.ahead.messages import DraftRound
+from leadout.engine.spec.ahead.messages import AheadRequest, Block, DraftRound
 from leadout.engine.spec.ahead.outcomes import Outcomes, likeliest_outcomes, row_budget
 from leadout.engine.spec.ahead.passes import LaunchedPass, PassLauncher, PassPlan
 from leadout.engine.spec.ahead.rounds import ActiveRound, Answer, Member
@@ -19,6 +19,7 @@ from leadout.engine.worker.weight_update import WeightUpdate
 
 _MAX_BRANCHES = 256
 _PREFILL_CHUNK = 256  # tokens in one pass. It is small, since any target's next round may wait for it.
+_MAX_TAIL = 2  # tokens
 _ACTIVE_S = 0.5  # a target that has sent a round this recently counts when the rows are shared out
 
 
@@ -54,6 +55,8 @@ class AheadDrafter:
         self._lagging: dict[Hashable, dict[Trunk, None]] = {}  # by target, whose turn comes in this order
         self._prefill_is_overdue = False  # the last pass left it out
         self._last_round_at: dict[Hashable, float] = {}  # by target
+        self._last_steps: dict[Hashable, ActiveRound] = {}  # each target's latest round for a step
+        self._pause_s = 0.0  # from a round's deadline to the arrival of the next, as it last was
         self._in_flight: deque[LaunchedPass] = deque()
         self._free_at = 0.0  # when the device should finish the passes in flight
         self._answers: list[Answer] = []
@@ -78,12 +81,11 @@ class AheadDrafter:
 
     def add(self, target: Hashable, message: DraftRound) -> None:
         """Queue a target's round. Its requests hold only the tokens that are new since their last."""
-        members = []
-        for index, request in enumerate(message.requests):
-            trunk = self._trunks.update(target, request)
-            block = self._trunks.fit_block(trunk, request.block)
-            confidences = request.confidences[: len(block)]
-            members.append(Member(index, trunk, len(trunk.tokens), trunk.newest[0], block, confidences))
+        last_step = self._last_steps.get(target) if message.is_verifying and message.block_size else None
+        members = [
+            self._new_member(target, index, request, last_step)
+            for index, request in enumerate(message.requests)
+        ]
         if not message.block_size:
             for member in members:
                 self._queue_prefill(member.trunk)
@@ -97,7 +99,12 @@ class AheadDrafter:
         self._last_round_at[target] = now
         block_size = min(message.block_size, self._largest_block)
         members = members[: self._trunks.rows.size]
-        self._rounds.append(ActiveRound(target, message, members, now + message.seconds, block_size))
+        active = ActiveRound(target, message, members, now + message.seconds, block_size)
+        self._rounds.append(active)
+        if last_step:
+            self._pause_s = now - last_step.deadline
+        if message.is_verifying:
+            self._last_steps[target] = active
 
     def release(self, target: Hashable, request_id: str) -> None:
         """Forget one request of a target."""
@@ -112,6 +119,7 @@ class AheadDrafter:
             if trunk.target == target:
                 self._trunks.release(target, trunk.request.id)
         self._last_round_at.pop(target, None)
+        self._last_steps.pop(target, None)
         self._answers = [answer for answer in self._answers if answer.target != target]
 
     def update_weights(self, update: WeightUpdate) -> Iterator[None]:
@@ -125,14 +133,29 @@ class AheadDrafter:
         if not plan.is_empty:
             self._launch(plan)
         # A second pass in flight hides the host's time. But a round from another target would wait for both.
-        is_alone = len(self._last_round_at) == 1
         has_branches = bool(plan.drafting or plan.starting)
-        may_stay = 1 if has_branches and is_alone and not self._stream.is_synchronous else 0
+        may_stay = 1 if has_branches and self._has_one_target and not self._stream.is_synchronous else 0
         if len(self._in_flight) > may_stay:
             self._collect()
         answers = self._answers
         self._answers = []
         return answers
+
+    @property
+    def _has_one_target(self) -> bool:
+        return len(self._last_round_at) == 1
+
+    def _new_member(
+        self, target: Hashable, index: int, request: AheadRequest, last_step: ActiveRound | None
+    ) -> Member:
+        """Bring a request's trunk up to date, and find the tail of its block in the round before."""
+        trunk = self._trunks.update(target, request)
+        block = self._trunks.fit_block(trunk, request.block)
+        tail = last_step.tail_after(trunk, request.block) if last_step else Block([], [])
+        tail_size = len(self._trunks.fit_block(trunk, request.block + tail.tokens)) - len(block)
+        tail = Block(tail.tokens[:tail_size], tail.confidences[:tail_size])
+        confidences = request.confidences[: len(block)]
+        return Member(index, trunk, len(trunk.tokens), trunk.newest[0], block, confidences, tail)
 
     def _schedule(self) -> PassPlan:
         """Plan a pass: every forked round, the rounds that can start, and some prefill."""
@@ -173,7 +196,7 @@ class AheadDrafter:
         num_prefilled = 0
         is_prefilling = False
         for member in active.members:
-            if not member.is_current or not self._trunks.reserve(member.trunk, member.block):
+            if not member.is_current or not self._trunks.reserve(member.trunk, member.draft_tokens):
                 continue
             # One step's tokens are not counted, so that no running sequence is ever left out.
             lag = max(self._trunks.lag(member.trunk) - 1 - self._largest_block, 0)
@@ -240,8 +263,18 @@ class AheadDrafter:
             if not active.message.is_verifying:
                 active.num_launched = 1
         for active in plan.drafting + plan.starting:
-            if not active.wants_token(self._free_at + launched.expected_s):
+            next_ready_at = self._free_at + launched.expected_s
+            if active.num_in_time is None and not active.wants_token(next_ready_at):
+                active.num_in_time = active.num_launched
+            if active.num_in_time is not None and not self._has_time_for_tail(active, next_ready_at):
                 self._free_branches(active)
+
+    def _has_time_for_tail(self, active: ActiveRound, ready_at: float) -> bool:
+        """Whether one more pass, which would end at `ready_at`, is likely to keep no round waiting."""
+        assert active.num_in_time is not None
+        has_room = active.num_launched < min(active.num_in_time + _MAX_TAIL, active.block_size)
+        is_idle = self._has_one_target and len(self._rounds) == 1 and not self._lagging
+        return has_room and is_idle and ready_at <= active.deadline + self._pause_s
 
     def _collect(self) -> None:
         """Wait for the oldest pass, and add its tokens to their rounds' blocks."""
@@ -257,17 +290,24 @@ class AheadDrafter:
 
     def _answer(self, active: ActiveRound) -> None:
         """Send a round's blocks as they stand, and close it if no more tokens are coming."""
-        if active.branches is None and active.blocks.block_size == active.num_launched:
+        if active.branches is None and active.num_collected == active.num_launched:
             self._close(active)
-        elif active.blocks.block_size:
+        elif active.num_collected == active.num_in_time:
+            self._send_final_answer(active)
+        elif active.blocks.sizes.any() and not active.is_answered:
             self._answers.append(active.answer())
 
     def _close(self, active: ActiveRound) -> None:
-        """End a round, with a final answer."""
+        """End a round, with a final answer if it has had none."""
         self._free_branches(active)
         self._rounds.remove(active)
         active.is_closed = True
-        self._answers.append(active.answer())
+        self._send_final_answer(active)
+
+    def _send_final_answer(self, active: ActiveRound) -> None:
+        if not active.is_answered:
+            active.is_answered = True
+            self._answers.append(active.answer())
 
     def _free_branches(self, active: ActiveRound) -> None:
         if active.branches:

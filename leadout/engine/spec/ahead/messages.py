@@ -34,6 +34,13 @@ class DraftRound(NamedTuple):
     is_verifying: bool = True
 
 
+class Block(NamedTuple):
+    """Some draft tokens in a row, and the drafter's confidence in each."""
+
+    tokens: list[int]
+    confidences: list[float]
+
+
 class Blocks(NamedTuple):
     """From a drafter: a round's blocks as far as they have come. Another follows each of its passes."""
 
@@ -41,27 +48,33 @@ class Blocks(NamedTuple):
     request_indices: np.ndarray  # [branches] in the round's `requests`
     lengths: np.ndarray  # [branches] of the sequence, after the outcome
     last_tokens: np.ndarray  # [branches] of the sequence, likewise
-    tokens: np.ndarray  # [branches, block size]
-    confidences: np.ndarray  # [branches, block size]
+    sizes: np.ndarray  # [branches] of the blocks
+    tokens: np.ndarray  # [branches, the largest size]
+    confidences: np.ndarray  # [branches, the largest size]
     is_final: bool
 
     @classmethod
     def none(cls, round_id: int) -> "Blocks":
         """The final answer to a round for which nothing was drafted."""
         empty = np.zeros(0, np.int64)
-        return cls(round_id, empty, empty, empty, empty.reshape(0, 0), np.zeros((0, 0)), is_final=True)
+        return cls(round_id, empty, empty, empty, empty, empty.reshape(0, 0), np.zeros((0, 0)), is_final=True)
 
     @property
     def block_size(self) -> int:
+        """The largest of `sizes`."""
         return self.tokens.shape[1]
 
-    def find(self, request_index: int, tokens: list[int]) -> int | None:
-        """Return the branch whose outcome left a request with these `tokens`, if there is one."""
+    def find(self, request_index: int, length: int, last_token: int) -> Block | None:
+        """Return the block for the outcome that left a request so long and so ending, if there is one."""
         is_true = self.request_indices == request_index
-        is_true &= self.lengths == len(tokens)
-        is_true &= self.last_tokens == tokens[-1]
+        is_true &= self.lengths == length
+        is_true &= self.last_tokens == last_token
         (branches,) = is_true.nonzero()
-        return int(branches[0]) if len(branches) else None
+        if not len(branches):
+            return None
+        branch = branches[0]
+        size = self.sizes[branch]
+        return Block(self.tokens[branch, :size].tolist(), self.confidences[branch, :size].tolist())
 
 
 class AheadClient(ABC):

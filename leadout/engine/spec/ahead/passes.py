@@ -79,7 +79,7 @@ class PassLauncher:
             if active.branches
         ]
         num_branches = sum(part.shape.sequences for part in parts)
-        blocks = {member.trunk: member.block for active in plan.starting for member in active.members}
+        blocks = {member.trunk: member.draft_tokens for active in plan.starting for member in active.members}
         runs = [self._trunks.block_run(trunk, block) for trunk, block in blocks.items()]
         runs += [self._trunks.prefill_run(trunk, num_tokens) for trunk, num_tokens in plan.prefills.items()]
         if runs:
@@ -110,13 +110,14 @@ class PassLauncher:
                 first_samples.append(num_samples)
                 # Where the target supplies the draft token, the step goes on, so that is no outcome.
                 excluded += enumerate(member.block, num_samples)
-                num_samples += 1 + len(member.block)
+                num_samples += 1 + len(member.draft_tokens)
 
             sequences, num_accepted, ranks = active.outcomes
+            depths = num_accepted + active.head_starts()
             lengths = np.array([member.num_tokens + 1 for member in active.members])
             active.branch_trunks = [active.members[index].trunk for index in sequences.tolist()]
-            active.branches = self._branches.fork(active.branch_trunks, lengths[sequences] + num_accepted)
-            samples = np.array(first_samples)[sequences] + num_accepted
+            active.branches = self._branches.fork(active.branch_trunks, lengths[sequences] + depths)
+            samples = np.array(first_samples)[sequences] + depths
             sources.append(np.stack([self._branches.rows(active.branches), samples, ranks]))
 
         # A token that was copied from the context may be beyond the drafter's vocabulary.
@@ -166,7 +167,7 @@ class PassLauncher:
                     samples.append(_sample_options(trunk, row))
         for active in plan.starting:
             for member in active.members:
-                count = 1 + len(member.block)
+                count = 1 + len(member.draft_tokens)
                 samples += [_sample_options(member.trunk, member.trunk.row)] * count
         return LogitsKeeper(self._batch.stream, self._runner.apply_penalties, samples, num_branches)
 

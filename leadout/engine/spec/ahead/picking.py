@@ -20,21 +20,22 @@ def pick_on_device(batch: InputBatch, blocks: Blocks, rows: dict[int, int]) -> N
     row_by_index = np.full(max(*rows, blocks.request_indices.max()) + 1, -1, np.int64)
     row_by_index[list(rows)] = list(rows.values())
     keys = (row_by_index[blocks.request_indices] * _FIELD + blocks.lengths) * _FIELD + blocks.last_tokens
-    table = np.column_stack([keys, blocks.tokens])
+    table = np.column_stack([keys, blocks.sizes, blocks.tokens])
     batch.stream.submit(partial(_pick, batch, table, np.array(list(rows.values()), np.int64)))
 
 
 def _pick(batch: InputBatch, table_array: np.ndarray, row_array: np.ndarray) -> None:
-    """`table_array` is [branches, 1 + block size]: an outcome's key, and then its block."""
+    """`table_array` is [branches, 2 + block size]: an outcome's key, and then its block's size and tokens."""
     state = batch.state
     table = batch.stream.upload(table_array)
     rows = batch.stream.upload(row_array)
-    block_size = table.shape[1] - 1
+    block_size = table.shape[1] - 2
 
     lengths = state.num_tokens[rows]
     true_keys = (rows * _FIELD + lengths) * _FIELD + state.token_ids[rows, lengths - 1]
     is_found, branches = (true_keys[:, None] == table[:, 0]).max(dim=1)
     # A sequence whose outcome is missing gets some other block, and a count that leaves it unread.
     places = lengths[:, None] + torch.arange(block_size, device=rows.device)
-    state.token_ids[rows[:, None], places] = table[branches, 1:].int()
-    state.num_draft_tokens[rows] = is_found * block_size
+    picked = table[branches]
+    state.token_ids[rows[:, None], places] = picked[:, 2:].int()
+    state.num_draft_tokens[rows] = is_found * picked[:, 1]

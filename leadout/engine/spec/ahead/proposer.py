@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from leadout.engine.sequence import Sequence
-from leadout.engine.spec.ahead.messages import AheadClient, AheadRequest, Blocks, DraftRound
+from leadout.engine.spec.ahead.messages import AheadClient, AheadRequest, Block, Blocks, DraftRound
 from leadout.engine.spec.ahead.picking import pick_on_device
 from leadout.engine.spec.ahead.timing import StepTimer
 from leadout.engine.spec.ngram import copied_tokens
@@ -175,20 +175,18 @@ class AheadProposer(Proposer):
 
     def _pick_on_host(self, request: ProposalRequest, size: int) -> None:
         """Fill in a request with up to `size` tokens of the block for its sequence's latest outcome."""
-        found = self._find_block(request.sequence)
-        if found:
-            blocks, branch = found
-            request.tokens = blocks.tokens[branch, :size].tolist()
-            request.confidences = blocks.confidences[branch, :size].tolist()
+        block = self._find_block(request.sequence)
+        if block:
+            request.tokens = block.tokens[:size]
+            request.confidences = block.confidences[:size]
         request.num_drafted = len(request.tokens)
 
-    def _find_block(self, sequence: Sequence) -> tuple[Blocks, int] | None:
-        """The answer and the branch that follow the tokens that the host has seen of a sequence, if any."""
+    def _find_block(self, sequence: Sequence) -> Block | None:
+        """The block that follows the tokens that the host has seen of a sequence, if one has come."""
         ticket = self._tickets.get(sequence)
         if ticket is None or ticket.round.blocks is None:
             return None
-        branch = ticket.round.blocks.find(ticket.request_index, sequence.tokens)
-        return None if branch is None else (ticket.round.blocks, branch)
+        return ticket.round.blocks.find(ticket.request_index, len(sequence.tokens), sequence.tokens[-1])
 
     def _must_sit_out(self, scheduled: ScheduledSequence) -> bool:
         """Whether a sequence's block is still to come. If none is on its way, this asks for one."""
@@ -202,7 +200,7 @@ class AheadProposer(Proposer):
         ticket = self._tickets.get(sequence)
         if ticket:
             sent = ticket.round
-            if found and sent.block_size >= request.block_size:
+            if found and len(found.tokens) >= request.block_size:
                 return False
             was_asked_for = not sent.is_verifying and ticket.length == len(sequence.tokens)
             if was_asked_for and sent.is_final:  # the drafter has no room for more
