@@ -251,9 +251,9 @@ def plot(runs: Sequence[Sequence[Record]], path: Path) -> None:
             for panel in upper, lower:
                 panel.axvline(start, color="gray", linewidth=0.5)
         lower.set_xlabel("minutes")
-    for panel, label in zip(axes[:, 0], ("tokens a step", "speed over bypass"), strict=True):
-        panel.set_ylabel(label)
-        panel.legend(loc="upper left", fontsize="small")
+    for panels, label in zip(axes, ("tokens a step", "speed over bypass"), strict=True):
+        panels[0].set_ylabel(label)
+        panels[-1].legend(loc="upper right", fontsize="small")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 

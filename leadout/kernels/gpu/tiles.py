@@ -90,12 +90,9 @@ def default_tile(gpu: Gpu, shape: MatmulShape, num_tokens: int) -> Tile:
     has_room = gpu.shared_bytes > _LARGE_TILE_SHARED_BYTES
     block_m = min(_block_m_to_hold(num_tokens), 128 if has_room else 64)
     num_wide_tiles = triton.cdiv(num_tokens, 128) * triton.cdiv(shape.outputs, 128)
-    if has_room and num_tokens > 128 and num_wide_tiles >= 2 * gpu.multiprocessors:
-        block_n = 128
-        num_warps = 8
-    else:
-        block_n = 64
-        num_warps = 4
+    is_large = has_room and num_tokens > 128
+    block_n = 128 if is_large and num_wide_tiles >= 2 * gpu.multiprocessors else 64
+    num_warps = 8 if is_large else 4  # on 4, a program that adds up its own splits runs out of registers
     num_stages = gpu.shared_bytes // 2 // shape.stage_bytes(block_m, block_n)
     return Tile(block_m, block_n, num_warps, min(max(num_stages, min(_STAGES)), max(_STAGES)))
 

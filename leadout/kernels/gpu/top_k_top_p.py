@@ -56,7 +56,6 @@ def find_thresholds(gpu: Gpu, logits: Tensor, metadata: SamplingMetadata) -> Ten
         CANDIDATE_GROUPS=num_candidates,
         SEARCH_BLOCK=_SEARCH_BLOCK,
         num_warps=16,
-        maxnreg=128,  # all that there are for 16 warps. Left to choose, the assembler takes fewer and spills
     )
     return thresholds
 
