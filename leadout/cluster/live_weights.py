@@ -30,7 +30,8 @@ def with_live_weights(
     if not old_drafter.get("model") or not new_drafter.get("model") or config.settings.learn:
         return None
     is_renamed = any(old_drafter.get(key) != new_drafter.get(key) for key in _DRAFTER_KEYS)
-    goes_back = applied_weights_of(running.application) is not None  # to the weights that `old_args` name
+    applied = applied_weights_of(running.application)
+    goes_back = applied is not None and applied["id"] != applied["replaces"]  # to those that `old_args` name
     if not (is_renamed or goes_back or changed_files) or (changed_files and changed_files.changes_the_text):
         return None
 

@@ -66,7 +66,11 @@ def place(config: Config, num_gpus: float, num_nodes: int = 1, *, may_inline: bo
     placed = Config.parse(placed.tree)
     for name, num_ranks in _tensor_parallel_sizes(placed).items():
         _check_resources(placed, name, num_ranks)
-    _check_drafter_placement(placed)
+    speculative = placed.settings.speculative_config
+    if speculative:
+        _check_gpu_fractions(placed, "Drafter", speculative.placement)
+    if placed.settings.learn:
+        _check_gpu_fractions(placed, "Trainer", placed.settings.learn.placement)
     return placed
 
 
@@ -116,10 +120,10 @@ def _choose_trainer_placement(config: Config, num_gpus: float, num_drafter_gpus:
     learn = config.settings.learn
     assert learn
     trainer_gpus = _actor_options(config.deployments["Trainer"]).get("num_gpus")
-    if trainer_gpus is not None:
-        return "dedicated" if trainer_gpus == 1 else "shared"
     if learn.placement != "auto":
         return learn.placement
+    if trainer_gpus is not None:
+        return "dedicated" if trainer_gpus == 1 else "shared"
     if _actor_options(config.deployments["Target"]).get("num_gpus") == 1:
         return "dedicated"
     return "dedicated" if _gpus_beside_targets(config, num_gpus) > num_drafter_gpus else "shared"
@@ -259,22 +263,21 @@ def _check_resources(placed: Config, name: str, num_ranks: int) -> None:
         )
 
 
-def _check_drafter_placement(placed: Config) -> None:
-    """Refuse GPU fractions that contradict `placement`."""
+def _check_gpu_fractions(placed: Config, name: str, placement: str) -> None:
+    """Refuse GPU fractions that contradict the `placement` of the Drafter or the Trainer."""
     resources = replica_resources(placed)
-    speculative = placed.settings.speculative_config
-    if not speculative or "Drafter" not in resources or placed.device != "gpu":
+    if name not in resources or placed.device != "gpu":
         return
     target_fraction = resources["Target"].gpu_fraction
-    drafter_fraction = resources["Drafter"].gpu_fraction
-    if speculative.placement == "shared" and target_fraction + drafter_fraction > 1:
+    fraction = resources[name].gpu_fraction
+    if placement == "shared" and target_fraction + fraction > 1:
         raise StartupError(
             f"placement: shared needs room for both on one GPU, but num_gpus is {target_fraction:g} for the "
-            f"Target and {drafter_fraction:g} for the Drafter. Leave num_gpus out."
+            f"Target and {fraction:g} for the {name}. Leave num_gpus out."
         )
-    if speculative.placement == "dedicated" and drafter_fraction != 1:
+    if placement == "dedicated" and fraction != 1:
         raise StartupError(
-            f"placement: dedicated takes whole GPUs, but the Drafter's num_gpus is {drafter_fraction:g}."
+            f"placement: dedicated takes whole GPUs, but the {name}'s num_gpus is {fraction:g}."
         )
 
 

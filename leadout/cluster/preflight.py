@@ -114,8 +114,8 @@ def describe_live_weights(config: Config, running_args: Tree, fetch: bool) -> Tr
     assert old.drafter is not None and new.drafter is not None
     if _design_of(new.drafter) != _design_of(old.drafter) or new.drafter.source.base:
         return None
-    if fetch:
-        new.drafter.fetch_weights()
+    if fetch and new.drafter.has_untied_head():
+        return None
     weights = DrafterWeights.deployed(new)
     source = new.drafter.source
     applied = AppliedWeights(

@@ -230,7 +230,7 @@ class Checkpoint:
         return model
 
     def has_untied_head(self) -> bool:
-        """Whether the files hold a head that differs from the embedding to which the config ties it."""
+        """Fetch the weights, and say whether their head differs from the embedding that it is tied to."""
         return self._as_stored(self.fetch_weights()) is not self
 
     def _as_stored(self, files: TensorFiles | DummyTensors) -> "Checkpoint":

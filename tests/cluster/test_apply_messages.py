@@ -86,6 +86,9 @@ def test_other_weights_for_the_drafter_are_applied_live_and_so_is_the_way_back(s
         (submitted,) = system.application.submit.call_args.args[0].models
         assert submitted.application["args"] == deployed["args"]
         deployed.update(submitted.application)
+    system.application.check_live_weights_on_head.side_effect = StartupError("Its folder has gone.")
+    run_apply(keys=["hush"])
+    assert system.keys
 
 
 def test_a_scale_up_during_which_the_only_target_dies_is_not_just_applied(system, capsys):

@@ -91,6 +91,20 @@ def test_the_trainer_gets_a_gpu_only_if_one_is_left(options, gpus, fractions):
         ({"args": learning(), "Trainer": {"num_replicas": 2}}, "only one Trainer"),
         ({"args": learning(), "Trainer": actor_options(num_gpus=2)}, "at most one GPU"),
         ({"args": learning(), "Target": actor_options(num_gpus=1)}, "let the Trainer share a GPU"),
+        (
+            {
+                "args": learning(learn={"path": "/a", "placement": "shared"}),
+                "Target": actor_options(num_gpus=1),
+            },
+            "0.1 for the Trainer",
+        ),
+        (
+            {
+                "args": learning(learn={"path": "/a", "placement": "dedicated"}),
+                "Trainer": actor_options(num_gpus=0.5),
+            },
+            "the Trainer's num_gpus is 0.5",
+        ),
         ({"args": learning(method="eagle3")}, "needs method dflash, or a model"),
         ({"args": learning(learn={"path": "drafters"})}, "must be absolute"),
         ({"args": learning(learn={"path": "/a", "retention_hours": 0})}, "must be above 0"),

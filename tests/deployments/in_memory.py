@@ -47,7 +47,7 @@ class EngineTask(EngineThread):
             self._task.result()
         self._run_commands()
         while self._has_work():
-            self._step(self._deliver)
+            self._step(self._engine.step)
 
     def _run_commands(self):
         self._has_commands.clear()
@@ -65,7 +65,7 @@ class EngineTask(EngineThread):
                 with self._watchdog.watching(lambda: STEP_S):
                     await asyncio.Event().wait()
             self._before_step()
-            self._step(self._deliver)
+            self._step(self._engine.step)
 
 
 class RecordingHandler(RequestHandler):

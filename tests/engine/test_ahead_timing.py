@@ -2,13 +2,15 @@
 
 from itertools import count, pairwise
 
+import numpy as np
 import pytest
 
 from benchmarks.recorded_pair import VERIFY_S, Clock, Recording, ahead_drafter, target_engine
 from leadout.engine.kv_cache.sequence_cache import SequenceCache
 from leadout.engine.request import Request, Sampling
-from leadout.engine.spec.ahead.messages import AheadRequest, DraftRound
+from leadout.engine.spec.ahead.messages import AheadRequest, Blocks, DraftRound
 from leadout.engine.spec.ahead.outcomes import likeliest_outcomes, row_budget
+from leadout.engine.spec.ahead.tickets import SentRound, Ticket
 from leadout.engine.spec.remote import COOL_DOWN_S
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.policy.admission import Decision
@@ -234,3 +236,20 @@ def test_branches_go_where_the_step_is_likely_to_end():
 def test_long_contexts_get_fewer_branches():
     costs = CostCurve([1, 512], [1e-3, 1e-3], per_kv_token=1e-9)
     assert [row_budget(costs, context, 256) for context in (100, 10_000, 1_000_000)] == [256, 31, 1]
+
+
+def test_the_host_repeats_the_devices_pick_though_a_fuller_answer_has_come_since():
+    def answer(*sizes):
+        tokens = np.array([[1, 2, 3], [4, 5, 6]])
+        return Blocks(
+            0, np.array([0, 0]), np.array([2, 2]), np.array([8, 9]), np.array(sizes), tokens, tokens, False
+        )
+
+    sent = SentRound(is_verifying=True, pick_at=0, times_out_at=0)
+    sent.note_answer(answer(3, 1))
+    sent.picked_from = sent.blocks
+    for late in answer(3, 3), answer(3, 2):
+        sent.note_answer(late)
+    ticket = Ticket(sent, request_index=0, length=1)
+    assert ticket.find_block([7, 9], as_picked=True).tokens == [4]
+    assert ticket.find_block([7, 9]).tokens == [4, 5, 6]

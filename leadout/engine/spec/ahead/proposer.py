@@ -2,14 +2,13 @@
 
 import logging
 import math
-from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from leadout.engine.sequence import Sequence
-from leadout.engine.spec.ahead.messages import AheadClient, AheadRequest, Block, Blocks, DraftRound
+from leadout.engine.spec.ahead.messages import AheadClient, AheadRequest, Blocks, DraftRound
 from leadout.engine.spec.ahead.picking import pick_on_device
+from leadout.engine.spec.ahead.tickets import SentRound, Ticket
 from leadout.engine.spec.ahead.timing import StepTimer
 from leadout.engine.spec.ngram import copied_tokens
 from leadout.engine.spec.proposer import Proposer
@@ -23,32 +22,6 @@ logger = logging.getLogger(__name__)
 _IDLE_S = 0.002  # the longest sleep when every sequence is sitting out, so that new requests are soon seen
 _OTHER_CONFIDENCE = 0.75  # in a draft token that the drafter did not make
 _MAX_UNANSWERED = 2  # rounds, after which the host stops expecting an answer in time
-
-
-@dataclass(eq=False)
-class _SentRound:
-    """A round that has been sent, and the best answer to it so far."""
-
-    is_verifying: bool
-    pick_at: float  # when its blocks are needed
-    times_out_at: float
-    blocks: Blocks | None = None
-
-    @property
-    def is_final(self) -> bool:
-        return self.blocks is not None and self.blocks.is_final
-
-    @property
-    def block_size(self) -> int:
-        return self.blocks.block_size if self.blocks else 0
-
-
-class _Ticket(NamedTuple):
-    """A sequence's place in the latest round that it was part of."""
-
-    round: _SentRound
-    request_index: int
-    length: int  # of the sequence, when the round was sent
 
 
 class AheadProposer(Proposer):
@@ -71,8 +44,8 @@ class AheadProposer(Proposer):
         self._timer = StepTimer()
 
         self._round_ids = count()
-        self._rounds: WeakValueDictionary[int, _SentRound] = WeakValueDictionary()  # kept by their tickets
-        self._tickets: dict[Sequence, _Ticket] = {}
+        self._rounds: WeakValueDictionary[int, SentRound] = WeakValueDictionary()  # kept by their tickets
+        self._tickets: dict[Sequence, Ticket] = {}
         self._announced: set[Sequence] = set()  # the drafter has been sent their prompts
         self._num_unanswered = 0  # rounds since the drafter was last heard from
         self._cool_down_ends_at: float | None = None  # set from a timeout until the drafter is back
@@ -103,7 +76,7 @@ class AheadProposer(Proposer):
         if unseen:
             self._pick_on_device(unseen)
         for request in seen:
-            self._pick_on_host(request, request.block_size)
+            self._pick_on_host(request)
         self._batch.upload_drafts(
             {request.sequence: request.tokens for request in seen if request.tokens and not request.is_probe}
         )
@@ -134,7 +107,7 @@ class AheadProposer(Proposer):
         self._receive(0.0)
         for request in plan.proposals:
             if not request.tokens:
-                self._pick_on_host(request, request.block_size if request.is_probe else request.num_drafted)
+                self._pick_on_host(request, as_picked=not request.is_probe)
         ended = {output.scheduled.sequence for output in step.sequences if output.finish_reason}
         self._send_step(plan, step.collected_at, ended)
 
@@ -162,31 +135,27 @@ class AheadProposer(Proposer):
         for sent in {ticket.round for ticket in tickets.values()}:
             self._receive_until_due(sent)
             self._picked_at = self._clock()
-            if sent.blocks is None or not sent.block_size:
+            if sent.blocks is None or not sent.blocks.block_size:
                 continue
             with_branches = set(sent.blocks.request_indices.tolist())
             rows = {}
             for request, ticket in tickets.items():
                 if ticket.round is sent and ticket.request_index in with_branches:
-                    request.num_drafted = min(request.block_size, sent.block_size)
+                    request.num_drafted = min(request.block_size, sent.blocks.block_size)
                     rows[ticket.request_index] = request.sequence.row
             if rows:
+                sent.picked_from = sent.blocks
                 pick_on_device(self._batch, sent.blocks, rows)
 
-    def _pick_on_host(self, request: ProposalRequest, size: int) -> None:
-        """Fill in a request with up to `size` tokens of the block for its sequence's latest outcome."""
-        block = self._find_block(request.sequence)
+    def _pick_on_host(self, request: ProposalRequest, as_picked: bool = False) -> None:
+        """Fill in a request with the block for its sequence's latest outcome, or with the device's pick."""
+        size = request.num_drafted if as_picked else request.block_size
+        ticket = self._tickets.get(request.sequence)
+        block = ticket.find_block(request.sequence.tokens, as_picked) if ticket else None
         if block:
             request.tokens = block.tokens[:size]
             request.confidences = block.confidences[:size]
         request.num_drafted = len(request.tokens)
-
-    def _find_block(self, sequence: Sequence) -> Block | None:
-        """The block that follows the tokens that the host has seen of a sequence, if one has come."""
-        ticket = self._tickets.get(sequence)
-        if ticket is None or ticket.round.blocks is None:
-            return None
-        return ticket.round.blocks.find(ticket.request_index, len(sequence.tokens), sequence.tokens[-1])
 
     def _must_sit_out(self, scheduled: ScheduledSequence) -> bool:
         """Whether a sequence's block is still to come. If none is on its way, this asks for one."""
@@ -196,10 +165,10 @@ class AheadProposer(Proposer):
             return False
         if sequence.num_in_flight:
             return True
-        found = self._find_block(sequence)
         ticket = self._tickets.get(sequence)
         if ticket:
             sent = ticket.round
+            found = ticket.find_block(sequence.tokens)
             if found and len(found.tokens) >= request.block_size:
                 return False
             was_asked_for = not sent.is_verifying and ticket.length == len(sequence.tokens)
@@ -211,7 +180,7 @@ class AheadProposer(Proposer):
         self._send({sequence: _message(sequence, [])}, size, size, math.inf, is_verifying=False)
         return True
 
-    def _check_timeout(self, sent: _SentRound) -> bool:
+    def _check_timeout(self, sent: SentRound) -> bool:
         """Return whether a round has timed out. If so, nothing waits for the drafter until it is back."""
         now = self._clock()
         if now < sent.times_out_at:
@@ -294,13 +263,13 @@ class AheadProposer(Proposer):
         longest = max(len(sequence.tokens) for sequence in requests)
         costs = self.client.costs
         expected_s = costs.seconds(longest, longest**2 // 2) + block_size * costs.seconds(len(requests))
-        sent = _SentRound(is_verifying, pick_at, now + timeout_for(expected_s))
+        sent = SentRound(is_verifying, pick_at, now + timeout_for(expected_s))
         self._rounds[round_id] = sent
         self._num_unanswered += 1
         for index, sequence in enumerate(requests):
-            self._tickets[sequence] = _Ticket(sent, index, len(sequence.tokens))
+            self._tickets[sequence] = Ticket(sent, index, len(sequence.tokens))
 
-    def _receive_until_due(self, sent: _SentRound) -> None:
+    def _receive_until_due(self, sent: SentRound) -> None:
         """Read answers until a round's last has come, or the device is about to need its blocks."""
         self._receive(0.0)
         while not sent.is_final and self._num_unanswered <= _MAX_UNANSWERED and self.client.is_connected:
@@ -310,12 +279,12 @@ class AheadProposer(Proposer):
             self._receive(seconds_left)
 
     def _receive(self, timeout_s: float) -> None:
-        """Keep the fullest answer to each round, whatever their order."""
+        """Give each answer that has come to its round."""
         for blocks in self.client.receive(timeout_s):
             self._num_unanswered = 0
             sent = self._rounds.get(blocks.round_id)
-            if sent and not sent.is_final and blocks.block_size >= sent.block_size:
-                sent.blocks = blocks
+            if sent:
+                sent.note_answer(blocks)
 
 
 def _has_fixed_block_size(scheduled: ScheduledSequence) -> bool:
