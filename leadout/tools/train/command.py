@@ -68,8 +68,8 @@ def train(
         num_workers=workers,
         overwrite=overwrite,
     )
+    ray_workers = None
     try:
-        ray_workers = None
         if workers > 1 or address:
             from leadout.tools.train.workers import RayTrainWorkers
 
@@ -78,3 +78,6 @@ def train(
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command resumes the run.", err=True)
         raise typer.Exit(EXIT_INTERRUPTED) from None
+    finally:
+        if ray_workers:
+            ray_workers.close()
