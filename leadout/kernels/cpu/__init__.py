@@ -15,7 +15,6 @@ from leadout.kernels.composite import CompositeMatrix
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu import (
     attention,
-    dense_layer,
     gated_delta,
     linear,
     matmul,
@@ -27,6 +26,7 @@ from leadout.kernels.cpu import (
 )
 from leadout.kernels.cpu.activation import ACTIVATION_IDS, activate
 from leadout.kernels.cpu.allocator import STORAGE_DTYPES, SlabAllocator
+from leadout.kernels.cpu.fused_layers import CpuFusedLayers
 from leadout.kernels.cpu.integer_layout import pack_parts
 from leadout.kernels.cpu.linear import PackedWeight
 from leadout.kernels.cpu.step import CpuStepKernels
@@ -173,33 +173,11 @@ class CpuKernels:
         return from_numpy(token_ids), from_numpy(confidences)
 
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
-        layer_arguments = [self._layer_arguments(layer) for layer in layers]
+        weights = [self._layer_weights(layer) for layer in layers]
+        return CpuFusedLayers(weights, [layer.attention_params.window for layer in layers])
 
-        def run_layers(
-            layer_indices: range,
-            x: Tensor,
-            residual: Tensor,
-            cos_sin: Tensor,
-            caches: Sequence[tuple[Batch, KVPages]],
-        ) -> Tensor:
-            hidden, residual_array, cos_sin_array = _arrays(x, residual, cos_sin)
-            converted_batch = None
-            for index in layer_indices:
-                batch, pages = caches[index]
-                if batch is not converted_batch:  # layers with the same attention window share a batch
-                    converted_batch = batch
-                    batch_tensors = (batch.positions, batch.slots, batch.starts, batch.page_tables)
-                    batch_arrays = tuple(_arrays(*batch_tensors))
-                kv_cache = (pages.keys.numpy(), pages.values.numpy())
-                hidden = dense_layer.forward(
-                    hidden, residual_array, cos_sin_array, batch_arrays, kv_cache, *layer_arguments[index]
-                )
-            return from_numpy(hidden)
-
-        return run_layers
-
-    def _layer_arguments(self, layer: DenseLayer) -> tuple[Any, ...]:
-        """Convert a layer's weights to the last three arguments of `dense_layer.forward`."""
+    def _layer_weights(self, layer: DenseLayer) -> tuple[Any, ...]:
+        """Convert a layer's weights to the `LayerWeights` that `dense_layer.forward` takes."""
         matrices = tuple(
             _packed_weight(matrix) for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)
         )
