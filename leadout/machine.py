@@ -12,6 +12,7 @@ from pathlib import Path
 API_KEY = "LEADOUT_API_KEY"  # the name of the environment variable, and not the key itself
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OMP_PAUSE_SOFT = 1
 
 
 def usable_cores() -> int:
@@ -56,6 +57,16 @@ def return_freed_memory() -> None:
     """Hand freed heap memory back to the system. After loading, glibc may hold hundreds of megabytes."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_openmp_threads() -> None:
+    """End the OpenMP threads that the calling thread has started. Call it before another takes over a model.
+
+    GNU OpenMP keeps a team for each thread that has run a kernel. Once they have more threads in all than
+    there are cores, even sleeping ones, none spins at a barrier, and so every kernel waits for a wake-up.
+    """
+    with suppress(AttributeError):  # the process has no OpenMP, or one from before version 5
+        ctypes.CDLL(None).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def cache_home() -> Path:

@@ -14,6 +14,7 @@ from leadout.deployments.watchdog import Watchdog
 from leadout.deployments.wire import Greeting, authenticate, open_listener
 from leadout.engine.kv_cache.pages import PagePool
 from leadout.engine.worker.weight_update import WeightUpdate
+from leadout.machine import release_openmp_threads
 from leadout.policy.costs import CostCurve
 
 
@@ -29,6 +30,7 @@ class SocketServer(ABC):
         # It is readable for as long as a command is waiting.
         self._wake_up_reader, self._wake_up_writer = Pipe(duplex=False)
         self._watchdog = Watchdog()
+        release_openmp_threads()  # those that loaded the model
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._accept, self._serve)]
         for thread in self._threads:
             thread.start()

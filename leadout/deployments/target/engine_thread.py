@@ -18,6 +18,7 @@ from leadout.engine.engine import Engine
 from leadout.engine.request import EngineOutput, Request
 from leadout.engine.worker.weight_update import WeightUpdate
 from leadout.kernels.constants import PAGE_SIZE
+from leadout.machine import release_openmp_threads
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class EngineThread:
     def start(self, deliver: Deliver) -> None:
         """Start to step. `deliver` is called on the event loop with each step's outputs, by request id."""
         self._deliver = deliver
+        release_openmp_threads()  # those that loaded the model
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     @property
