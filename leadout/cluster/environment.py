@@ -47,6 +47,16 @@ _LOW_OVERHEAD_DEFAULTS = {
     "RAY_memory_monitor_refresh_ms": "1000",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # or it lists the folder of logs ten times a second
     "LOG_NAME_UPDATE_INTERVAL_S": "2",
+    "RAY_event_stats": "0",  # it times every handler, for the debug logs
+    "RAY_debug_dump_period_milliseconds": "60000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    # An embedded Ray has no nodes to add, no dashboard to report to, and no objects to fetch or to spill.
+    "AUTOSCALER_UPDATE_INTERVAL_S": "60",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
+    "METRICS_RECORD_INTERVAL_S": "3600",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "60",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
 }
 
 PRIVATE_HOME_PREFIX = "leadout-"

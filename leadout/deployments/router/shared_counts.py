@@ -31,7 +31,9 @@ class SharedCounts:
         """Store all that this Router has counted since it started."""
         if self._key is None:
             self._key = self._choose_key()
-        self._entries.post(self._key, {_OWNER: self._router, **_add(self._inherited, counts)})
+        if self._inherited:
+            counts = _add(self._inherited, counts)
+        self._entries.post(self._key, {_OWNER: self._router, **counts})
 
     def read_all(self) -> list[Counts]:
         """Return the counts of all Routers, living or dead."""
