@@ -1,8 +1,9 @@
 """Where the time of one stream's step goes, for the default pair in one process, beside the machine's limits.
 
-python -m benchmarks.step
+python -m benchmarks.step [--quantization int4] [--no-limits]
 """
 
+import argparse
 import time
 import timeit
 from collections import Counter
@@ -14,11 +15,11 @@ from uuid import uuid4
 
 from benchmarks.limits import print_limits
 from leadout import LLM, SamplingParams
-from leadout.engine.config import EngineSettings
+from leadout.engine.config import EngineSettings, Quantization
 from leadout.engine.engine import Engine
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.spec.model_proposer import ModelProposer
-from leadout.kernels.cpu import dense_layer, linear, matmul, norm, quantization, sampling
+from leadout.kernels.cpu import dense_layer, linear, matmul, norm, quantized_matmul, sampling
 from leadout.tools.bench.workloads import built_in
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -28,7 +29,7 @@ KERNELS = {
     "head": [(linear, "multiply")],
     "embedding, last norm and sampling": [
         (matmul, "embed"),
-        (quantization, "embed"),
+        (quantized_matmul, "embed"),
         (norm, "add_norm"),
         (sampling, "sample"),
     ],
@@ -79,10 +80,11 @@ class Profile:
         return timed
 
 
-def print_rates(llm: LLM) -> None:
+def print_rates(llm: LLM, quantization: Quantization | None) -> None:
     """Print the rates of plain decoding and of prefill. Each is the best of a few tries."""
-    target = ResolvedConfig.resolve(EngineSettings(TARGET)).target
+    target = ResolvedConfig.resolve(EngineSettings(TARGET, quantization=quantization)).target
     weight_bytes = target.cache_spec.weight_bytes
+    bfloat16_bytes = ResolvedConfig.resolve(EngineSettings(TARGET)).target.cache_spec.weight_bytes
     embedding_size = target.config.vocab_size * target.config.hidden_size
 
     def seconds(prompt: int, reply: int) -> float:
@@ -93,15 +95,24 @@ def print_rates(llm: LLM) -> None:
         return min(timeit.repeat(once, number=1, repeat=4))
 
     bytes_per_s = 8 * weight_bytes / seconds(1, 8)
-    flops = 128 * (weight_bytes - 2 * embedding_size) / seconds(128, 1)
+    flops = 128 * (bfloat16_bytes - 2 * embedding_size) / seconds(128, 1)
     print(f"Decoding reads {bytes_per_s / 1e9:.1f} GB/s, and prefill does {flops / 1e9:.0f} GFLOP/s.")
 
 
 def main() -> None:
-    llm = LLM(TARGET, speculative_config={"model": DRAFTER, "num_speculative_tokens": 8})
-    for _ in range(3):  # by turns, since a shared host's limits drift
-        print_limits()
-        print_rates(llm)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--quantization", choices=["int8", "int4"], help="of the target")
+    parser.add_argument("--no-limits", action="store_true", help="print only the steps' profiles")
+    arguments = parser.parse_args()
+
+    speculative = {"model": DRAFTER, "num_speculative_tokens": 8}
+    llm = LLM(TARGET, speculative_config=speculative, quantization=arguments.quantization)
+    if not arguments.no_limits:
+        for _ in range(3):  # by turns, since a shared host's limits drift
+            print_limits()
+            print_rates(llm, arguments.quantization)
+    # A kernel is loaded on its first call, which would count as Python's time.
+    llm.generate(["Count to ten."], SamplingParams(max_tokens=8, ignore_eos=True), progress=False)
     for name, size in ("bypass", 0), ("auto", None):
         profile = Profile()
         params = SamplingParams(max_tokens=32, temperature=0, block_size=size)
