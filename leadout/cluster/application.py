@@ -80,7 +80,7 @@ def serve_state() -> ServeState | None:
 def submit(system: SystemConfig, external_cluster: bool) -> None:
     """Hand the whole config to Serve, which is started first if it is not running. This does not wait."""
     schema = ServeDeploySchema.model_validate(system.tree)
-    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    _hide_serve_info_logs()
     if _serve_client() is None:
         serve.start(
             proxy_location=schema.proxy_location,
@@ -192,8 +192,18 @@ def _call_running(state: ServeState, name: str, deployment: str, method: str) ->
     """Call a method of the running replicas of one of an application's deployments."""
     if not state.count_replicas(name, "RUNNING").get(deployment):
         return []
+    _hide_serve_info_logs()
     replicas = serve.get_deployment_handle(deployment, name)
     return list(replicas.broadcast(method).results(timeout_s=_CALL_TIMEOUT_S))
+
+
+def _hide_serve_info_logs() -> None:
+    """Keep Serve's INFO lines out of the command's output. Calling this again adds no second filter."""
+    logging.getLogger("ray.serve").addFilter(_is_warning_or_worse)
+
+
+def _is_warning_or_worse(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
 
 
 def _run_on_head(config: Config, function: Callable[..., T], *args: Any) -> T:

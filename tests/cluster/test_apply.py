@@ -61,6 +61,7 @@ def apply(server, *flags, answer="", args=(), Router=(), Target=(), **applicatio
     )
     assert KEY not in result.stdout
     assert "Traceback" not in result.stdout, result.stdout
+    assert not [line for line in result.stdout.splitlines() if line.startswith("INFO ")]
     if result.returncode == 0 and "--dry-run" not in flags:
         changed_file.replace(file)
     return result.returncode, result.stdout
@@ -146,6 +147,11 @@ def test_the_policy_and_the_keys_change_under_load_with_no_restart(server):
     assert [accepts(server, key) for key in (KEY, SECOND_KEY, "added")] == [True, False, True]
     assert replica_pids(server) == pids
     assert server.complete().speculation["block_size"] == 0
+
+    # With only the keys changed, nothing is submitted to Serve.
+    code, output = apply(server, "--api-key", KEY, "--yes")
+    assert code == 0, output
+    assert [accepts(server, key) for key in (KEY, "added")] == [True, False]
 
 
 def test_a_refused_apply_leaves_the_system_as_it_was(server, drafter, tmp_path):
