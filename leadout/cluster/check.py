@@ -22,9 +22,9 @@ from leadout.engine.config import DUMMY_WEIGHTS_WARNING
 
 _ONLY_UNDER_PLAIN_SERVE = "That is so under `serve run` and `serve deploy`, but not leadout's commands."
 _INLINE_IS_FASTER = (
-    "The Drafter shares a Target's GPU, where `placement: inline` is faster: in every step the Target must "
-    "wait for the GPU and then for the actor, whereas an inline drafter's work is queued behind the last "
-    "step."
+    "The Drafter shares a Target's GPU, where `placement: inline` should be faster: in every step the "
+    "Target must wait for the GPU and then for the actor, whereas an inline drafter's work is queued behind "
+    "the last step."
 )
 _CANNOT_WORK_AHEAD = (
     "A GPU of its own will not pay for this {method} drafter. It reads the target's hidden states, so it "

@@ -131,7 +131,7 @@ def test_a_listed_drafter_that_only_leadout_puts_inline_is_no_fault_under_plain_
 def test_inline_is_advised_for_a_drafter_that_shares_the_targets_gpu(placement, gpus, advised):
     drafter = json.dumps({"method": "draft_model", "model": "small", "placement": placement})
     output = check("big", "--speculative-config", drafter, "--num-gpus", str(gpus), "--no-models")
-    assert ("`placement: inline` is faster" in output) == advised
+    assert ("`placement: inline` should be faster" in output) == advised
 
 
 @pytest.mark.parametrize(
