@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -45,9 +45,9 @@ class ServerProcess:
         return (self.cpu_seconds() - before) / seconds
 
     @contextmanager
-    def frozen(self) -> Iterator[None]:
-        """Suspend all its processes for the length of the block, which must be shorter than its timeouts."""
-        processes = self._processes()
+    def frozen(self, spared: Collection[psutil.Process] = ()) -> Iterator[None]:
+        """Suspend its processes for the length of the block, which must be shorter than its timeouts."""
+        processes = [process for process in self._processes() if process not in spared]
         try:
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
