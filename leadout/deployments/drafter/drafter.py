@@ -12,7 +12,7 @@ from leadout.deployments.drafter.socket_server import SocketServer
 from leadout.deployments.drafter_choice import DrafterInfo, works_ahead
 from leadout.deployments.drafter_store import DrafterStore
 from leadout.deployments.ranks import Ranks
-from leadout.deployments.replicas import prepare_process, replica_location
+from leadout.deployments.replicas import freeze_heap, prepare_process, replica_location
 from leadout.deployments.weight_follower import WeightFollower, WeightState
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.spec.loading import load_ahead_drafter, load_standalone_drafter
@@ -40,6 +40,7 @@ class Drafter:
         self._follower = WeightFollower(resolved, runner, self._server.update_weights)
         store = DrafterStore(serve.get_replica_context().app_name)
         self._following = asyncio.create_task(self._follower.run(store))
+        freeze_heap()
 
     async def info(self) -> DrafterInfo:
         """What a Target needs to choose this replica and connect to it."""
