@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from leadout.engine.config import EngineSettings
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import StartupError
+from leadout.loader.quantization.base import concatenate_rows
 from leadout.loader.tensor_files import TensorFiles
 from leadout.loader.weights_mapper import WeightsMapper
 from tests.families import FULL, SLIDING, edit_config, edit_tensors, save_family
@@ -215,3 +216,13 @@ def test_a_model_that_attends_both_ways_is_refused(tmp_path):
     edit_config(folder, is_causal=False)
     with pytest.raises(StartupError, match="sets is_causal to false"):
         resolve(folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int32])
+def test_large_shards_are_joined_as_small_ones_are(dtype):
+    whole = torch.randint(0, 16, (3000, 2048), generator=torch.Generator().manual_seed(0)).to(dtype)
+    columns = whole[:, 100:1900]  # as a rank has them
+    joined = concatenate_rows(list(columns.split(1100)))
+    assert joined.dtype == dtype
+    assert joined.is_contiguous()
+    assert torch.equal(joined.float(), columns.float())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from leadout.distributed.shard import Shard
 from leadout.kernels.integer import IntegerWeight
 from leadout.loader.stored_tensor import ALL_ROWS, Shape, StoredTensor
 
+_HUGE_PAGES_FROM_BYTES = 4 << 20
 _LARGE_PROJECTION = re.compile(r"_proj(_qkv|_z)?\.weight$")
 
 
@@ -116,4 +118,12 @@ class FloatFormat(WeightFormat):
 
 def concatenate_rows(parts: list[Tensor]) -> Tensor:
     """Concatenate tensors by rows. A single contiguous one is returned without a copy."""
-    return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+    first = parts[0]
+    if len(parts) == 1:
+        return first.contiguous()
+    num_bytes = sum(part.nbytes for part in parts)
+    if num_bytes < _HUGE_PAGES_FROM_BYTES or not first.is_cpu or len({part.dtype for part in parts}) > 1:
+        return torch.cat(parts)
+    # Numpy asks for huge pages and torch does not. Faulting in small ones takes longer than the copy.
+    memory = torch.from_numpy(np.empty(num_bytes, np.uint8))
+    return torch.cat(parts, out=memory.view(first.dtype).view(-1, *first.shape[1:]))
