@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
@@ -15,6 +16,8 @@ from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.kv_cache.pages import PagePool, StateRun
 from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT, CacheLayout, CacheSize, LayerStorage
 from leadout.engine.resolved_config import ResolvedConfig
+from leadout.engine.worker.cost_cache import CostCache
+from leadout.engine.worker.cpu_turns import loading_turn
 from leadout.engine.worker.cuda_graph import GraphExecutor, executor_for
 from leadout.engine.worker.drafter_weights import load_drafter
 from leadout.engine.worker.executor import Executor, ModelOnDevice, PassOutput
@@ -60,6 +63,7 @@ class ModelRunner:
     max_model_len: int
     state_slots: int
     enforce_eager: bool = False
+    cost_cache: CostCache | None = None
     latest: LatestPass = field(init=False)
     latest_is_replayed: bool = field(init=False, default=False)  # so that its tensors are the fixed buffers
     _builder: InputBuilder | None = field(init=False, default=None)
@@ -109,12 +113,15 @@ class ModelRunner:
             group.barrier()  # however much later another rank's weights arrive
             run_largest_passes(Executor(with_cache(None)), capacity)
 
-        with memory_budget_for(resolved, checkpoint, kernels.device) as budget:
+        cost_cache = CostCache.for_model(checkpoint, settings, kernels.device)
+        turn = loading_turn() if cost_cache else nullcontext()
+        with turn, memory_budget_for(resolved, checkpoint, kernels.device) as budget:
             model = build(kernels, group)
             aux_layers = aux_layers or (resolved.returned_layers if is_target else model.aux_layers)
             size = CacheSize(*map(group.min_over_ranks, budget.cache_size(profile_run)))
             executor = executor_for(with_cache(size), capacity, settings.enforce_eager)
-        clear_timed_pages(executor, size.pages)
+        if cost_cache is None or group.rank != 0:  # otherwise it is left until attention has to be timed
+            clear_timed_pages(executor, size.pages)
         group.barrier()
 
         needs_state_slots = any(kind != FULL_ATTENTION for kind in executor.kinds)
@@ -129,6 +136,7 @@ class ModelRunner:
             checkpoint.max_model_len,
             size.state_slots,
             settings.enforce_eager,
+            cost_cache,
         )
 
     @property
@@ -187,7 +195,8 @@ class ModelRunner:
         loaded = self.loaded._replace(
             model=model, group=TensorParallelGroup(), storage=storage, aux_layers=model.aux_layers
         )
-        return replace(self, executor=executor_for(loaded, capacity, self.enforce_eager), capacity=capacity)
+        executor = executor_for(loaded, capacity, self.enforce_eager)
+        return replace(self, executor=executor, capacity=capacity, cost_cache=None)
 
     def launch(
         self,
@@ -285,7 +294,9 @@ class ModelRunner:
         """Time passes of several sizes. Call it before any sequence uses the cache."""
         state_slots = self.state_slots if RECURRENT in self.executor.kinds else self.capacity.sequences
         with self.stream.time_limit(_START_UP_PASS_LIMIT_S):
-            return time_passes(self.executor, self.capacity, state_slots, self.max_model_len, self.pool.size)
+            return time_passes(
+                self.executor, self.capacity, state_slots, self.max_model_len, self.pool.size, self.cost_cache
+            )
 
 
 def _run_array(runs: Sequence[Run]) -> np.ndarray:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from leadout.engine.kv_cache.spec import FULL_ATTENTION, RECURRENT, layer_kind
+from leadout.engine.worker.cost_cache import CostCache
+from leadout.engine.worker.cpu_turns import loading_turn, timing_turn
 from leadout.engine.worker.executor import Executor
 from leadout.engine.worker.logits_processor import LogitsProcessor, SampleOptions
 from leadout.engine.worker.pass_buffers import PassBuffers, PassShape
@@ -52,9 +54,17 @@ def clear_timed_pages(executor: Executor, num_pages: int) -> None:
 
 
 def time_passes(
-    executor: Executor, capacity: PassShape, state_slots: int, max_model_len: int, num_pages: int
+    executor: Executor,
+    capacity: PassShape,
+    state_slots: int,
+    max_model_len: int,
+    num_pages: int,
+    cost_cache: CostCache | None = None,
 ) -> CostCurve:
-    """Measure a model's cost curve, on a cache that nobody is using yet. This also compiles the kernels."""
+    """Measure a model's cost curve, on a KV cache that nobody is using yet. This also compiles the kernels.
+
+    A curve that an earlier start left in `cost_cache` is only checked.
+    """
     context = min(max_model_len, _LONG_CONTEXT, num_pages * PAGE_SIZE)
     max_sequences = min(capacity.sequences, state_slots)
     num_fitting = num_pages // math.ceil(context / PAGE_SIZE)
@@ -69,8 +79,19 @@ def time_passes(
         run_made_up_pass(executor, shape, cached, state_slots, distinct_pages=cached > 0)
         return (time.perf_counter() - started_at) * tokens / possible
 
-    time_pass(1, 0)
-    return CostCurve.measure(time_pass, context, long_sequences)
+    if cost_cache is None:
+        time_pass(1, 0)
+        return CostCurve.measure(time_pass, context, long_sequences)
+
+    with loading_turn():  # the warm-up loads the kernels, or compiles them
+        time_pass(1, 0)
+    with timing_turn():
+        curve = cost_cache.load_and_check(time_pass)
+        if curve is None:
+            clear_timed_pages(executor, num_pages)
+            curve = CostCurve.measure(time_pass, context, long_sequences)
+            cost_cache.save(curve)
+    return curve
 
 
 def run_made_up_pass(
