@@ -1,5 +1,11 @@
-"""leadout as installed outside the checkout. One server runs from a wheel, and the last test kills it."""
+"""leadout as installed outside the checkout. One server runs from a wheel, and the last test kills it.
 
+`make test-all` makes an environment with only the wheel's own dependencies. Without it the server runs in the
+tests' own, and the test of those dependencies is skipped.
+"""
+
+import ast
+import json
 import os
 import subprocess
 import sys
@@ -8,21 +14,38 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.serving import free_port, running
+from tests.serving import BIN, free_port, running
 
 pytestmark = pytest.mark.slow
 REPOSITORY = Path(__file__).parents[2]
-PIP = [sys.executable, "-m", "pip", "--quiet"]
+CLEAN_PYTHON = BIN.parent / "wheel" / "bin" / "python"
+PIP = ["-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
 
-def install(package, folder):
-    """Install a package under `folder`, and return an environment that imports it from there."""
-    subprocess.run([*PIP, "install", *OFFLINE, "--no-compile", "--target", folder, package], check=True)
+def install(package, folder, python=sys.executable):
+    """Install a package for `python` under `folder`, and return an environment that imports it from there."""
+    subprocess.run(
+        [python, *PIP, "install", *OFFLINE, "--no-compile", "--target", folder, package], check=True
+    )
     environment = os.environ | {"PYTHONPATH": str(folder)}
-    print_origin = [sys.executable, "-c", "import leadout; print(leadout.__file__)"]
+    # The clean environment comes without bytecode, which each of Ray's processes would otherwise compile.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    print_origin = [python, "-c", "import leadout; print(leadout.__file__)"]
     assert str(folder) in subprocess.check_output(print_origin, env=environment, cwd=folder.parent, text=True)
     return environment
+
+
+def imported_packages(folder):
+    """The top-level names of all that the modules under a folder import, even inside a function."""
+    modules = set()
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                modules.add(node.module)
+    return {module.partition(".")[0] for module in modules}
 
 
 def test_an_install_from_git_has_every_committed_file_and_runs(tmp_path):
@@ -43,9 +66,9 @@ def test_an_install_from_git_has_every_committed_file_and_runs(tmp_path):
 def server(tmp_path_factory, target, drafter):
     """A first start in a hardened container: no kernels yet, no writable cache, and a very long TMPDIR."""
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, REPOSITORY], check=True)
+    subprocess.run([sys.executable, *PIP, "wheel", *OFFLINE, "--wheel-dir", folder, REPOSITORY], check=True)
     (wheel,) = folder.glob("*.whl")
-    environment = install(wheel, folder / "site")
+    environment = install(wheel, folder / "site", CLEAN_PYTHON if CLEAN_PYTHON.exists() else sys.executable)
 
     long_folder = folder / ("x" * 76)
     long_folder.mkdir()
@@ -66,6 +89,24 @@ def test_a_wheel_serves_in_a_hardened_container_and_says_that_it_compiles(server
     assert output.count("Compiling kernels") == 1
     assert "Traceback" not in output
     assert not list(server.log.parent.glob("site/**/*.nbc"))
+
+
+@pytest.mark.skipif(not CLEAN_PYTHON.exists(), reason="`make test-all` installs the clean environment.")
+def test_the_wheels_own_dependencies_are_enough(server, target):
+    assert psutil.Process(server.process.pid).cmdline()[0] == str(CLEAN_PYTHON)
+    packages = imported_packages(server.log.parent / "site" / "leadout") - {"leadout"}
+    assert "torch" in packages
+    print_missing = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if not u.find_spec(n)])"
+    command = [CLEAN_PYTHON, "-I", "-c", print_missing, *packages, "pytest"]
+    assert subprocess.check_output(command, text=True).split() == ["pytest"]
+
+    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": ["yes", "no"]}}}
+    chunks = server.client.chat.completions.create(
+        model=target, messages=[{"role": "user", "content": "Hi"}], response_format=schema, stream=True
+    )
+    assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) in ("yes", "no")
+    for path in "/", "/metrics", "/status":
+        assert server.call(path)[0] == 200
 
 
 def test_the_death_of_ray_ends_the_server_and_all_its_processes(server):
