@@ -10,7 +10,9 @@ import typer
 
 from leadout.cluster.environment import prepare_environment
 from leadout.cluster.flags import ConfigSource, VllmStyleCommand, takes_config
+from leadout.cluster.imports import importing_without_gc
 from leadout.cluster.key_flags import ApiKeyFileFlag, ApiKeyFlags, GivenKeys
+from leadout.cluster.progress import Progress
 from leadout.cluster.render import render
 from leadout.engine.selftest import command as selftest_command
 from leadout.errors import LeadoutError
@@ -56,15 +58,17 @@ def serve(
     """Serve a config or a model in the foreground. With neither, serve the default target and drafter."""
     if address and num_gpus is not None:
         raise LeadoutError("--num-gpus applies only to an embedded Ray, and --address joins another.")
+    progress = Progress()  # here, so that the time which it reports includes the imports
     api_keys = GivenKeys.from_command_line(api_key, api_key_file)
     if num_gpus == 0:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     prepare_environment(embedded=not address)
-    system = source.load(host, port)
+    with importing_without_gc():
+        system = source.load(host, port)
 
-    from leadout.cluster.foreground import serve_in_foreground
+        from leadout.cluster.foreground import serve_in_foreground
 
-    serve_in_foreground(system, address, num_gpus, api_keys.source)
+    serve_in_foreground(system, address, num_gpus, api_keys.source, progress)
 
 
 @app.command(cls=VllmStyleCommand)

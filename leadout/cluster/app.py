@@ -1,31 +1,32 @@
-"""`leadout:build_app`, the import path that a Serve config names."""
+"""`leadout:build_app`, the import path that a Serve config names.
 
-import asyncio
+Serve runs it in a task of its own, which every replica waits for. So it imports torch only if it must.
+"""
+
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray import serve
 
-from leadout.api.keys import ApiKey
-from leadout.cluster.api_keys import KeyFollower
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.placement import place
-from leadout.cluster.replica_start import retry_pauses, starting_on_deployed_files
-from leadout.cluster.resolved_config_store import load_resolved_config, store_deployed_fingerprint
+from leadout.cluster.resolved_config_store import (
+    PickledConfig,
+    ReplicaModels,
+    load_resolved_config,
+    store_deployed_fingerprint,
+)
 from leadout.cluster.resources import dedicated_gpus
 from leadout.config import Config
 from leadout.config.defaults import DEFAULT_DRAIN_LIMIT_S
-from leadout.deployments.drafter.drafter import Drafter
-from leadout.deployments.router.router import Router
-from leadout.deployments.target.target import Target
-from leadout.deployments.trainer.trainer import Trainer
 from leadout.engine.config import EngineSettings
 from leadout.engine.fingerprint import Part
-from leadout.engine.resolved_config import ResolvedConfig
 from leadout.errors import HubUnavailableError
+
+if TYPE_CHECKING:
+    from leadout.engine.resolved_config import ResolvedConfig
 
 # Serve's own defaults suit short requests, and not long streams.
 _DEFAULT_DEPLOYMENT_OPTIONS: dict[str, Any] = {
@@ -42,23 +43,6 @@ _DEFAULT_DEPLOYMENT_OPTIONS: dict[str, Any] = {
 _SET_ONLY_BY_THE_FILE = ("autoscaling_config", "user_config")
 
 
-class RouterWithKeys(Router):
-    """A Router whose API keys follow the cluster store, or else the environment of its node."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._key_follower = KeyFollower(self.access)
-        self._key_following = asyncio.create_task(self._key_follower.run())
-
-    async def reload_api_keys(self) -> None:
-        """Read the stored keys again. A command calls this on every running Router after it changes them."""
-        await self._key_follower.reload_stored_keys()
-
-    async def list_api_keys(self) -> list[ApiKey]:
-        """Return the keys that this Router takes, which hold no secret."""
-        return self.access.keys
-
-
 def build_app(args: Mapping[str, Any]) -> serve.Application:
     """Build the Router, Target, Drafter and Trainer deployments from the `args` of a Serve config.
 
@@ -66,37 +50,38 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     of the file, so the options that it gives each deployment are defaults, which the file may replace.
     """
     config = _place_on_current_cluster(Config.parse(dict(args)))
-    resolved = load_resolved_config(args) or _resolve_once_the_hub_answers(config.settings)
-    store_deployed_fingerprint(args, resolved.fingerprint)
-    resolved = replace(resolved, settings=resolved.settings.for_device(config.device))
+    pickled = load_resolved_config(args) or PickledConfig.of(_resolve_once_the_hub_answers(config.settings))
+    store_deployed_fingerprint(args, pickled.fingerprint)
     drafter_gpus = dedicated_gpus(config, "Drafter")
     trainer_gpus = dedicated_gpus(config, "Trainer")
 
+    def models(*parts: Part) -> ReplicaModels:
+        return ReplicaModels(pickled, config.device, parts)
+
     drafters = None
     if "Drafter" in config.deployments:
-        drafter_class = starting_on_deployed_files(Drafter, ["drafter"])
-        drafters = _deployment(config, "Drafter", drafter_class).bind(resolved, drafter_gpus > 0)
+        drafters = _deployment(config, "Drafter").bind(models("drafter"), drafter_gpus > 0)
 
     target_parts: list[Part] = ["metadata", "weights"]
-    if drafters is None or resolved.draft_network:  # whose projection runs in the Target
+    if drafters is None or pickled.has_draft_network:  # whose projection runs in the Target
         target_parts.append("drafter")
-    target_class = starting_on_deployed_files(Target, target_parts)
-    target = _deployment(config, "Target", target_class)
-    targets = target.bind(resolved, drafters, drafter_gpus, trainer_gpus)
+    targets = _deployment(config, "Target").bind(models(*target_parts), drafters, drafter_gpus, trainer_gpus)
 
     trainer = None
     if "Trainer" in config.deployments:
-        trainer = _deployment(config, "Trainer", Trainer).bind(resolved)
+        trainer = _deployment(config, "Trainer").bind(models())
 
-    # It needs no weights, so it can still be replaced while the Targets serve ones that have left the disk.
-    router_class = serve.ingress()(starting_on_deployed_files(RouterWithKeys, ["metadata"]))
     # Without a surge, Serve stops a Router before it starts the next version.
-    router = _deployment(config, "Router", router_class, max_surge_percent=100)
-    return router.bind(resolved, targets, drafters, trainer)
+    router = _deployment(config, "Router", max_surge_percent=100)
+    # It needs no weights, so it can still be replaced while the Targets serve ones that have left the disk.
+    return router.bind(models("metadata"), targets, drafters, trainer)
 
 
-def _resolve_once_the_hub_answers(settings: EngineSettings) -> ResolvedConfig:
+def _resolve_once_the_hub_answers(settings: EngineSettings) -> "ResolvedConfig":
     """Resolve the models and fingerprint their files. Nobody submits the config again if this fails."""
+    from leadout.cluster.replica_start import retry_pauses
+    from leadout.engine.resolved_config import ResolvedConfig
+
     pauses = retry_pauses()
     while True:
         try:
@@ -118,11 +103,13 @@ def _place_on_current_cluster(config: Config) -> Config:
     return place(config, cluster.num_gpus, may_inline=False)
 
 
-def _deployment(placed: Config, name: str, replica_class: Any, **overrides: Any) -> serve.Deployment:
-    """Make a Serve deployment of a class, with the options that the placed config has under `name`."""
+def _deployment(placed: Config, name: str, **overrides: Any) -> serve.Deployment:
+    """Make the Serve deployment `name`, with the options that the placed config has for it."""
     options = dict(_DEFAULT_DEPLOYMENT_OPTIONS)
     for key, value in placed.deployments[name].items():
         if key not in _SET_ONLY_BY_THE_FILE:
             options[key] = value
     options.update(overrides)
-    return serve.deployment(replica_class, **options)
+    # Serve's replicas accept an import path in place of a class, though the decorator's type does not say so.
+    import_path: Any = f"leadout.cluster.replica_classes.{name}Replica"
+    return serve.deployment(**options)(import_path)

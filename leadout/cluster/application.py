@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,6 +68,19 @@ def fingerprint_on_head(config: Config) -> Fingerprint:
         return ModelFiles.from_settings(settings).fingerprint()
 
     return _run_on_head(config, fingerprint, config.settings)
+
+
+def warm_up_build_worker() -> None:
+    """Have a worker import what `build_app` needs, while Serve's controller starts. This does not wait.
+
+    Ray gives the task that builds an application to that worker, which is idle by then.
+    """
+
+    @ray.remote(num_cpus=0)
+    def import_builder() -> None:
+        import_module("leadout.cluster.app")
+
+    import_builder.remote()
 
 
 def serve_state() -> ServeState | None:

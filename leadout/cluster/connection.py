@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 
 from leadout.cluster.environment import private_home, ray_temp_folder
 from leadout.errors import LeadoutError, StartupError
@@ -31,13 +31,14 @@ def embedded_ray(gpus: int | None) -> Iterator[None]:
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")
         supervisor = _RaySupervisor()
         try:
-            ray.init(
-                address="local",
-                num_gpus=gpus,
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
-            )
+            with _without_dashboard_process():
+                ray.init(
+                    address="local",
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                )
             signal.signal(_RAY_DIED_SIGNAL, _raise_ray_died)
             threading.Thread(target=supervisor.watch, daemon=True).start()
             yield
@@ -63,6 +64,20 @@ def leave_out_log_prefixes() -> None:
     """Show the replicas' output as it is, without the name and process id that Ray puts before each line."""
     # Ray has a variable for this, but reads it on import, which comes before the config can be read.
     ray_constants.RAY_DISABLE_WORKER_LOG_PREFIX = True
+
+
+@contextmanager
+def _without_dashboard_process() -> Iterator[None]:
+    """Keep `ray.init` from starting the dashboard's process, and from waiting for it.
+
+    With `include_dashboard=False` Ray still starts it, only to report usage, which is switched off.
+    """
+    start_api_server = services.start_api_server
+    services.start_api_server = lambda *args, **options: ("", None)  # its URL and its process
+    try:
+        yield
+    finally:
+        services.start_api_server = start_api_server
 
 
 class _RaySupervisor:

@@ -14,11 +14,17 @@ import ray
 from leadout.api.key_source import POLL_PERIOD_S, KeySource
 from leadout.api.keys import ApiKey
 from leadout.cluster.api_keys import KeyChange, store_api_keys, warn_if_open
-from leadout.cluster.application import deployed, expand_home_in_model_paths, reload_api_keys
+from leadout.cluster.application import (
+    deployed,
+    expand_home_in_model_paths,
+    reload_api_keys,
+    warm_up_build_worker,
+)
 from leadout.cluster.capacity import Cluster
 from leadout.cluster.connection import embedded_ray, joined_ray, leave_out_log_prefixes
 from leadout.cluster.discovery import discovery_file
 from leadout.cluster.endpoint import Endpoint
+from leadout.cluster.imports import importing_without_gc
 from leadout.cluster.preflight import fit_models_to_machine, require_free_port, require_writable_learning_path
 from leadout.cluster.progress import Progress, warn
 from leadout.cluster.resolved_config_store import store_resolved_config
@@ -33,10 +39,9 @@ from leadout.kernels.compile_cache import count_compiled_kernels
 
 
 def serve_in_foreground(
-    system: SystemConfig, address: str | None, num_gpus: int | None, key_source: KeySource
+    system: SystemConfig, address: str | None, num_gpus: int | None, key_source: KeySource, progress: Progress
 ) -> None:
     """Serve until SIGINT, SIGTERM or `leadout stop`, on the Ray at `address` or else on an embedded one."""
-    progress = Progress()
     _interrupt_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         warn_if_open(system.http_options["host"], key_source.keys)
@@ -143,6 +148,7 @@ def _start_embedded(
         progress.report("Starting Ray")
         stack.enter_context(embedded_ray(num_gpus))
         _interrupt_on_signals()  # Ray has installed handlers of its own
+        warm_up_build_worker()
         placed = _place(system, progress)
 
         for model, resolved in zip(placed.models, all_resolved, strict=True):
@@ -178,7 +184,8 @@ def _check_and_download(
     for model in system.models:
         progress.report(f"Checking {model.settings.model}")
         require_writable_learning_path(model.settings)
-        checked.append((ResolvedConfig.resolve(model.settings), model))
+        with importing_without_gc():  # of transformers
+            checked.append((ResolvedConfig.resolve(model.settings), model))
 
     all_resolved = []
     for resolved in fit_models_to_machine(checked, num_gpus):

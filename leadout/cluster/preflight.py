@@ -105,8 +105,11 @@ def describe_live_weights(config: Config, running_args: Tree, fetch: bool) -> Tr
     They can if the target is the same, and the two drafters differ only in the values of their tensors. With
     `fetch`, the new files are downloaded and checked.
     """
-    old = load_resolved_config(running_args)
-    if old is None or not old.has_live_weights:
+    pickled = load_resolved_config(running_args)
+    if pickled is None:
+        return None
+    old = pickled.unpickle()
+    if not old.has_live_weights:
         return None
     new = ResolvedConfig.resolve(config.settings).with_fingerprint()
     if not new.has_live_weights or new.target_identity != old.target_identity:

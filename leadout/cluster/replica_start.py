@@ -12,6 +12,7 @@ from typing import Any
 
 from ray import serve
 
+from leadout.cluster.resolved_config_store import ReplicaModels
 from leadout.deployments.drafter_store import DrafterStore
 from leadout.deployments.start_faults import StartFaults
 from leadout.engine.fingerprint import Part
@@ -31,13 +32,13 @@ def retry_pauses() -> Iterator[float]:
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
-def starting_on_deployed_files(replica_class: type, parts: Sequence[Part]) -> type:
-    """Subclass a replica whose first argument is the resolved config, and which reads these parts' files."""
+def starting_on_deployed_files(replica_class: type) -> type:
+    """Subclass a replica whose first argument is the resolved config, to make it wait for its files."""
 
     class Replica(replica_class):
         # Serve awaits a constructor that is a coroutine.
-        async def __init__(self, resolved: ResolvedConfig, *args: Any) -> None:  # type: ignore[misc]
-            resolved, needed_parts = await wait_for_files(resolved, parts)
+        async def __init__(self, models: ReplicaModels, *args: Any) -> None:  # type: ignore[misc]
+            resolved, needed_parts = await wait_for_files(models.resolved_config(), models.parts)
             with resolved.unchanged_files(needed_parts):
                 super().__init__(resolved, *args)
 

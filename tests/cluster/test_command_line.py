@@ -33,7 +33,7 @@ def serve(monkeypatch):
     """Return a function that runs `leadout serve` with a command line, and returns what it would start."""
     started = SimpleNamespace()
 
-    def record(system, address, num_gpus, api_keys):
+    def record(system, address, num_gpus, api_keys, progress):
         (config,) = system.models
         started.config = config
         started.settings = config.settings

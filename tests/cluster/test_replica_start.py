@@ -2,16 +2,20 @@
 
 import asyncio
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
+from ray.serve._private.replica import _load_deployment_def_from_import_path
 
 from leadout import cluster_store
 from leadout.api.access import Access
 from leadout.api.keys import numbered_keys
 from leadout.cluster import api_keys, app, replica_start, waiting
+from leadout.cluster.resolved_config_store import PickledConfig, ReplicaModels
 from leadout.cluster.serve_state import ServeState
 from leadout.deployments.start_faults import StartFaults
 from leadout.engine.config import EngineSettings
@@ -50,9 +54,10 @@ def test_a_replica_joins_only_once_its_files_are_the_deployed_ones(target, draft
         return StartFaults("app").read().get("Target", {}).get("cause", "")
 
     async def scenario():
-        replica_class = replica_start.starting_on_deployed_files(Target, ["metadata", "weights"])
+        replica_class = replica_start.starting_on_deployed_files(Target)
+        models = ReplicaModels(PickledConfig.of(resolved), "cpu", ("metadata", "weights"))
         hidden = folder.rename(tmp_path / "hidden")
-        starting = asyncio.create_task(replica_class.__new__(replica_class).__init__(resolved))
+        starting = asyncio.create_task(replica_class.__new__(replica_class).__init__(models))
         await until(lambda: "has no config.json" in cause())
 
         shutil.copy(f"{drafter}/model.safetensors", hidden)
@@ -130,3 +135,25 @@ def test_a_command_gives_up_on_a_lasting_fault_but_ignores_a_stopped_replicas(mo
     else:
         waiting.wait_until_running("app", lines.append)
         assert lines == []
+
+
+BUILD_FROM_THE_STORE = """
+import sys
+from leadout.cluster import app
+from leadout.cluster.resolved_config_store import PickledConfig
+
+app.load_resolved_config = lambda args: PickledConfig("never unpickled", None, False)
+app.build_app({"model": "big", "speculative_config": {"method": "draft_model", "model": "small"}})
+print(*{"torch", "transformers", "numba"} & sys.modules.keys())
+"""
+
+
+def test_the_build_that_every_replica_waits_for_imports_no_torch():
+    assert subprocess.check_output([sys.executable, "-c", BUILD_FROM_THE_STORE], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("name", ["Router", "Target", "Drafter", "Trainer"])
+def test_serve_finds_each_deployments_class_by_its_import_path(name):
+    config = SimpleNamespace(deployments={name: {"name": name}})
+    replica_class = _load_deployment_def_from_import_path(app._deployment(config, name).func_or_class)
+    assert name in [base.__name__ for base in replica_class.__mro__[1:]]
