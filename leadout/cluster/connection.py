@@ -42,6 +42,10 @@ def embedded_ray(gpus: int | None) -> Iterator[None]:
             signal.signal(_RAY_DIED_SIGNAL, _raise_ray_died)
             threading.Thread(target=supervisor.watch, daemon=True).start()
             yield
+        except KeyboardInterrupt:
+            if supervisor.has_ray_died:
+                raise _ray_died_error() from None
+            raise
         finally:
             supervisor.shut_down()
 
@@ -84,6 +88,7 @@ class _RaySupervisor:
     """Watches an embedded Ray's processes, and remembers them so that even orphans can be killed."""
 
     def __init__(self) -> None:
+        self.has_ray_died = False
         self._known_processes: set[psutil.Process] = set()
         self._shutting_down = threading.Event()
 
@@ -94,6 +99,7 @@ class _RaySupervisor:
         while not self._shutting_down.wait(_WATCH_PERIOD_S):
             self._known_processes = self._live_processes()
             if not all(_is_alive(process) for process in vital_processes):
+                self.has_ray_died = True
                 signal.pthread_kill(threading.main_thread().ident or 0, _RAY_DIED_SIGNAL)
 
     def shut_down(self) -> None:
@@ -116,7 +122,13 @@ class _RaySupervisor:
 
 
 def _raise_ray_died(*_: object) -> None:
-    raise LeadoutError(
+    # The clean-up may hang in `ray.get`, which ignores a signal unless its handler raises KeyboardInterrupt.
+    signal.signal(_RAY_DIED_SIGNAL, signal.default_int_handler)
+    raise _ray_died_error()
+
+
+def _ray_died_error() -> LeadoutError:
+    return LeadoutError(
         f"Ray has stopped, so running replies were cut off. Its logs are under {ray_temp_folder()}."
     )
 
