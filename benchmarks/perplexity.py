@@ -1,24 +1,30 @@
 """What `quantization` costs in perplexity, on the language reference that ships with Python.
 
-python -m benchmarks.perplexity [MODEL]
+python -m benchmarks.perplexity [MODEL] [--gguf FILE]...
 """
 
+import argparse
 import math
-import sys
 from pydoc_data.topics import topics
 from statistics import fmean, stdev
 
 from leadout import LLM, SamplingParams
+from leadout.engine.config import EngineSettings
+from leadout.engine.resolved_config import ResolvedConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOPICS = ("assignment", "exceptions", "import", "naming", "objects", "try")
 CHARACTERS_PER_TOPIC = 1500
 
 
-def token_losses(model: str, quantization: str | None) -> list[float]:
+def tokenize_texts(model: str) -> list[list[int]]:
+    tokenizer = ResolvedConfig.resolve(EngineSettings(model)).target.tokenizer()
+    return [tokenizer.encode(topics[name][:CHARACTERS_PER_TOPIC]) for name in TOPICS]
+
+
+def token_losses(texts: list[list[int]], model: str, quantization: str | None) -> list[float]:
     """The negative log-likelihood of every token of the texts but each one's first."""
     llm = LLM(model, quantization=quantization)
-    texts = [topics[name][:CHARACTERS_PER_TOPIC] for name in TOPICS]
     completions = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0), progress=False)
     return [
         -logprobs[token].logprob
@@ -28,17 +34,29 @@ def token_losses(model: str, quantization: str | None) -> list[float]:
     ]
 
 
-def main(model: str) -> None:
-    exact = token_losses(model, None)
+def describe_change(before: list[float], after: list[float]) -> str:
+    """The change in perplexity, with its standard error, from the two losses of each token."""
+    increases = [second - first for first, second in zip(before, after, strict=True)]
+    standard_error = stdev(increases) / math.sqrt(len(increases))
+    return f"{math.expm1(fmean(increases)):+.1%} ±{standard_error:.1%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
+    parser.add_argument("--gguf", action="append", default=[], help="a quantized file of the same model")
+    options = parser.parse_args()
+
+    texts = tokenize_texts(options.model)
+    exact = token_losses(texts, options.model, None)
     print(f"exact: {math.exp(fmean(exact)):.3f}, over {len(exact)} tokens", flush=True)
-    for quantization in "int8", "int4":
-        quantized = token_losses(model, quantization)
-        increases = [after - before for before, after in zip(exact, quantized, strict=True)]
-        change = math.expm1(fmean(increases))
-        standard_error = stdev(increases) / math.sqrt(len(increases))
-        perplexity = math.exp(fmean(quantized))
-        print(f"{quantization}: {perplexity:.3f}, {change:+.1%} ±{standard_error:.1%}", flush=True)
+    cases: list[tuple[str, str | None]] = [(options.model, "int8"), (options.model, "int4")]
+    cases += [(path, None) for path in options.gguf]
+    for model, quantization in cases:
+        losses = token_losses(texts, model, quantization)
+        perplexity = math.exp(fmean(losses))
+        print(f"{quantization or model}: {perplexity:.3f}, {describe_change(exact, losses)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else DEFAULT_MODEL)
+    main()

@@ -77,6 +77,18 @@ count(
 )
 """
 
+PRINT_INTEGER_ASSEMBLY = """
+from numba import from_dtype
+from numba.types import float32, int32, int64, uint8
+
+from leadout.kernels.cpu import integer_layout, quantized_matmul
+
+part = from_dtype(integer_layout.PART)
+signature = (int32[:, :, ::1], int64, int64, uint8[::1], part, int64, int64, float32[:, ::1])
+quantized_matmul._multiply_panel.compile(signature)
+print(quantized_matmul._multiply_panel.inspect_asm(signature))
+"""
+
 
 def run_python(variant, *arguments, **variables):
     """Run Python and return its output. Each variant of the kernels keeps a compile cache of its own."""
@@ -98,6 +110,21 @@ def test_a_cpu_with_only_sse2():
 
 def test_the_tile_shape_of_avx512():
     assert " passed" in run_python("wide-tiles", "-c", PYTEST_WITH_WIDE_TILES, *cpu_tests_in(TESTS_OF_TILES))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "instruction", "register"),
+    [
+        ("skylake-avx512", "+avx512f,+avx512bw,+avx512dq,+avx512vl", "vpmaddubsw", "zmm"),
+        ("alderlake", "+avxvnni", "vpdpbusd", "ymm"),
+    ],
+)
+def test_integer_products_use_the_best_instruction_of_the_cpu(cpu, features, instruction, register):
+    features = f"+avx,+avx2,+fma,+f16c,{features}"
+    assembly = run_python(cpu, "-c", PRINT_INTEGER_ASSEMBLY, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    uses = [line for line in assembly.splitlines() if instruction in line]
+    assert uses
+    assert all(register in line for line in uses)
 
 
 def test_avx512_code_uses_its_wide_registers():

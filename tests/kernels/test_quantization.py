@@ -23,7 +23,11 @@ def random_normal(seed, *shape):
 
 
 def our_format(bits):
-    return format_once_loaded("up_proj.weight", FloatFormat(torch.float32), bits)
+    """Return the format of a weight to which the `quantization` setting gives codes of this many bits."""
+    name, model_bits = {4: ("up_proj", 4), 5: ("down_proj", 4), 8: ("down_proj", 8)}[bits]
+    weight_format = format_once_loaded(f"{name}.weight", FloatFormat(torch.float32), model_bits)
+    assert weight_format.layout.bits == bits
+    return weight_format
 
 
 def quantize(weight, bits):
@@ -42,7 +46,8 @@ def fake_quantize_activations(x):
     """Round `x` to int8 by groups, as a quantized matmul does, and return the values in float64."""
     inputs = x.shape[1]
     groups = pad(x, (0, -inputs % QUANT_GROUP_SIZE)).unflatten(1, (-1, QUANT_GROUP_SIZE))
-    scales = groups.abs().amax(-1, keepdim=True).double() / 127
+    pair_sums = groups.unflatten(-1, (-1, 2)).sum(-1)
+    scales = torch.cat([groups, pair_sums], -1).abs().amax(-1, keepdim=True).double() / 127
     codes = (groups * (1 / scales).float()).round()
     return (codes * scales).flatten(1)[:, :inputs]
 
@@ -80,13 +85,16 @@ def test_a_matmul_is_that_of_the_quantized_activations_and_weights(
 
 @pytest.mark.parametrize("bits", [4, 5, 8])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_extreme_codes_overflow_nothing(bits, sign):
-    codes = torch.tensor([0, 2**bits - 1], dtype=torch.uint8)[:, None].expand(2, 64)
-    rows = IntegerRows(IntegerLayout(bits, 64, torch.float32, "midpoint"), codes, torch.ones(2, 1))
-    x = torch.full([1, 64], sign * 127.0)
-    assert torch.equal(
-        CPU_KERNELS.linear(x, CPU_KERNELS.pack_integer([as_weight(rows)])), x @ rows.dequantize().T
-    )
+@pytest.mark.parametrize(
+    ("neighbours", "quantized"),
+    [((127, 0), (127, 0)), ((127, -127), (127, -127)), ((63.5, 63.5), (64, 64)), ((127, 127), (128, 128))],
+)
+def test_the_extreme_codes_overflow_nothing(bits, sign, neighbours, quantized):
+    codes = torch.tensor([[0, 0], [1, 1], [1, 0], [0, 1]], dtype=torch.uint8).repeat(1, 32) * (2**bits - 1)
+    rows = IntegerRows(IntegerLayout(bits, 64, torch.float32, "midpoint"), codes, torch.ones(4, 1))
+    x = sign * torch.tensor([neighbours]).float().repeat(1, 32)
+    expected = sign * torch.tensor([quantized]).float().repeat(1, 32) @ rows.dequantize().T
+    assert torch.equal(CPU_KERNELS.linear(x, CPU_KERNELS.pack_integer([as_weight(rows)])), expected)
 
 
 @given(layouts, st.integers(1, 70), st.integers(1, 600), seeds)
@@ -105,17 +113,19 @@ def test_int8_is_within_half_of_its_scale(magnitude):
     assert (errors.abs() <= scales / 2).all()
 
 
+@pytest.mark.parametrize("bits", [4, 5])
 @pytest.mark.parametrize("magnitude", [1e-12, 0.02, 1e9])
-def test_int4_has_less_error_than_min_max_quantization(magnitude):
+def test_int4_has_less_error_than_min_max_quantization(magnitude, bits):
+    intervals = 2**bits - 1
     weight = magnitude * random_normal(0, 400, QUANT_GROUP_SIZE)
     lowest, highest = weight.aminmax(dim=1, keepdim=True)
-    min_max_codes = ((weight - lowest) / (highest - lowest) * 15).round()
-    min_max_error = (min_max_codes * (highest - lowest) / 15 + lowest - weight).norm()
-    error = (dequantize(quantize(weight, 4)) - weight).norm()
+    min_max_codes = ((weight - lowest) / (highest - lowest) * intervals).round()
+    min_max_error = (min_max_codes * (highest - lowest) / intervals + lowest - weight).norm()
+    error = (dequantize(quantize(weight, bits)) - weight).norm()
     assert error < 0.97 * min_max_error
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 5, 4])
 def test_groups_that_are_zero_or_constant_survive(bits):
     weight = torch.tensor([0.0, 0.75, -3.0])[:, None].expand(3, 64)
     matrix = quantize(weight, bits)
@@ -123,7 +133,7 @@ def test_groups_that_are_zero_or_constant_survive(bits):
     assert torch.equal(CPU_KERNELS.linear(torch.zeros(1, 64), matrix), torch.zeros(1, 3))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 5, 4])
 @pytest.mark.parametrize("index", [0, 17, 31])
 def test_a_nan_in_a_weight_is_not_hidden(bits, index):
     weight = random_normal(0, 2, 32)
@@ -145,7 +155,7 @@ def test_an_expert_multiplies_as_its_rows_do_in_a_dense_weight(layout, num_token
     assert torch.equal(CPU_KERNELS.linear_experts(x, experts, routes), expected)
 
 
-@pytest.mark.parametrize(("bits", "bits_with_scales"), [(8, 8.5), (4, 5.0)])
+@pytest.mark.parametrize(("bits", "bits_with_scales"), [(8, 8.5), (5, 6.0), (4, 5.0)])
 def test_the_memory_is_what_was_planned(bits, bits_with_scales):
     matrix = quantize(random_normal(0, 64, 128), bits)
     planned = our_format(bits).size_bytes(Shard.whole(64), Shard.whole(128))

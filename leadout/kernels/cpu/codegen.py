@@ -23,6 +23,11 @@ def emit_call(builder: ir.IRBuilder, name: str, result_type: ir.Type, *args: ir.
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
+def emit_equals(builder: ir.IRBuilder, value: ir.Value, number: int) -> ir.Value:
+    """Compare an int64 with a constant."""
+    return builder.icmp_signed("==", value, I64(number))
+
+
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     """Prefetch the cache line at `pointer` into the L2 cache."""
     address = builder.bitcast(pointer, cgutils.voidptr_t)

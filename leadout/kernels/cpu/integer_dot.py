@@ -1,86 +1,108 @@
-"""Exact dot products of weight codes with int8 activations, in the best instructions that the CPU has."""
+"""Exact dot products of weight codes with int8 activations, in the best instructions that the CPU has.
 
-from collections.abc import Sequence
-from functools import reduce
+A 32-bit lane holds four unsigned codes of one output, and four signed activations. VNNI multiplies and adds
+those in one instruction. Before it there is vpmaddubsw, which adds neighbouring products in 16 bits, and
+saturates. It cannot here, because activations are quantized so that no two neighbours add up to more than
+MAX_PAIR_SUM either way, and 255 times that fits.
+"""
 
 from llvmlite import ir
 
-from leadout.kernels.cpu.codegen import I8, I16, I32, constant, emit_call, emit_permute
+from leadout.kernels.cpu.codegen import (
+    I8,
+    I16,
+    I32,
+    constant,
+    emit_call,
+    emit_concatenate,
+    emit_permute,
+    emit_splat,
+)
 from leadout.kernels.cpu.compiler import CPU_FEATURES
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 
-LANES = PANEL_COLUMNS // 2  # 32-bit lanes in one register
-WORDS = ir.VectorType(I32, LANES)
-_HALVES = ir.VectorType(I16, 2 * LANES)
-_BYTES = ir.VectorType(I8, 4 * LANES)
-_HAS_VNNI = "avx512vnni" in CPU_FEATURES
-_HAS_AVX2 = "avx2" in CPU_FEATURES and LANES == 8
+MAX_PAIR_SUM = 128
+
+_LANES = PANEL_COLUMNS // 2  # 32-bit lanes in one register
+_WORDS = ir.VectorType(I32, _LANES)
+_HALVES = ir.VectorType(I16, 2 * _LANES)
+_BYTES = ir.VectorType(I8, 4 * _LANES)
 _INT16_MAX = 32767
-_ACTIVATION_MAX = 127
 
-_CodePairs = Sequence[tuple[ir.Value, ir.Value]]  # (weight codes, activation codes), four to a lane
-
-
-def takes_signed_codes(bits: int) -> bool:
-    """Whether `emit_dot` wants the weights' codes with 128 taken off. Otherwise they are unsigned."""
-    return bits == 8 and _HAS_AVX2
-
-
-def emit_dot(builder: ir.IRBuilder, pairs: _CodePairs, bits: int) -> ir.Value:
-    """Compute each lane's int32 dot product of weight codes with activation codes."""
-    if _HAS_VNNI:
-        total = WORDS(None)
-        for weights, activations in pairs:
-            total = emit_call(builder, "llvm.x86.avx512.vpdpbusd.512", WORDS, total, weights, activations)
-        return total
-    if _HAS_AVX2:
-        return _emit_avx2_dot(builder, pairs, bits)
-    return _emit_portable_dot(builder, pairs)
+if _LANES == 16:
+    _HAS_VNNI = "avx512vnni" in CPU_FEATURES
+    _HAS_VPMADDUBSW = "avx512bw" in CPU_FEATURES
+    _VPMADDUBSW = "llvm.x86.avx512.pmaddubs.w.512"
+    _VPMADDWD = "llvm.x86.avx512.pmaddw.d.512"
+else:
+    _HAS_VNNI = "avxvnni" in CPU_FEATURES
+    _HAS_VPMADDUBSW = "avx2" in CPU_FEATURES
+    _VPMADDUBSW = "llvm.x86.avx2.pmadd.ub.sw"
+    _VPMADDWD = "llvm.x86.avx2.pmadd.wd"
+_VPDPBUSD = f"llvm.x86.avx512.vpdpbusd.{32 * _LANES}"
 
 
-def _emit_avx2_dot(builder: ir.IRBuilder, pairs: _CodePairs, bits: int) -> ir.Value:
-    """Compute the dot product with vpmaddubsw, which multiplies unsigned bytes by signed ones.
+class DotProduct:
+    """Emits a dot product for each column of a panel, a word at a time. The sums stay in two registers."""
 
-    It adds neighbouring products in 16 bits, where the sums stay for as long as they are sure to fit. With
-    8-bit weights even a pair fits only if both factors are signed, so the weights' signs move to the
-    activations. The other way round, a code of -128 could not be negated.
-    """
+    def __init__(self, builder: ir.IRBuilder, bits: int, num_words: int) -> None:
+        self._builder = builder
+        largest_sum = num_words * (2**bits - 1) * MAX_PAIR_SUM
+        self._sums_in_16_bits = _HAS_VPMADDUBSW and not _HAS_VNNI and largest_sum <= _INT16_MAX
+        zeros = _HALVES(None) if self._sums_in_16_bits else _WORDS(None)
+        self._sums = [zeros, zeros]
 
-    def times_sign_of(values: ir.Value, signs: ir.Value) -> ir.Value:
-        return emit_call(builder, "llvm.x86.avx2.psign.b", _BYTES, values, signs)
+    def add(self, codes: ir.Value, activations: ir.Value) -> None:
+        """Add the products of a word of each column's codes with `activations`, which is one word."""
+        activations = emit_splat(self._builder, activations, _LANES)
+        for half, sums in enumerate(self._sums):
+            half_codes = emit_permute(self._builder, codes, range(half * _LANES, (half + 1) * _LANES))
+            self._sums[half] = self._add_products(sums, half_codes, activations)
 
-    pair_sums = []
-    for weight_words, activation_words in pairs:
-        weights = builder.bitcast(weight_words, _BYTES)
-        activations = builder.bitcast(activation_words, _BYTES)
-        if bits == 8:
-            activations = times_sign_of(activations, weights)
-            weights = times_sign_of(weights, weights)
-        pair_sums.append(emit_call(builder, "llvm.x86.avx2.pmadd.ub.sw", _HALVES, weights, activations))
+    def total(self) -> ir.Value:
+        """Return each column's sum, as int32."""
+        halves = self._sums
+        if self._sums_in_16_bits:
+            halves = [_emit_widen(self._builder, sums) for sums in halves]
+        return emit_concatenate(self._builder, *halves)
 
-    largest_code = min(2**bits - 1, 128)
-    terms_in_16_bits = _INT16_MAX // (2 * largest_code * _ACTIVATION_MAX)
-    widened = []
-    for first in range(0, len(pair_sums), terms_in_16_bits):
-        narrow_sum = reduce(builder.add, pair_sums[first : first + terms_in_16_bits])
-        widened.append(emit_call(builder, "llvm.x86.avx2.pmadd.wd", WORDS, narrow_sum, constant(_HALVES, 1)))
-    return reduce(builder.add, widened)
+    def _add_products(self, sums: ir.Value, codes: ir.Value, activations: ir.Value) -> ir.Value:
+        builder = self._builder
+        if _HAS_VNNI:
+            return emit_call(builder, _VPDPBUSD, _WORDS, sums, codes, activations)
+        if not _HAS_VPMADDUBSW:
+            return builder.add(sums, _emit_portable_products(builder, codes, activations))
+        unsigned = builder.bitcast(codes, _BYTES)
+        signed = builder.bitcast(activations, _BYTES)
+        products = emit_call(builder, _VPMADDUBSW, _HALVES, unsigned, signed)
+        if not self._sums_in_16_bits:
+            products = _emit_widen(builder, products)
+        return _emit_pin(builder, builder.add(sums, products))
 
 
-def _emit_portable_dot(builder: ir.IRBuilder, pairs: _CodePairs) -> ir.Value:
-    """Compute the dot product on any CPU, by widening the even and the odd bytes to 16 bits."""
+def _emit_widen(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+    """Add neighbouring int16 lanes, in int32."""
+    return emit_call(builder, _VPMADDWD, _WORDS, halves, constant(_HALVES, 1))
+
+
+def _emit_pin(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """Make LLVM compute a vector here. It would put off a chain of additions, and spill their terms."""
+    signature = ir.FunctionType(vector.type, [vector.type])
+    return builder.asm(signature, "", "=v,0", [vector], side_effect=True)
+
+
+def _emit_portable_products(builder: ir.IRBuilder, codes: ir.Value, activations: ir.Value) -> ir.Value:
+    """Add each lane's four products on any CPU, by widening the even and the odd bytes to 16 bits."""
     eight = constant(_HALVES, 8)
-    terms = []
-    for weight_words, activation_words in pairs:
-        weights = builder.bitcast(weight_words, _HALVES)
-        activations = builder.bitcast(activation_words, _HALVES)
-        even_weights = builder.and_(weights, constant(_HALVES, 0xFF))
-        even_activations = builder.ashr(builder.shl(activations, eight), eight)
-        terms.append(_emit_pair_sums(builder, even_weights, even_activations))
-        odd_weights = builder.lshr(weights, eight)
-        odd_activations = builder.ashr(activations, eight)
-        terms.append(_emit_pair_sums(builder, odd_weights, odd_activations))
-    return reduce(builder.add, terms)
+    codes = builder.bitcast(codes, _HALVES)
+    activations = builder.bitcast(activations, _HALVES)
+    even_codes = builder.and_(codes, constant(_HALVES, 0xFF))
+    even_activations = builder.ashr(builder.shl(activations, eight), eight)
+    odd_codes = builder.lshr(codes, eight)
+    odd_activations = builder.ashr(activations, eight)
+    even = _emit_pair_sums(builder, even_codes, even_activations)
+    odd = _emit_pair_sums(builder, odd_codes, odd_activations)
+    return builder.add(even, odd)
 
 
 def _emit_pair_sums(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Quantizes float weights to 8 or 4 bits, and activations to the int8 that `quantized_tile.py` describes."""
+"""Quantizes float weights to 8, 5 or 4 bits, and activations to the int8 of `quantized_tile.py`."""
 
 import math
 
@@ -8,6 +8,7 @@ from numba import prange
 from leadout.kernels.constants import QUANT_GROUP_SIZE
 from leadout.kernels.cpu.compiler import helper, kernel
 from leadout.kernels.cpu.formats import read
+from leadout.kernels.cpu.integer_dot import MAX_PAIR_SUM
 from leadout.kernels.cpu.memory import Pointer, at, cast
 from leadout.kernels.cpu.quantized_tile import ACTIVATION_WORDS, HALF_SUM_WORDS, SCALE_WORD, SUM_WORD
 from leadout.kernels.cpu.vector import (
@@ -21,12 +22,14 @@ from leadout.kernels.cpu.vector import (
     round_to_nearest,
     splat,
     store_int8,
+    swap_neighbours,
 )
 
 Array = np.ndarray
 _TINY = 1e-30  # the smallest divisor, for groups that are constant
-# The int4 fit tries cutting a group's range into this many intervals. Beyond 15, its ends are clipped.
-_INT4_INTERVALS = (14.6, 15.0, 15.4, 15.8, 16.3)
+_MAX_ACTIVATION = MAX_PAIR_SUM - 1  # rounding two neighbours can add 1 to their sum
+# A fit tries cutting a group's range into this many more intervals than the codes have. That clips its ends.
+_EXTRA_INTERVALS = (-0.4, 0.0, 0.4, 0.8, 1.3)
 
 
 @kernel
@@ -57,19 +60,22 @@ def quantize_weight(weight: Array, bits: int) -> tuple[Array, Array, Array]:
 
 @helper
 def quantize_activations(x: Array) -> Array:
-    """Quantize `x`, [rows, inputs], to symmetric int8, as int32 words [groups, rows, ACTIVATION_WORDS]."""
+    """Quantize `x`, [rows, inputs], to symmetric int8, as int32 words [rows, groups, ACTIVATION_WORDS].
+
+    A group's scale also keeps the sum of each two neighbours within MAX_PAIR_SUM, as `integer_dot.py` needs.
+    """
     num_rows, inputs = x.shape
     num_groups = math.ceil(inputs / QUANT_GROUP_SIZE)
-    out = np.empty((num_groups, num_rows, ACTIVATION_WORDS), np.int32)
+    out = np.empty((num_rows, num_groups, ACTIVATION_WORDS), np.int32)
     for row in range(num_rows):
         for group in range(num_groups):
             first_input = group * QUANT_GROUP_SIZE
             front, back = _load_group(at(x, (row, first_input)), inputs - first_input)
-            scale = max(_abs_max(front, back) / 127, _TINY)
+            scale = max(_activation_range(front, back) / _MAX_ACTIVATION, _TINY)
             front_codes = round_to_nearest(front * splat(1 / scale))
             back_codes = round_to_nearest(back * splat(1 / scale))
 
-            words = at(out, (group, row))
+            words = at(out, (row, group))
             store_int8(words, front_codes)
             store_int8(at(words, LANES // 4), back_codes)
             floats = cast(words, np.float32)
@@ -80,6 +86,16 @@ def quantize_activations(x: Array) -> Array:
             floats[HALF_SUM_WORDS] = scale * front_sum
             floats[HALF_SUM_WORDS + 1] = scale * back_sum
     return out
+
+
+@helper
+def _activation_range(front: Vector, back: Vector) -> float:
+    """Return the largest magnitude in a group, among its values and the sums of its neighbours."""
+    front_pairs = front + swap_neighbours(front)
+    back_pairs = back + swap_neighbours(back)
+    highest = maximum(maximum(front, back), maximum(front_pairs, back_pairs))
+    lowest = minimum(minimum(front, back), minimum(front_pairs, back_pairs))
+    return _abs_max(highest, lowest)
 
 
 @helper
@@ -99,7 +115,7 @@ def _quantize_group(
         scale = _store_bfloat16(scale_address, exact_scale)
         zero_point = _store_bfloat16(zero_point_address, -128 * scale)
     else:
-        exact_scale, exact_zero_point = _fit_int4(front, back)
+        exact_scale, exact_zero_point = _fit_group(front, back, (1 << bits) - 1)
         scale = _store_bfloat16(scale_address, exact_scale)
         zero_point = _store_bfloat16(zero_point_address, exact_zero_point)
     for k in range(count):
@@ -108,7 +124,7 @@ def _quantize_group(
 
 
 @helper
-def _fit_int4(front: Vector, back: Vector) -> tuple[float, float]:
+def _fit_group(front: Vector, back: Vector, largest_code: int) -> tuple[float, float]:
     """Return the scale and zero point with the least squared error for a group, among a few candidates.
 
     Each candidate rounds the group to codes, and then fits a line from codes to values by least squares.
@@ -121,10 +137,10 @@ def _fit_int4(front: Vector, back: Vector) -> tuple[float, float]:
     best_gain = 0.0
     scale = 0.0
     zero_point = mean
-    for intervals in _INT4_INTERVALS:
-        inverse_scale = splat(intervals / max(highest - lowest, _TINY))
-        front_codes = _nearest_int4_codes((front - splat(middle)) * inverse_scale)
-        back_codes = _nearest_int4_codes((back - splat(middle)) * inverse_scale)
+    for extra_intervals in _EXTRA_INTERVALS:
+        inverse_scale = splat((largest_code + extra_intervals) / max(highest - lowest, _TINY))
+        front_codes = _nearest_codes((front - splat(middle)) * inverse_scale, largest_code)
+        back_codes = _nearest_codes((back - splat(middle)) * inverse_scale, largest_code)
         code_sum = reduce_sum(front_codes + back_codes)
         code_squares = reduce_sum(front_codes * front_codes + back_codes * back_codes)
         # Both are sums over the group, not means.
@@ -140,9 +156,10 @@ def _fit_int4(front: Vector, back: Vector) -> tuple[float, float]:
 
 
 @helper
-def _nearest_int4_codes(centred: Vector) -> Vector:
-    """Round values that are centred on 0, in units of the scale, to codes from 0 to 15."""
-    return minimum(maximum(round_to_nearest(centred + splat(7.5)), splat(0)), splat(15))
+def _nearest_codes(centred: Vector, largest_code: int) -> Vector:
+    """Round values that are centred on 0, in units of the scale, to codes from 0 to `largest_code`."""
+    codes = round_to_nearest(centred + splat(largest_code / 2))
+    return minimum(maximum(codes, splat(0)), splat(largest_code))
 
 
 @helper

@@ -13,13 +13,13 @@ from leadout.kernels.cpu.integer_layout import BFLOAT16_SCALES, FLOAT16_SCALES, 
 from leadout.kernels.cpu.matmul import advance_panel, panels_per_task
 from leadout.kernels.cpu.memory import Pointer, at, cast
 from leadout.kernels.cpu.quantization import quantize_activations
-from leadout.kernels.cpu.quantized_tile import ACTIVATION_WORDS, multiply_panel
+from leadout.kernels.cpu.quantized_tile import TILE_ROWS, multiply_tile
 from leadout.kernels.cpu.tasks import cdiv, claim_task
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 
 Array = np.ndarray
 Part = np.void  # a row of a weight's table
-_ROWS_PER_TASK = 64  # so that their sums stay in the L1 cache
+_ROWS_PER_TASK = 8 * TILE_ROWS  # more would push each other out of the L2 cache
 
 
 @kernel
@@ -49,7 +49,7 @@ def _run_tasks(
 ) -> None:
     """Run one thread's share of a part. A task is a band of a segment's rows times a few of its panels."""
     sums = np.empty((_ROWS_PER_TASK, PANEL_COLUMNS), np.float32)
-    inputs = len(activations) * QUANT_GROUP_SIZE
+    inputs = activations.shape[1] * QUANT_GROUP_SIZE
     panels_per_expert = cdiv(part["outputs"], PANEL_COLUMNS)
     task_panels = panels_per_task(panels_per_expert * len(segments), inputs, threads)
     tasks_per_band = cdiv(panels_per_expert, task_panels)
@@ -104,16 +104,25 @@ def _multiply_panel(
     flat_sums = at(sums, 0)
     for i in range(num_rows * PANEL_COLUMNS):
         flat_sums[i] = 0
-    multiply_panel(
-        num_rows,
-        len(activations),
-        at(activations, (0, first_row)),
-        activations.shape[1] * ACTIVATION_WORDS,
-        part,
-        _panel_address(data, part, panel),
-        _panel_address(data, part, next_panel),
-        flat_sums,
-    )
+
+    num_blocks = activations.shape[1]
+    num_tiles = cdiv(num_rows, TILE_ROWS)
+    # Each tile prefetches its share of the next panel, so that memory works at an even pace.
+    stream_bytes = part["panel_bytes"] // 2
+    prefetch_stride = cdiv(stream_bytes, num_tiles * num_blocks)
+    for tile in range(num_tiles):
+        start = tile * num_rows // num_tiles
+        end = (tile + 1) * num_rows // num_tiles
+        prefetch_start = at(_panel_address(data, part, next_panel), tile * num_blocks * prefetch_stride)
+        multiply_tile(
+            end - start,
+            num_blocks,
+            at(activations, first_row + start),
+            part,
+            _panel_address(data, part, panel),
+            at(sums, start),
+            (prefetch_start, prefetch_stride, stream_bytes),
+        )
 
 
 @helper

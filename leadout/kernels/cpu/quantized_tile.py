@@ -1,4 +1,4 @@
-"""The micro-kernel of integer matmuls: rows of int8 activations times one panel of `integer_layout.py`.
+"""The micro-kernel of integer matmuls: a few rows of int8 activations times one panel of `integer_layout.py`.
 
 A weight is `scale * code + offset`, so a run of inputs that share those two adds
 `scale * sum(code * activation) + offset * sum(activation)` to an output. Integer sums are exact, and the runs
@@ -18,27 +18,17 @@ from numba.extending import intrinsic
 from leadout.kernels.constants import QUANT_GROUP_SIZE
 from leadout.kernels.cpu.codegen import (
     F32,
-    I8,
     I64,
-    constant,
-    emit_call,
+    emit_equals,
     emit_load,
     emit_multiply_add,
     emit_prefetch,
     emit_splat,
     emit_store,
 )
-from leadout.kernels.cpu.formats import BFLOAT16, FLOAT16, emit_read
-from leadout.kernels.cpu.integer_dot import LANES, WORDS, emit_dot, takes_signed_codes
-from leadout.kernels.cpu.integer_layout import (
-    BFLOAT16_SCALES,
-    FLOAT16_SCALES,
-    FLOAT32_SCALES,
-    MIDPOINT,
-    PART,
-    ZERO_CODE,
-    ZERO_VALUE,
-)
+from leadout.kernels.cpu.integer_dot import DotProduct
+from leadout.kernels.cpu.integer_layout import PART
+from leadout.kernels.cpu.integer_panel import FLOATS, Affine, CodeKind, PanelReader
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 
 CODE_WORDS = QUANT_GROUP_SIZE // 4
@@ -47,225 +37,149 @@ SUM_WORD = CODE_WORDS + 1
 HALF_SUM_WORDS = CODE_WORDS + 2
 ACTIVATION_WORDS = CODE_WORDS + 4
 
-_FLOATS = ir.VectorType(F32, LANES)
+# Each row takes two of AVX2's 16 registers. The rest hold codes, activations, a product and constants.
+TILE_ROWS = 5
+
 _CACHE_LINE = 64
-_HALF_PANELS = (0, LANES)  # the first column of each register
-# Each kind of code gets a loop of its own: (bits, subgroup size).
-_CODE_KINDS = ((8, 0), (4, 0), (5, 0), (4, 32), (5, 32), (6, 16))
-_SCALE_TYPES = {BFLOAT16_SCALES: BFLOAT16, FLOAT16_SCALES: FLOAT16, FLOAT32_SCALES: types.float32}
+_CODE_KINDS = (
+    CodeKind(8, 0),
+    CodeKind(4, 0),
+    CodeKind(5, 0),
+    CodeKind(4, 32),
+    CodeKind(5, 32),
+    CodeKind(6, 16),
+)
 
 
 class _Operands(NamedTuple):
-    """The arguments of `multiply_panel`, as LLVM values."""
+    """The arguments of `multiply_tile`, as LLVM values."""
 
-    num_rows: ir.Value
     num_blocks: ir.Value
     activations: ir.Value
-    block_stride: ir.Value
     part: dict[str, ir.Value]
     panel: ir.Value
-    next_panel: ir.Value
     sums: ir.Value
-
-
-class _Run(NamedTuple):
-    """Inputs of one block that share a scale and an offset, in registers, for half a panel's columns."""
-
-    codes: dict[int, ir.Value]  # with a byte for each code, by the word of activations that they multiply
-    scales: ir.Value
-    offsets: ir.Value
-    sum_word: int  # the word with the sum of those activations
+    prefetch: list[ir.Value]
 
 
 @intrinsic
-def multiply_panel(
-    _: Any,
-    num_rows: Any,
-    num_blocks: Any,
-    activations: Any,
-    block_stride: Any,
-    part: Any,
-    panel: Any,
-    next_panel: Any,
-    sums: Any,
+def multiply_tile(
+    _: Any, rows: Any, num_blocks: Any, activations: Any, part: Any, panel: Any, sums: Any, prefetch: Any
 ) -> Any:
-    """Add the products of some rows with one panel to `sums`, [rows, PANEL_COLUMNS], and prefetch another.
+    """Add the products of 1 to TILE_ROWS rows with one panel to `sums`, [rows, PANEL_COLUMNS].
 
-    `activations` points into [blocks, rows, ACTIVATION_WORDS], whose blocks are `block_stride` words apart.
-    `part` is the panel's row of its weight's table.
+    - `activations` points to [rows, blocks, ACTIVATION_WORDS].
+    - `part` is the panel's row of its weight's table.
+    - `prefetch` is (pointer, stride by block, stride by stream), in bytes. It is fetched as two streams,
+      which memory serves faster than one.
     """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        columns = builder.bitcast(args[4], I64.as_pointer())
+        columns = builder.bitcast(args[3], I64.as_pointer())
         part = {
             name: builder.load(builder.gep(columns, [I64(index)]))
             for index, name in enumerate(PART.names or ())
         }
-        operands = _Operands(*args)._replace(part=part)
-        for bits, subgroup_size in _CODE_KINDS:
-            has_bits = _emit_equals(builder, part["bits"], bits)
-            has_subgroups = _emit_equals(builder, part["subgroup_size"], subgroup_size)
+        operands = _Operands(
+            num_blocks=args[1],
+            activations=args[2],
+            part=part,
+            panel=args[4],
+            sums=args[5],
+            prefetch=cgutils.unpack_tuple(builder, args[6]),
+        )
+        # Dot products stay in registers only if their number is fixed, so each row count gets its own code.
+        for kind in _CODE_KINDS:
+            has_bits = emit_equals(builder, part["bits"], kind.bits)
+            has_subgroups = emit_equals(builder, part["subgroup_size"], kind.subgroup_size)
             with builder.if_then(builder.and_(has_bits, has_subgroups)):
-                _emit_panel(builder, operands, bits, subgroup_size)
+                for num_rows in range(1, TILE_ROWS + 1):
+                    with builder.if_then(emit_equals(builder, args[0], num_rows)):
+                        _TileEmitter(builder, operands, kind, num_rows).emit()
 
-    size = types.int64
-    return types.void(size, size, activations, size, part, panel, next_panel, sums), generate
-
-
-def _emit_panel(builder: ir.IRBuilder, operands: _Operands, bits: int, subgroup_size: int) -> None:
-    """Emit the loops over a panel's groups, their blocks and the rows, for one kind of code."""
-    blocks_per_group = operands.part["blocks_per_group"]
-    # The next panel is fetched as two streams, which memory serves faster than one.
-    stream_bytes = builder.udiv(operands.part["panel_bytes"], I64(2))
-    stream_step = builder.udiv(stream_bytes, operands.num_blocks)
-    most_stream_step = PANEL_COLUMNS * (QUANT_GROUP_SIZE * bits // 8 + 4) // 2
-
-    with cgutils.for_range_slice(builder, I64(0), operands.num_blocks, blocks_per_group) as (first, group):
-        parameters = [_emit_load_parameters(builder, operands, group, half, bits) for half in _HALF_PANELS]
-        end = emit_call(
-            builder, "llvm.smin.i64", I64, builder.add(first, blocks_per_group), operands.num_blocks
-        )
-        with cgutils.for_range(builder, end, first) as loop:
-            block = loop.index
-            stream = builder.gep(operands.next_panel, [builder.mul(block, stream_step)])
-            for offset in range(0, most_stream_step, _CACHE_LINE):
-                line = builder.gep(stream, [I64(offset)])
-                emit_prefetch(builder, line)
-                emit_prefetch(builder, builder.gep(line, [stream_bytes]))
-            runs = {
-                half: _emit_load_runs(builder, operands, block, half, bits, subgroup_size, *half_parameters)
-                for half, half_parameters in zip(_HALF_PANELS, parameters, strict=True)
-            }
-            _emit_rows(builder, operands, block, runs, bits)
+    return types.void(types.int64, types.int64, activations, part, panel, sums, prefetch), generate
 
 
-def _emit_rows(
-    builder: ir.IRBuilder, operands: _Operands, block: ir.Value, runs: dict[int, list[_Run]], bits: int
-) -> None:
-    """Emit the loop that adds one block's products to every row's sums."""
-    block_activations = builder.gep(operands.activations, [builder.mul(block, operands.block_stride)])
-    with cgutils.for_range(builder, operands.num_rows) as loop:
-        token = builder.gep(block_activations, [builder.mul(loop.index, I64(ACTIVATION_WORDS))])
-        words = [
-            emit_splat(builder, builder.load(builder.gep(token, [I64(word)])), LANES)
-            for word in range(ACTIVATION_WORDS)
-        ]
-        activation_scale = builder.bitcast(words[SCALE_WORD], _FLOATS)
-        for half, half_runs in runs.items():
-            index = builder.add(builder.mul(loop.index, I64(PANEL_COLUMNS)), I64(half))
-            address = builder.gep(operands.sums, [index])
-            total = emit_load(builder, address, _FLOATS)
-            for run in half_runs:
-                dot = emit_dot(builder, [(codes, words[word]) for word, codes in run.codes.items()], bits)
-                activation_sum = builder.bitcast(words[run.sum_word], _FLOATS)
-                total = emit_multiply_add(builder, activation_sum, run.offsets, total)
-                scaled_dot = builder.fmul(builder.sitofp(dot, _FLOATS), activation_scale)
-                total = emit_multiply_add(builder, scaled_dot, run.scales, total)
-            emit_store(builder, address, total)
+class _TileEmitter:
+    """Emits the tile's code for one kind of code and a fixed number of rows."""
 
+    def __init__(self, builder: ir.IRBuilder, operands: _Operands, kind: CodeKind, num_rows: int) -> None:
+        self._builder = builder
+        self._operands = operands
+        self._kind = kind
+        self._rows = range(num_rows)
+        self._panel = PanelReader(builder, kind, operands.part, operands.panel)
 
-def _emit_load_parameters(
-    builder: ir.IRBuilder, operands: _Operands, group: ir.Value, half: int, bits: int
-) -> tuple[ir.Value, ir.Value]:
-    """Load the scales and the offsets of one group of half a panel, as float32."""
-    part = operands.part
-    scales = cgutils.alloca_once_value(builder, _FLOATS(None))
-    offsets = cgutils.alloca_once_value(builder, _FLOATS(None))
-    for scale_dtype, stored_type in _SCALE_TYPES.items():
-        itemsize = stored_type.bitwidth // 8
-        with builder.if_then(_emit_equals(builder, part["scale_dtype"], scale_dtype)):
-            address = _emit_address(builder, operands, "scales", group, half, itemsize)
-            builder.store(emit_read(builder, address, stored_type, LANES), scales)
-            with builder.if_then(_emit_equals(builder, part["zero_point"], ZERO_VALUE)):
-                address = _emit_address(builder, operands, "zero_points", group, half, itemsize)
-                builder.store(emit_read(builder, address, stored_type, LANES), offsets)
+    def emit(self) -> None:
+        """Emit the loop over the panel's blocks."""
+        builder = self._builder
+        blocks_per_group = self._operands.part["blocks_per_group"]
+        # An inner loop for each group would cost more to enter than a group of one block takes.
+        group = cgutils.alloca_once_value(builder, I64(0))
+        group_end = cgutils.alloca_once_value(builder, blocks_per_group)
+        with cgutils.for_range(builder, self._operands.num_blocks) as loop:
+            with builder.if_then(builder.icmp_signed("==", loop.index, builder.load(group_end))):
+                builder.store(builder.add(builder.load(group), I64(1)), group)
+                builder.store(builder.add(loop.index, blocks_per_group), group_end)
+            self._emit_prefetches(loop.index)
+            self._emit_block(loop.index, builder.load(group))
 
-    with builder.if_then(_emit_equals(builder, part["zero_point"], MIDPOINT)):
-        builder.store(builder.fmul(builder.load(scales), constant(_FLOATS, -(2.0 ** (bits - 1)))), offsets)
-    with builder.if_then(_emit_equals(builder, part["zero_point"], ZERO_CODE)):
-        address = _emit_address(builder, operands, "zero_points", group, half, 1)
-        zero_codes = builder.uitofp(emit_load(builder, address, ir.VectorType(I8, LANES)), _FLOATS)
-        builder.store(builder.fmul(builder.load(scales), builder.fneg(zero_codes)), offsets)
+    def _emit_prefetches(self, block: ir.Value) -> None:
+        builder = self._builder
+        pointer, block_stride, stream_stride = self._operands.prefetch
+        most_block_bytes = PANEL_COLUMNS * (QUANT_GROUP_SIZE * self._kind.bits // 8 + 4)
+        start = builder.gep(pointer, [builder.mul(block, block_stride)])
+        for offset in range(0, most_block_bytes // 2, _CACHE_LINE):
+            line = builder.gep(start, [I64(offset)])
+            emit_prefetch(builder, line)
+            emit_prefetch(builder, builder.gep(line, [stream_stride]))
 
-    if takes_signed_codes(bits):
-        shifted = emit_multiply_add(
-            builder, builder.load(scales), constant(_FLOATS, 128.0), builder.load(offsets)
-        )
-        builder.store(shifted, offsets)
-    return builder.load(scales), builder.load(offsets)
+    def _emit_block(self, block: ir.Value, group: ir.Value) -> None:
+        """Add one block's products to the sums, a run at a time."""
+        builder = self._builder
+        runs_per_block = QUANT_GROUP_SIZE // (self._kind.subgroup_size or QUANT_GROUP_SIZE)
+        words_per_run = CODE_WORDS // runs_per_block
+        for run in range(runs_per_block):
+            dots = self._emit_dots(block, range(run * words_per_run, (run + 1) * words_per_run))
+            affine = self._panel.load_group(group)
+            if self._kind.subgroup_size:
+                subgroup = builder.add(builder.mul(block, I64(runs_per_block)), I64(run))
+                affine = self._panel.load_subgroup(subgroup, affine)
+            sum_word = SUM_WORD if runs_per_block == 1 else HALF_SUM_WORDS + run
+            for row in self._rows:
+                self._emit_add_to_sums(row, block, sum_word, dots[row], affine)
 
+    def _emit_dots(self, block: ir.Value, words: range) -> list[DotProduct]:
+        """Multiply some words of a block, for each row."""
+        dots = [DotProduct(self._builder, self._kind.bits, len(words)) for _ in self._rows]
+        # Words that were packed together are taken together, so that they do not wait in registers.
+        for word in sorted(words, key=lambda word: word % 4):
+            codes = self._panel.load_codes(block, word)
+            for row in self._rows:
+                dots[row].add(codes, self._emit_load_activations(row, block, word))
+        return dots
 
-def _emit_load_runs(
-    builder: ir.IRBuilder,
-    operands: _Operands,
-    block: ir.Value,
-    half: int,
-    bits: int,
-    subgroup_size: int,
-    scales: ir.Value,
-    offsets: ir.Value,
-) -> list[_Run]:
-    """Load one block of half a panel, given its group's scales and offsets."""
-    codes = _emit_load_codes(builder, operands, block, half, bits)
-    if not subgroup_size:
-        return [_Run(dict(enumerate(codes)), scales, offsets, SUM_WORD)]
+    def _emit_add_to_sums(
+        self, row: int, block: ir.Value, sum_word: int, dot: DotProduct, affine: Affine
+    ) -> None:
+        """Scale one row's dot products over a run, and add them to its sums."""
+        builder = self._builder
 
-    def load_multipliers(field: str, subgroup: ir.Value) -> ir.Value:
-        address = _emit_address(builder, operands, field, subgroup, half, 1)
-        return builder.sitofp(emit_load(builder, address, ir.VectorType(I8, LANES)), _FLOATS)
+        def load_float(word: int) -> ir.Value:
+            number = builder.bitcast(self._emit_load_activations(row, block, word), F32)
+            return emit_splat(builder, number, PANEL_COLUMNS)
 
-    if subgroup_size == QUANT_GROUP_SIZE:  # Q4_K and Q5_K, whose zero points have multipliers of their own
-        scales = builder.fmul(scales, load_multipliers("subscales", block))
-        offsets = builder.fmul(offsets, load_multipliers("sub_zero_points", block))
-        return [_Run(dict(enumerate(codes)), scales, offsets, SUM_WORD)]
+        address = builder.gep(self._operands.sums, [I64(row * PANEL_COLUMNS)])
+        total = emit_load(builder, address, FLOATS)
+        total = emit_multiply_add(builder, load_float(sum_word), affine.offsets, total)
+        scaled_dot = builder.fmul(builder.sitofp(dot.total(), FLOATS), load_float(SCALE_WORD))
+        total = emit_multiply_add(builder, scaled_dot, affine.scales, total)
+        emit_store(builder, address, total)
 
-    runs = []  # Q6_K, whose offsets follow its scales
-    for index in range(2):
-        subscales = load_multipliers("subscales", builder.add(builder.mul(block, I64(2)), I64(index)))
-        words = range(index * CODE_WORDS // 2, (index + 1) * CODE_WORDS // 2)
-        run_codes = {word: codes[word] for word in words}
-        run_scales = builder.fmul(scales, subscales)
-        runs.append(_Run(run_codes, run_scales, builder.fmul(offsets, subscales), HALF_SUM_WORDS + index))
-    return runs
-
-
-def _emit_load_codes(
-    builder: ir.IRBuilder, operands: _Operands, block: ir.Value, half: int, bits: int
-) -> list[ir.Value]:
-    """Load one block's codes for half a panel, as CODE_WORDS vectors with a byte for each code."""
-
-    def unpack(field: str, width: int) -> list[ir.Value]:
-        """Undo `pack_bits`, for values of `width` bits, of which a block takes `width` words."""
-        stored = []
-        for word in range(width):
-            element = builder.add(builder.mul(block, I64(width)), I64(word))
-            stored.append(
-                emit_load(builder, _emit_address(builder, operands, field, element, half, 4), WORDS)
-            )
-        mask = constant(WORDS, (2**width - 1) * 0x01010101)
-        return [
-            builder.and_(builder.lshr(words, constant(WORDS, shift)), mask)
-            for shift in range(0, 8, width)
-            for words in stored
-        ]
-
-    if takes_signed_codes(bits):
-        return [builder.xor(codes, constant(WORDS, 0x80808080)) for codes in unpack("codes", 8)]
-    if bits in (4, 8):
-        return unpack("codes", bits)
-    return [
-        builder.or_(low, builder.shl(high, constant(WORDS, 4)))
-        for low, high in zip(unpack("codes", 4), unpack("high_bits", bits - 4), strict=True)
-    ]
-
-
-def _emit_address(
-    builder: ir.IRBuilder, operands: _Operands, field: str, element: ir.Value, column: int, itemsize: int
-) -> ir.Value:
-    """Compute the address of one column's element in a field of the panel."""
-    index = builder.add(builder.mul(element, I64(PANEL_COLUMNS)), I64(column))
-    return builder.gep(operands.panel, [builder.add(operands.part[field], builder.mul(index, I64(itemsize)))])
-
-
-def _emit_equals(builder: ir.IRBuilder, value: ir.Value, number: int) -> ir.Value:
-    return builder.icmp_signed("==", value, I64(number))
+    def _emit_load_activations(self, row: int, block: ir.Value, word: int) -> ir.Value:
+        """Load one word of a row's block."""
+        builder = self._builder
+        operands = self._operands
+        row_block = builder.add(builder.mul(operands.num_blocks, I64(row)), block)
+        index = builder.add(builder.mul(row_block, I64(ACTIVATION_WORDS)), I64(word))
+        return builder.load(builder.gep(operands.activations, [index]))

@@ -19,6 +19,7 @@ from leadout.kernels.cpu.codegen import (
     constant,
     emit_call,
     emit_concatenate,
+    emit_equals,
     emit_load,
     emit_multiply_add,
     emit_permute,
@@ -98,7 +99,7 @@ def make_tile(columns: int) -> Any:
             )
             # Sums stay in registers only if their number is fixed, so each row count gets its own code.
             for num_rows in range(1, TILE_ROWS + 1):
-                with builder.if_then(builder.icmp_signed("==", args[0], I64(num_rows))):
+                with builder.if_then(emit_equals(builder, args[0], num_rows)):
                     _emit_tile(builder, num_rows, columns, panel[0].dtype, operands)
 
         signature = types.void(types.int64, types.int64, x, panel, scales, out, types.boolean, prefetch)

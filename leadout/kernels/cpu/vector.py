@@ -187,6 +187,16 @@ reduce_sum = _make_reduction(ir.IRBuilder.fadd)
 reduce_max = _make_reduction(_emit_maximum)
 
 
+@intrinsic
+def swap_neighbours(_: Any, vector: Any) -> Any:
+    """Exchange each even lane with the odd one after it."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return emit_permute(builder, args[0], [lane ^ 1 for lane in range(LANES)])
+
+    return _VECTOR(_VECTOR), generate
+
+
 def _emit_exp_parts(builder: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Split e^x into 2^n and e^r - 1, where x = n ln(2) + r and |r| <= ln(2) / 2.
 

@@ -13,6 +13,7 @@ from leadout.loader.quantization.integer import IntegerFormat
 
 _LAYOUTS = {
     8: IntegerLayout(8, QUANT_GROUP_SIZE, torch.bfloat16, "midpoint"),
+    5: IntegerLayout(5, QUANT_GROUP_SIZE, torch.bfloat16, "value"),
     4: IntegerLayout(4, QUANT_GROUP_SIZE, torch.bfloat16, "value"),
 }
 # The weights that choose experts or set a recurrent layer's rates are small, and are kept exact.
@@ -20,6 +21,7 @@ _NEVER_QUANTIZED = re.compile(
     r"(\.gate|\.gate\.wg|_gate|router|router\.proj|in_proj_[ab]|centroids)\.weight$"
 )
 _EMBEDDING_OR_HEAD = re.compile(r"(embed_\w+|lm_head|wte|wpe)\.weight$")
+_MOST_SENSITIVE = re.compile(r"(v_proj|down_proj)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -55,4 +57,6 @@ def format_once_loaded(name: str, stored_format: WeightFormat, model_bits: int) 
         return stored_format
     if _EMBEDDING_OR_HEAD.search(name):
         return QuantizedOnLoad(_LAYOUTS[8], stored_format.dtype)  # an error here reaches the logits directly
+    if model_bits == 4 and _MOST_SENSITIVE.search(name):
+        return QuantizedOnLoad(_LAYOUTS[5], stored_format.dtype)
     return QuantizedOnLoad(_LAYOUTS[model_bits], stored_format.dtype)
