@@ -1,6 +1,9 @@
 """The disk cache of Numba's machine code: what makes a kernel compile again, and what does not."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numba
@@ -61,3 +64,21 @@ def test_the_users_own_numba_settings_are_left_alone(monkeypatch, tmp_path):
     assert Path(decorated.stats.cache_path).parent == tmp_path
     assert numba.config.CACHE_DIR == "the user's folder"
     assert numba.config.CACHE_LOCATOR_CLASSES == "InTreeCacheLocator"
+
+
+@pytest.mark.slow
+def test_tiles_that_different_processes_compiled_are_not_taken_for_each_other(tmp_path):
+    program = """
+import sys
+from leadout.kernels.cpu.integer_layout import TileKind
+from leadout.kernels.cpu.quantized_tile import tile_address
+print(len({tile_address(TileKind(int(bits), 0, 0, 0)) for bits in sys.argv[1:]}))
+"""
+
+    def count_distinct_tiles(*bits):
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return int(subprocess.check_output([sys.executable, "-c", program, *bits], env=environment))
+
+    count_distinct_tiles("4")
+    count_distinct_tiles("8")
+    assert count_distinct_tiles("4", "8") == 2

@@ -36,7 +36,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 COUNT_WIDE_INSTRUCTIONS = """
-from numba.types import CPointer, Tuple, boolean, float32, float64, int16, int32, int64, none, uint8, uint16
+from numba.types import CPointer, Tuple, boolean, float32, float64, int16, int64, none, uint8, uint16
 
 from numba import from_dtype
 
@@ -70,23 +70,22 @@ count(
     "vfmadd",
 )
 count(attention._multiply_by_keys, (rows, int64, cache, int64, CPointer(int64), int64, rows), "vfmadd")
-count(
-    quantized_matmul._multiply_panel,
-    (int32[:, :, ::1], int64, int64, integer_panels, part, int64, int64, rows),
-    "vpdpbusd",
-)
 """
 
 PRINT_INTEGER_ASSEMBLY = """
-from numba import from_dtype
-from numba.types import float32, int32, int64, uint8
+import numba
+import torch
 
-from leadout.kernels.cpu import integer_layout, quantized_matmul
+from leadout.kernels.cpu.integer_layout import TileKind
+from leadout.kernels.cpu.quantized_tile import _OPERAND_TYPES, tile_kernel
+from leadout.kernels.integer import IntegerLayout
 
-part = from_dtype(integer_layout.PART)
-signature = (int32[:, :, ::1], int64, int64, uint8[::1], part, int64, int64, float32[:, ::1])
-quantized_matmul._multiply_panel.compile(signature)
-print(quantized_matmul._multiply_panel.inspect_asm(signature))
+q8_0 = IntegerLayout(8, 32, torch.float16, "midpoint")
+q4_k = IntegerLayout(4, 256, torch.float16, "value", 32)
+for layout in q8_0, q4_k:
+    uncached = numba.njit(tile_kernel(TileKind.of(layout)).py_func)
+    uncached.compile(tuple(_OPERAND_TYPES))
+    print(uncached.inspect_asm(tuple(_OPERAND_TYPES)))
 """
 
 
@@ -116,6 +115,7 @@ def test_the_tile_shape_of_avx512():
     ("cpu", "features", "instruction", "register"),
     [
         ("skylake-avx512", "+avx512f,+avx512bw,+avx512dq,+avx512vl", "vpmaddubsw", "zmm"),
+        ("cascadelake", "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni", "vpdpbusd", "zmm"),
         ("alderlake", "+avxvnni", "vpdpbusd", "ymm"),
     ],
 )
@@ -123,7 +123,7 @@ def test_integer_products_use_the_best_instruction_of_the_cpu(cpu, features, ins
     features = f"+avx,+avx2,+fma,+f16c,{features}"
     assembly = run_python(cpu, "-c", PRINT_INTEGER_ASSEMBLY, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     uses = [line for line in assembly.splitlines() if instruction in line]
-    assert uses
+    assert len(uses) >= 2 * 16 * sum(range(1, 6))  # two tiles, with 16 for each row of each height
     assert all(register in line for line in uses)
 
 
@@ -132,8 +132,7 @@ def test_avx512_code_uses_its_wide_registers():
     output = run_python(
         "avx512", "-c", COUNT_WIDE_INSTRUCTIONS, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features
     )
-    in_matmul, in_attention, in_quantized_matmul = (int(count) for count in output.split())
+    in_matmul, in_attention = (int(count) for count in output.split())
     rows_of_all_tiles = sum(range(1, 13))
     assert in_matmul >= 2 * rows_of_all_tiles  # a row of a panel takes two registers
     assert in_attention >= rows_of_all_tiles
-    assert in_quantized_matmul >= 32

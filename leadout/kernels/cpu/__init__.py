@@ -29,6 +29,7 @@ from leadout.kernels.cpu.allocator import STORAGE_DTYPES, SlabAllocator
 from leadout.kernels.cpu.fused_layers import CpuFusedLayers
 from leadout.kernels.cpu.integer_layout import pack_parts
 from leadout.kernels.cpu.linear import PackedWeight
+from leadout.kernels.cpu.quantized_tile import tile_address
 from leadout.kernels.cpu.step import CpuStepKernels
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 from leadout.kernels.cpu.vector import LANES
@@ -88,7 +89,7 @@ class CpuKernels:
         return Matrix(data, weights.shape[1], scales)
 
     def pack_integer(self, parts: Sequence[IntegerWeight]) -> Matrix:
-        data, table = pack_parts(parts, self._allocator)
+        data, table = pack_parts(parts, self._allocator, tile_address)
         outputs = sum(part.outputs for part in parts)
         return CpuIntegerMatrix(data, outputs, inputs=parts[0].inputs, parts=table)
 

@@ -11,6 +11,7 @@ import llvmlite.binding
 import numba
 from numba.core.caching import UserProvidedCacheLocator
 from numba.core.cpu_options import ParallelOptions
+from numba.types import CompileResultWAP
 
 from leadout.kernels.compile_cache import cache_folder, compile_in_one_process
 
@@ -100,3 +101,8 @@ def kernel(function: Callable[..., Any]) -> Any:
         config.CACHE_LOCATOR_CLASSES = previous_locators
     compile_in_one_process(dispatcher)
     return dispatcher
+
+
+def address_of(dispatcher: Any, argument_types: tuple[Any, ...]) -> int:
+    """Return the address at which a kernel can be called as a C function, while `dispatcher` lives."""
+    return int(CompileResultWAP(dispatcher.get_compile_result(numba.void(*argument_types))).address)

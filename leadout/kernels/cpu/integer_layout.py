@@ -7,7 +7,8 @@ that a vector load gives one element of every column. An element of the codes or
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from leadout.kernels.constants import QUANT_GROUP_SIZE
 from leadout.kernels.cpu.allocator import SlabAllocator
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
-from leadout.kernels.integer import IntegerWeight, PackedRows
+from leadout.kernels.integer import IntegerLayout, IntegerWeight, PackedRows
 
 # The table holds numbers in place of a layout's dtype and kind of zero point.
 BFLOAT16_SCALES = 0
@@ -35,6 +36,7 @@ _CACHE_LINE = 64
 
 # A part's row in the table. Under the name of each field of `PackedRows` is its offset in a panel, in bytes.
 _PART_COLUMNS = (
+    "tile",  # the address of the code that multiplies its panels
     "first_byte",
     "panel_bytes",
     "first_output",
@@ -49,13 +51,30 @@ _PART_COLUMNS = (
 PART = np.dtype([(name, np.int64) for name in _PART_COLUMNS])
 
 
-def pack_parts(parts: Sequence[IntegerWeight], allocator: SlabAllocator) -> tuple[Tensor, np.ndarray]:
+class TileKind(NamedTuple):
+    """What a tile is compiled for: all of a layout but its group size, in the table's numbers."""
+
+    bits: int
+    subgroup_size: int
+    scale_dtype: int
+    zero_point: int
+
+    @classmethod
+    def of(cls, layout: IntegerLayout) -> "TileKind":
+        scale_dtype = _SCALE_DTYPES[layout.scale_dtype]
+        return cls(layout.bits, layout.subgroup_size, scale_dtype, _ZERO_POINTS[layout.zero_point])
+
+
+def pack_parts(
+    parts: Sequence[IntegerWeight], allocator: SlabAllocator, tile_address: Callable[[TileKind], int]
+) -> tuple[Tensor, np.ndarray]:
     """Read `parts` into new memory. Returns that, as uint8 [bytes], and the table, [parts] of PART."""
     table = np.zeros(len(parts), PART)
     part_bytes: list[int] = []
     first_output = 0
     for row, part in zip(table, parts, strict=True):
         _describe(row, part)
+        row["tile"] = tile_address(TileKind.of(part.layout))
         row["first_byte"] = sum(part_bytes)
         row["first_output"] = first_output
         first_output += part.outputs
@@ -69,14 +88,12 @@ def pack_parts(parts: Sequence[IntegerWeight], allocator: SlabAllocator) -> tupl
 
 
 def _describe(row: np.void, part: IntegerWeight) -> None:
-    """Fill in a part's row of the table, but for its place among the other parts."""
+    """Fill in a part's row of the table, but for its tile and its place among the other parts."""
     layout = part.layout
     row["outputs"] = part.outputs
-    row["bits"] = layout.bits
     row["blocks_per_group"] = layout.group_size // QUANT_GROUP_SIZE
-    row["subgroup_size"] = layout.subgroup_size
-    row["scale_dtype"] = _SCALE_DTYPES[layout.scale_dtype]
-    row["zero_point"] = _ZERO_POINTS[layout.zero_point]
+    for name, number in TileKind.of(layout)._asdict().items():
+        row[name] = number
     offset = 0
     for name, (length, dtype) in layout.fields(part.inputs).items():
         row[name] = offset

@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
-from leadout.kernels.constants import QUANT_GROUP_SIZE
-from leadout.kernels.cpu.codegen import F32, I8, I32, I64, constant, emit_equals, emit_load
+from leadout.kernels.cpu.codegen import F32, I8, I32, I64, constant, emit_load
 from leadout.kernels.cpu.formats import BFLOAT16, FLOAT16, emit_read
 from leadout.kernels.cpu.integer_layout import (
     BFLOAT16_SCALES,
@@ -15,19 +13,13 @@ from leadout.kernels.cpu.integer_layout import (
     FLOAT32_SCALES,
     ZERO_CODE,
     ZERO_VALUE,
+    TileKind,
 )
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 
 FLOATS = ir.VectorType(F32, PANEL_COLUMNS)
 _WORDS = ir.VectorType(I32, PANEL_COLUMNS)
 _SCALE_TYPES = {BFLOAT16_SCALES: BFLOAT16, FLOAT16_SCALES: FLOAT16, FLOAT32_SCALES: types.float32}
-
-
-class CodeKind(NamedTuple):
-    """The part of a layout that is fixed when a tile is compiled. The rest is read as it runs."""
-
-    bits: int
-    subgroup_size: int
 
 
 class Affine(NamedTuple):
@@ -41,7 +33,7 @@ class PanelReader(NamedTuple):
     """Emits loads from one panel. Each gives a vector with a lane for every column."""
 
     builder: ir.IRBuilder
-    kind: CodeKind
+    kind: TileKind
     part: dict[str, ir.Value]  # the panel's row of its weight's table
     panel: ir.Value
 
@@ -58,21 +50,20 @@ class PanelReader(NamedTuple):
         """Load one group's scales and offsets."""
         builder = self.builder
         scales = self._load_floats("scales", group)
-        midpoint_offsets = builder.fmul(scales, constant(FLOATS, -(2.0 ** (self.kind.bits - 1))))
-        offsets = cgutils.alloca_once_value(builder, midpoint_offsets)
-        with builder.if_then(emit_equals(builder, self.part["zero_point"], ZERO_VALUE)):
-            builder.store(self._load_floats("zero_points", group), offsets)
-        with builder.if_then(emit_equals(builder, self.part["zero_point"], ZERO_CODE)):
+        if self.kind.zero_point == ZERO_VALUE:
+            return Affine(scales, self._load_floats("zero_points", group))
+        if self.kind.zero_point == ZERO_CODE:
             zero_codes = builder.uitofp(self._load_bytes("zero_points", group), FLOATS)
-            builder.store(builder.fmul(scales, builder.fneg(zero_codes)), offsets)
-        return Affine(scales, builder.load(offsets))
+        else:
+            zero_codes = constant(FLOATS, 2.0 ** (self.kind.bits - 1))
+        return Affine(scales, builder.fmul(scales, builder.fneg(zero_codes)))
 
     def load_subgroup(self, subgroup: ir.Value, of_group: Affine) -> Affine:
         """Load the scales and offsets of a K-quant's subgroup, which are multiples of its group's."""
         builder = self.builder
         subscales = builder.sitofp(self._load_bytes("subscales", subgroup), FLOATS)
         sub_zero_points = subscales  # Q6_K's offsets follow its scales
-        if self.kind.subgroup_size == QUANT_GROUP_SIZE:
+        if self.kind.zero_point == ZERO_VALUE:
             sub_zero_points = builder.sitofp(self._load_bytes("sub_zero_points", subgroup), FLOATS)
         scales = builder.fmul(of_group.scales, subscales)
         return Affine(scales, builder.fmul(of_group.offsets, sub_zero_points))
@@ -90,13 +81,9 @@ class PanelReader(NamedTuple):
 
     def _load_floats(self, field: str, element: ir.Value) -> ir.Value:
         """Load an element in the scales' dtype, as float32."""
-        builder = self.builder
-        floats = cgutils.alloca_once_value(builder, FLOATS(None))
-        for scale_dtype, stored_type in _SCALE_TYPES.items():
-            with builder.if_then(emit_equals(builder, self.part["scale_dtype"], scale_dtype)):
-                address = self._address(field, element, stored_type.bitwidth // 8)
-                builder.store(emit_read(builder, address, stored_type, PANEL_COLUMNS), floats)
-        return builder.load(floats)
+        stored_type = _SCALE_TYPES[self.kind.scale_dtype]
+        address = self._address(field, element, stored_type.bitwidth // 8)
+        return emit_read(self.builder, address, stored_type, PANEL_COLUMNS)
 
     def _load_bytes(self, field: str, element: ir.Value) -> ir.Value:
         return emit_load(self.builder, self._address(field, element, 1), ir.VectorType(I8, PANEL_COLUMNS))

@@ -114,15 +114,18 @@ def _multiply_panel(
         start = tile * num_rows // num_tiles
         end = (tile + 1) * num_rows // num_tiles
         prefetch_start = at(_panel_address(data, part, next_panel), tile * num_blocks * prefetch_stride)
-        multiply_tile(
+        operands = (
             end - start,
             num_blocks,
             at(activations, first_row + start),
             part,
             _panel_address(data, part, panel),
             at(sums, start),
-            (prefetch_start, prefetch_stride, stream_bytes),
+            prefetch_start,
+            prefetch_stride,
+            stream_bytes,
         )
+        multiply_tile(part["tile"], operands)
 
 
 @helper

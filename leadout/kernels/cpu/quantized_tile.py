@@ -6,12 +6,17 @@ are added in order, so the matmuls are batch-invariant.
 
 A block of a token's activations is ACTIVATION_WORDS words: its signed codes, and then as floats its scale,
 the sum of its values, and the sums of their first and second halves.
+
+A tile is compiled for each kind of weight that is loaded, and called by its address. Inlined, every kind
+would be compiled again in every kernel that multiplies.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -26,9 +31,11 @@ from leadout.kernels.cpu.codegen import (
     emit_splat,
     emit_store,
 )
+from leadout.kernels.cpu.compiler import address_of, kernel
 from leadout.kernels.cpu.integer_dot import DotProduct
-from leadout.kernels.cpu.integer_layout import PART
-from leadout.kernels.cpu.integer_panel import FLOATS, Affine, CodeKind, PanelReader
+from leadout.kernels.cpu.integer_layout import PART, TileKind
+from leadout.kernels.cpu.integer_panel import FLOATS, Affine, PanelReader
+from leadout.kernels.cpu.memory import Pointer
 from leadout.kernels.cpu.tile import PANEL_COLUMNS
 
 CODE_WORDS = QUANT_GROUP_SIZE // 4
@@ -41,69 +48,114 @@ ACTIVATION_WORDS = CODE_WORDS + 4
 TILE_ROWS = 5
 
 _CACHE_LINE = 64
-_CODE_KINDS = (
-    CodeKind(8, 0),
-    CodeKind(4, 0),
-    CodeKind(5, 0),
-    CodeKind(4, 32),
-    CodeKind(5, 32),
-    CodeKind(6, 16),
-)
 
 
 class _Operands(NamedTuple):
-    """The arguments of `multiply_tile`, as LLVM values."""
+    """The arguments of `multiply_tile`. These are their LLVM values, or their Numba types."""
 
-    num_blocks: ir.Value
-    activations: ir.Value
-    part: dict[str, ir.Value]
-    panel: ir.Value
-    sums: ir.Value
-    prefetch: list[ir.Value]
+    rows: Any
+    num_blocks: Any
+    activations: Any
+    part: Any
+    panel: Any
+    sums: Any
+    prefetch: Any
+    prefetch_block_stride: Any
+    prefetch_stream_stride: Any
+
+
+_OPERAND_TYPES = _Operands(
+    rows=types.int64,
+    num_blocks=types.int64,
+    activations=types.CPointer(types.int32),
+    part=from_dtype(PART),
+    panel=types.CPointer(types.uint8),
+    sums=types.CPointer(types.float32),
+    prefetch=types.CPointer(types.uint8),
+    prefetch_block_stride=types.int64,
+    prefetch_stream_stride=types.int64,
+)
+_OPERANDS_TYPE = types.Tuple(_OPERAND_TYPES)
 
 
 @intrinsic
-def multiply_tile(
-    _: Any, rows: Any, num_blocks: Any, activations: Any, part: Any, panel: Any, sums: Any, prefetch: Any
-) -> Any:
-    """Add the products of 1 to TILE_ROWS rows with one panel to `sums`, [rows, PANEL_COLUMNS].
+def multiply_tile(_: Any, address: Any, operands: Any) -> Any:
+    """Call the tile at `address`, which adds the products of some rows with one panel to their sums.
 
-    - `activations` points to [rows, blocks, ACTIVATION_WORDS].
-    - `part` is the panel's row of its weight's table.
-    - `prefetch` is (pointer, stride by block, stride by stream), in bytes. It is fetched as two streams,
-      which memory serves faster than one.
+    `operands` is a tuple of:
+
+    - `rows`, from 1 to TILE_ROWS, and `num_blocks`.
+    - `activations`, which points to [rows, blocks, ACTIVATION_WORDS].
+    - `part`, which is the panel's row of its weight's table, and `panel`.
+    - `sums`, which points to [rows, PANEL_COLUMNS].
+    - `prefetch`, and its strides in bytes by block and by stream. It is fetched as two streams, which memory
+      serves faster than one.
     """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        columns = builder.bitcast(args[3], I64.as_pointer())
+        values = cgutils.unpack_tuple(builder, args[1])
+        function_type = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], function_type.as_pointer()), values)
+
+    return types.void(types.int64, _OPERANDS_TYPE), generate
+
+
+def tile_address(kind: TileKind) -> int:
+    """Return the address of the tile for one kind of weight. It is compiled, or read from the cache."""
+    return address_of(tile_kernel(kind), tuple(_OPERAND_TYPES))
+
+
+@cache  # which also keeps the machine code alive
+def tile_kernel(kind: TileKind) -> Any:
+    """Build the tile's kernel for one kind of weight."""
+    bits, subgroup_size, scale_dtype, zero_point = kind  # plain numbers, which Numba takes as constants
+
+    def tile(
+        rows: int,
+        num_blocks: int,
+        activations: Pointer,
+        part: np.void,
+        panel: Pointer,
+        sums: Pointer,
+        prefetch: Pointer,
+        block_stride: int,
+        stream_stride: int,
+    ) -> None:
+        operands = (rows, num_blocks, activations, part, panel, sums, prefetch, block_stride, stream_stride)
+        _inline_tile(bits, subgroup_size, scale_dtype, zero_point, operands)
+
+    # Numba finds cached code by its name, and could give two kinds the same one in different processes.
+    tile.__qualname__ = f"tile_{bits}_{subgroup_size}_{scale_dtype}_{zero_point}"
+    return kernel(tile)
+
+
+@intrinsic(prefer_literal=True)
+def _inline_tile(
+    _: Any, bits: Any, subgroup_size: Any, scale_dtype: Any, zero_point: Any, operands: Any
+) -> Any:
+    """Emit the tile's code for the `TileKind` whose fields come first, as constants."""
+    constants = (bits, subgroup_size, scale_dtype, zero_point)
+    kind = TileKind(*(constant.literal_value for constant in constants))
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        values = _Operands(*cgutils.unpack_tuple(builder, args[-1]))
+        columns = builder.bitcast(values.part, I64.as_pointer())
         part = {
             name: builder.load(builder.gep(columns, [I64(index)]))
             for index, name in enumerate(PART.names or ())
         }
-        operands = _Operands(
-            num_blocks=args[1],
-            activations=args[2],
-            part=part,
-            panel=args[4],
-            sums=args[5],
-            prefetch=cgutils.unpack_tuple(builder, args[6]),
-        )
         # Dot products stay in registers only if their number is fixed, so each row count gets its own code.
-        for kind in _CODE_KINDS:
-            has_bits = emit_equals(builder, part["bits"], kind.bits)
-            has_subgroups = emit_equals(builder, part["subgroup_size"], kind.subgroup_size)
-            with builder.if_then(builder.and_(has_bits, has_subgroups)):
-                for num_rows in range(1, TILE_ROWS + 1):
-                    with builder.if_then(emit_equals(builder, args[0], num_rows)):
-                        _TileEmitter(builder, operands, kind, num_rows).emit()
+        for num_rows in range(1, TILE_ROWS + 1):
+            with builder.if_then(emit_equals(builder, values.rows, num_rows)):
+                _TileEmitter(builder, values._replace(part=part), kind, num_rows).emit()
 
-    return types.void(types.int64, types.int64, activations, part, panel, sums, prefetch), generate
+    return types.void(*constants, _OPERANDS_TYPE), generate
 
 
 class _TileEmitter:
-    """Emits the tile's code for one kind of code and a fixed number of rows."""
+    """Emits the tile's code for one kind of weight and a fixed number of rows."""
 
-    def __init__(self, builder: ir.IRBuilder, operands: _Operands, kind: CodeKind, num_rows: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, operands: _Operands, kind: TileKind, num_rows: int) -> None:
         self._builder = builder
         self._operands = operands
         self._kind = kind
@@ -126,13 +178,13 @@ class _TileEmitter:
 
     def _emit_prefetches(self, block: ir.Value) -> None:
         builder = self._builder
-        pointer, block_stride, stream_stride = self._operands.prefetch
+        operands = self._operands
         most_block_bytes = PANEL_COLUMNS * (QUANT_GROUP_SIZE * self._kind.bits // 8 + 4)
-        start = builder.gep(pointer, [builder.mul(block, block_stride)])
+        start = builder.gep(operands.prefetch, [builder.mul(block, operands.prefetch_block_stride)])
         for offset in range(0, most_block_bytes // 2, _CACHE_LINE):
             line = builder.gep(start, [I64(offset)])
             emit_prefetch(builder, line)
-            emit_prefetch(builder, builder.gep(line, [stream_stride]))
+            emit_prefetch(builder, builder.gep(line, [operands.prefetch_stream_stride]))
 
     def _emit_block(self, block: ir.Value, group: ir.Value) -> None:
         """Add one block's products to the sums, a run at a time."""
