@@ -100,7 +100,7 @@ def test_real_weights_lose_about_what_llama_cpps_formats_do(bits):
 @pytest.mark.parametrize(("setting", "bits"), [("auto", None), ("int8", 8), ("int4", 4)])
 def test_a_tiny_draft_model_is_quantized_only_if_asked(target, drafter, setting, bits):
     llm = LLM(target, speculative_config={"model": drafter, "quantization": setting})
-    matrix = llm._engine.speculator.drafter.runner.loaded.model.layers[0].mlp.down_proj.matrix
+    matrix = llm._engine.speculator.drafter.runner.loaded.model.layers[0].mlp.gate_up_proj.matrix
     assert bits_of(matrix) == bits
     assert not isinstance(llm._engine.target.loaded.model.layers[0].mlp.down_proj.matrix, QuantizedMatrix)
 
@@ -118,7 +118,8 @@ def test_the_lm_head_keeps_8_bits_and_routers_are_not_quantized(tmp_path):
     model = checkpoint.load(CpuKernels(), TensorParallelGroup())
     moe = model.layers[0].mlp
     assert bits_of(model.head.matrix) == 8
-    assert bits_of(moe.experts.down_proj) == 4
+    assert bits_of(moe.experts.gate_up_proj) == 4
+    assert bits_of(moe.experts.down_proj) == 5
     assert not isinstance(moe.router.matrix, QuantizedMatrix)
     assert checkpoint.rank_cache_spec.weight_bytes < resolve(folder).target.rank_cache_spec.weight_bytes / 3
 
