@@ -1,115 +1,120 @@
-"""The table at the top of docs/benchmarks.md. It starts leadout itself; the peers must be running.
+"""leadout against other servers, as at the top of docs/benchmarks.md. The peers must be running.
 
-make bench PEERS="none=http://127.0.0.1:8100 3=http://127.0.0.1:8103"
+    make bench PEERS="none=http://127.0.0.1:8100 3=http://127.0.0.1:8103"
+
+The first peer is the one with no drafter. With no peers, leadout is compared with its own bypass.
 """
 
 import argparse
-import asyncio
 from collections.abc import Sequence
-from statistics import fmean
 
 from benchmarks.limits import print_limits
-from benchmarks.serving import ServerProcess, make_prompt, send_requests, serving
-from leadout.tools.bench.figures import Figure, ResultRow
-from leadout.tools.bench.loads import Streams
-from leadout.tools.bench.options import parse_cells, parse_peer
-from leadout.tools.bench.report import BenchReport, build_report
-from leadout.tools.bench.runner import BenchRun, BenchSettings
-from leadout.tools.bench.servers import Arm, Server
-from leadout.tools.bench.terminal import progress_bar
+from benchmarks.serving import ServerProcess, make_prompt, serving
+from benchmarks.turns import Comparison, print_row, take_prompts, warm_up
+from leadout.tools.bench.measurements import decode_rate, inverse_latency, throughput
+from leadout.tools.bench.options import parse_peer
+from leadout.tools.bench.servers import BYPASS, Arm
 
-WORKLOADS = ["code,prose,editing@1", "mix@8"]
-IDLE_S = 30
-
-
-def measure_throughput(
-    servers: list[Server], workloads: list[str], repeats: int, max_tokens: int
-) -> BenchReport:
-    settings = BenchSettings(block_sizes=[0], repeats=repeats, sampling={"max_tokens": max_tokens})
-    run = BenchRun(servers, parse_cells(workloads, [], []), settings)
-    asyncio.run(run.execute(progress_bar()))
-    return build_report(run)
+WORKLOADS = ["code,editing,prose@1", "mix@8"]
+AUTO = "auto"
+PLAIN_TOKENS = 12
+MIN_TURNS = 3  # for a cell whose turns are long
+# A peer that is this far behind the best after its first turns gets no more.
+TRIAL_TURNS = 2
+CONTENDER_FRACTION = 0.8
 
 
-def print_throughput(report: BenchReport) -> None:
-    """Print each arm's tokens a second: for one stream after its first token, for several with prefill."""
-    peers = [server.name for server in report.servers[1:]]
-    _print_row(["tokens a second", *report.arms, "over the best peer"], heading=True)
-    for workload, load in dict.fromkeys((row.workload, row.load) for row in report.rows):
-        rates = {row.arm: _rate(row) for row in report.rows if (row.workload, row.load) == (workload, load)}
-        best = max((rates[peer].value for peer in peers), default=0)
-        ratio = f"{rates[report.policy_arm].value / best:.2f}x" if best else ""
-        _print_row([f"{workload}, {load}", *(_format_figure(rates[arm]) for arm in report.arms), ratio])
-    print(
-        f"\nOf {report.texts.compared} texts compared, {len(report.texts.mismatches)} differed.",
-        *report.warnings,
-    )
+class Headline:
+    """Measures the table's rows, and prints each."""
+
+    def __init__(self, served: ServerProcess, peers: Sequence[Arm], num_turns: int) -> None:
+        self._served = served
+        self._auto = Arm(AUTO, served.server)
+        self._bypass = Arm(BYPASS, served.server, 0)
+        self._peers = peers or [self._bypass]
+        self._num_turns = num_turns
+        warm_up([self._auto, *self._peers])
+
+    def plain_decoding(self) -> None:
+        peer = self._peers[0]
+        if peer is self._bypass:
+            return
+        comparison = Comparison([self._bypass, peer], decode_rate, [self._served])
+        for turn in range(self._num_turns):
+            comparison.run_turn(take_prompts("mix", 1, turn, PLAIN_TOKENS))
+        self._print("plain decoding", comparison, BYPASS, peer.name)
+
+    def workload(self, name: str, streams: int, max_tokens: int) -> None:
+        """One stream is timed from its first token, and several with their prefill."""
+        rate = decode_rate if streams == 1 else throughput
+        comparison = Comparison([self._auto, *self._peers], rate, [self._served])
+        contenders = [peer.name for peer in self._peers]
+        num_turns = self._num_turns if streams == 1 else max(self._num_turns // 2, MIN_TURNS)
+        trial_turns = TRIAL_TURNS if streams == 1 else 1
+        for turn in range(num_turns):
+            if turn == trial_turns:
+                contenders = _retire_slow_arms(comparison, contenders)
+            comparison.run_turn(take_prompts(name, streams, turn, max_tokens))
+        if contenders == [BYPASS]:
+            comparison.require_same_text(AUTO, BYPASS)
+        self._print(f"{name}@{streams}", comparison, AUTO, max(contenders, key=comparison.rate))
+
+    def first_token(self, length: int) -> None:
+        """A drafter can only delay the first token, so the first peer is the best."""
+        peer = self._peers[0]
+        body = {"prompt": make_prompt(length, str(self._served.server.model)), "max_tokens": 1}
+        comparison = Comparison([self._auto, peer], inverse_latency, [self._served])
+        for _ in range(MIN_TURNS):
+            comparison.run_turn([body])
+        self._print(f"prefill of {length:,} tokens", comparison, AUTO, peer.name, length)
+
+    def _print(
+        self, cell: str, comparison: Comparison, ours: str, peer: str, tokens_per_unit: int = 1
+    ) -> None:
+        rates = [f"{tokens_per_unit * comparison.rate(name):.1f}" for name in (ours, peer)]
+        print_row([cell, *rates, peer, comparison.describe_ratio(ours, peer)])
 
 
-def print_first_tokens(servers: Sequence[Server], lengths: Sequence[int], repeats: int) -> None:
-    """Print each server's time to the first token, by prompt length. Longer prompts get fewer repeats."""
-    arms = [Arm(server.name, server) for server in servers]
-    _print_row(["seconds to the first token", *(arm.name for arm in arms)], heading=True)
-    for length in lengths:
-        body = {"prompt": make_prompt(length, str(servers[0].model)), "max_tokens": 1}
-        times: dict[str, list[float]] = {arm.name: [] for arm in arms}
-        num_repeats = max(repeats * min(lengths) // length, 2)
-        for repeat in range(num_repeats):
-            ordered_arms = reversed(arms) if repeat % 2 else arms  # so that drift favours no arm
-            for arm in ordered_arms:
-                times[arm.name] += [reply.latency for reply in send_requests(arm, [body])]
-        figures = (
-            Figure(value=fmean(samples), low=min(samples), high=max(samples)) for samples in times.values()
-        )
-        _print_row([f"{length:,} tokens", *map(_format_figure, figures)])
-
-
-def print_idle(served: ServerProcess) -> None:
-    print(
-        f"Idle, it takes {served.idle_cpu_fraction(IDLE_S):.1%} of a core and {served.memory() / 1e9:.1f} GB."
-    )
-
-
-def _rate(row: ResultRow) -> Figure:
-    rate = row.decode_tokens_per_second if row.load == Streams(1) else row.tokens_per_second
-    if rate is None or row.failed:
-        raise SystemExit(f"{row.arm} failed: {row.errors}")
-    return rate
-
-
-def _format_figure(figure: Figure) -> str:
-    spread = (figure.high - figure.low) / 2 / figure.value
-    return f"{figure.value:.1f}" + (f" ±{spread:.0%}" if spread else "")
-
-
-def _print_row(cells: Sequence[str], heading: bool = False) -> None:
-    """Print one row of a Markdown table."""
-    row = f"| {' | '.join(cells)} |"
-    if heading:
-        row = f"\n{row}\n{'|---' * len(cells)}|"
-    print(row, flush=True)
+def _retire_slow_arms(comparison: Comparison, names: list[str]) -> list[str]:
+    """Retire those that are far behind the best of `names`, and return the rest."""
+    slowest_kept = CONTENDER_FRACTION * max(map(comparison.rate, names))
+    kept = []
+    for name in names:
+        if comparison.rate(name) >= slowest_kept:
+            kept.append(name)
+        else:
+            comparison.retire(name)
+    return kept
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `leadout serve`.")
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="Other options go to `leadout serve`.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--workload", action="append", help=f"by default {' and '.join(WORKLOADS)}")
-    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=6, help="turns of one stream; others get half")
     parser.add_argument("--max-tokens", type=int, default=48)
-    parser.add_argument(
-        "--prompt-lengths", type=int, nargs="*", default=[200, 2000], help="for the first token"
-    )
+    parser.add_argument("--prompt-lengths", type=int, nargs="*", default=[1000], help="for the first token")
     options, serve_arguments = parser.parse_known_args()
-    peers = [parse_peer(spec, None) for spec in options.peer]
+    if options.repeats < MIN_TURNS:
+        parser.error(f"--repeats must be at least {MIN_TURNS}")
+    peers = [Arm(server.name, server) for server in (parse_peer(spec, None) for spec in options.peer)]
 
     print_limits()
     with serving(*serve_arguments) as served:
-        servers = [served.server, *peers]
-        print_idle(served)
-        workloads = options.workload or WORKLOADS
-        print_throughput(measure_throughput(servers, workloads, options.repeats, options.max_tokens))
-        if options.prompt_lengths:  # a drafter can only delay the first token, so the first peer will do
-            print_first_tokens(servers[:2], options.prompt_lengths, options.repeats)
+        headline = Headline(served, peers, options.repeats)
+        print_row(["tokens a second", "leadout", "the best peer", "which is", "ratio"], heading=True)
+        headline.plain_decoding()
+        for spec in options.workload or WORKLOADS:
+            names, _, streams = spec.partition("@")
+            for name in names.split(","):
+                headline.workload(name, int(streams or 1), options.max_tokens)
+        for length in options.prompt_lengths:
+            headline.first_token(length)
+        print(f"\nleadout's processes hold {served.memory() / 1e9:.1f} GB.")
 
 
 if __name__ == "__main__":

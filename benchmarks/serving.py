@@ -22,14 +22,17 @@ from leadout.tools.bench.servers import Arm, Server
 from leadout.tools.bench.workloads import built_in
 
 PORT = 8400
+# A server is frozen for less time than it takes one of its parts to give another up.
+_FROZEN_S = 10
+_AWAKE_S = 0.1
 
 
 class ServerProcess:
     """A running `leadout serve`, with all the processes that it has started."""
 
-    def __init__(self, process: psutil.Process) -> None:
+    def __init__(self, process: psutil.Process, port: int) -> None:
         self._process = process
-        self.server = Server.from_url(f"127.0.0.1:{PORT}", "leadout", None)
+        self.server = Server.from_url(f"127.0.0.1:{port}", "leadout", None)
 
     def cpu_seconds(self) -> float:
         return sum(times.user + times.system for times in map(psutil.Process.cpu_times, self._processes()))
@@ -58,14 +61,36 @@ class ServerProcess:
                 with suppress(psutil.NoSuchProcess):
                     process.resume()
 
+    @contextmanager
+    def mostly_frozen(self) -> Iterator[None]:
+        """Suspend its processes for a block of any length, but for moments in which they send heartbeats."""
+        is_frozen = threading.Event()
+        is_over = threading.Event()
+
+        def freeze_repeatedly() -> None:
+            while not is_over.is_set():
+                with self.frozen():
+                    is_frozen.set()
+                    is_over.wait(_FROZEN_S)
+                is_over.wait(_AWAKE_S)
+
+        thread = threading.Thread(target=freeze_repeatedly)
+        thread.start()
+        is_frozen.wait()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
     def _processes(self) -> list[psutil.Process]:
         return [self._process, *self._process.children(recursive=True)]
 
 
 @contextmanager
-def serving(*arguments: str) -> Iterator[ServerProcess]:
+def serving(*arguments: str, port: int = PORT) -> Iterator[ServerProcess]:
     """Start `leadout serve` with these arguments, wait until it is ready, and stop it afterwards."""
-    command = [str(Path(sys.executable).with_name("leadout")), "serve", *arguments, f"--port={PORT}"]
+    command = [str(Path(sys.executable).with_name("leadout")), "serve", *arguments, f"--port={port}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         assert process.stdout
         try:
@@ -77,7 +102,7 @@ def serving(*arguments: str) -> Iterator[ServerProcess]:
                 output += line
             print(line.partition(" at ")[0].strip(), file=sys.stderr, flush=True)
             threading.Thread(target=process.stdout.read, daemon=True).start()  # or a full pipe would stall it
-            yield ServerProcess(psutil.Process(process.pid))
+            yield ServerProcess(psutil.Process(process.pid), port)
         finally:
             process.send_signal(signal.SIGTERM)
             process.wait()
