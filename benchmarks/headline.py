@@ -6,10 +6,11 @@ The first peer is the one with no drafter. With no peers, leadout is compared wi
 """
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from benchmarks.limits import print_limits
-from benchmarks.serving import ServerProcess, make_prompt, serving
+from benchmarks.serving import ServerProcess, make_prompt, send_requests, serving
 from benchmarks.turns import Comparison, print_row, take_prompts, warm_up
 from leadout.tools.bench.measurements import decode_rate, inverse_latency, throughput
 from leadout.tools.bench.options import parse_peer
@@ -21,7 +22,7 @@ PLAIN_TOKENS = 12
 MIN_TURNS = 3  # for a cell whose turns are long
 # A peer that is this far behind the best after its first turns gets no more.
 TRIAL_TURNS = 2
-CONTENDER_FRACTION = 0.8
+CONTENDER_FRACTION = 0.6
 
 
 class Headline:
@@ -50,14 +51,16 @@ class Headline:
         comparison = Comparison([self._auto, *self._peers], rate, [self._served])
         contenders = [peer.name for peer in self._peers]
         num_turns = self._num_turns if streams == 1 else max(self._num_turns // 2, MIN_TURNS)
-        trial_turns = TRIAL_TURNS if streams == 1 else 1
         for turn in range(num_turns):
-            if turn == trial_turns:
+            if turn == TRIAL_TURNS:
                 contenders = _retire_slow_arms(comparison, contenders)
             comparison.run_turn(take_prompts(name, streams, turn, max_tokens))
-        if contenders == [BYPASS]:
-            comparison.require_same_text(AUTO, BYPASS)
         self._print(f"{name}@{streams}", comparison, AUTO, max(contenders, key=comparison.rate))
+        print(comparison.describe_rates(), file=sys.stderr, flush=True)
+
+        bypassed = send_requests(self._bypass, take_prompts(name, streams, 0, max_tokens))
+        if [result.text for result in bypassed] != comparison.texts[AUTO][:streams]:
+            sys.exit(f"{name}: bypass gave other text than {AUTO}.")
 
     def first_token(self, length: int) -> None:
         """A drafter can only delay the first token, so the first peer is the best."""

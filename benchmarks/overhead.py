@@ -167,6 +167,7 @@ def main() -> None:
 
     with serving(TARGET, *flags) as served:
         print("| block size | a step, over the replicas alone | over this process | a whole reply, over it |")
+        print("|---|---|---|---|")
         for block_size in arguments.block_sizes:
             server = ServedArms(served, block_size, arguments.max_tokens)
             in_process = partial(time_here, served, llm, block_size, arguments.max_tokens)

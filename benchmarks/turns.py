@@ -18,12 +18,12 @@ class Comparison:
     """The turns of one cell. In each, every arm is sent the same requests, all at once."""
 
     def __init__(self, arms: Sequence[Arm], rate: Rate, processes: Collection[ServerProcess]) -> None:
-        """`processes` are frozen while another server has its turn, so that their idle load slows no other."""
+        """`processes` are frozen while another server has its turn, so that it does not bear their load."""
         self._arms = list(arms)
         self._rate = rate
         self._processes = processes
         self._totals: dict[str, list[Totals]] = {arm.name: [] for arm in arms}
-        self._texts: dict[str, list[str]] = {arm.name: [] for arm in arms}
+        self.texts: dict[str, list[str]] = {arm.name: [] for arm in arms}
 
     def run_turn(self, bodies: Sequence[Body]) -> None:
         for arm in self._arms:
@@ -33,7 +33,7 @@ class Comparison:
                         stack.enter_context(process.mostly_frozen())
                 results = send_requests(arm, bodies)
             self._totals[arm.name].append(self._rate(results))
-            self._texts[arm.name] += [result.text for result in results]
+            self.texts[arm.name] += [result.text for result in results]
             time.sleep(_THAW_S)
         self._arms.reverse()  # so that a machine that drifts favours no arm
 
@@ -54,9 +54,11 @@ class Comparison:
         assert interval is not None
         return f"{estimate.value:.2f} ({interval[0]:.2f} to {interval[1]:.2f})"
 
-    def require_same_text(self, name: str, other: str) -> None:
-        if self._texts[name] != self._texts[other]:
-            raise SystemExit(f"{name} and {other} gave different text.")
+    def describe_rates(self) -> str:
+        """List every arm's rate, with the number of turns that it had."""
+        return ", ".join(
+            f"{name}: {self.rate(name):.1f} in {len(turns)}" for name, turns in self._totals.items()
+        )
 
 
 def take_prompts(workload: str, streams: int, turn: int, max_tokens: int) -> list[Body]:

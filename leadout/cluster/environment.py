@@ -53,7 +53,6 @@ _LOW_OVERHEAD_DEFAULTS = {
     # An embedded Ray has no nodes to add, no dashboard to report to, and no objects to fetch or to spill.
     "AUTOSCALER_UPDATE_INTERVAL_S": "60",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "30000",
-    "METRICS_RECORD_INTERVAL_S": "3600",
     "SCAN_EVENT_DIR_INTERVAL_SECONDS": "60",
     "RAY_object_manager_timer_freq_ms": "1000",
     "RAY_local_fs_monitor_interval_ms": "5000",

@@ -48,6 +48,13 @@ def test_one_disturbed_pass_does_not_move_the_curve(cache):
     assert cache.load_and_check(stalls_at_eight) == CURVE
 
 
+def test_a_curve_of_the_wrong_shape_is_refuted_even_on_a_busy_machine(cache):
+    def slow_but_at_eight(tokens, cached):
+        return CURVE.seconds(tokens) * (1 if tokens == 8 else 2)
+
+    assert cache.load_and_check(slow_but_at_eight) is None
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -107,6 +114,17 @@ def test_a_second_start_runs_only_a_warm_up_and_the_check(target, tmp_path, monk
     checked = ModelRunner.load(resolved, resolved.target).measure_costs()
     assert sizes == [1, 1, 8, 16]
     assert replace(checked, level=1.0) == measured
+
+
+def test_a_curve_that_was_timed_beside_a_load_is_not_saved(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cost_cache, "_LEAST_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(cpu_turns, "_LONGEST_WAIT_S", 0.01)
+    resolved = ResolvedConfig.resolve(EngineSettings(target))
+    runner = ModelRunner.load(resolved, resolved.target)
+    with cpu_turns.loading_turn():
+        runner.measure_costs()
+    assert not runner.cost_cache.path.exists()
 
 
 def test_timing_waits_for_every_load_but_not_for_ever(tmp_path, monkeypatch):

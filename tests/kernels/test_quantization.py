@@ -160,3 +160,11 @@ def test_the_memory_is_what_was_planned(bits, bits_with_scales):
     matrix = quantize(random_normal(0, 64, 128), bits)
     planned = our_format(bits).size_bytes(Shard.whole(64), Shard.whole(128))
     assert matrix.data.nbytes == planned == 64 * 128 * bits_with_scales / 8
+
+
+def test_only_a_value_projection_of_its_own_keeps_five_bits():
+    formats = [
+        format_once_loaded(f"attn.{name}.weight", FloatFormat(torch.float32), 4)
+        for name in ("v_proj", "qkv_proj")
+    ]
+    assert [weight_format.layout.bits for weight_format in formats] == [5, 4]

@@ -11,7 +11,7 @@ import torch
 
 from leadout.engine.checkpoint import Checkpoint
 from leadout.engine.config import EngineSettings
-from leadout.machine import cache_home
+from leadout.machine import cache_home, usable_cores
 from leadout.policy.costs import CostCurve, TimePass
 
 FORMAT_VERSION = 1
@@ -53,15 +53,15 @@ class CostCache:
         """Return the saved curve at the machine's present load, unless a few timed passes refute it.
 
         Noise only ever adds time. So slower passes mean load, which the curve's level follows, while quicker
-        ones mean that it should be measured again.
+        ones mean that it should be measured again. So does one size that is much quicker than the others.
         """
         curve = self._read()
         if curve is None:
             return None
-        ratio = min(time_pass(size, 0) / curve.seconds(size) for size in _CHECKED_SIZES)
-        if ratio < _LEAST_PLAUSIBLE_RATIO:
+        lowest, middle, _ = sorted(time_pass(size, 0) / curve.seconds(size) for size in _CHECKED_SIZES)
+        if lowest < _LEAST_PLAUSIBLE_RATIO * max(middle, 1):
             return None
-        return replace(curve, level=ratio)
+        return replace(curve, level=lowest)
 
     def save(self, curve: CostCurve) -> None:
         """Keep a curve that has just been measured."""
@@ -104,8 +104,9 @@ def _machine_code_identity() -> tuple[object, ...]:
     return (
         llvmlite.binding.get_host_cpu_name(),
         sorted(CPU_FEATURES),
-        numba.config.NUMBA_NUM_THREADS,
+        min(usable_cores(), numba.config.NUMBA_NUM_THREADS),
         numba.__version__,
+        torch.__version__,
         source_hash(Path(cpu.__file__)),
     )
 

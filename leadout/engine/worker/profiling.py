@@ -85,12 +85,13 @@ def time_passes(
 
     with loading_turn():  # the warm-up loads the kernels, or compiles them
         time_pass(1, 0)
-    with timing_turn():
+    with timing_turn() as has_turn:
         curve = cost_cache.load_and_check(time_pass)
         if curve is None:
             clear_timed_pages(executor, num_pages)
             curve = CostCurve.measure(time_pass, context, long_sequences)
-            cost_cache.save(curve)
+            if has_turn:
+                cost_cache.save(curve)
     return curve
 
 

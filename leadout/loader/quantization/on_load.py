@@ -21,7 +21,7 @@ _NEVER_QUANTIZED = re.compile(
     r"(\.gate|\.gate\.wg|_gate|router|router\.proj|in_proj_[ab]|centroids)\.weight$"
 )
 _EMBEDDING_OR_HEAD = re.compile(r"(embed_\w+|lm_head|wte|wpe)\.weight$")
-_MOST_SENSITIVE = re.compile(r"(v_proj|down_proj)\.weight$")
+_MOST_SENSITIVE = re.compile(r"\b(v_proj|down_proj)\.weight$")
 
 
 @dataclass(frozen=True)
