@@ -45,8 +45,9 @@ class Headline:
             comparison.run_turn(take_prompts("mix", 1, turn, PLAIN_TOKENS))
         self._print("plain decoding", comparison, BYPASS, peer.name)
 
-    def workload(self, name: str, streams: int, max_tokens: int) -> None:
+    def workload(self, name: str, streams: int, max_tokens: int | None) -> None:
         """One stream is timed from its first token, and several with their prefill."""
+        max_tokens = max_tokens or (48 if streams == 1 else 32)
         rate = decode_rate if streams == 1 else throughput
         comparison = Comparison([self._auto, *self._peers], rate, [self._served])
         contenders = [peer.name for peer in self._peers]
@@ -99,7 +100,7 @@ def main() -> None:
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--workload", action="append", help=f"by default {' and '.join(WORKLOADS)}")
     parser.add_argument("--repeats", type=int, default=6, help="turns of one stream; others get half")
-    parser.add_argument("--max-tokens", type=int, default=48)
+    parser.add_argument("--max-tokens", type=int, help="by default 48, and 32 for several streams")
     parser.add_argument("--prompt-lengths", type=int, nargs="*", default=[1000], help="for the first token")
     options, serve_arguments = parser.parse_known_args()
     if options.repeats < MIN_TURNS:
