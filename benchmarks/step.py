@@ -29,6 +29,7 @@ KERNELS = {
     "head": [(linear, "multiply")],
     "embedding, last norm and sampling": [
         (matmul, "embed"),
+        (matmul, "gather"),
         (quantized_matmul, "embed"),
         (norm, "add_norm"),
         (sampling, "sample"),

@@ -37,6 +37,18 @@ def usable_threads() -> int:
     return cores
 
 
+def has_fast_bfloat16_dots() -> bool:
+    """Whether this CPU multiplies bfloat16 faster than float32, as AMD's do from Zen 4 on.
+
+    Intel's have the same instruction, but only AMD's run it at the rate of a float32 multiply-add.
+    """
+    try:
+        words = Path("/proc/cpuinfo").read_text().split()
+    except OSError:  # not Linux
+        return False
+    return "AuthenticAMD" in words and "avx512_bf16" in words
+
+
 def available_memory() -> int:
     """How many more bytes of RAM this process may use, given its cgroup's limit."""
     import psutil

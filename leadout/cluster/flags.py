@@ -32,6 +32,7 @@ _HELP = {
     "device": "What to ask Ray for.",
     "files_version": "Any text. A new one makes every replica read the model's files anew.",
     "dtype": "How the weights are held.",
+    "cpu_activation_dtype": "What a CPU multiplies bfloat16 weights by.",
     "quantization": "Quantize the target's weights as they load.",
     "base_model": "For a LoRA adapter, the base to use in place of the one that it names.",
     "load_format": "With dummy, the weights are random and none are downloaded.",

@@ -82,4 +82,7 @@ class WeightFollower:
         if checkpoint is None:
             return None
         weights.verify()
-        return WeightUpdate(checkpoint, self._runner.loaded.kernels, self._runner.stream)
+        runner = self._runner
+        return WeightUpdate(
+            checkpoint, runner.loaded.kernels, runner.stream, self._resolved.rounds_activations
+        )

@@ -21,6 +21,7 @@ from leadout.text.formats import ReasoningParser, ToolCallParser
 logger = logging.getLogger(__name__)
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+ActivationDtype = Literal["auto", "bfloat16", "float32"]
 CacheDtype = Literal["auto", "fp8"]
 LoadFormat = Literal["auto", "dummy"]
 Quantization = Literal["int8", "int4"]
@@ -199,10 +200,12 @@ class EngineSettings:
     load_format: LoadFormat = "auto"
     tile_config: str | None = None
     base_model: str | None = None
+    cpu_activation_dtype: ActivationDtype = "auto"
 
     def __post_init__(self) -> None:
         _require(bool(self.model), "model must be a hub name, a folder or a GGUF file.")
         _require_choice("dtype", self.dtype, Dtype)
+        _require_choice("cpu_activation_dtype", self.cpu_activation_dtype, ActivationDtype)
         _require_choice("load_format", self.load_format, LoadFormat)
         if self.quantization is not None:
             _require_choice("quantization", self.quantization, Quantization)

@@ -16,6 +16,7 @@ from leadout.engine.sampling_params import SamplingParams
 from leadout.errors import InvalidRequestError, StartupError
 from leadout.kernels.tile_config import TileConfig
 from leadout.loader.hub import Source
+from leadout.machine import has_fast_bfloat16_dots
 from leadout.models.drafters.mtp import declares_mtp_head
 from leadout.models.drafters.network import DraftNetwork
 from leadout.models.registry import ARCHITECTURES
@@ -34,6 +35,8 @@ class ResolvedConfig:
     tile_config: TileConfig | None = None
     # Of the files on disk. Only a server, with its replicas, takes one.
     fingerprint: Fingerprint | None = None
+    # To bfloat16, in a CPU's matmuls. It is decided here, so that replicas on different CPUs round alike.
+    rounds_activations: bool = False
 
     @classmethod
     def resolve(cls, settings: EngineSettings) -> "ResolvedConfig":
@@ -51,7 +54,9 @@ class ResolvedConfig:
             target.end_tokens(tokenizer),
             _default_sampling_params(target),
         )
-        resolved = cls(settings, target, drafter, limits, tile_config=tile_config)
+        resolved = cls(
+            settings, target, drafter, limits, tile_config, rounds_activations=_rounds_activations(settings)
+        )
         if settings.learn and not resolved._can_learn():
             raise StartupError(f"speculative_config.learn takes {TRAINABLE_DRAFTERS}, stored unquantized.")
         return resolved
@@ -143,7 +148,8 @@ class ResolvedConfig:
     def target_identity(self) -> tuple[object, ...]:
         """A key that is equal for Targets that give the same text, so that one can finish another's reply."""
         contents = summary_digest(self.fingerprint or {}, ("metadata", "weights"))
-        return self.target.source, contents, self.target.precision, self.settings.load_format
+        arithmetic = self.target.precision, self.rounds_activations
+        return self.target.source, contents, arithmetic, self.settings.load_format
 
     @cached_property
     def pair_identity(self) -> tuple[object, ...]:
@@ -184,6 +190,12 @@ class ResolvedConfig:
             f"{self.settings.model} has a drafter built in. To use it, set speculative_config to "
             '{"method": "mtp"}.'
         )
+
+
+def _rounds_activations(settings: EngineSettings) -> bool:
+    if settings.cpu_activation_dtype == "auto":
+        return has_fast_bfloat16_dots()
+    return settings.cpu_activation_dtype == "bfloat16"
 
 
 def _resolve_target(settings: EngineSettings) -> Checkpoint:

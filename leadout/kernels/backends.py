@@ -27,11 +27,12 @@ def kernels_for(
     dtype: torch.dtype,
     batch_invariant: bool = True,
     tile_config: TileConfig | None = None,
+    rounds_activations: bool = False,
 ) -> Kernels:
     """Return the back end for `device`, importing Numba or Triton only when it is needed.
 
-    The CPU back end ignores the other arguments: it always computes in float32, and batch invariance costs
-    it nothing.
+    The CPU back end takes only `rounds_activations`, since batch invariance costs it nothing. The GPU's
+    always rounds them, to `dtype`.
     """
     if device.type == "cpu":
         if "numba" not in sys.modules:
@@ -39,7 +40,7 @@ def kernels_for(
             os.environ.setdefault("NUMBA_NUM_THREADS", str(usable_cores()))
         from leadout.kernels.cpu import CpuKernels
 
-        return CpuKernels()
+        return CpuKernels(rounds_activations)
     from leadout.kernels.gpu import GpuKernels
     from leadout.kernels.gpu.device import Gpu
     from leadout.kernels.gpu.measured_tiles import tile_table

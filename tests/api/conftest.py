@@ -10,6 +10,8 @@ from tests.real_models import chat_templates
 from tests.tiny import TEMPLATE, byte_tokenizer, random_llama, save
 
 THINKING_TEMPLATE = TEMPLATE + "{% if enable_thinking %}<think>{% endif %}"
+# The logprobs are compared with those of transformers in float32.
+SETTINGS = {"chat_template": THINKING_TEMPLATE, "cpu_activation_dtype": "float32"}
 INFILL_TOKENS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>"]
 
 
@@ -23,7 +25,7 @@ def resolve(model, **settings):
 def server(target, drafter):
     """The API over a real engine, with a tiny random model and a drafter that is often right."""
     speculative = SpeculativeSettings(model=drafter, num_speculative_tokens=8)
-    resolved = resolve(target, speculative_config=speculative, chat_template=THINKING_TEMPLATE)
+    resolved = resolve(target, speculative_config=speculative, **SETTINGS)
     with serve_in_process(resolved, engine_backend) as server:
         yield server
 
@@ -31,7 +33,7 @@ def server(target, drafter):
 @pytest.fixture(scope="package")
 def llm(target):
     """The same model with no drafter and no server."""
-    return LLM(target, chat_template=THINKING_TEMPLATE)
+    return LLM(target, **SETTINGS)
 
 
 @pytest.fixture(scope="package")

@@ -13,6 +13,7 @@ from leadout.engine.request import Request, Sampling
 from leadout.engine.resolved_config import ResolvedConfig
 from leadout.engine.worker.model_runner import ModelRunner
 from leadout.kernels.cpu import CpuKernels
+from leadout.machine import has_fast_bfloat16_dots
 from leadout.policy.admission import Decision
 from tests.direct_passes import Chunk, run_pass
 from tests.late_stream import LateStream, NoWaiting
@@ -25,7 +26,7 @@ class Recorder(CpuKernels):
     capturable = True
 
     def __init__(self):
-        super().__init__()
+        super().__init__(has_fast_bfloat16_dots())  # as the engines that it is compared with
         self.inputs, self.captures, self.replays, self.from_python = None, 0, 0, 0
 
     def capture(self, work):

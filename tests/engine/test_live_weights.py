@@ -67,7 +67,8 @@ def other_version(folder, destination):
 
 
 def update_for(resolved, runner, folder):
-    return WeightUpdate(resolved.drafter.with_source(Source(folder)), runner.loaded.kernels, runner.stream)
+    checkpoint = resolved.drafter.with_source(Source(folder))
+    return WeightUpdate(checkpoint, runner.loaded.kernels, runner.stream, resolved.rounds_activations)
 
 
 def request(max_tokens=20, block_size=BLOCK_SIZE, salt=""):

@@ -14,7 +14,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64
 
 HERE = Path(__file__).parent
 TESTS_OF_TILES = ["test_matmul.py", "test_attention.py", "test_moe.py", "test_quantization.py"]
-OTHER_TESTS = ["test_norms_and_activations.py", "test_gated_delta.py", "test_sampling.py"]
+OTHER_TESTS = [
+    "test_bfloat16_dot.py",
+    "test_compression.py",
+    "test_norms_and_activations.py",
+    "test_gated_delta.py",
+    "test_sampling.py",
+]
 
 PYTEST_WITH_WIDE_TILES = """
 import sys
@@ -49,10 +55,12 @@ table = int64[:, ::1]
 cache = int16[:, :, :, ::1]
 bfloat16_panels = uint16[:, :, ::1]
 integer_panels = uint8[::1]
+headers = int64[:, :, ::1]
+buffer = uint16[::1]
 part = from_dtype(integer_layout.PART)
 params = Tuple([float64, int64, boolean, float64])
 
-matmul.multiply.compile((rows, table, bfloat16_panels, none, int64, int64))
+matmul.multiply.compile((rows, table, bfloat16_panels, none, headers, int64, int64))
 attention.attend.compile((heads, integers, integers, table, cache, cache, float32[::1], params, int64))
 quantized_matmul.multiply.compile((rows, table, integer_panels, part[::1], int64, int64))
 
@@ -66,10 +74,21 @@ def count(function, signature, instruction):
 
 count(
     matmul._multiply_panel,
-    (heads, int64, int64, bfloat16_panels, none, int64, int64, CPointer(float32), int64),
+    (heads, int64, int64, bfloat16_panels, none, headers, buffer, int64, int64, CPointer(float32), int64),
     "vfmadd",
 )
 count(attention._multiply_by_keys, (rows, int64, cache, int64, CPointer(int64), int64, rows), "vfmadd")
+"""
+
+PRINT_PAIRED_ASSEMBLY = """
+from numba.types import CPointer, float32, int64, none, uint16, uint32
+
+from leadout.kernels.cpu.matmul import _multiply_panel
+
+weight = (uint32[:, :, ::1], none, none, uint16[::1])
+signature = (float32[:, :, ::1], int64, int64, *weight, int64, int64, CPointer(float32), int64)
+_multiply_panel.compile(signature)
+print(_multiply_panel.inspect_asm(signature))
 """
 
 PRINT_INTEGER_ASSEMBLY = """
@@ -136,3 +155,11 @@ def test_avx512_code_uses_its_wide_registers():
     rows_of_all_tiles = sum(range(1, 13))
     assert in_matmul >= 2 * rows_of_all_tiles  # a row of a panel takes two registers
     assert in_attention >= rows_of_all_tiles
+
+
+def test_pairs_use_the_bfloat16_dot_instruction():
+    features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16"
+    output = run_python(
+        "znver4", "-c", PRINT_PAIRED_ASSEMBLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES=features
+    )
+    assert output.count("vdpbf16ps") >= 2 * sum(range(1, 13))

@@ -147,3 +147,18 @@ def test_fp8_tensors_that_the_config_does_not_mention_keep_their_scales(tmp_path
 def test_a_target_of_another_precision_is_another_model(target, setting):
     assert resolve(target, **setting).target_identity != resolve(target).target_identity
     assert resolve(target, enforce_eager=True).target_identity == resolve(target).target_identity
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_how_activations_round_is_decided_once_and_is_part_of_the_model(target, monkeypatch, is_fast):
+    monkeypatch.setattr("leadout.engine.resolved_config.has_fast_bfloat16_dots", lambda: is_fast)
+    auto = resolve(target)
+    rounding = resolve(target, cpu_activation_dtype="bfloat16")
+    exact = resolve(target, cpu_activation_dtype="float32")
+    assert (auto.rounds_activations, rounding.rounds_activations, exact.rounds_activations) == (
+        is_fast,
+        True,
+        False,
+    )
+    assert rounding.target_identity != exact.target_identity
+    assert auto.target_identity == (rounding if is_fast else exact).target_identity

@@ -69,7 +69,7 @@ def test_greedy_text_on_real_weights(name):
     questions = ["Write a Python function that adds two numbers.", "Why is the sky blue?", "Say 你好 and 🙂."]
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    llm = LLM(name, speculative_config={"model": SMALL}, max_model_len=256)
+    llm = LLM(name, speculative_config={"model": SMALL}, max_model_len=256, cpu_activation_dtype="float32")
 
     def generate(**options):
         return llm.generate(prompts, SamplingParams(max_tokens=24, **options), progress=False)
@@ -86,3 +86,31 @@ def test_greedy_text_on_real_weights(name):
         logits = logits[0, -len(reply.token_ids) :]
         assert (logits.amax(-1) - logits[range(len(logits)), reply.token_ids]).max() < NEAR_TIE
         assert reply.text == tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+
+
+def test_bfloat16_activations_keep_the_same_text_and_err_less_than_transformers_in_bfloat16():
+    llm = LLM(
+        SMALL, speculative_config={"method": "ngram"}, max_model_len=256, cpu_activation_dtype="bfloat16"
+    )
+    prompt = "def add(a, b):\n    return a + b\n\n\ndef subtract(a, b):\n    return a - b\n\n\ndef"
+
+    def generate(block_size):
+        params = SamplingParams(max_tokens=48, seed=5, temperature=0.5, logprobs=0, block_size=block_size)
+        return llm.generate([prompt], params, progress=False)[0]
+
+    reply = generate(4)
+    assert reply.speculation.accepted > 0
+    assert reply.logprobs == generate(0).logprobs
+
+    def oracle_logprobs(dtype):
+        oracle = AutoModelForCausalLM.from_pretrained(SMALL, dtype=dtype)
+        with torch.no_grad():
+            logits = oracle(torch.tensor([reply.prompt_token_ids + reply.token_ids[:-1]])).logits
+        logprobs = logits[0, -len(reply.token_ids) :].float().log_softmax(-1)
+        return logprobs[range(len(logprobs)), reply.token_ids]
+
+    exact = oracle_logprobs(torch.float32)
+    ours = torch.tensor(
+        [step[token].logprob for step, token in zip(reply.logprobs, reply.token_ids, strict=True)]
+    )
+    assert (ours - exact).abs().mean() < (oracle_logprobs(torch.bfloat16) - exact).abs().mean()

@@ -94,7 +94,11 @@ class ModelRunner:
         # The tiles were measured on the target's GPU, and a Drafter actor may be on another kind.
         tile_config = resolved.tile_config if checkpoint is resolved.target else None
         kernels = kernels or kernels_for(
-            default_device(), checkpoint.dtype, settings.batch_invariant, tile_config
+            default_device(),
+            checkpoint.dtype,
+            settings.batch_invariant,
+            tile_config,
+            resolved.rounds_activations,
         )
         stream = stream or stream_for(kernels.device)
         is_target = checkpoint is resolved.target

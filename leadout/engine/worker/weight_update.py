@@ -58,11 +58,13 @@ class WeightUpdate:
     to run steps in between. The drafter is of no use until they have ended.
     """
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, stream: Stream) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, stream: Stream, rounds_activations: bool
+    ) -> None:
         """Open and check the files. This leaves the device alone, so any thread may call it."""
         if kernels.device.type == "cpu":
             # What a CPU back end has packed shares its memory with whatever it packed before.
-            kernels = kernels_for(kernels.device, checkpoint.dtype)
+            kernels = kernels_for(kernels.device, checkpoint.dtype, rounds_activations=rounds_activations)
         if checkpoint.has_untied_head():
             raise StartupError(
                 f"{checkpoint.source.name} has a head of its own. Set tie_word_embeddings to false in its "

@@ -15,6 +15,7 @@ from leadout.kernels.composite import CompositeMatrix
 from leadout.kernels.constants import PAGE_SIZE
 from leadout.kernels.cpu import (
     attention,
+    compression,
     gated_delta,
     linear,
     matmul,
@@ -26,6 +27,7 @@ from leadout.kernels.cpu import (
 )
 from leadout.kernels.cpu.activation import ACTIVATION_IDS, activate
 from leadout.kernels.cpu.allocator import STORAGE_DTYPES, SlabAllocator
+from leadout.kernels.cpu.bfloat16_dot import HAS_VDPBF16PS
 from leadout.kernels.cpu.fused_layers import CpuFusedLayers
 from leadout.kernels.cpu.integer_layout import pack_parts
 from leadout.kernels.cpu.linear import PackedWeight
@@ -65,6 +67,13 @@ class CpuIntegerMatrix(QuantizedMatrix):
     parts: np.ndarray
 
 
+@dataclass(frozen=True, kw_only=True)
+class CpuBfloat16Matrix(Matrix):
+    """A bfloat16 weight, whose panels may hold pairs. With `headers`, they are compressed."""
+
+    headers: Tensor | None
+
+
 class CpuKernels:
     """Implements `Kernels` and `FusingKernels` with Numba."""
 
@@ -72,7 +81,11 @@ class CpuKernels:
     capturable = False
     step: StepKernels = CpuStepKernels()
 
-    def __init__(self) -> None:
+    def __init__(self, rounds_activations: bool = False) -> None:
+        """With `rounds_activations`, a matmul by bfloat16 weights rounds its activations to bfloat16 too."""
+        self._rounds_activations = rounds_activations
+        # Without the dot instruction, a pass of several tokens has no arithmetic to spare for decompression.
+        self.compresses = rounds_activations and HAS_VDPBF16PS
         self._threads = min(usable_cores(), numba.config.NUMBA_NUM_THREADS)
         self._allocator = SlabAllocator()
 
@@ -80,6 +93,8 @@ class CpuKernels:
         return self.pack_experts(weight[None], None if scales is None else scales[None])
 
     def pack_experts(self, weights: Tensor, scales: Tensor | None = None) -> Matrix:
+        if weights.dtype == torch.bfloat16:
+            return self._pack_bfloat16(weights)
         if weights.dtype == torch.uint8:
             data = self._pack_panels(_repack_mxfp4(weights), PANEL_COLUMNS // 2)
         else:
@@ -109,6 +124,9 @@ class CpuKernels:
         if isinstance(table, CpuIntegerMatrix):
             arrays = _arrays(token_ids, table.data)
             return from_numpy(quantized_matmul.embed(*arrays, table.parts, table.inputs))
+        if isinstance(table, CpuBfloat16Matrix):
+            rows = matmul.gather(token_ids.numpy(), table.data.numpy(), _array_or_none(table.headers))
+            return from_numpy(rows).view(torch.bfloat16).float()
         return from_numpy(matmul.embed(token_ids.numpy(), table.data.numpy(), _array_or_none(table.scales)))
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
@@ -192,6 +210,16 @@ class CpuKernels:
         scalars = (layer.eps, ACTIVATION_IDS[layer.gating], params, self._threads)
         return matrices, vectors, scalars
 
+    def _pack_bfloat16(self, weights: Tensor) -> Matrix:
+        """Pack [experts, outputs, inputs] as pairs if the activations are to be rounded, and compress it."""
+        if self._rounds_activations and weights.shape[2] % 2 == 0:
+            # Unlike torch, NumPy can view a tensor that starts at an odd element.
+            bits = weights.view(torch.uint16).numpy().ravel()
+            weights = from_numpy(bits.view(np.uint32)).view(*weights.shape[:2], -1)
+        panels = self._pack_panels(weights, PANEL_COLUMNS)
+        headers = from_numpy(compression.compress(panels.numpy())) if self.compresses else None
+        return CpuBfloat16Matrix(panels, weights.shape[1], headers=headers)
+
     def _pack_panels(self, matrices: Tensor, columns: int) -> Tensor:
         """Copy [experts, outputs, inputs] to [experts * ceil(outputs / columns), inputs, columns]."""
         num_experts, outputs, inputs = matrices.shape
@@ -224,7 +252,8 @@ def _single_segment(num_rows: int) -> np.ndarray:
 def _packed_weight(matrix: Matrix) -> PackedWeight:
     if isinstance(matrix, CpuIntegerMatrix):
         return matrix.data.numpy(), matrix.parts, matrix.outputs
-    return matrix.data.numpy(), _array_or_none(matrix.scales), matrix.outputs
+    headers = matrix.headers if isinstance(matrix, CpuBfloat16Matrix) else None
+    return matrix.data.numpy(), _array_or_none(matrix.scales), _array_or_none(headers), matrix.outputs
 
 
 def _sinks(params: AttentionParams) -> np.ndarray:

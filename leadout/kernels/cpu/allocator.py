@@ -13,6 +13,7 @@ STORAGE_DTYPES = {
     torch.uint8: torch.uint8,  # MXFP4's scales, and integer weights
     torch.float8_e4m3fn: torch.uint8,
     torch.bfloat16: torch.uint16,
+    torch.uint32: torch.uint32,  # pairs of bfloat16
     torch.float16: torch.int16,
     torch.float32: torch.float32,
 }

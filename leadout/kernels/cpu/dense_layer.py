@@ -101,7 +101,7 @@ def _linear(x: Array, weight: PackedWeight, threads: int) -> Array:
     single_segment = np.zeros((1, 3), np.int64)
     single_segment[0, 2] = len(x)
     padded = multiply(x, single_segment, weight, threads)
-    outputs = weight[2]
+    outputs = weight[-1]
     if padded.shape[1] == outputs:
         return padded
     return padded[:, :outputs].copy()

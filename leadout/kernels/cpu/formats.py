@@ -2,6 +2,7 @@
 
 Numba has no narrow floats, so they travel as their bits, and the integer type tells the format:
 bfloat16 as uint16, float16 as int16, float8 (e4m3) as uint8, and a pair of MXFP4 codes as int8.
+A pair of bfloat16 weights for `bfloat16_dot.py` is a uint32.
 """
 
 from typing import Any
@@ -18,6 +19,7 @@ BFLOAT16 = types.uint16
 FLOAT16 = types.int16
 FLOAT8 = types.uint8
 MXFP4 = types.int8
+BFLOAT16_PAIR = types.uint32
 
 # On other CPUs LLVM would call a conversion routine that Numba does not link.
 _HAS_FLOAT16_CONVERSION = "f16c" in CPU_FEATURES or IS_ARM64

@@ -8,9 +8,9 @@ from numba.extending import overload
 from leadout.kernels.cpu import matmul, quantized_matmul
 
 Array = np.ndarray
-# (panels, format, outputs). An integer weight has flat bytes for panels, and its table of parts for a format.
-# Any other has its scales or None. Numba compiles for those types, so the dispatch costs nothing there.
-PackedWeight = tuple[Array, Any, int]
+# An integer weight is (flat bytes, table of parts, outputs). Any other is (panels, scales, headers, outputs).
+# Numba compiles for those types, so the dispatch costs nothing there.
+PackedWeight = tuple[Any, ...]
 
 
 def multiply(x: Array, segments: Array, weight: PackedWeight, threads: int) -> Array:

@@ -5,7 +5,9 @@ Each chunk of a panel serves every row while it is in the cache, and meanwhile t
 so a pass takes the longer of its memory time and its arithmetic time rather than their sum.
 
 Scales are packed as panels too, with a block of inputs in place of each input. A byte of MXFP4 holds two
-columns. Experts' panels lie one expert after another, and a dense weight is a single expert.
+columns. Experts' panels lie one expert after another, and a dense weight is a single expert. Panels that come
+with `headers` are compressed, as `compression.py` describes. Panels of half the depth hold the pairs of
+`bfloat16_dot.py`, and each pair then counts as one input.
 
 A segment is the rows that one expert multiplies, as (expert, first row, end row).
 """
@@ -14,9 +16,11 @@ import numpy as np
 from numba import prange
 
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
+from leadout.kernels.cpu.bfloat16_dot import round_to_pairs
 from leadout.kernels.cpu.compiler import helper, kernel
+from leadout.kernels.cpu.compression import chunk_buffer, chunk_depth, decompress, stored_chunk
 from leadout.kernels.cpu.formats import read
-from leadout.kernels.cpu.memory import Pointer, at
+from leadout.kernels.cpu.memory import Pointer, Streams, at, cast
 from leadout.kernels.cpu.tasks import cdiv, claim_task
 from leadout.kernels.cpu.tile import PANEL_COLUMNS, TILE_ROWS, make_tile
 
@@ -25,9 +29,11 @@ _tile = make_tile(PANEL_COLUMNS)
 
 _MAX_CHUNK = 1024  # inputs of one panel that are used together
 _TILES_PER_TASK = 8  # more rows than this would push each other out of the L2 cache
+_TILES_PER_COMPRESSED_TASK = 12  # since each band decompresses the weights anew
 _TRANSPOSE_CHUNK = 128  # inputs that are transposed at once, so that the writes stay in the L1 cache
 _WEIGHTS_PER_TASK = 1 << 18
 _MIN_TASKS_PER_THREAD = 4
+_DECOMPRESSION_TILES = 0.7  # decompressing a chunk prefetches as much of the next as this many tiles do
 
 
 @kernel
@@ -58,22 +64,49 @@ def embed(token_ids: Array, panels: Array, scales: Array | None) -> Array:
 
 
 @kernel
+def gather(token_ids: Array, panels: Array, headers: Array | None) -> Array:
+    """Gather rows of a weight that may be compressed as [tokens, depth], in the type of its panels."""
+    out = np.empty((len(token_ids), panels.shape[1]), panels.dtype)
+    buffer = chunk_buffer()
+    full_depth = chunk_depth(panels)
+    for row in range(len(token_ids)):
+        panel, column = divmod(token_ids[row], PANEL_COLUMNS)
+        for index, start in enumerate(range(0, panels.shape[1], full_depth)):
+            depth = min(full_depth, panels.shape[1] - start)
+            weights = at(panels, (panel, start))
+            if headers is not None:
+                no_prefetch = weights, 0, 0
+                weights = decompress(panels, at(headers, (panel, index)), depth, buffer, no_prefetch)
+            for k in range(depth):
+                out[row, start + k] = weights[k * PANEL_COLUMNS + column]
+    return out
+
+
+@kernel
 def multiply(
-    x: Array, segments: Array, panels: Array, scales: Array | None, outputs: int, threads: int
+    x: Array,
+    segments: Array,
+    panels: Array,
+    scales: Array | None,
+    headers: Array | None,
+    outputs: int,
+    threads: int,
 ) -> Array:
     """Compute x @ weight.T for each segment: [rows, inputs] -> [rows, outputs padded to whole panels]."""
+    is_paired = panels.shape[1] < x.shape[1]
+    rows = round_to_pairs(x) if is_paired else x
     tile_spans, tile_height = _split_into_tiles(segments, len(x))
-    x_tiles = np.empty((len(tile_spans), x.shape[1], tile_height), np.float32)
+    x_tiles = np.empty((len(tile_spans), rows.shape[1], tile_height), np.float32)
     if len(tile_spans) == 1:  # not worth waking the threads
-        _transpose_tile(x, tile_spans, x_tiles, 0)
+        _transpose_tile(rows, tile_spans, x_tiles, 0)
     else:
         for tile in prange(len(tile_spans)):
-            _transpose_tile(x, tile_spans, x_tiles, tile)
+            _transpose_tile(rows, tile_spans, x_tiles, tile)
 
     out = np.empty((len(x), cdiv(outputs, PANEL_COLUMNS) * PANEL_COLUMNS), np.float32)
     counter = np.zeros(1, np.int64)
     for _ in prange(threads):
-        _run_tasks(counter, threads, segments, x_tiles, panels, scales, out)
+        _run_tasks(counter, threads, segments, x_tiles, panels, scales, headers, out)
     return out
 
 
@@ -85,6 +118,7 @@ def _run_tasks(
     x_tiles: Array,
     panels: Array,
     scales: Array | None,
+    headers: Array | None,
     out: Array,
 ) -> None:
     """Run one thread's share of a matmul. A task is a band of a segment's rows times a few of its panels."""
@@ -92,6 +126,8 @@ def _run_tasks(
     panels_per_expert = out.shape[1] // PANEL_COLUMNS
     task_panels = panels_per_task(panels_per_expert * len(segments), inputs, threads)
     tasks_per_band = cdiv(panels_per_expert, task_panels)
+    band_tiles = _TILES_PER_TASK if headers is None else _TILES_PER_COMPRESSED_TASK
+    buffer = chunk_buffer()
 
     task = claim_task(counter)
     segment_first_task = 0
@@ -101,7 +137,7 @@ def _run_tasks(
         first_row = segments[segment, 1]
         num_rows = segments[segment, 2] - first_row
         num_tiles = cdiv(num_rows, tile_height)
-        num_bands = cdiv(num_tiles, _TILES_PER_TASK)
+        num_bands = cdiv(num_tiles, band_tiles)
         while task < segment_first_task + tasks_per_band * num_bands:
             band = (task - segment_first_task) // tasks_per_band
             first_tile = band * num_tiles // num_bands
@@ -117,6 +153,8 @@ def _run_tasks(
                     band_rows,
                     panels,
                     scales,
+                    headers,
+                    buffer,
                     expert_offset + panel,
                     expert_offset + next_panel,
                     at(out, (first_row + first_tile * tile_height, panel * PANEL_COLUMNS)),
@@ -190,6 +228,8 @@ def _multiply_panel(
     num_rows: int,
     panels: Array,
     scales: Array | None,
+    headers: Array | None,
+    buffer: Array,
     panel: int,
     next_panel: int,
     out: Pointer,
@@ -197,18 +237,27 @@ def _multiply_panel(
 ) -> None:
     """Multiply `num_rows` rows, from `first_tile` on, by one panel, and prefetch the start of the next."""
     _, inputs, tile_height = x_tiles.shape
-    panel_width = panels.shape[2]
     num_tiles = cdiv(num_rows, tile_height)
-    prefetch_width = cdiv(panel_width, num_tiles)  # elements of the next chunk, for each tile and input
     # Chunks are of nearly equal length, since a short one would prefetch too little of the next.
-    num_chunks = cdiv(inputs, _MAX_CHUNK)
-    chunk = cdiv(inputs, num_chunks * SCALE_BLOCK) * SCALE_BLOCK
+    full_depth = cdiv(inputs, cdiv(inputs, _MAX_CHUNK) * SCALE_BLOCK) * SCALE_BLOCK
+    if headers is not None:
+        full_depth = chunk_depth(panels)
 
-    for start in range(0, inputs, chunk):
-        depth = min(chunk, inputs - start)
-        weights = at(panels, (panel, start))
+    for index, start in enumerate(range(0, inputs, full_depth)):
+        depth = min(full_depth, inputs - start)
         is_last_chunk = start + depth >= inputs
-        next_chunk = at(panels, next_panel) if is_last_chunk else at(weights, depth * panel_width)
+        if headers is None:
+            weights = at(panels, (panel, start))
+            next_chunk = at(panels, next_panel) if is_last_chunk else at(panels, (panel, start + depth))
+            half = depth * panels.strides[1] // 2
+            upcoming = cast(next_chunk, np.uint8), half, half
+        else:
+            header = at(headers, (panel, index))
+            next_header = at(headers, next_panel) if is_last_chunk else at(headers, (panel, index + 1))
+            early, upcoming = _share_prefetch(stored_chunk(panels, next_header), num_tiles)
+            weights = decompress(panels, header, depth, buffer, early)
+        first_stream, stream_bytes, stream_stride = upcoming
+        pair_stride = 2 * cdiv(stream_bytes, num_tiles * depth)
         for tile in range(num_tiles):
             _tile(
                 min(tile_height, num_rows - tile * tile_height),
@@ -218,12 +267,17 @@ def _multiply_panel(
                 None if scales is None else _scales_operand(scales, panel, start),
                 (at(out, tile * tile_height * out_stride), out_stride),
                 start > 0,
-                (
-                    at(next_chunk, tile * depth * prefetch_width // 2),
-                    prefetch_width,
-                    depth * panel_width // 2,
-                ),
+                (at(first_stream, tile * depth * pair_stride // 2), pair_stride, stream_stride),
             )
+
+
+@helper
+def _share_prefetch(chunk: tuple[Pointer, int], num_tiles: int) -> tuple[Streams, Streams]:
+    """Divide the prefetch of a chunk between decompression and the tiles, so that memory is never idle."""
+    pointer, size = chunk
+    half = size // 2
+    early = int(half * _DECOMPRESSION_TILES / (_DECOMPRESSION_TILES + num_tiles))
+    return (pointer, early, half), (at(pointer, early), half - early, half)
 
 
 @helper

@@ -7,9 +7,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from leadout.kernels.cpu.codegen import I64
+from leadout.kernels.cpu.codegen import I64, emit_prefetch
 
 Pointer: TypeAlias = Any  # a Numba CPointer, which is indexed like a flat array
+# Two stretches of memory that are read side by side: (pointer to the first, bytes of each, stride by stream).
+Streams: TypeAlias = tuple[Pointer, int, int]
 
 
 @intrinsic
@@ -54,3 +56,13 @@ def from_address(_: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result_type))
 
     return result_type(address, dtype), generate
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Start to fetch the cache line at `pointer`, which need not be a valid address."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0])
+
+    return types.void(pointer), generate

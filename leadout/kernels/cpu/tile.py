@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from leadout.kernels.constants import MXFP4_BLOCK, SCALE_BLOCK
+from leadout.kernels.cpu.bfloat16_dot import emit_dot
 from leadout.kernels.cpu.codegen import (
     F32,
     I32,
@@ -28,7 +29,14 @@ from leadout.kernels.cpu.codegen import (
     emit_store,
 )
 from leadout.kernels.cpu.compiler import CPU_FEATURES, IS_ARM64
-from leadout.kernels.cpu.formats import BFLOAT16, MXFP4, emit_read, emit_read_mxfp4, emit_read_mxfp4_scales
+from leadout.kernels.cpu.formats import (
+    BFLOAT16,
+    BFLOAT16_PAIR,
+    MXFP4,
+    emit_read,
+    emit_read_mxfp4,
+    emit_read_mxfp4_scales,
+)
 
 # A tile keeps rows * columns sums in registers, and leaves four registers for its operands.
 if "avx512f" in CPU_FEATURES:
@@ -40,6 +48,8 @@ elif "avx" in CPU_FEATURES or IS_ARM64:
 else:
     PANEL_COLUMNS = 8
     TILE_ROWS = 6
+
+CACHE_LINE = 64  # bytes
 
 _Strided = list[ir.Value]  # a pointer, then one stride for each of its indices
 
@@ -69,6 +79,8 @@ def make_tile(columns: int) -> Any:
     - `out`: (pointer, stride by row). If `accumulate`, the sums continue from what is there.
     - `prefetch`: (pointer, stride by pair of k, stride by stream). It is fetched as two streams, by turns,
       which memory serves faster than one.
+
+    With a panel of bfloat16 pairs, each k is two inputs, and `x` must hold pairs too.
     """
 
     @intrinsic
@@ -115,6 +127,8 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, columns: int, stored_type: Any,
     panel = operands.panel
     if stored_type == MXFP4:
         panel = [panel[0], builder.udiv(panel[1], I64(2))]
+    emit_product = emit_dot if stored_type == BFLOAT16_PAIR else emit_multiply_add
+    bytes_per_k = columns * stored_type.bitwidth // 8
 
     sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(rows)]
     with builder.if_then(operands.accumulate):
@@ -125,16 +139,14 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, columns: int, stored_type: Any,
     def emit_k_loop(start: ir.Value, end: ir.Value, scales: ir.Value | None) -> None:
         with cgutils.for_range(builder, end, start) as loop:
             k = loop.index
-            pair = builder.lshr(k, I64(1))
-            stream = builder.and_(k, I64(1))
-            emit_prefetch(builder, _emit_address(builder, operands.prefetch, pair, stream))
+            _emit_prefetch_for_k(builder, operands.prefetch, k, bytes_per_k)
             weights = _emit_load_weights(builder, _emit_address(builder, panel, k), stored_type, columns)
             if scales is not None:
                 weights = builder.fmul(weights, scales)
             for row, row_sums in enumerate(sums):
                 activation = builder.load(_emit_address(builder, operands.x, I64(row), k))
                 activations = emit_splat(builder, activation, columns)
-                updated = emit_multiply_add(builder, activations, weights, builder.load(row_sums))
+                updated = emit_product(builder, activations, weights, builder.load(row_sums))
                 builder.store(updated, row_sums)
 
     if operands.scales is None:
@@ -156,6 +168,19 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, columns: int, stored_type: Any,
         emit_store(builder, address, emit_permute(builder, builder.load(row_sums), lane_of_column))
 
 
+def _emit_prefetch_for_k(builder: ir.IRBuilder, prefetch: _Strided, k: ir.Value, bytes_per_k: int) -> None:
+    """Prefetch a cache line of one stream, or of both if a k takes more than a line of the panel."""
+    if bytes_per_k <= CACHE_LINE:
+        pair = builder.lshr(k, I64(1))
+        stream = builder.and_(k, I64(1))
+        emit_prefetch(builder, _emit_address(builder, prefetch, pair, stream))
+        return
+    pointer, pair_stride, stream_stride = prefetch
+    by_k = [pointer, builder.lshr(pair_stride, I64(1)), stream_stride]
+    for stream in I64(0), I64(1):
+        emit_prefetch(builder, _emit_address(builder, by_k, k, stream))
+
+
 def _emit_address(builder: ir.IRBuilder, operand: _Strided, *indices: ir.Value) -> ir.Value:
     """Compute the address of one element of a strided operand."""
     pointer, *strides = operand
@@ -175,6 +200,8 @@ def _emit_load_weights(builder: ir.IRBuilder, pointer: ir.Value, stored_type: An
     """Load one k of a panel as float32, in whichever order of columns is cheapest for its format."""
     if stored_type == MXFP4:
         return emit_read_mxfp4(builder, pointer, columns)
+    if stored_type == BFLOAT16_PAIR:
+        return emit_load(builder, pointer, ir.VectorType(F32, columns))
     if stored_type != BFLOAT16:
         return emit_read(builder, pointer, stored_type, columns)
     # A 32-bit word holds two columns: a shift widens the even one, and a mask the odd one.
