@@ -11,7 +11,7 @@ applications:
       speculative_config:
         method: draft_model
         model: HuggingFaceTB/SmolLM2-135M-Instruct
-        num_speculative_tokens: 8  # the largest block
+        num_speculative_tokens: 16  # the largest block
     deployments:
       - name: Router
         user_config:               # a change here applies live

@@ -158,7 +158,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    speculative = {"model": DRAFTER, "num_speculative_tokens": 8}
+    speculative = {"model": DRAFTER, "num_speculative_tokens": 16}
     llm = LLM(TARGET, speculative_config=speculative, quantization=arguments.quantization)
     flags = ["--speculative-config", json.dumps(speculative | {"placement": arguments.placement})]
     if arguments.quantization:

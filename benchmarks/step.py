@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--no-limits", action="store_true", help="print only the steps' profiles")
     arguments = parser.parse_args()
 
-    speculative = {"model": DRAFTER, "num_speculative_tokens": 8}
+    speculative = {"model": DRAFTER, "num_speculative_tokens": 16}
     llm = LLM(TARGET, speculative_config=speculative, quantization=arguments.quantization)
     if not arguments.no_limits:
         for _ in range(3):  # by turns, since a shared host's limits drift

@@ -26,10 +26,10 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("name", ["ray_config.yaml", "ray_config_small.yaml"])
-def test_the_shipped_configs_suit_both_serve_and_us(name):
+@pytest.mark.parametrize(("name", "largest_block"), [("ray_config.yaml", 16), ("ray_config_small.yaml", 8)])
+def test_the_shipped_configs_suit_both_serve_and_us(name, largest_block):
     ServeDeploySchema.model_validate(yaml.safe_load((REPOSITORY / name).read_text()))
-    assert Config.load(REPOSITORY / name, {}, {}).settings.largest_block == 8
+    assert Config.load(REPOSITORY / name, {}, {}).settings.largest_block == largest_block
 
 
 def test_no_file_means_the_shipped_pair_and_a_model_alone_means_no_drafter(load):
@@ -37,6 +37,12 @@ def test_no_file_means_the_shipped_pair_and_a_model_alone_means_no_drafter(load)
     for config in Config.load(None, {"model": "m"}, {}), load(SHIPPED, model="m"):
         assert config.settings.speculative_config is None
         assert list(config.deployments) == ["Router", "Target"]
+
+
+@pytest.mark.parametrize("target", [{}, {"model": "m"}])
+def test_another_pair_does_not_inherit_the_default_pairs_largest_block(target):
+    flags = target | {"speculative_config": {"method": "draft_model", "model": "d"}}
+    assert Config.load(None, flags, {}).settings.largest_block == 8
 
 
 def test_flags_override_the_file(load):
@@ -68,7 +74,7 @@ def test_a_file_saved_on_windows_with_a_bare_off(load, encoding):
     [
         ("num_speculative_tokens", "num_speculative_token", "Did you mean num_speculative_tokens"),
         (
-            "num_speculative_tokens: 8",
+            "num_speculative_tokens: 16",
             "num_speculative_tokens: many",
             "speculative_config.num_speculative_tokens: ",
         ),

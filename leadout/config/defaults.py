@@ -1,6 +1,7 @@
 """Fills in what a config file leaves out, wherever Serve's own default would not suit an LLM server."""
 
-from typing import get_type_hints
+from collections.abc import Mapping
+from typing import Any, get_type_hints
 
 from ray.serve.config import AutoscalingConfig
 
@@ -12,10 +13,9 @@ from leadout.config.validation import Tree, normalize, validate
 from leadout.engine.config import EngineSettings
 from leadout.errors import StartupError
 
-DEFAULT_ARGS: Tree = {
-    "model": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    "speculative_config": {"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-}
+_DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_PAIR_LARGEST_BLOCK = 16
 DEFAULT_HTTP_OPTIONS: Tree = {"host": "127.0.0.1", "port": 8000}
 DEFAULT_DRAIN_LIMIT_S = 60
 # The Router outlives the Target, or it would cut off replies that the Target is still allowed to finish.
@@ -31,6 +31,15 @@ _DEFAULT_AUTOSCALING = {
     "look_back_period_s": 10,
 }
 _MAX_SLOT_USE = 0.75  # of `max_num_seqs`, on average, so that a request seldom waits for a slot
+
+
+def default_args(overrides: Mapping[str, Any]) -> Tree:
+    """Return the `args` of the default pair, for `overrides` to be laid over when there is no config file."""
+    speculative: Tree = {"method": "draft_model", "model": _DEFAULT_DRAFTER}
+    changes_pair = "model" in overrides or "model" in (overrides.get("speculative_config") or {})
+    if not changes_pair:
+        speculative["num_speculative_tokens"] = _DEFAULT_PAIR_LARGEST_BLOCK
+    return {"model": _DEFAULT_TARGET, "speculative_config": speculative}
 
 
 def fill_in_defaults(application: Tree, settings: EngineSettings) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeDeploySchema
 
-from leadout.config.defaults import DEFAULT_ARGS, DEFAULT_HTTP_OPTIONS, fill_in_defaults
+from leadout.config.defaults import DEFAULT_HTTP_OPTIONS, default_args, fill_in_defaults
 from leadout.config.overrides import override_args
 from leadout.config.schema import deployments_by_name, find_application, normalize_serve_config
 from leadout.config.settings import Device, engine_settings
@@ -31,7 +31,7 @@ class Config:
         cls, path: Path | None, args: Mapping[str, Any] = {}, http_options: Mapping[str, Any] = {}
     ) -> "Config":
         """Read a config file, or with no path take the default models. The other arguments override it."""
-        tree = read_yaml(path) if path else DEFAULT_ARGS
+        tree = read_yaml(path) if path else default_args(args)
         return cls.parse(tree, args, http_options)
 
     @classmethod

@@ -9,7 +9,7 @@ from typing import Any
 
 from ray.serve.schema import ServeDeploySchema
 
-from leadout.config.defaults import DEFAULT_ARGS
+from leadout.config.defaults import default_args
 from leadout.config.schema import IMPORT_PATH, imports_leadout, normalize_other_application
 from leadout.config.serve_config import Config
 from leadout.config.validation import Tree, validate
@@ -32,7 +32,7 @@ class SystemConfig:
         cls, path: Path | None, args: Mapping[str, Any] = {}, http_options: Mapping[str, Any] = {}
     ) -> "SystemConfig":
         """Read a config file, or with no path take the default models. The other arguments override it."""
-        tree = read_yaml(path) if path else DEFAULT_ARGS
+        tree = read_yaml(path) if path else default_args(args)
         return cls.parse(tree, args, http_options)
 
     @classmethod
