@@ -181,7 +181,7 @@ def test_an_fp8_drafter_on_tritons_kernels_is_updated_alike(tmp_path, monkeypatc
     if not torch.cuda.is_available():
         kernels = GpuKernels(Gpu(CPU, 90, 227 << 10, 4), torch.float16)
         monkeypatch.setattr(model_runner, "kernels_for", lambda *_: kernels)
-        monkeypatch.setattr("leadout.engine.worker.weight_update.kernels_for", lambda *_: kernels)
+        monkeypatch.setattr("leadout.engine.worker.weight_update.kernels_for", lambda *_, **__: kernels)
         monkeypatch.setattr(CostCurve, "measure", lambda *_: CostCurve([1], [1.0]))
     llm = LLM(target, speculative_config=first, dtype="float16", **SMALL)
     update_at_once(llm, second["model"])

@@ -40,6 +40,8 @@ class System:
         config = Config.load(path)
         if path is None:
             application = config.application | {"deployments": _DEFAULT_DEPLOYMENTS}
+            # The costs need not be the default pair's, so its long blocks do not apply.
+            del application["args"]["speculative_config"]["num_speculative_tokens"]
             config = Config.parse({"applications": [application]})
         config.application["args"]["device"] = "gpu"  # so that a CPU config's replicas count as GPUs too
         config = place(config, math.inf)
