@@ -39,9 +39,9 @@ class System:
         """The system in the config file at `path`, or without one a pool of 1 to 4 targets and a drafter."""
         config = Config.load(path)
         if path is None:
-            application = config.application | {"deployments": _DEFAULT_DEPLOYMENTS}
             # The costs need not be the default pair's, so its long blocks do not apply.
-            del application["args"]["speculative_config"]["num_speculative_tokens"]
+            del config.application["args"]["speculative_config"]["num_speculative_tokens"]
+            application = config.application | {"deployments": _DEFAULT_DEPLOYMENTS}
             config = Config.parse({"applications": [application]})
         config.application["args"]["device"] = "gpu"  # so that a CPU config's replicas count as GPUs too
         config = place(config, math.inf)
