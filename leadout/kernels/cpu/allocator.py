@@ -7,6 +7,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from leadout.kernels.cpu.tile import CACHE_LINE
+
 # Numba has no narrow floats, so a tensor is handed to it as the integer type that `formats.py` expects.
 STORAGE_DTYPES = {
     torch.int8: torch.int8,  # MXFP4
@@ -18,7 +20,6 @@ STORAGE_DTYPES = {
     torch.float32: torch.float32,
 }
 _SLAB_BYTES = 256 << 20
-_CACHE_LINE = 64
 
 
 class SlabAllocator:
@@ -33,7 +34,7 @@ class SlabAllocator:
         if num_bytes > len(self._free):
             self._free = _map_slab(max(num_bytes, _SLAB_BYTES))
         memory = self._free[:num_bytes]
-        aligned_bytes = math.ceil(num_bytes / _CACHE_LINE) * _CACHE_LINE
+        aligned_bytes = math.ceil(num_bytes / CACHE_LINE) * CACHE_LINE
         self._free = self._free[aligned_bytes:]
         return memory.view(STORAGE_DTYPES[dtype]).view(shape)
 

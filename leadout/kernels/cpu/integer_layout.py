@@ -16,7 +16,7 @@ from torch import Tensor
 
 from leadout.kernels.constants import QUANT_GROUP_SIZE
 from leadout.kernels.cpu.allocator import SlabAllocator
-from leadout.kernels.cpu.tile import PANEL_COLUMNS
+from leadout.kernels.cpu.tile import CACHE_LINE, PANEL_COLUMNS
 from leadout.kernels.integer import IntegerLayout, IntegerWeight, PackedRows
 
 # The table holds numbers in place of a layout's dtype and kind of zero point.
@@ -32,7 +32,6 @@ _SCALE_DTYPES = {
     torch.float32: FLOAT32_SCALES,
 }
 _ZERO_POINTS = {"midpoint": MIDPOINT, "code": ZERO_CODE, "value": ZERO_VALUE}
-_CACHE_LINE = 64
 
 # A part's row in the table. Under the name of each field of `PackedRows` is its offset in a panel, in bytes.
 _PART_COLUMNS = (
@@ -98,7 +97,7 @@ def _describe(row: np.void, part: IntegerWeight) -> None:
     for name, (length, dtype) in layout.fields(part.inputs).items():
         row[name] = offset
         offset += PANEL_COLUMNS * length * dtype.itemsize
-    row["panel_bytes"] = math.ceil(offset / _CACHE_LINE) * _CACHE_LINE
+    row["panel_bytes"] = math.ceil(offset / CACHE_LINE) * CACHE_LINE
 
 
 def _fill_panels(panels: Tensor, row: np.void, part: IntegerWeight) -> None:

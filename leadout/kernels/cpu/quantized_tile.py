@@ -36,7 +36,7 @@ from leadout.kernels.cpu.integer_dot import DotProduct
 from leadout.kernels.cpu.integer_layout import PART, TileKind
 from leadout.kernels.cpu.integer_panel import FLOATS, Affine, PanelReader
 from leadout.kernels.cpu.memory import Pointer
-from leadout.kernels.cpu.tile import PANEL_COLUMNS
+from leadout.kernels.cpu.tile import CACHE_LINE, PANEL_COLUMNS
 
 CODE_WORDS = QUANT_GROUP_SIZE // 4
 SCALE_WORD = CODE_WORDS
@@ -46,8 +46,6 @@ ACTIVATION_WORDS = CODE_WORDS + 4
 
 # Each row takes two of AVX2's 16 registers. The rest hold codes, activations, a product and constants.
 TILE_ROWS = 5
-
-_CACHE_LINE = 64
 
 
 class _Operands(NamedTuple):
@@ -181,7 +179,7 @@ class _TileEmitter:
         operands = self._operands
         most_block_bytes = PANEL_COLUMNS * (QUANT_GROUP_SIZE * self._kind.bits // 8 + 4)
         start = builder.gep(operands.prefetch, [builder.mul(block, operands.prefetch_block_stride)])
-        for offset in range(0, most_block_bytes // 2, _CACHE_LINE):
+        for offset in range(0, most_block_bytes // 2, CACHE_LINE):
             line = builder.gep(start, [I64(offset)])
             emit_prefetch(builder, line)
             emit_prefetch(builder, builder.gep(line, [operands.prefetch_stream_stride]))
